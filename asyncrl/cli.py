@@ -1,0 +1,153 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick and loads no torch."""
+
+import asyncio
+import json
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from asyncrl.config import load_config, override_rollout
+from asyncrl.config.schema import Learner, Rollout
+from asyncrl.config.validation import validate
+from asyncrl.errors import UserError, first_cause
+from asyncrl.monitoring.terminal import printable, say, start_logging
+from asyncrl.process import STOP_SECONDS, Stopping
+
+app = typer.Typer(
+    help="Asynchronous reinforcement learning for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or a recipe such as arithmetic.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.learning_rate=1e-4.")
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+
+
+@app.command()
+def train(source: Source, overrides: Overrides = None) -> None:
+    """Run a learner and its workers on this machine. The same command again resumes."""
+    from asyncrl import launch
+
+    _serve(lambda stopping: launch.train(source, overrides or [], stopping.requested), STOP_SECONDS + 10)
+
+
+@app.command()
+def learner(source: Source, overrides: Overrides = None) -> None:
+    """Run the learner alone. Workers join it with `asyncrl rollout`."""
+    config = load_config(source, overrides or [])
+    from asyncrl.learner.service import run_learner
+
+    _serve(lambda stopping: run_learner(config, stopping.requested, stopping.tell_launcher), STOP_SECONDS)
+
+
+@app.command()
+def rollout(
+    address: Annotated[str, typer.Option("--learner", metavar="tcp://HOST:PORT", help="Where the learner listens.")],
+    key: Annotated[Path, typer.Option(metavar="FILE", help="The worker.key from the learner's run folder.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[rollout.KEY=VALUE]...")] = None,
+) -> None:
+    """Run a worker, which samples and scores episodes for a learner."""
+    from asyncrl.protocol.keys import WorkerKey
+
+    try:
+        validate(Learner, {"listen": address})
+    except UserError:
+        raise UserError(f'--learner is "{address}". Write it as tcp://HOST:PORT.') from None
+    override_rollout(Rollout(), overrides or [])
+    worker_key = WorkerKey.read(key)
+    from asyncrl.rollout.worker import run_worker
+
+    _serve(lambda stopping: run_worker(address, worker_key, overrides or [], stopping.requested), STOP_SECONDS / 2)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a small working project to edit: a config, data and a reward."""
+    from asyncrl.scaffold import create_project
+
+    say(f"Wrote {', '.join(create_project(folder))} in {folder}. Next:")
+    for command in ("check", "train"):
+        say(f"  asyncrl {command} {shlex.quote(str(folder / 'config.toml'))}")
+
+
+@app.command()
+def check(source: Source, overrides: Overrides = None) -> None:
+    """Validate a config, and show its problems as they are read. Loads no weights."""
+    config = load_config(source, overrides or [])
+    from asyncrl.check import check
+
+    asyncio.run(check(config))
+
+
+@app.command()
+def sample(
+    run: Run,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    base: Annotated[bool, typer.Option("--base", help="Use the model without the adapter.")] = False,
+    count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many replies.")] = 1,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="By default, as in training.")] = None,
+    env: Annotated[str | None, typer.Option(help="Whose system prompt and limits. By default, the first's.")] = None,
+) -> None:
+    """Ask the trained model."""
+    from asyncrl.sample import sample
+
+    replies = sample(run, prompt, env=env, count=count, temperature=temperature, max_tokens=max_tokens, base=base)
+    say("\n---\n".join(asyncio.run(replies)))
+
+
+@app.command()
+def rollouts(run: Run) -> None:
+    """Print a JSON line for each problem: its fate, its rewards and its replies."""
+    from asyncrl.report import rollouts
+
+    for line in rollouts(run):
+        print(json.dumps(line))
+
+
+def main() -> None:
+    start_logging()
+    try:
+        app(prog_name="asyncrl")
+    except Exception as error:
+        _exit(_report(error))
+
+
+def _serve(service: Callable[[Stopping], Awaitable[int | None]], stop_seconds: float) -> NoReturn:
+    async def run() -> NoReturn:
+        stopping = Stopping(stop_seconds)
+        try:
+            status = await service(stopping)
+        except Exception as error:
+            status = _report(error)
+        _exit(130 if stopping.interrupted else status or 0)
+
+    asyncio.run(run())
+
+
+def _report(error: Exception) -> int:
+    if isinstance(cause := first_cause(error), UserError):
+        print(printable(f"error: {cause}"), file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    return 1
+
+
+def _exit(status: int) -> NoReturn:
+    """Without waiting for threads: one may be in a reward function that never returns."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

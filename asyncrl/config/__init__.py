@@ -1,0 +1,6 @@
+"""A run's settings: their schema, and reading them from TOML and the command line."""
+
+from asyncrl.config.loading import load_config, override_rollout
+from asyncrl.config.schema import Config
+
+__all__ = ["Config", "load_config", "override_rollout"]

@@ -1,0 +1,102 @@
+"""From a TOML file or a recipe, and `key=value` overrides, to a `Config` whose paths are absolute."""
+
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.schema import Config, Rollout
+from asyncrl.config.validation import validate
+from asyncrl.errors import UserError
+from asyncrl.files import text_encoding
+
+RECIPES = Path(__file__).parent.parent / "recipes"
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """Paths in a file are relative to that file; those in a recipe or an override, to the current folder."""
+    file = _find(source)
+    home = Path.cwd() if file.parent == RECIPES else file.absolute().parent
+    tree = _read(file)
+    tree.setdefault("run_dir", f"runs/{file.stem}")
+    if isinstance(tree.setdefault("rollout", {}), dict):
+        tree["rollout"].setdefault("code_dir", ".")
+    _anchor(tree, (), home)
+    for override in overrides:
+        _apply(tree, override)
+    return validate(Config, tree)
+
+
+def override_rollout(rollout: Rollout, overrides: Sequence[str]) -> Rollout:
+    """A worker's own settings, laid over the run's."""
+    tree = {"rollout": rollout.model_dump()}
+    for override in overrides:
+        if not override.startswith("rollout."):
+            raise UserError(f'A worker may set only rollout.* keys. Give "{override}" to the learner.')
+        _apply(tree, override)
+    return validate(Rollout, tree["rollout"], "rollout.")
+
+
+def _find(source: str) -> Path:
+    recipes = {file.stem: file for file in sorted(RECIPES.glob("*.toml"))}
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if source in recipes:
+        return recipes[source]
+    fault = f"{source} is a folder" if path.is_dir() else f'There is no config file or recipe "{source}"'
+    raise UserError(f"{fault}. Name a TOML file, or a recipe: {', '.join(recipes)}.")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+        return tomllib.loads(data.decode(text_encoding(data)))
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{file} is not valid TOML: {error}.") from None
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path):
+        raise UserError(f'Cannot read "{override}". Write a setting as key=value, such as steps=10.')
+    table = tree
+    for name in path[:-1]:
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise UserError(f'Cannot set "{key}": {name} is a value, not a table.')
+    if not text:
+        table.pop(path[-1], None)
+        return
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    if path == ("run_dir",) and not isinstance(value, str):  # a folder may be named like a number or a date
+        value = text
+    table[path[-1]] = _anchor(value, path, Path.cwd())
+    if path[0] == "env" and path[2:] == ("kind",) and isinstance(value, str) and ".py:" in value:
+        table["kind"] = _absolute(value, Path.cwd())  # in a file it stays as written, and is found in code_dir
+
+
+def _anchor(value: Any, path: tuple[str, ...], home: Path) -> Any:
+    """Make the paths within `value`, which stands at `path` in the config, absolute."""
+    if isinstance(value, dict):
+        value.update({key: _anchor(inner, (*path, key), home) for key, inner in value.items()})
+    elif isinstance(value, str) and value:
+        match path:
+            case ("run_dir",) | ("rollout", "code_dir" | "model_path") | ("env", _, "data" | "eval_data"):
+                return _absolute(value, home)
+            case ("model",) if value.startswith((".", "~")) or (home / value).is_dir():
+                return _absolute(value, home)
+    return value
+
+
+def _absolute(path: str, home: Path) -> str:
+    return os.path.normpath(home / Path(path).expanduser())

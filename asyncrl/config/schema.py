@@ -1,0 +1,200 @@
+"""Every setting, with its default. docs/config.md explains them, and a test holds the two together."""
+
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(advice)
+        return value
+
+    return AfterValidator(check)
+
+
+def _address(value: str) -> str:
+    match = re.fullmatch(r"tcp://[^\s/]+:(\d+|\*)", value)
+    if not match or (match[1] != "*" and not 0 < int(match[1]) < 65536):
+        raise ValueError("write it as tcp://HOST:PORT, such as tcp://127.0.0.1:5555")
+    return value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Address = Annotated[str, AfterValidator(_address)]
+Device = Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", 'use "auto", "cpu", "cuda" or "cuda:N"')]
+EnvName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "name an environment with letters, digits, _ and -")]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and not {bool, Any} & {annotation, *get_args(annotation)}:
+            raise ValueError("it does not take true or false")
+        return value
+
+
+class OpenSection(Section):
+    """A table whose other keys are options that the function or class it names declares."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Sampling(Section):
+    max_tokens: PositiveInt = 256
+    temperature: PositiveFloat = 1.0
+    stop: list[Text] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_vocabulary(cls, table: Any) -> Any:
+        for key in ("top_p", "top_k", "min_p", "repetition_penalty"):
+            if isinstance(table, dict) and key in table:
+                raise ValueError(
+                    f"{key} would sample from another distribution than the learner trains, which biases the "
+                    "gradient. Remove it, and lower the temperature for less variety"
+                )
+        return table
+
+
+class EnvConfig(OpenSection):
+    kind: Text
+    data: Text | None = None
+    eval_data: Text | None = None
+    weight: PositiveFloat = 1.0
+    shuffle: bool = True
+    prompt_field: Text | None = None
+    system_prompt: str | None = None
+    timeout: PositiveFloat = 3600.0
+    sampling: Sampling = Sampling()
+
+
+class Lora(Section):
+    rank: PositiveInt = 32
+    alpha: PositiveFloat = 32.0
+    targets: list[Text] = []
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+class Optimizer(Section):
+    learning_rate: NonNegativeFloat = 4e-5
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 1.0
+    minibatches: PositiveInt = 1
+    passes: PositiveInt = 1
+
+
+class Loss(OpenSection):
+    name: Text = "cispo"
+    kl_coef: NonNegativeFloat = 0.0
+
+
+class Advantage(Section):
+    scale: bool = False
+    leave_one_out: bool = False
+
+
+class Eval(Section):
+    every: NonNegativeInt = 50
+    limit: NonNegativeInt | None = None
+    temperature: NonNegativeFloat = 0.0
+
+
+class Learner(Section):
+    listen: Address | None = None
+    device: Device = "auto"
+    pack_tokens: PositiveInt | None = None
+    checkpoint_every: PositiveInt = 10
+    probe_every: PositiveInt = 10
+    lease_timeout: Annotated[float, Field(ge=3)] = 60.0
+    max_failures: PositiveInt = 32
+
+
+class Rollout(Section):
+    workers: NonNegativeInt = 1
+    engine: Literal["auto", "torch"] = "auto"
+    device: Device = "auto"
+    model_path: Text | None = None
+    code_dir: Text = "."
+    max_groups: PositiveInt = 128
+    max_sequences: PositiveInt = 128
+    patience: PositiveFloat = 3600.0
+
+
+class Config(Section):
+    model: Text
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    run_dir: Text
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    groups_per_step: PositiveInt = 8
+    group_size: Annotated[int, Field(ge=2)] = 8
+    max_lag: NonNegativeInt = 2
+    max_age: NonNegativeInt | None = None
+    refill: bool = False
+    template_args: dict[str, Any] = {}
+    env: Annotated[dict[EnvName, EnvConfig], Field(min_length=1)]
+    lora: Lora = Lora()
+    optimizer: Optimizer = Optimizer()
+    loss: Loss = Loss()
+    advantage: Advantage = Advantage()
+    sampling: Sampling = Sampling()
+    eval: Eval = Eval()
+    learner: Learner = Learner()
+    rollout: Rollout = Rollout()
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if self.optimizer.schedule != "constant" and self.steps is None and self.epochs is None:
+            raise ValueError(f'optimizer.schedule = "{self.optimizer.schedule}" needs an end. Set steps or epochs')
+        if self.optimizer.minibatches > self.groups_per_step:
+            raise ValueError("optimizer.minibatches is more than groups_per_step, and a group is not split. Lower it")
+        if self.max_age is not None and self.max_age < self.max_lag:
+            raise ValueError("max_age is below max_lag, so ordinary groups would be dropped. Raise max_age")
+        return self
+
+    @property
+    def age_limit(self) -> int:
+        return 8 * (self.max_lag + 1) if self.max_age is None else self.max_age
+
+    def sampling_for(self, env: str) -> Sampling:
+        return self.sampling.model_copy(update=self.env[env].sampling.model_dump(exclude_unset=True))
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting spelled out, as plain data that validates to the same run."""
+        tree = self.model_dump(mode="json", exclude_none=True)
+        for name, table in tree["env"].items():
+            table["sampling"] = self.sampling_for(name).model_dump()
+        return tree

@@ -1,0 +1,26 @@
+"""What a worker samples from."""
+
+from typing import Protocol
+
+from asyncrl.types import Completion, ModelInput, SamplingParams
+from asyncrl.weights.adapter import Adapter
+
+
+class Engine(Protocol):
+    """Tokens in, tokens out. Logprobs are those of the distribution sampled from: after temperature, uncut."""
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long it has had nothing to sample, in all."""
+
+    async def run(self) -> None:
+        """Serve requests until cancelled."""
+
+    async def load(self, version: int, adapter: Adapter) -> None:
+        """Add a version. The highest one loaded is the latest."""
+
+    async def unload(self, version: int) -> None:
+        """Drop a version that no request is pinned to."""
+
+    async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
+        """Sample under one version, or with None under the latest, which may change between tokens."""

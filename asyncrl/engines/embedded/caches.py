@@ -1,0 +1,134 @@
+"""What the engine remembers of each running sequence, so that a step computes only its new tokens."""
+
+import copy
+import inspect
+import logging
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from asyncrl.engines.embedded import attention
+from asyncrl.models.network import Network
+
+log = logging.getLogger(__name__)
+
+_PASS_TOKENS = 512  # bounds the activations of a long prefill
+_ROOT = -1
+
+
+class Cache(Protocol):
+    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
+        """Append tokens to sequences, new or known. Gives the distinct last hidden states, and each one's row."""
+
+    def release(self, sequence: Hashable) -> None: ...
+
+
+class TreeCache:
+    """A prefix tree with a slot a token. Prompts, and replies for as long as they agree, are computed once.
+
+    A node is found by its parent, its token and the version that computed it. So a new request only ever meets nodes
+    computed wholly under its own version, while a running reply goes on from its old nodes under new weights.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._pool = attention.Pool()
+        self._paths: dict[Hashable, array[int]] = {}
+        self._slots: dict[tuple[int, int, int], int] = {}
+        self._nodes: dict[int, tuple[int, int, int]] = {}
+        self._users: list[int] = []
+        self._free: list[int] = []
+
+    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
+        queries: dict[int, attention.Query] = {}  # by slot, parents first
+        for sequence, new_tokens in tokens.items():
+            path = self._paths.setdefault(sequence, array("q"))
+            last = len(path) + len(new_tokens) - 1
+            for position, token in enumerate(new_tokens, len(path)):
+                slot = self._find_or_add((path[-1] if path else _ROOT, token, version))
+                if self._users[slot] == 0 or position == last:  # hidden states are not kept, so the last is redone
+                    queries.setdefault(slot, attention.Query(token, position, path))
+                self._users[slot] += 1
+                path.append(slot)
+        ordered = list(queries.values())
+        hidden_Q_H = torch.cat(
+            [
+                attention.forward(self._network, self._pool, len(self._users), ordered[start : start + _PASS_TOKENS])
+                for start in range(0, len(ordered), _PASS_TOKENS)
+            ]
+        )
+        leaves = [self._paths[sequence][-1] for sequence in tokens]
+        rows = {slot: row for row, slot in enumerate(dict.fromkeys(leaves))}
+        computed_at = {slot: index for index, slot in enumerate(queries)}
+        return hidden_Q_H[[computed_at[slot] for slot in rows]], [rows[slot] for slot in leaves]
+
+    def release(self, sequence: Hashable) -> None:
+        for slot in self._paths.pop(sequence, ()):
+            self._users[slot] -= 1
+            if self._users[slot] == 0:
+                del self._slots[self._nodes.pop(slot)]
+                self._free.append(slot)
+
+    def _find_or_add(self, node: tuple[int, int, int]) -> int:
+        if node not in self._slots:
+            if not self._free:
+                self._free.append(len(self._users))
+                self._users.append(0)
+            slot = self._slots[node] = self._free.pop()
+            self._nodes[slot] = node
+        return self._slots[node]
+
+
+class PlainCache:
+    """The model's own cache, and a forward pass for each sequence: slow, but right for any architecture."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._states: dict[Hashable, Any] = {}
+        accepted = inspect.signature(network.body.forward).parameters
+        self._name = next(name for name in ("cache", "past_key_values", "cache_params", "state") if name in accepted)
+
+    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
+        hidden: list[Tensor] = []
+        rows = []
+        prefilled: dict[tuple[int, ...], tuple[int, Any]] = {}
+        for sequence, new_tokens in tokens.items():
+            state, prompt = self._states.get(sequence), tuple(new_tokens)
+            if state is None and prompt in prefilled:
+                row, self._states[sequence] = copy.deepcopy(prefilled[prompt])
+            else:
+                tokens_1_T = torch.tensor([prompt], device=self._network.device)
+                output = self._network.body(input_ids=tokens_1_T, use_cache=True, **{self._name: state})
+                row, self._states[sequence] = len(hidden), getattr(output, self._name)
+                hidden.append(output.last_hidden_state[0, -1])
+                if state is None:
+                    prefilled[prompt] = row, self._states[sequence]
+            rows.append(row)
+        return torch.stack(hidden), rows
+
+    def release(self, sequence: Hashable) -> None:
+        self._states.pop(sequence, None)
+
+
+@torch.inference_mode()
+def choose_cache(network: Network) -> Cache:
+    """The tree, if on a branching example it gives what the model's own forward pass does."""
+    if network.windows is not None:
+        tokens = network.trial_tokens(16).tolist()
+        first, second = tokens[:12], tokens[:4] + tokens[12:]
+        expected = [network.hidden(torch.tensor([path], device=network.device))[0, -1] for path in (first, second)]
+        own_attention = network.model.config._attn_implementation
+        network.model.set_attn_implementation(attention.NAME)
+        try:
+            trial = TreeCache(network)
+            trial.extend({1: first[:-1], 2: second[:-1]}, 0)
+            if network.agree(trial.extend({1: first[-1:], 2: second[-1:]}, 0)[0], torch.stack(expected)):
+                return TreeCache(network)
+        except Exception:  # a model can break the interface's conventions in any way
+            log.debug("The tree cache failed its trial.", exc_info=True)
+        network.model.set_attn_implementation(own_attention)
+    log.warning("This architecture cannot share a cache between sequences, so they are sampled one by one: slowly.")
+    return PlainCache(network)

@@ -1,0 +1,38 @@
+"""A reward function as a chat of one turn."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from asyncrl.config.validation import parameters
+from asyncrl.envs.chat import ChatEnv, ChatStep
+from asyncrl.envs.renderer import Reply
+from asyncrl.types import Row
+
+SUPPLIED = ("completion", "problem", "reasoning", "truncated")
+
+
+class RewardFunction:
+    """Called with those of `SUPPLIED` that it names, and its options."""
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self._function, self._options = function, options
+        self._wanted = parameters(function).keys() & SUPPLIED
+
+    async def __call__(self, reply: Reply, problem: Row) -> Any:
+        offered = dict(zip(SUPPLIED, (reply.text, problem, reply.reasoning, reply.truncated), strict=True))
+        arguments = {name: offered[name] for name in self._wanted} | dict(self._options)
+        if inspect.iscoroutinefunction(self._function):
+            return await self._function(**arguments)
+        reward = await asyncio.to_thread(self._function, **arguments)
+        return await reward if inspect.isawaitable(reward) else reward
+
+
+class GradedOnce(ChatEnv):
+    def __init__(self, problem: Row, reward: RewardFunction) -> None:
+        super().__init__(problem)
+        self._reward = reward
+
+    async def respond(self, reply: Reply) -> ChatStep:
+        return ChatStep(await self._reward(reply, self.problem))

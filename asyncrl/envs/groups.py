@@ -1,0 +1,24 @@
+"""A group of like episodes on one row."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from asyncrl.envs.chat import ChatEnv, RenderedChat
+from asyncrl.envs.renderer import Renderer
+from asyncrl.envs.tokens import Env, EnvGroupBuilder
+from asyncrl.types import Row
+
+
+@dataclass(frozen=True)
+class RowGroup(EnvGroupBuilder):
+    """Each episode has its own copy of the row, so one that changes it misleads no other."""
+
+    problem: Row
+    size: int
+    make: Callable[[Row], Env | ChatEnv]
+    renderer: Renderer
+
+    async def make_envs(self) -> Sequence[Env]:
+        envs = [self.make(copy.deepcopy(self.problem)) for _ in range(self.size)]
+        return [RenderedChat(env, self.renderer) if isinstance(env, ChatEnv) else env for env in envs]

@@ -1,0 +1,75 @@
+"""From an environment's `kind` to the function or class that it names."""
+
+import hashlib
+import importlib
+import pkgutil
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from asyncrl.envs import builtin
+from asyncrl.errors import UserError, describe, suggestion
+
+
+@dataclass(frozen=True)
+class Kind:
+    target: Any
+    source_hash: str
+    is_builtin: bool
+
+
+def load_kind(kind: str, code_dir: Path) -> Kind:
+    """A built-in's name, "file.py:name" or "package.module:name"."""
+    where, colon, name = kind.rpartition(":")
+    if not colon:
+        known = [module.name for module in pkgutil.iter_modules(builtin.__path__)]
+        if kind not in known:
+            raise UserError(f'there is no kind "{kind}". {suggestion(kind, known)} Write your own as "file.py:name".')
+        where, name = f"{builtin.__name__}.{kind}", "KIND"
+    try:
+        module = _run_file(code_dir / where) if where.endswith(".py") else _import(where, code_dir)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{where} could not be imported:\n{describe(error)}") from None
+    if not callable(target := getattr(module, name, None)):
+        offered = [key for key, value in vars(module).items() if callable(value)]
+        raise UserError(f'{where} has no function or class "{name}". {suggestion(name, offered) if offered else ""}')
+    source = Path(module.__file__).read_bytes().replace(b"\r\n", b"\n") if module.__file__ else b""
+    return Kind(target, hashlib.sha256(source).hexdigest(), not colon)
+
+
+def _run_file(file: Path) -> types.ModuleType:
+    """Once for each content: a file that was edited is run afresh."""
+    if not file.is_file():
+        raise UserError(f"there is no file {file}. Mend the kind, or set rollout.code_dir to the file's folder.")
+    source = file.read_bytes()
+    name = f"asyncrl_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        _search(file.parent)
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = str(file)
+        try:
+            exec(compile(source, file, "exec"), vars(module))  # noqa: S102 (the user's own code, named in their config)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import(name: str, code_dir: Path) -> types.ModuleType:
+    _search(code_dir)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(f'there is no module "{name}". Install it, or name a file: "file.py:name".') from None
+
+
+def _search(folder: Path) -> None:
+    """Last on the path, so that a user's `random.py` hides nothing from the libraries."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,81 @@
+"""The problems of a run, opened and tried before any weights are loaded."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+
+from asyncrl.config import Config
+from asyncrl.envs.environment import Environment, Problems, load_environments
+from asyncrl.errors import ProblemError, UserError
+from asyncrl.models.files import ModelFiles
+
+_TRIED = 100
+
+
+@dataclass(frozen=True)
+class Source:
+    """An environment's training problems, or its held-out ones."""
+
+    env: Environment
+    problems: Problems
+    held_out: bool
+    count: int
+
+    def row_json(self, index: int) -> str:
+        return json.dumps(self.problems.row(index))
+
+    def where(self, index: int) -> str:
+        known = index < len(self.problems)  # the file may have been cut since the problem was drawn
+        return f"env.{self.env.name}, {self.problems.where(index) if known else f'problem {index}'}"
+
+    async def first_prompt(self, index: int, files: ModelFiles) -> list[int]:
+        """What the model would be asked. Raises whatever would make the problem fail before that."""
+        builder = self.env.builder(index, self.row_json(index), self.held_out)
+        try:
+            async with asyncio.timeout(self.env.settings.timeout), asyncio.TaskGroup() as tasks:
+                # Players wait for each other, and any of them may be the one to open.
+                openings = [tasks.create_task(env.initial_observation()) for env in await builder.make_envs()]
+                done, waiting = await asyncio.wait(openings, return_when=asyncio.FIRST_COMPLETED)
+                for opening in waiting:
+                    opening.cancel()
+            tokens = min(done, key=openings.index).result()[0].to_ints()
+        finally:
+            await builder.cleanup()
+        if fault := files.prompt_fault(tokens):
+            raise ProblemError(fault)
+        return tokens
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: dict[str, Source]
+    held_out: dict[str, Source]
+
+
+async def open_sources(config: Config, files: ModelFiles) -> Sources:
+    sources = Sources({}, {})
+    for name, env in (await load_environments(config, files)).items():
+        for held_out, opened in ((False, sources.train), (True, sources.held_out)):
+            if problems := env.open_problems(held_out):
+                limit = config.eval.limit if held_out and config.eval.limit is not None else len(problems)
+                if limit:
+                    opened[name] = Source(env, problems, held_out, min(limit, len(problems)))
+                    await _require_a_usable_problem(opened[name], files)
+        if env.settings.data and env.settings.data == env.settings.eval_data:
+            raise UserError(f"env.{name}.eval_data is the training file. Name problems that are not trained on.")
+    return sources
+
+
+async def _require_a_usable_problem(source: Source, files: ModelFiles) -> None:
+    """A user's class may need what only the workers have, so for one of those the rows are only read."""
+    faults = []
+    for index in range(0, source.count, max(1, source.count // _TRIED)):
+        try:
+            if source.env.opens_without_user_code:
+                await source.first_prompt(index, files)
+            else:
+                source.row_json(index)
+            return
+        except Exception as error:
+            faults.append(f"{source.where(index)}: {source.env.explain(error)}")
+    raise UserError(faults[0] + (f"\nNone of the {len(faults)} problems tried is usable." if len(faults) > 1 else ""))

@@ -1,0 +1,57 @@
+"""Held-out problems, played under one pinned version while training goes on. Their groups are only counted."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from asyncrl.envs.sources import Source
+from asyncrl.learner.tally import Tally
+from asyncrl.protocol.group import Group
+from asyncrl.types import Problem
+
+
+@dataclass
+class Evaluation:
+    step: int
+    version: int
+    undrawn: Iterator[tuple[str, int]]
+    size: int
+    scored: int = 0
+    failed: int = 0
+    tally: Tally = field(default_factory=Tally)
+    example: tuple[Problem, Group] | None = None
+
+    def metrics(self) -> dict[str, float | None]:
+        """A problem that failed is left out of the means: a grader's failure is not a zero."""
+        counts = {"version": self.version, "problems": self.scored, "failed": self.failed}
+        return {f"eval_{name}": value for name, value in {"reward": None, **self.tally.means(), **counts}.items()}
+
+
+class Evaluations:
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        self._sizes = {env: source.count for env, source in sources.items()}
+        self.running: dict[int, Evaluation] = {}  # by version
+
+    def begin(self, step: int, version: int) -> None:
+        problems = ((env, index) for env, size in self._sizes.items() for index in range(size))
+        self.running[version] = Evaluation(step, version, problems, sum(self._sizes.values()))
+
+    def draw(self) -> Problem | None:
+        """Its row is not yet read."""
+        for evaluation in self.running.values():
+            for env, index in evaluation.undrawn:
+                return Problem(env, 0, index, "null", evaluation.version)
+        return None
+
+    def count(self, problem: Problem, group: Group | None) -> None:
+        evaluation = self.running[problem.pinned or 0]
+        if group is None:
+            evaluation.failed += 1
+            return
+        evaluation.scored += 1
+        evaluation.tally.add_group(problem.env, group)
+        if evaluation.example is None or problem.index < evaluation.example[0].index:
+            evaluation.example = problem, group
+
+    def take_finished(self) -> list[Evaluation]:
+        finished = [each for each in self.running.values() if each.scored + each.failed == each.size]
+        return [self.running.pop(each.version) for each in finished]

@@ -1,0 +1,175 @@
+"""The learner's side of the conversation with its workers."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+
+from asyncrl.learner.intake import Intake
+from asyncrl.learner.parity import Probes
+from asyncrl.learner.publisher import Publisher
+from asyncrl.protocol import messages as m
+from asyncrl.protocol.group import Record
+from asyncrl.protocol.sockets import LearnerSocket
+
+log = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 3
+_LONELY_SECONDS = 60
+
+
+@dataclass
+class Peer:
+    heard: float
+    capacity: int = 0
+    clock: m.Clock = field(default_factory=m.Clock)
+    fetching: bool = False
+
+
+class Fleet:
+    def __init__(self, socket: LearnerSocket, welcome: m.Welcome, intake: Intake, silence: float) -> None:
+        self._socket, self._welcome, self._intake, self._silence = socket, welcome, intake, silence
+        self.publisher, self.probes = Publisher(), Probes()
+        self.changed = asyncio.Event()
+        self.first_lease: float | None = None
+        self._peers: dict[str, Peer] = {}
+        self._put_out: dict[str, m.Dismissed] = {}
+        self._running = self._idle = 0.0
+        self._due = asyncio.Event()
+
+    @property
+    def ready(self) -> dict[str, int]:
+        """The workers that can take leases, with their capacities."""
+        return {worker: peer.capacity for worker, peer in self._peers.items() if peer.capacity}
+
+    async def serve(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._lease_out())
+            while True:
+                self._handle(*await self._socket.receive(), tasks)
+                self._due.set()
+                await asyncio.sleep(0)  # receiving does not yield while messages wait
+
+    def announce(self) -> None:
+        for worker in self._peers:
+            self._tell_version(worker)
+        self._due.set()
+
+    def send(self, worker: str, message: Record) -> None:
+        self._socket.send(worker, message)
+
+    def put_out(self, worker: str, reason: str) -> None:
+        if worker in self._peers:
+            log.warning("Worker %s is put out: %s", worker, reason)
+            self._put_out[worker] = m.Dismissed(reason=reason, at_fault=True)
+            self.send(worker, self._put_out[worker])
+            self._remove(worker)
+
+    def take_idle_share(self) -> float | None:
+        """The share of their time that the workers reported as idle, since this was last asked."""
+        running, idle, self._running, self._idle = self._running, self._idle, 0.0, 0.0
+        return min(1.0, idle / running) if running else None
+
+    async def dismiss(self, reason: str) -> None:
+        """Tell the workers that the run is over, and give them a moment to say goodbye. Not while serving."""
+        farewell = m.Dismissed(reason=reason, at_fault=False)
+        for worker in self._peers:
+            self.send(worker, farewell)
+        try:
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                while self._peers:
+                    worker, message = await self._socket.receive()
+                    if isinstance(message, m.Goodbye):
+                        self._peers.pop(worker, None)
+                    else:
+                        self.send(worker, farewell)
+        except TimeoutError:
+            log.debug("No goodbye from %s.", ", ".join(self._peers))
+
+    def _handle(self, worker: str, message: Record, tasks: asyncio.TaskGroup) -> None:
+        now = time.monotonic()
+        if worker in self._put_out:
+            self.send(worker, self._put_out[worker])
+            return
+        if isinstance(message, m.Hello):
+            self._peers.setdefault(worker, Peer(now))
+            self.send(worker, self._welcome)
+        if (peer := self._peers.get(worker)) is None:
+            self.send(worker, m.Rejoin())
+            return
+        peer.heard = now
+        match message:
+            case m.Heartbeat():
+                if message.capacity and not peer.capacity:
+                    log.info("Worker %s is ready.", worker)
+                peer.capacity = message.capacity
+                self._read_clock(peer, message.clock)
+                self._intake.admission.renew(worker, message.holding, now)
+                self._tell_version(worker)
+            case m.Result():
+                self._read_clock(peer, message.clock)
+                self._intake.receive(worker, message)
+                self.send(worker, m.Ack(lease=message.lease, attempt=message.attempt))
+            case m.Fetch() if not peer.fetching:
+                peer.fetching = True
+                tasks.create_task(self._send_weights(worker, peer, message))
+            case m.ProbeResult(group=group):
+                valid = group is not None and not self._intake.fault_in(group, message.version)
+                self.probes.receive(worker, message.version, group if valid else None)
+            case m.Goodbye():
+                log.info("Worker %s left: %s", worker, message.reason)
+                self._remove(worker)
+
+    async def _lease_out(self) -> None:
+        """After every message, and every heartbeat's time without one."""
+        accompanied = time.monotonic()
+        while True:
+            now = time.monotonic()
+            for worker in [worker for worker, peer in self._peers.items() if now - peer.heard >= self._silence]:
+                log.warning("Worker %s has been silent for %.0f s, and is given up.", worker, self._silence)
+                del self._peers[worker]  # its leases run out by themselves, and count as lost
+            if self._peers or now - accompanied > _LONELY_SECONDS:
+                accompanied = now
+                if not self._peers:
+                    log.warning("There is no worker. Waiting for one on %s.", self._socket.address)
+            if (latest := self.publisher.latest) is not None:
+                self._grant(latest, now)
+            self.changed.set()
+            self._due.clear()
+            timer = asyncio.get_running_loop().call_later(m.HEARTBEAT_SECONDS, self._due.set)
+            await self._due.wait()
+            timer.cancel()
+
+    def _grant(self, latest: int, now: float) -> None:
+        for worker, ticket in self._intake.grant(self.ready, now):
+            self.first_lease = self.first_lease or now
+            problem = ticket.problem
+            lease = m.Lease(
+                id=problem.id,
+                attempt=ticket.attempt,
+                env=problem.env,
+                epoch=problem.epoch,
+                index=problem.index,
+                row=problem.row,
+                version=problem.pinned or latest,
+                pinned=not ticket.is_training,
+            )
+            self.send(worker, lease)
+
+    async def _send_weights(self, worker: str, peer: Peer, fetch: m.Fetch) -> None:
+        self.send(worker, await self.publisher.answer(fetch))
+        peer.fetching = False
+
+    def _tell_version(self, worker: str) -> None:
+        if (latest := self.publisher.latest) is not None:
+            self.send(worker, m.Published(version=latest, pinned=list(self._intake.evaluations.running)))
+
+    def _read_clock(self, peer: Peer, clock: m.Clock) -> None:
+        if self.first_lease and clock.running > peer.clock.running > 0:
+            self._running += clock.running - peer.clock.running
+            self._idle += max(0.0, clock.idle - peer.clock.idle)
+        peer.clock = clock
+
+    def _remove(self, worker: str) -> None:
+        del self._peers[worker]
+        self._intake.admission.hand_back(worker)

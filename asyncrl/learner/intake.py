@@ -1,0 +1,212 @@
+"""A problem's way from the data to a batch. `Admission` decides, and the ledger has it before anyone is told."""
+
+import logging
+from collections import Counter, deque
+from dataclasses import dataclass, replace
+
+from asyncrl.config import Config
+from asyncrl.envs.sources import Source, Sources
+from asyncrl.errors import ProblemError, UserError
+from asyncrl.learner.admission import Admission, Ticket
+from asyncrl.learner.advantages import has_signal
+from asyncrl.learner.evaluation import Evaluations
+from asyncrl.learner.failures import FailureStreak
+from asyncrl.learner.order import Stream, mix
+from asyncrl.learner.tally import Tally
+from asyncrl.models.files import ModelFiles
+from asyncrl.protocol.group import Group
+from asyncrl.protocol.messages import HEARTBEAT_SECONDS, Failure, Result
+from asyncrl.store.ledger import Entry, Ledger
+from asyncrl.types import Problem, Setback
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 5 * HEARTBEAT_SECONDS  # for a worker to reconnect, and claim what it held before a restart
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    entries: list[Entry]
+    groups: list[Group]
+    settings: str
+
+
+class Intake:
+    def __init__(
+        self, config: Config, files: ModelFiles, sources: Sources, ledger: Ledger, step: int, now: float
+    ) -> None:
+        self._config, self._files, self._sources, self._ledger = config, files, sources, ledger
+        self.step = step  # the last one that is published
+        self.evaluations = Evaluations(sources.held_out)
+        self._tally, self._counts = Tally(), Counter[str]()
+        self._streak = FailureStreak(config.learner.max_failures)
+        self._without_signal = 0
+        steps_left = None if config.steps is None else max(0, config.steps - step)
+        self.admission = Admission(config.groups_per_step, config.max_lag, config.learner.lease_timeout, steps_left)
+        for recorded in range(step + 1, ledger.last_recorded_step() + 1):
+            self.admission.begin_step(len(ledger.recorded_step(recorded)[0]))
+        entries = ledger.unbatched()
+        self.admission.queued = [entry.problem.id for entry in entries if entry.group]
+        streams = [
+            Stream(env, source.count, source.env.settings.weight, source.env.shuffled, *ledger.drawn(env))
+            for env, source in sources.train.items()
+        ]
+        self._order = mix(streams, config.seed, config.epochs)
+        self._upcoming = deque(  # never empty while there is data
+            Ticket(entry.problem, entry.setbacks, deadline=now + _GRACE_SECONDS)
+            for entry in entries
+            if not entry.group and entry.problem.env in sources.train
+        )
+        self._look_ahead()
+
+    @property
+    def has_batch(self) -> bool:
+        return self.step < self._ledger.last_recorded_step() or self.admission.has_batch(bool(self._upcoming))
+
+    @property
+    def is_drained(self) -> bool:
+        return self.step == self._ledger.last_recorded_step() and self.admission.is_drained(bool(self._upcoming))
+
+    def grant(self, capacities: dict[str, int], now: float) -> list[tuple[str, Ticket]]:
+        for ticket in self.admission.expire(now):
+            self._set_back(ticket, "lost", "its worker was lost each time that it was handed out.")
+        self._open_more(sum(capacities.values()))
+        nothing_came = self._streak.ids and self.step == 0 and self.is_drained
+        if nothing_came or (self._streak.is_long and not self.admission.leased):
+            self._ledger.reopen(self._streak.ids)  # the fault was the run's, so these problems get another turn
+            raise UserError(
+                f"Stopped, because the last {len(self._streak.ids)} attempts all failed. Mend the cause and run the "
+                f"same command again. The last was {self._streak.last_reason}"
+            )
+        return [] if self._streak.is_long else self.admission.grant(capacities, now)
+
+    def receive(self, worker: str, result: Result) -> None:
+        """The first valid group wins, whoever sends it. A setback counts once: for the attempt that is out."""
+        ticket, outcome = self.admission.open.get(result.lease), result.outcome
+        if ticket is None:
+            return
+        if isinstance(outcome, Group) and (fault := self.fault_in(outcome, ticket.problem.pinned)):
+            outcome = Failure(reason=f"worker {worker} sent a group with {fault}.", retry=True)
+        if isinstance(outcome, Group) and not (ticket.is_training and max(self.ages(outcome)) > self._config.age_limit):
+            self._accept(worker, ticket, outcome)
+        elif result.attempt != ticket.attempt:
+            return
+        elif isinstance(outcome, Group):
+            self._tally.add("stale_reply_tokens", outcome.sampled_tokens / len(outcome.turns), len(outcome.turns))
+            self._set_back(ticket, "stale", "its group was older than max_age each time that it came back.")
+        else:
+            self._error(ticket, outcome.reason, outcome.retry)
+
+    def take_batch(self, settings: str) -> Batch:
+        """The next step's. One that was recorded before a restart comes as it was recorded."""
+        step = self.step + 1
+        if step > self._ledger.last_recorded_step():
+            self._ledger.record_step(step, self.admission.take_batch(), settings)
+        entries, settings = self._ledger.recorded_step(step)
+        return Batch(step, entries, [entry.group for entry in entries if entry.group], settings)
+
+    def step_published(self, batch: Batch) -> dict[str, float]:
+        """Gives the metrics of the batch, and of what was turned away since the last."""
+        tally, counts = self._tally, self._counts
+        self._tally, self._counts = Tally(), Counter()
+        for entry, group in zip(batch.entries, batch.groups, strict=True):
+            tally.add_group(entry.problem.env, group)
+            counts["sampled_tokens"] += group.sampled_tokens
+            for age, tokens in self.ages(group).items():
+                tally.add("lag", age, tokens)
+        self.step = batch.step
+        self.admission.step_published()
+        counted = ("sampled_tokens", "failed", "error", "stale", "lost", "refilled")
+        return tally.means() | {name: counts[name] for name in counted}
+
+    def ages(self, group: Group) -> Counter[int]:
+        """The group's tokens, by how many steps behind the published weights they were sampled."""
+        ages = Counter[int]()
+        for number, tokens in Counter(group.versions.tolist()).items():
+            if version := self._ledger.version(number):
+                ages[max(0, self.step - version.step)] += tokens
+        return ages
+
+    def fault_in(self, group: Group, pinned: int | None) -> str | None:
+        """What only the learner can check. The message's own form was checked when it was decoded."""
+        versions = set(group.versions.tolist())
+        if any(turn.length > self._files.context for turn in group.turns):
+            return "a sequence longer than the model's context"
+        if any(ids.max(initial=0) >= self._files.vocab_size for t in group.turns for ids in (t.observed, t.tokens)):
+            return "a token outside the vocabulary"
+        if not all(map(self._ledger.version, versions)) or (pinned is not None and versions != {pinned}):
+            return "a version that it was not given"
+        return "greedy samples" if pinned is None and group.temperature == 0 else None
+
+    def _open_more(self, capacity: int) -> None:
+        while not self._streak.is_long:
+            tickets = []
+            for _ in range(self.admission.room):
+                if self._upcoming:
+                    tickets.append(self._upcoming.popleft())
+                    self._look_ahead()
+            evaluating = sum(not ticket.is_training for ticket in self.admission.open.values())
+            while evaluating < capacity and (problem := self.evaluations.draw()):
+                tickets.append(Ticket(problem))
+                evaluating += 1
+            if not tickets:
+                return
+            faults = [self._read_row(ticket) for ticket in tickets]
+            self._ledger.add_problems([ticket.problem for ticket in tickets if ticket.is_training])
+            for ticket, fault in zip(tickets, faults, strict=True):
+                self.admission.add(ticket)
+                if fault:
+                    self._error(ticket, fault, retry=False)
+
+    def _look_ahead(self) -> None:
+        if not self._upcoming and (place := next(self._order, None)):
+            self._upcoming.append(Ticket(Problem(*place, row="null")))
+
+    def _read_row(self, ticket: Ticket) -> str | None:
+        """Also after a restart, so that a row which the user has mended is taken as it now is."""
+        source, index = self._source(ticket), ticket.problem.index
+        if index >= source.count:
+            return "it is no longer in the data."
+        try:
+            ticket.problem = replace(ticket.problem, row=source.row_json(index))
+        except ProblemError as error:
+            return str(error)
+        return None
+
+    def _accept(self, worker: str, ticket: Ticket, group: Group) -> None:
+        self._streak.success()
+        if not ticket.is_training:
+            self.evaluations.count(ticket.problem, group)
+            self.admission.close(ticket)
+            return
+        self._without_signal = 0 if has_signal(group) else self._without_signal + 1
+        if self._without_signal >= 32 and self._without_signal.bit_count() == 1:
+            log.warning(
+                "No signal: in each of the last %d groups every episode got the same reward, so nothing is learnt. "
+                "Check the reward with `asyncrl rollouts`, and that the problems are neither too hard nor too easy.",
+                self._without_signal,
+            )
+        refill = self._config.refill and self._without_signal > 0
+        self._ledger.add_group(ticket.problem.id, worker, group, "no_signal" if refill else None)
+        self.admission.close(ticket, queue=not refill)
+        if refill:
+            self._tally.add_group(ticket.problem.env, group)
+            self._counts.update(refilled=1, sampled_tokens=group.sampled_tokens)
+
+    def _error(self, ticket: Ticket, reason: str, retry: bool) -> None:
+        self._streak.failure(ticket.problem.id, self._source(ticket).where(ticket.problem.index), reason)
+        self._set_back(ticket, "error", reason, retry)
+
+    def _set_back(self, ticket: Ticket, setback: Setback, reason: str, retry: bool = True) -> None:
+        retry = self.admission.set_back(ticket, setback) and retry
+        if ticket.is_training:
+            self._counts.update({setback: 1, "failed": int(not retry)})
+            self._ledger.set_back(ticket.problem.id, ticket.setbacks, None if retry else reason)
+        elif not retry:
+            self.evaluations.count(ticket.problem, None)
+        if not retry:
+            self.admission.close(ticket)
+
+    def _source(self, ticket: Ticket) -> Source:
+        return (self._sources.train if ticket.is_training else self._sources.held_out)[ticket.problem.env]

@@ -1,0 +1,200 @@
+"""The training loop. The trainer works in a thread, so the sockets stay served; all else is on the event loop."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from asyncrl.config import Config
+from asyncrl.envs.sources import Sources
+from asyncrl.learner.fleet import Fleet
+from asyncrl.learner.intake import Batch, Intake
+from asyncrl.learner.parity import Gaps
+from asyncrl.learner.update import Outcome, StepSettings, update
+from asyncrl.monitoring.progress import Progress
+from asyncrl.protocol.group import Group
+from asyncrl.store.checkpoints import Checkpoints, StepFiles
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.ledger import Ledger
+from asyncrl.store.metrics import MetricsFile
+from asyncrl.training.schedule import learning_rate
+from asyncrl.training.trainer import Trainer
+from asyncrl.types import Problem
+from asyncrl.weights.adapter import Adapter, write_peft_folder
+
+log = logging.getLogger(__name__)
+
+
+def planned_steps(config: Config, sources: Sources) -> int | None:
+    problems = sum(source.count for source in sources.train.values())
+    by_epochs = config.epochs and math.ceil(config.epochs * problems / config.groups_per_step)
+    return min(filter(None, (config.steps, by_epochs)), default=None)
+
+
+class Loop:
+    def __init__(
+        self,
+        config: Config,
+        sources: Sources,
+        folder: RunFolder,
+        ledger: Ledger,
+        intake: Intake,
+        fleet: Fleet,
+        trainer: Trainer,
+        reference: Adapter,
+        progress: Progress,
+    ) -> None:
+        self._config, self._folder, self._ledger, self._intake, self._fleet = config, folder, ledger, intake, fleet
+        self._trainer, self._reference, self._progress = trainer, reference, progress
+        self._planned_steps = planned_steps(config, sources)
+        self._evaluates = bool(sources.held_out)
+        self._metrics = MetricsFile(folder.metrics, ledger)
+        self._under_evaluation = StepFiles(folder.evaluating)
+        self._saved_step = intake.step
+        self._earlier_seconds = next((line["elapsed"] for line in ledger.step_metrics(intake.step - 1)), 0.0)
+        self._last_step_end = self._waited = 0.0
+        self.example: tuple[Problem, Group] | None = None
+
+    async def run(self, stop: asyncio.Event) -> bool:
+        """Says whether the run reached its end."""
+        await self._resume()
+        while not stop.is_set():
+            began = time.monotonic()
+            await self._until(lambda: stop.is_set() or self._intake.has_batch or self._intake.is_drained)
+            self._waited = time.monotonic() - max(began, self._fleet.first_lease or math.inf)
+            if stop.is_set() or self._intake.is_drained:
+                break
+            await self._step(self._intake.take_batch(self._next_settings()))
+        await self._checkpoint()
+        if not stop.is_set():
+            await self._evaluate()
+            await self._until(lambda: stop.is_set() or not self._intake.evaluations.running)
+        return not stop.is_set()
+
+    async def _step(self, batch: Batch) -> None:
+        settings = StepSettings.model_validate_json(batch.settings)
+        outcome = await asyncio.to_thread(update, self._trainer, batch.groups, settings, self._reference)
+        gaps = await self._measure_gaps(batch, outcome)
+        adapter = await self._snapshot()
+        # From here to the next await is one moment to the workers: room for new leases comes with the new version.
+        version = self._publish(batch.step, adapter)
+        line = self._line(batch, outcome, self._intake.step_published(batch), gaps)
+        line |= {"version": version, "learning_rate": settings.learning_rate}
+        fates = {entry.problem.id: fate for entry, fate in zip(batch.entries, outcome.fates_P, strict=True)}
+        self._ledger.finish_step(batch.step, fates, line)
+        self._progress.step(line)
+        self._police(batch, version, adapter, gaps)
+        self.example = batch.entries[0].problem, batch.groups[0]
+
+        if self._intake.is_drained or (self._config.eval.every and batch.step % self._config.eval.every == 0):
+            await self._evaluate()
+        await asyncio.to_thread(self._write_adapter)
+        self._metrics.append()
+        if batch.step % self._config.learner.checkpoint_every == 0:
+            await self._checkpoint()
+
+    async def _resume(self) -> None:
+        """Take up the evaluations that were cut short, then publish the present weights, which so are the latest."""
+        step, adapter = self._intake.step, await self._snapshot()
+        await asyncio.to_thread(self._write_adapter)
+        for earlier, metrics in self._ledger.evaluations().items():
+            if metrics is None and self._evaluates and (data := self._under_evaluation.read(earlier)):
+                self._intake.evaluations.begin(earlier, self._publish(earlier, Adapter(data)))
+            elif metrics is None:
+                self._ledger.set_evaluation(earlier, {})
+        for stray in set(self._under_evaluation.steps()) - {e.step for e in self._intake.evaluations.running.values()}:
+            self._under_evaluation.remove(stray)
+        self._publish(step, adapter)
+        if step == 0:
+            await self._evaluate()
+        self._metrics.rebuild()
+
+    def _publish(self, step: int, adapter: Adapter) -> int:
+        version = self._ledger.add_version(step, adapter.checksum)
+        self._fleet.publisher.add(version, adapter, pinned=self._intake.evaluations.running)
+        self._fleet.announce()
+        return version
+
+    async def _evaluate(self) -> None:
+        """Begin on the latest version, unless its step has had its turn."""
+        step, publisher = self._intake.step, self._fleet.publisher
+        if self._evaluates and step not in self._ledger.evaluations(after=step - 1):
+            version = max(publisher.adapters)
+            self._intake.evaluations.begin(step, version)
+            self._fleet.announce()
+            self._ledger.set_evaluation(step, None)
+            await asyncio.to_thread(self._under_evaluation.write, step, publisher.adapters[version].data)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while True:
+            self._fleet.changed.clear()
+            for evaluation in self._intake.evaluations.take_finished():
+                self._ledger.set_evaluation(evaluation.step, evaluation.metrics())
+                self._under_evaluation.remove(evaluation.step)
+                self._metrics.amend(evaluation.step)
+                self._progress.evaluation(evaluation.step, evaluation.metrics())
+                self.example = evaluation.example or self.example
+            if condition():
+                return
+            await self._fleet.changed.wait()
+
+    async def _measure_gaps(self, batch: Batch, outcome: Outcome) -> Gaps:
+        gaps, publisher = Gaps(), self._fleet.publisher
+        trained = publisher.adapters[max(publisher.adapters)].checksum
+        numbers = {number for group in batch.groups for number in group.versions.tolist()}
+        same = [n for n in numbers if (version := self._ledger.version(n)) and version.checksum == trained]
+        for group, trace, logprobs in outcome.before:
+            gaps.add(batch.entries[group].worker or "", trace, logprobs, same)
+        for answer in self._fleet.probes.take_answers():
+            await asyncio.to_thread(answer.measure, self._trainer, gaps)
+        return gaps
+
+    def _police(self, batch: Batch, version: int, adapter: Adapter, gaps: Gaps) -> None:
+        for worker, reason in gaps.broken(self._config.dtype).items():
+            self._fleet.put_out(worker, reason)
+        if (batch.step - 1) % self._config.learner.probe_every == 0 and self._config.max_lag:
+            probes = self._fleet.probes.ask(self._fleet.ready, version, adapter, batch.groups[0], time.monotonic())
+            for worker, probe in probes:
+                self._fleet.send(worker, probe)
+
+    def _line(self, batch: Batch, outcome: Outcome, sampled: dict[str, float], gaps: Gaps) -> dict[str, Any]:
+        now = time.monotonic()
+        start = self._fleet.first_lease or now  # steps that are done again after a restart come before any lease
+        seconds, self._last_step_end = now - max(start, self._last_step_end), now
+        if outcome.metrics["skipped_updates"]:
+            log.warning("Step %d: the gradient was not finite, so the weights were left as they were.", batch.step)
+        return {
+            "step": batch.step,
+            "elapsed": self._earlier_seconds + now - start,
+            **sampled,
+            **outcome.metrics,
+            "logprob_gap": gaps.mean(),
+            "trained": outcome.fates_P.count("trained"),
+            "no_signal": outcome.fates_P.count("no_signal"),
+            "tokens_per_second": sampled["sampled_tokens"] / seconds if seconds else None,
+            "learner_wait": max(0.0, self._waited) / seconds if seconds else None,
+            "rollout_wait": self._fleet.take_idle_share(),
+        }
+
+    def _next_settings(self) -> str:
+        config = self._config
+        rate = learning_rate(config.optimizer, self._intake.step + 1, self._planned_steps)
+        settings = StepSettings(
+            learning_rate=rate, optimizer=config.optimizer, loss=config.loss, advantage=config.advantage
+        )
+        return settings.model_dump_json()
+
+    async def _snapshot(self) -> Adapter:
+        adapter = await asyncio.to_thread(self._trainer.snapshot, self._config.dtype)
+        await asyncio.to_thread(lambda: adapter.checksum)
+        return adapter
+
+    def _write_adapter(self) -> None:
+        write_peft_folder(self._folder.adapter, self._trainer.snapshot(), self._trainer.peft_config)
+
+    async def _checkpoint(self) -> None:
+        if (step := self._intake.step) > self._saved_step:
+            await asyncio.to_thread(lambda: Checkpoints(self._folder.checkpoints).save(step, self._trainer.save()))
+            self._saved_step = step

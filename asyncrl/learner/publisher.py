@@ -1,0 +1,54 @@
+"""The versions that workers can fetch, and their deltas and snapshots."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Collection
+
+from asyncrl.protocol.messages import CHUNK_BYTES, Chunk, Fetch, Gone
+from asyncrl.weights import delta
+from asyncrl.weights.adapter import Adapter
+
+_RECENT_VERSIONS = 4
+_RECENT_PAYLOADS = 4
+
+
+class Publisher:
+    """A payload outlives its version while it is being fetched, so a worker on a slow link still catches up."""
+
+    def __init__(self) -> None:
+        self.adapters: dict[int, Adapter] = {}
+        self._payloads = OrderedDict[tuple[int, int | None], tuple[str, bytes]]()
+        self._encoding = asyncio.Lock()
+
+    @property
+    def latest(self) -> int | None:
+        return max(self.adapters, default=None)
+
+    def add(self, version: int, adapter: Adapter, pinned: Collection[int]) -> None:
+        self.adapters[version] = adapter
+        for old in sorted(self.adapters)[:-_RECENT_VERSIONS]:
+            if old not in pinned:
+                del self.adapters[old]
+
+    async def answer(self, fetch: Fetch) -> Chunk | Gone:
+        has_base = fetch.base in self.adapters or (fetch.version, fetch.base) in self._payloads
+        key = fetch.version, fetch.base if has_base else None
+        if key not in self._payloads:
+            async with self._encoding:  # every worker asks at once, and one encoding serves them all
+                if key not in self._payloads and not await self._encode(*key):
+                    return Gone(version=fetch.version)
+        self._payloads.move_to_end(key)
+        checksum, payload = self._payloads[key]
+        offset = fetch.offset if key[1] == fetch.base and fetch.offset < len(payload) else 0
+        data = payload[offset : offset + CHUNK_BYTES]
+        return Chunk(version=key[0], base=key[1], checksum=checksum, size=len(payload), offset=offset, data=data)
+
+    async def _encode(self, version: int, base: int | None) -> bool:
+        if version not in self.adapters or not (base is None or base in self.adapters):
+            return False
+        adapter = self.adapters[version]
+        payload = await asyncio.to_thread(delta.encode, adapter, None if base is None else self.adapters[base])
+        self._payloads[version, base] = adapter.checksum, payload
+        if len(self._payloads) > _RECENT_PAYLOADS:
+            self._payloads.popitem(last=False)
+        return True

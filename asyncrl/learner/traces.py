@@ -1,0 +1,47 @@
+"""From a group to the sequences that are trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncrl.protocol.group import Group, Turn
+from asyncrl.types import Datum, Ints, ModelInput
+
+MIXED = -1
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`context_versions` has, at each sampled token, the one version that computed all its context, or else MIXED."""
+
+    datum: Datum
+    context_versions: Ints
+
+
+def traces(group: Group, advantages_G: Sequence[float]) -> list[Trace]:
+    """An episode is one sequence for as long as each prompt extends the turn before it. Otherwise it forks."""
+    found = []
+    sequences = group.unfold()
+    for episode, advantage in zip(group.episodes, advantages_G, strict=True):
+        run: list[Turn] = []
+        for turn, following in zip(episode.turns, [*episode.turns[1:], None], strict=True):
+            run.append(turn)
+            tokens = next(sequences)
+            if following is None or following.kept < turn.length:
+                found.append(_trace(tokens, run, advantage, group.temperature))
+                run = []
+    return found
+
+
+def _trace(tokens: Ints, turns: Sequence[Turn], advantage: float, temperature: float) -> Trace:
+    mask, logprobs = np.zeros((2, len(tokens) - 1), np.float32)
+    context_versions = np.full(len(tokens) - 1, MIXED, np.int32)
+    for turn in turns:
+        reply = slice(turn.length - len(turn.tokens) - 1, turn.length - 1)
+        mask[reply], logprobs[reply] = 1, turn.logprobs
+        # A prompt is computed under the version of its reply's first token.
+        unchanged = np.logical_and.accumulate(turn.versions == turn.versions[0])
+        context_versions[reply] = np.where(unchanged, turn.versions, MIXED)
+    inputs = {"target_tokens": tokens[1:], "mask": mask, "logprobs": logprobs, "advantages": mask * advantage}
+    return Trace(Datum(ModelInput.from_ints(tokens[:-1].tolist()), inputs, temperature), context_versions)

@@ -1,0 +1,88 @@
+"""One step: from a batch of groups to new weights. Given the same weights, groups and settings, it is the same step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from asyncrl.config import schema
+from asyncrl.learner.advantages import advantages
+from asyncrl.learner.traces import Trace, traces
+from asyncrl.protocol.group import Group
+from asyncrl.training.losses import make_loss
+from asyncrl.training.trainer import Trainer
+from asyncrl.types import Datum, Fate, Floats
+from asyncrl.weights.adapter import Adapter
+
+
+class StepSettings(schema.Section):
+    """Recorded with the step's groups before it runs."""
+
+    learning_rate: float
+    optimizer: schema.Optimizer
+    loss: schema.Loss
+    advantage: schema.Advantage
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fates_P: list[Fate]
+    metrics: dict[str, float | None]
+    before: list[tuple[int, Trace, Floats]]
+    """A group's number, one of its traces, and the learner's logprobs of it before the step, where it has them."""
+
+
+def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, reference: Adapter) -> Outcome:
+    loss, optimizer = make_loss(settings.loss), settings.optimizer
+    advantages_P_G = [advantages(group, settings.advantage) for group in groups_P]
+    traces_P = [traces(group, advantages_G) for group, advantages_G in zip(groups_P, advantages_P_G, strict=True)]
+    live = [p for p, advantages_G in enumerate(advantages_P_G) if any(advantages_G)]
+    fates_P: list[Fate] = ["trained" if p in live else "no_signal" for p in range(len(groups_P))]
+    if not live:
+        unknown = dict.fromkeys(["grad_norm", "entropy", "clip_share", "kl"])
+        return Outcome(fates_P, {"loss": 0.0, "computed_tokens": 0, "skipped_updates": 0, **unknown}, [])
+
+    owners_D, traces_D = zip(*[(p, trace) for p in live for trace in traces_P[p]], strict=True)
+    data_D, kl = [trace.datum for trace in traces_D], None
+    if settings.loss.kl_coef:
+        data_D, kl = _penalise(data_D, trainer.forward(data_D, reference), settings.loss.kl_coef)
+    count = min(optimizer.minibatches, len(live))
+    minibatches = [[d for d, p in enumerate(owners_D) if p in live[m::count]] for m in range(count)]
+    if loss.proximal and count * optimizer.passes > 1:
+        data_D = [_with(d, proximal_logprobs=p0) for d, p0 in zip(data_D, trainer.forward(data_D), strict=True)]
+
+    # Groups without signal count here too, so that skipping them changes nothing but the cost.
+    size = sum(map(len, traces_P)) if loss.per_sequence else sum(group.sampled_tokens for group in groups_P)
+    passes, norms = [], []
+    for minibatch in minibatches * optimizer.passes:
+        passes.append(trainer.forward_backward([data_D[d] for d in minibatch], loss, size / count))
+        norms.append(trainer.optim_step(optimizer, settings.learning_rate))
+
+    scored = sum(groups_P[p].sampled_tokens for p in live) * optimizer.passes
+    metrics = {
+        "loss": sum(each.loss for each in passes) / len(passes),
+        "computed_tokens": sum(each.computed_tokens for each in passes),
+        "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+        "grad_norm": sum(norms) / len(norms),
+        "entropy": sum(each.entropy for each in passes) / scored,
+        "clip_share": sum(each.clipped for each in passes) / scored,
+        "kl": kl,
+    }
+    before = [(owners_D[d], traces_D[d], p) for d, p in zip(minibatches[0], passes[0].logprobs_D, strict=True)]
+    return Outcome(fates_P, {name: v if v is None or math.isfinite(v) else None for name, v in metrics.items()}, before)
+
+
+def _penalise(data_D: Sequence[Datum], reference_D: Sequence[Floats], coef: float) -> tuple[list[Datum], float]:
+    """With d = q - the reference's logprob, each sampled token's advantage gains coef * (mean d - d)."""
+    inputs_D = [datum.loss_fn_inputs for datum in data_D]
+    d_D = [inputs["logprobs"] - reference for inputs, reference in zip(inputs_D, reference_D, strict=True)]
+    mean = float(sum(d.sum() for d in d_D) / sum(inputs["mask"].sum() for inputs in inputs_D))
+    return [
+        _with(datum, advantages=inputs["advantages"] + coef * (mean - d) * inputs["mask"])
+        for datum, inputs, d in zip(data_D, inputs_D, d_D, strict=True)
+    ], mean
+
+
+def _with(datum: Datum, **inputs: np.ndarray) -> Datum:
+    return replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, **inputs})

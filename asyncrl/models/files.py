@@ -1,0 +1,144 @@
+"""A model's folder, and all that can be known of the model without loading its weights."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+
+from asyncrl.errors import UserError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WEIGHT_FILES = ["model*.safetensors"]
+_UNBOUNDED_CONTEXT = 1 << 20
+
+
+class ModelFiles:
+    """A hub model or a folder. Its weights are downloaded only when `weights_folder` is asked for."""
+
+    def __init__(self, name: str) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.name = name
+        folder = self._locate(weights=False)
+        try:
+            self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises many kinds for a damaged or foreign folder
+            raise UserError(f'Cannot read model "{name}": {_first_line(error)}') from None
+        if self.config.is_encoder_decoder or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UserError(f'"{name}" is a {self.config.model_type} model. Set model to a causal language model.')
+        text = self.config.get_text_config()
+        self.vocab_size: int = text.vocab_size
+        self.context: int = getattr(text, "max_position_embeddings", None) or _UNBOUNDED_CONTEXT
+        # Only the end tokens are read from the generation config: its sampling defaults must never apply.
+        generation = folder / "generation_config.json"
+        ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
+        ends = ends if isinstance(ends, list) else [ends]
+        self.end_tokens: frozenset[int] = frozenset({*ends, self.tokenizer.eos_token_id} - {None})
+
+    def prompt_fault(self, tokens: Sequence[int]) -> str | None:
+        """Why the model cannot reply to this prompt, if it cannot."""
+        if not tokens:
+            return "the prompt is empty."
+        if len(tokens) >= self.context:
+            return (
+                f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in the model's context of "
+                f"{self.context}. Shorten it, or use a model with a longer context."
+            )
+        if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+            return f"the prompt has a token outside the model's vocabulary of {self.vocab_size}."
+        return None
+
+    def reply_text(self, tokens: list[int]) -> str:
+        """All of a reply but its end token."""
+        shown = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        return self._locate(weights=True)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for copies of one model, however they are sharded: the tokenizer, and the start of each tensor."""
+        openings = {}
+        for shard in _shards(self.weights_folder):
+            try:
+                openings.update(_tensor_openings(shard))
+            except (ValueError, KeyError):
+                raise UserError(f"{shard} is damaged. Download or copy it again.") from None
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        content = [sorted(openings.items()), vocabulary, self.tokenizer.chat_template]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+    def _locate(self, weights: bool) -> Path:
+        folder = Path(self.name)
+        if not folder.is_absolute():
+            folder = self._download(weights)
+        if not (folder / "config.json").is_file():
+            fault = "has no config.json" if folder.is_dir() else "is not a folder"
+            raise UserError(f"The model {folder} {fault}. Name a hub model, or a folder from save_pretrained.")
+        if (weights or folder == Path(self.name)) and not _has_weights(folder):
+            raise UserError(f'Model "{self.name}" lacks its model.safetensors files. Other formats are not read.')
+        return folder
+
+    def _download(self, weights: bool) -> Path:
+        def snapshot(local: bool) -> Path:
+            patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=local
+                )
+            )
+
+        try:
+            try:
+                cached = snapshot(local=True)
+                if _has_weights(cached) and any(cached.glob("tokenizer*")):
+                    return cached
+            except LocalEntryNotFoundError:
+                pass
+            return snapshot(local=False)
+        except GatedRepoError:
+            raise UserError(f'Model "{self.name}" is gated. Accept its licence on the hub and set HF_TOKEN.') from None
+        except Exception as error:  # a bad name, a refusal, or any of the HTTP client's errors
+            raise UserError(
+                f'Model "{self.name}" is not a folder and could not be downloaded ({_first_line(error)}). '
+                "Check its name and the network; a private model needs HF_TOKEN."
+            ) from None
+
+
+def _shards(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+
+
+def _has_weights(folder: Path) -> bool:
+    return all(shard.exists() for shard in _shards(folder))
+
+
+def _tensor_openings(shard: Path) -> dict[str, str]:
+    openings, size = {}, shard.stat().st_size
+    with shard.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(header_size, size)))
+        header.pop("__metadata__", None)
+        for name, tensor in header.items():
+            start, end = (8 + header_size + offset for offset in tensor["data_offsets"])
+            if end > size:
+                raise ValueError("cut short")
+            file.seek(start)
+            openings[name] = hashlib.sha256(file.read(min(end - start, 1 << 16))).hexdigest()
+    return openings
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

@@ -1,0 +1,95 @@
+"""A loaded model in two halves, body and head, so that logits are computed only where they are needed."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from asyncrl.errors import UserError
+from asyncrl.models.files import ModelFiles
+
+
+def pick_device(setting: str) -> torch.device:
+    if setting == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(setting)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(f'There is no device "{setting}" here: torch sees {torch.cuda.device_count()} GPUs.')
+    return device
+
+
+def pick_dtype(setting: str, device: torch.device) -> str:
+    """Most CPUs only emulate bfloat16, several times slower than float32."""
+    if setting != "auto":
+        return setting
+    return "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+
+
+class Network:
+    """The base model, frozen and with dropout off."""
+
+    def __init__(self, files: ModelFiles, dtype: str, device: torch.device) -> None:
+        self.device = device
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.vocab_size = files.vocab_size
+        self._config = files.config.get_text_config()
+        softcapped = getattr(self._config, "attn_logit_softcapping", None)  # which the fused attention lacks
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            files.weights_folder,
+            dtype=self.dtype,
+            attn_implementation="eager" if softcapped else None,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f'Model "{files.name}" has no weights for {missing[0]}. Is it a causal language model?')
+        self.model: Any = model.to(device).eval().requires_grad_(False)
+        self.body: Any = self.model.base_model
+        self._unembed = self.model.get_output_embeddings()
+        with torch.no_grad():
+            tokens = self.trial_tokens(8)[None]
+            whole = self.model(input_ids=tokens, use_cache=False).logits
+            if not self.agree(self.head(self.hidden(tokens)), whole):
+                raise UserError(f'Model "{files.name}" computes its logits in a way that asyncrl cannot reproduce.')
+
+    def hidden(self, tokens_B_T: Tensor, **inputs: Any) -> Tensor:
+        hidden_B_T_H: Tensor = self.body(input_ids=tokens_B_T, use_cache=False, **inputs).last_hidden_state
+        return hidden_B_T_H
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Float32 logits, after the scaling or capping that some families add."""
+        logits: Tensor = self._unembed(hidden).float()
+        scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(self._config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    @cached_property
+    def windows(self) -> list[int | None] | None:
+        """Each layer's sliding window, if it has one. None for a model that mixes tokens in any other way."""
+        window = getattr(self._config, "sliding_window", None) or None
+        kinds = getattr(self._config, "layer_types", None)
+        # Recurrent layers come with a short convolution, also in families that list no layer types.
+        convolves = any(isinstance(layer, torch.nn.Conv1d) for layer in self.model.get_decoder().modules())
+        if convolves or not self.model.is_backend_compatible():
+            return None
+        if kinds is None:
+            return [window] * self._config.num_hidden_layers
+        if not set(kinds) <= {"full_attention", "sliding_attention"}:
+            return None
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+
+    def trial_tokens(self, count: int) -> Tensor:
+        """Arbitrary but fixed tokens, on which a fast path is compared with the model's own forward pass."""
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(min(self.vocab_size, 1000), (count,), generator=generator).to(self.device)
+
+    def agree(self, ours: Tensor, theirs: Tensor) -> bool:
+        """Whether two results differ by no more than the dtype's rounding."""
+        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+        return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())

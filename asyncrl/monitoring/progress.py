@@ -1,0 +1,72 @@
+"""A run as it goes: a live line on a terminal, and a plain line a step anywhere else."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from asyncrl.monitoring.terminal import console, say
+
+_BARS = "▁▂▃▄▅▆▇█"
+_RECENT = 5
+
+
+class Progress:
+    def __init__(self, step: int, total_steps: int | None) -> None:
+        self._total = total_steps
+        self._lines = deque[Mapping[str, Any]](maxlen=16)
+        self._spinner = Spinner("dots", Text(f"{self._count(step)}  waiting for the first groups"))
+        self._live = Live(self._spinner, console=console, refresh_per_second=4) if console.is_interactive else None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._live.update(self._spinner.text)
+            self._live.stop()
+
+    def step(self, line: Mapping[str, Any]) -> None:
+        self._lines.append(line)
+        rewards = [each["reward"] for each in self._lines]
+        trend = _sparkline(rewards) if self._live else _change(rewards)
+        parts = [self._count(line["step"]), f"reward {line['reward']:.2f} {trend}".strip(), f"lag {line['lag']:.1f}"]
+        recent = list(self._lines)[-_RECENT - 1 :]
+        if seconds := recent[-1]["elapsed"] - recent[0]["elapsed"]:
+            parts.append(f"{sum(each['sampled_tokens'] for each in recent[1:]) / seconds:,.0f} tokens/s")
+            if self._total is not None:
+                parts.append(f"{duration(max(0, self._total - line['step']) * seconds / (len(recent) - 1))} left")
+        if self._live:
+            self._spinner.update(text=Text("  ".join(parts)))
+        else:
+            say("  ".join(parts))
+
+    def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        reward = "none" if metrics["eval_reward"] is None else f"{metrics['eval_reward']:.3f}"
+        failed = f", and {metrics['eval_failed']} that failed" if metrics["eval_failed"] else ""
+        say(f"Held-out reward at step {step}: {reward} ({metrics['eval_problems']} problems{failed})", "bold")
+
+    def _count(self, step: int) -> str:
+        return f"step {step}" if self._total is None else f"step {step}/{self._total}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    low, span = min(values), max(values) - min(values) or 1
+    return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in values)
+
+
+def _change(values: Sequence[float]) -> str:
+    """The mean of the last few steps, less that of the few before."""
+    width = min(_RECENT, len(values) // 2)
+    return f"(trend {(sum(values[-width:]) - sum(values[-2 * width : -width])) / width:+.2f})" if width else ""

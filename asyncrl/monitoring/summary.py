@@ -1,0 +1,46 @@
+"""What a finished run prints."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from asyncrl.monitoring.progress import duration
+from asyncrl.monitoring.terminal import say
+from asyncrl.types import Fate
+
+
+def print_summary(
+    folder: Path,
+    steps: Iterable[Mapping[str, Any]],
+    evaluations: Mapping[int, Mapping[str, Any] | None],
+    fates: Mapping[Fate, int],
+    example: tuple[str | None, str] | None,
+) -> None:
+    """`example` is a prompt, if it is plain text, and the model's reply."""
+    lines = [(line["step"], line["elapsed"], line["reward"]) for line in steps]
+    held_out = [reward for each in evaluations.values() if each and (reward := each["eval_reward"]) is not None]
+    run = shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+    prompt, reply = example or (None, None)
+    step, elapsed, _ = lines[-1] if lines else (0, 0, None)
+
+    say(f"\nFinished at step {step}, after {duration(elapsed)} of training.", "bold green")
+    if len(held_out) > 1:
+        say(f"  Held-out reward  {held_out[0]:.3f} before, {held_out[-1]:.3f} after")
+    if lines:
+        say(f"  Training reward  {lines[0][2]:.3f} in the first step, {lines[-1][2]:.3f} in the last")
+    say("  Problems         " + ", ".join(f"{fates.get(fate, 0)} {fate}" for fate in get_args(Fate)))
+    if prompt is not None:
+        say(f"  A prompt         {_excerpt(prompt)}")
+    if reply is not None:
+        say(f"  A reply          {_excerpt(reply)}")
+    question = prompt if prompt and len(prompt) <= 60 and prompt.isprintable() else "YOUR PROMPT"
+    say(f"\nThe adapter, a PEFT folder, is {run}/adapter. Next:")
+    say(f"  asyncrl sample {run} {shlex.quote(question)}")
+    say(f"  asyncrl rollouts {run}")
+    say("To train on, run the same command with more steps or epochs. For a task of your own: asyncrl init my-task")
+
+
+def _excerpt(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= 200 else f"{text[:200]}..."

@@ -1,0 +1,104 @@
+"""A scored group as it travels and is stored. Arrays are raw little-endian bytes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PlainSerializer, PlainValidator, model_validator
+
+from asyncrl.types import Floats, Ints
+
+
+class Record(BaseModel):
+    """Unknown fields are ignored, so that a later release may add some."""
+
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+
+def _array(dtype: str, low: float, high: float) -> PlainValidator:
+    def read(value: Any) -> Any:
+        if not isinstance(value, bytes | np.ndarray):
+            raise ValueError("expected raw bytes")
+        array = np.frombuffer(value, dtype) if isinstance(value, bytes) else value.astype(dtype)
+        if not ((array >= low) & (array <= high)).all():
+            raise ValueError(f"a number is not between {low} and {high}")
+        return array
+
+    return PlainValidator(read)
+
+
+_AS_BYTES = PlainSerializer(lambda array: array.tobytes())
+Counts = Annotated[Ints, _array("<i4", 0, 2**31 - 1), _AS_BYTES]
+Logprobs = Annotated[Floats, _array("<f4", -1e30, 1e-3), _AS_BYTES]
+Name = Annotated[str, Field(max_length=200)]
+
+
+class Turn(Record):
+    """A prompt and its reply. The prompt is the first `kept` tokens of the turn before it, and then `observed`.
+
+    "The turn before" is its prompt and reply, and runs on from one episode to the next. So a history, and a prompt
+    that a group shares, are each sent once.
+    """
+
+    kept: NonNegativeInt
+    observed: Counts
+    tokens: Counts
+    logprobs: Logprobs
+    versions: Counts
+    truncated: bool
+    text: str
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not 0 < len(self.tokens) == len(self.logprobs) == len(self.versions):
+            raise ValueError("a reply needs tokens, and a logprob and a version for each")
+        if self.kept + len(self.observed) == 0:
+            raise ValueError("a reply needs a prompt")
+        return self
+
+    @property
+    def length(self) -> int:
+        return self.kept + len(self.observed) + len(self.tokens)
+
+
+class Episode(Record):
+    turns: Annotated[list[Turn], Field(min_length=1)]
+    reward: float
+    role: Name = ""
+    metrics: dict[Name, float] = {}
+    logs: dict[Name, str] = {}
+
+
+class Group(Record):
+    episodes: Annotated[list[Episode], Field(min_length=1)]
+    temperature: Annotated[float, Field(ge=0)]
+    tags: list[Name] = []
+
+    @model_validator(mode="after")
+    def _keeps_only_what_was_sent(self) -> Self:
+        before = 0
+        for turn in self.turns:
+            if turn.kept > before:
+                raise ValueError("a turn keeps more tokens than came before it")
+            before = turn.length
+        return self
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        return [turn for episode in self.episodes for turn in episode.turns]
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.tokens) for turn in self.turns)
+
+    @property
+    def versions(self) -> Ints:
+        """Of every sampled token."""
+        return np.concatenate([turn.versions for turn in self.turns])
+
+    def unfold(self) -> Iterator[Ints]:
+        """Each turn's whole prompt and reply."""
+        tokens = np.zeros(0, np.int32)
+        for turn in self.turns:
+            tokens = np.concatenate([tokens[: turn.kept], turn.observed, turn.tokens])
+            yield tokens

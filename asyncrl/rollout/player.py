@@ -1,0 +1,77 @@
+"""One lease, or one probe, played on the engine."""
+
+import asyncio
+import hashlib
+from dataclasses import dataclass
+
+from asyncrl.config import Config
+from asyncrl.engines import Engine
+from asyncrl.envs.environment import Environment
+from asyncrl.envs.play import play_group
+from asyncrl.errors import ProblemError, first_cause
+from asyncrl.models.files import ModelFiles
+from asyncrl.protocol.group import Group
+from asyncrl.protocol.messages import Failure, Lease, Probe, ProbeResult
+from asyncrl.rollout.recording import record
+from asyncrl.rollout.replica import Replica, VersionGone
+from asyncrl.types import (
+    Completion,
+    ModelInput,
+    SamplingParams,
+    StopCondition,
+    Trajectory,
+    TrajectoryGroup,
+    Transition,
+)
+
+_PROBE_REPLIES, _PROBE_TOKENS = 4, 8
+
+
+@dataclass(frozen=True)
+class Player:
+    config: Config
+    files: ModelFiles
+    environments: dict[str, Environment]
+    engine: Engine
+    replica: Replica
+
+    async def play(self, lease: Lease) -> Group | Failure:
+        env = self.environments[lease.env]
+        deadline = asyncio.timeout(env.settings.timeout)
+        try:
+            async with deadline, self.replica.using(lease.version, lease.pinned) as version:
+                return await self._play(env, lease, version)
+        except Exception as error:
+            if deadline.expired():
+                reason = f"the group was not done after {env.settings.timeout:g} s. Raise env.{env.name}.timeout."
+                return Failure(reason=reason, retry=True)
+            return Failure(reason=env.explain(error), retry=not isinstance(first_cause(error), ProblemError))
+
+    async def probe(self, probe: Probe) -> ProbeResult:
+        prompt = ModelInput.from_ints(probe.prompt.tolist())
+        params = SamplingParams(_PROBE_TOKENS, probe.temperature)
+        try:
+            async with self.replica.using(probe.version, pinned=True) as version:
+                replies = await asyncio.gather(
+                    *(self.engine.sample(prompt, params, version) for _ in range(_PROBE_REPLIES))
+                )
+        except VersionGone:
+            return ProbeResult(version=probe.version, group=None)
+        trajectories = [Trajectory([Transition(prompt, reply, 0.0, True)], ModelInput()) for reply in replies]
+        played = TrajectoryGroup(trajectories, [0.0] * len(replies), [{} for _ in replies])
+        group = record(played, [""] * len(replies), [], probe.temperature, self.files.reply_text)
+        return ProbeResult(version=probe.version, group=group)
+
+    async def _play(self, env: Environment, lease: Lease, version: int | None) -> Group:
+        temperature = self.config.eval.temperature if lease.pinned else env.sampling.temperature
+
+        async def policy(episode: int, turn: int, observation: ModelInput, stop: StopCondition) -> Completion:
+            # Each reply has its own random numbers, whichever worker samples it and beside whatever else.
+            name = f"{self.config.seed}/{lease.id}/{lease.attempt}/{episode}/{turn}"
+            seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+            params = SamplingParams(env.sampling.max_tokens, temperature, [*stop, *env.sampling.stop], seed)
+            return await self.engine.sample(observation, params, version)
+
+        builder = env.builder(lease.index, lease.row, held_out=lease.pinned)
+        played, envs = await play_group(builder, policy, self.files.context)
+        return record(played, [each.role for each in envs], builder.logging_tags(), temperature, self.files.reply_text)

@@ -1,0 +1,57 @@
+"""From episodes as they were played to the group that is sent."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from asyncrl.protocol.group import Episode, Group, Turn
+from asyncrl.types import Ints, Metrics, Trajectory, TrajectoryGroup
+
+
+def record(
+    played: TrajectoryGroup,
+    roles_G: Sequence[str],
+    tags: Sequence[str],
+    temperature: float,
+    text: Callable[[list[int]], str],
+) -> Group:
+    episodes = []
+    before = np.zeros(0, np.int32)
+    for trajectory, reward, role, metrics in zip(
+        played.trajectories_G, played.get_total_rewards(), roles_G, played.metrics_G, strict=True
+    ):
+        turns = []
+        for transition in trajectory.transitions:
+            prompt, action = np.array(transition.ob.to_ints(), np.int32), transition.ac
+            kept = _common_prefix(before, prompt)
+            turn = Turn(
+                kept=kept,
+                observed=prompt[kept:],
+                tokens=np.array(action.tokens, np.int32),
+                logprobs=np.array(action.logprobs, np.float32),
+                versions=np.array(action.versions, np.int32),
+                truncated=action.stop_reason == "length",
+                text=text(action.tokens),
+            )
+            turns.append(turn)
+            before = np.concatenate([prompt, turn.tokens])
+        logs = {str(name): str(value) for each in trajectory.transitions for name, value in each.logs.items()}
+        means = _mean_metrics(trajectory) | metrics
+        episodes.append(Episode(turns=turns, reward=reward, role=str(role), metrics=means, logs=logs))
+    return Group(episodes=episodes, temperature=temperature, tags=[str(tag) for tag in tags])
+
+
+def _mean_metrics(trajectory: Trajectory) -> Metrics:
+    values = defaultdict[str, list[float]](list)
+    for transition in trajectory.transitions:
+        for name, value in transition.metrics.items():
+            values[name].append(value)
+    return {name: fmean(each) for name, each in values.items()}
+
+
+def _common_prefix(first: Ints, second: Ints) -> int:
+    size = min(len(first), len(second))
+    differing = np.flatnonzero(first[:size] != second[:size])
+    return int(differing[0]) if len(differing) else size

@@ -1,0 +1,140 @@
+"""The worker's loop: leases in, episodes played, groups out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from asyncrl.config import override_rollout
+from asyncrl.config.schema import Rollout
+from asyncrl.errors import UserError, first_cause
+from asyncrl.protocol import messages as m
+from asyncrl.protocol.codec import BadMessage
+from asyncrl.protocol.keys import WorkerKey
+from asyncrl.protocol.sockets import connect
+from asyncrl.rollout import setup
+from asyncrl.rollout.link import Link
+from asyncrl.rollout.player import Player
+from asyncrl.rollout.replica import Replica
+
+log = logging.getLogger(__name__)
+
+_RESEND_SECONDS = 5
+
+
+class _Leave(Exception):
+    """Ends the worker's tasks when nothing is wrong."""
+
+
+async def run_worker(address: str, key: WorkerKey, overrides: Sequence[str], stop: asyncio.Event) -> None:
+    patience = override_rollout(Rollout(), overrides).patience
+    with connect(address, key) as socket:
+        link, reason = Link(socket, address, patience), "it was stopped."
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                Worker(link, overrides, tasks)
+                await stop.wait()
+                raise _Leave(reason)
+        except ExceptionGroup as group:
+            reason = str(error := first_cause(group))
+            if not isinstance(error, _Leave):
+                raise
+            log.info("Leaving: %s", reason)
+        finally:
+            await link.send(m.Goodbye(reason=reason))
+
+
+class Worker:
+    def __init__(self, link: Link, overrides: Sequence[str], tasks: asyncio.TaskGroup) -> None:
+        self._link, self._overrides, self._tasks = link, overrides, tasks
+        self._player: Player | None = None
+        self._welcome: m.Welcome | None = None
+        self._welcomed = asyncio.Event()
+        self._ready = asyncio.Event()  # the player is the one that the last welcome asks for
+        self._held: dict[tuple[str, int], asyncio.Event] = {}  # by lease and attempt: set when acknowledged
+        self._engine_started = 0.0
+        for duty in (self._listen(), self._beat(), self._prepare(), link.watch_handshakes()):
+            tasks.create_task(duty)
+
+    async def _listen(self) -> None:
+        while True:
+            match message := await self._link.receive():
+                case m.Welcome() if message != self._welcome:
+                    if self._welcome and message.run != self._welcome.run:
+                        raise UserError("The learner is now on another run. Start this worker again.")
+                    self._welcome = message
+                    self._ready.clear()
+                    self._welcomed.set()
+                case m.Welcome():
+                    await self._link.beat(self._heartbeat())
+                case m.Lease() if self._player and self._ready.is_set():
+                    if (message.id, message.attempt) not in self._held:
+                        self._held[message.id, message.attempt] = asyncio.Event()
+                        self._tasks.create_task(self._fulfil(self._player, message))
+                case m.Ack() if acknowledged := self._held.get((message.lease, message.attempt)):
+                    acknowledged.set()
+                case m.Published() | m.Chunk() | m.Gone() if self._player:
+                    self._player.replica.hear(message)
+                case m.Probe() if self._player:
+                    self._tasks.create_task(self._answer(self._player, message))
+                case m.Dismissed():
+                    raise (
+                        UserError(f"Put out by the learner: {message.reason}")
+                        if message.at_fault
+                        else _Leave(message.reason)
+                    )
+
+    async def _fulfil(self, player: Player, lease: m.Lease) -> None:
+        outcome = await player.play(lease)
+        acknowledged = self._held[lease.id, lease.attempt]
+        while not acknowledged.is_set():
+            try:
+                await self._link.send(
+                    m.Result(lease=lease.id, attempt=lease.attempt, outcome=outcome, clock=self._clock())
+                )
+                await asyncio.wait_for(acknowledged.wait(), _RESEND_SECONDS)
+            except BadMessage as error:
+                outcome = m.Failure(reason=f"the group cannot be sent: {error}. Lower group_size.", retry=False)
+            except TimeoutError:
+                continue
+        del self._held[lease.id, lease.attempt]
+
+    async def _answer(self, player: Player, probe: m.Probe) -> None:
+        await self._link.send(await player.probe(probe))
+
+    async def _beat(self) -> None:
+        while True:
+            await self._link.beat(self._heartbeat())
+            await asyncio.sleep(m.HEARTBEAT_SECONDS)
+
+    async def _prepare(self) -> None:
+        """Again whenever a restarted learner brings other settings. The engine stays warm."""
+        while await self._welcomed.wait() and (welcome := self._welcome):
+            self._welcomed.clear()
+            config, earlier = setup.worker_config(welcome, self._overrides), self._player
+            self._link.patience = config.rollout.patience
+            if earlier and earlier.config.dtype != config.dtype:
+                raise UserError(f"The run's dtype is now {config.dtype}. Start this worker again.")
+            files = earlier.files if earlier else await asyncio.to_thread(setup.open_model, config, welcome)
+            environments = await setup.open_environments(config, files, welcome)
+            if earlier:
+                engine, replica = earlier.engine, earlier.replica
+            else:
+                engine = await asyncio.to_thread(setup.open_engine, config, files)
+                replica, self._engine_started = Replica(engine, self._link.send), time.monotonic()
+                self._tasks.create_task(engine.run())
+                self._tasks.create_task(replica.follow())
+            self._player = Player(config, files, environments, engine, replica)
+            if not self._welcomed.is_set():
+                self._ready.set()
+                log.info("Joined run %s.", welcome.run)
+                await self._link.beat(self._heartbeat())
+
+    def _heartbeat(self) -> m.Heartbeat:
+        capacity = self._player.config.rollout.max_groups if self._player and self._ready.is_set() else 0
+        return m.Heartbeat(capacity=capacity, holding=[id for id, _ in self._held], clock=self._clock())
+
+    def _clock(self) -> m.Clock:
+        if self._player is None:
+            return m.Clock()
+        return m.Clock(running=time.monotonic() - self._engine_started, idle=self._player.engine.idle_seconds)

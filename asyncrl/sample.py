@@ -1,0 +1,37 @@
+"""`asyncrl sample`: replies from a run's newest adapter, prompted as in training."""
+
+import asyncio
+from pathlib import Path
+
+from asyncrl.engines.embedded import EmbeddedEngine
+from asyncrl.envs.renderer import Renderer
+from asyncrl.envs.rows import as_prompt
+from asyncrl.errors import UserError, suggestion
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.network import pick_device
+from asyncrl.store.folder import RunFolder
+from asyncrl.types import SamplingParams
+from asyncrl.weights.adapter import read_peft_folder
+
+
+async def sample(
+    run: Path, prompt: str, *, env: str | None, count: int, temperature: float, max_tokens: int | None, base: bool
+) -> list[str]:
+    folder = RunFolder.existing(run)
+    config = folder.read_config()
+    env = env or next(iter(config.env))
+    if env not in config.env:
+        raise UserError(f'This run has no environment "{env}". {suggestion(env, config.env)}')
+    sampling, adapter = config.sampling_for(env), None if base else read_peft_folder(folder.adapter)
+    files = ModelFiles(config.model)
+    renderer = Renderer(files.tokenizer, config.template_args, config.env[env].system_prompt, sampling.stop)
+    observation = renderer.build_generation_prompt(as_prompt(prompt))
+    params = SamplingParams(max_tokens or sampling.max_tokens, temperature, renderer.get_stop_sequences())
+    engine = EmbeddedEngine(files, config.dtype, pick_device("auto"), config.lora.scale, config.rollout.max_sequences)
+    if adapter:
+        await engine.load(1, adapter)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(engine.run())
+        replies = await asyncio.gather(*(engine.sample(observation, params) for _ in range(count)))
+        running.cancel()
+    return [files.reply_text(reply.tokens) for reply in replies]

@@ -1,0 +1,60 @@
+"""The trainer's state at a step, as one file whose name holds the step and the checksum of its content."""
+
+import hashlib
+import logging
+import re
+from pathlib import Path
+
+from asyncrl.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+_KEPT = 3
+
+
+class StepFiles:
+    """Files of that kind in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def steps(self) -> list[int]:
+        return sorted(self._files())
+
+    def write(self, step: int, data: bytes) -> None:
+        self._folder.mkdir(exist_ok=True)
+        self.remove(step)
+        write_atomically(self._folder / f"step-{step:08d}-{_checksum(data)}.safetensors", data)
+
+    def read(self, step: int) -> bytes | None:
+        """None if it is missing or damaged."""
+        if file := self._files().get(step):
+            data = file.read_bytes()
+            if file.stem.endswith(_checksum(data)):
+                return data
+            log.warning("%s is damaged, and is passed over.", file)
+        return None
+
+    def remove(self, step: int) -> None:
+        if file := self._files().get(step):
+            file.unlink()
+
+    def _files(self) -> dict[int, Path]:
+        names = (re.fullmatch(r"step-(\d+)-\w+\.safetensors", file.name) for file in self._folder.glob("step-*"))
+        return {int(name[1]): self._folder / name[0] for name in names if name}
+
+
+class Checkpoints(StepFiles):
+    def save(self, step: int, state: bytes) -> None:
+        self.write(step, state)
+        for partial in self._folder.glob(".*.partial"):  # left by a process that was killed while saving
+            partial.unlink()
+        for old in [earlier for earlier in self.steps() if earlier <= step][:-_KEPT]:
+            self.remove(old)
+
+    def newest(self) -> tuple[int, bytes] | None:
+        return next(((step, state) for step in reversed(self.steps()) if (state := self.read(step))), None)
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

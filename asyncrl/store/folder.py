@@ -1,0 +1,64 @@
+"""Where things are in a run folder, and who may write there."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+import tomli_w
+
+from asyncrl.config import Config, load_config
+from asyncrl.errors import UserError
+from asyncrl.files import write_atomically
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = path = Path(path)
+        self.ledger = path / "ledger.sqlite"
+        self.config = path / "config.toml"
+        self.metrics = path / "metrics.jsonl"
+        self.adapter = path / "adapter"
+        self.checkpoints = path / "checkpoints"
+        self.evaluating = path / "evaluating"
+        self.worker_key = path / "worker.key"
+        self.logs = path / "logs"
+        self._lock = path / "learner.lock"
+
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        folder = cls(path.absolute())
+        if not (folder.ledger.exists() and folder.config.exists()):
+            raise UserError(f"There is no run in {path}. Name the run_dir of a run that has started.")
+        return folder
+
+    def require_usable(self) -> None:
+        """A run overwrites files under plain names, so it takes no folder that holds something else."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"run_dir {self.path} is a file. Name a folder.")
+        for entry in (self.config, self.metrics, self.adapter, self.checkpoints, self.evaluating):
+            if entry.exists() and not self.ledger.exists():
+                raise UserError(f"run_dir {self.path} holds {entry.name} but no run's ledger. Name a new folder.")
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Held by one learner at a time. The system lets go of it however the process ends."""
+        self.require_usable()
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context(self._lock.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another learner is running in {self.path}. Stop it, or set another run_dir."
+                ) from None
+            except OSError as error:
+                raise UserError(f"Cannot write in {self.path}: {error.strerror}. Set another run_dir.") from None
+            yield
+
+    def write_config(self, config: Config) -> None:
+        write_atomically(self.config, tomli_w.dumps(config.resolved()).encode())
+
+    def read_config(self) -> Config:
+        return load_config(str(self.config))

@@ -1,0 +1,75 @@
+"""Laying sequences out for forward passes of bounded size. One that is longer than the budget goes alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices: TypeAlias = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One forward pass. `places[i]` says where in the flattened tokens each token of sequence i went."""
+
+    tokens_B_T: Indices
+    places: dict[int, Indices]
+    positions_T: Indices | None = None
+    subtree_ends_T: Indices | None = None  # in a tree that branches: node j is seen by the nodes j <= i < end
+
+
+def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
+    """Prefix trees of at most `budget` nodes, in which a prefix that sequences share stands once.
+
+    In sorted order a sequence shares most with the one before it, and the nodes come out depth first.
+    """
+    places: dict[int, Indices] = {}
+    previous, size = 0, 0
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        tokens = sequences[index]
+        shared = _common_prefix(sequences[previous], tokens) if places else 0
+        if places and len(tokens) > shared and size + len(tokens) - shared > budget:
+            yield _tree(sequences, places, size)
+            places, shared, size = {}, 0, 0
+        fresh = np.arange(size, size + len(tokens) - shared)
+        places[index] = np.concatenate([places[previous][:shared], fresh]) if shared else fresh
+        previous, size = index, size + len(fresh)
+    if places:
+        yield _tree(sequences, places, size)
+
+
+def pack_rows(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
+    """A row a sequence. Padding is on the right, where no causal model looks, so it needs no mask."""
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    while order:
+        width = len(sequences[order[0]])
+        count = max(1, budget // width)
+        chosen, order = order[:count], order[count:]
+        places = {index: row * width + np.arange(len(sequences[index])) for row, index in enumerate(chosen)}
+        yield Pack(_scatter(sequences, places, len(chosen) * width).reshape(-1, width), places)
+
+
+def _tree(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Pack:
+    tokens_1_T = _scatter(sequences, places, size)[None]
+    if any(len(nodes) == size for nodes in places.values()):  # one chain: the ordinary causal mask serves
+        return Pack(tokens_1_T, places)
+    positions_T, ends_T = np.zeros(size, np.int64), np.zeros(size, np.int64)
+    for nodes in places.values():
+        positions_T[nodes] = np.arange(len(nodes))
+        ends_T[nodes] = np.maximum(ends_T[nodes], nodes[-1] + 1)
+    return Pack(tokens_1_T, places, positions_T, ends_T)
+
+
+def _scatter(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Indices:
+    tokens = np.zeros(size, np.int64)
+    for index, nodes in places.items():
+        tokens[nodes] = sequences[index]
+    return tokens
+
+
+def _common_prefix(first: list[int], second: list[int]) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )

@@ -1,0 +1,152 @@
+"""The adapter, its optimiser, and the passes that join them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from asyncrl.config.schema import Lora, Optimizer
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.network import Network
+from asyncrl.training.adapting import add_lora, lora_config
+from asyncrl.training.losses import Loss, Scored
+from asyncrl.training.packing import Pack
+from asyncrl.training.scoring import choose_packing, score, scored_positions
+from asyncrl.types import Datum, Floats
+from asyncrl.weights.adapter import Adapter
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What a pass found. `entropy` and `clipped` are sums over the scored tokens."""
+
+    loss: float
+    logprobs_D: list[Floats]
+    entropy: float
+    clipped: int
+    computed_tokens: int
+
+
+class Trainer:
+    """Logprobs come back as an array a datum, as long as its inputs, and zero where nothing is scored."""
+
+    def __init__(
+        self, files: ModelFiles, lora: Lora, dtype: str, device: torch.device, seed: int, pack_tokens: int | None = None
+    ) -> None:
+        self._network = Network(files, dtype, device)
+        self._pack = choose_packing(self._network)
+        # Attention is quadratic in the pack, which a CPU feels much sooner.
+        self._budget = pack_tokens or (1024 if device.type == "cpu" else 4096)
+        config = lora_config(files, lora)
+        self.parameters = add_lora(self._network.model, config, seed)
+        described = config.to_dict() | {"base_model_name_or_path": files.name, "inference_mode": True}
+        self.peft_config = json.dumps(described, indent=2, sort_keys=True, default=sorted)
+        self._adam = torch.optim.AdamW(self.parameters.values(), fused=True)
+
+    @torch.no_grad()
+    def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
+        """Logprobs under the present weights, or under a snapshot."""
+        logprobs_D = _blank(data)
+        with self._using(weights):
+            for pack in self._packs(data):
+                _spread(score(self._network, pack, data)[0], pack, data, logprobs_D)
+        return logprobs_D
+
+    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
+        """Add to the gradients those of the loss, summed over all tokens and divided by `denominator`."""
+        logprobs_D = _blank(data)
+        total, entropy, clipped, computed = 0.0, 0.0, 0, 0
+        for pack in self._packs(data):
+            logprobs_N, entropy_N = score(self._network, pack, data)
+            terms = loss.terms(_scored(logprobs_N, [data[index] for index in pack.places]))
+            share = terms.loss.sum() / denominator
+            share.backward()
+            _spread(logprobs_N.detach(), pack, data, logprobs_D)
+            total += share.item()
+            entropy += entropy_N.sum().item()
+            clipped += 0 if terms.clipped is None else int(terms.clipped.sum())
+            computed += pack.tokens_B_T.size
+        return Backward(total, logprobs_D, entropy, clipped, computed)
+
+    def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
+        """Apply and clear the gradients. Gives their norm before clipping. If it is not finite, none is applied."""
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm or torch.inf)
+        if norm.isfinite():
+            self._adam.param_groups[0].update(
+                lr=learning_rate,
+                betas=(settings.beta1, settings.beta2),
+                eps=settings.eps,
+                weight_decay=settings.weight_decay,
+            )
+            self._adam.step()
+        self._adam.zero_grad()
+        return norm.item()
+
+    def snapshot(self, dtype: str = "float32") -> Adapter:
+        tensors = {name: p.detach().to("cpu", getattr(torch, dtype)) for name, p in self.parameters.items()}
+        return Adapter(safetensors.torch.save(tensors, {"format": "pt"}))
+
+    def save(self) -> bytes:
+        """The weights and the optimiser's state, as safetensors."""
+        tensors = {f"weight/{name}": p.detach().cpu() for name, p in self.parameters.items()}
+        for name, parameter in self.parameters.items():
+            tensors |= {f"{kind}/{name}": value.cpu() for kind, value in self._adam.state.get(parameter, {}).items()}
+        return safetensors.torch.save(tensors)
+
+    @torch.no_grad()
+    def load(self, saved: bytes) -> None:
+        by_name: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in safetensors.torch.load(saved).items():
+            kind, name = key.split("/")
+            by_name.setdefault(name, {})[kind] = tensor
+        if strays := by_name.keys() ^ self.parameters.keys():
+            raise ValueError(f"the saved state is of another adapter: {min(strays)}")
+        for name, parameter in self.parameters.items():
+            parameter.copy_(by_name[name].pop("weight"))
+        state = {index: by_name[name] for index, name in enumerate(self.parameters) if by_name[name]}
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
+
+    def _packs(self, data: Sequence[Datum]) -> Iterator[Pack]:
+        packs = self._pack([datum.model_input.to_ints() for datum in data], self._budget)
+        return (pack for pack in packs if any(len(scored_positions(data[index])) for index in pack.places))
+
+    @contextmanager
+    def _using(self, weights: Adapter | None) -> Iterator[None]:
+        own = {name: parameter.data for name, parameter in self.parameters.items()}
+        try:
+            if weights is not None:
+                tensors = safetensors.torch.load(weights.data)
+                for name, parameter in self.parameters.items():
+                    parameter.data = tensors[name].to(parameter)
+            yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = own[name]
+
+
+def _scored(logprobs_N: Tensor, data: Sequence[Datum]) -> Scored:
+    positions_D = [scored_positions(datum) for datum in data]
+    inputs = {
+        name: logprobs_N.new_tensor(
+            np.concatenate([datum.loss_fn_inputs[name][at] for datum, at in zip(data, positions_D, strict=True)])
+        )
+        for name in data[0].loss_fn_inputs.keys() - {"target_tokens", "mask"}
+    }
+    sequence_N = np.arange(len(data)).repeat([len(at) for at in positions_D])
+    return Scored(logprobs_N, inputs, torch.tensor(sequence_N, device=logprobs_N.device))
+
+
+def _blank(data: Sequence[Datum]) -> list[Floats]:
+    return [np.zeros(datum.model_input.length, np.float32) for datum in data]
+
+
+def _spread(logprobs_N: Tensor, pack: Pack, data: Sequence[Datum], logprobs_D: list[Floats]) -> None:
+    rest = logprobs_N.cpu().numpy()
+    for index in pack.places:
+        at = scored_positions(data[index])
+        logprobs_D[index][at], rest = rest[: len(at)], rest[len(at) :]

@@ -1,0 +1,36 @@
+"""LoRA weights at one moment."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from asyncrl.errors import UserError
+from asyncrl.files import write_atomically
+
+_WEIGHTS = "adapter_model.safetensors"
+
+
+@dataclass(frozen=True, repr=False)
+class Adapter:
+    """A safetensors file under PEFT's tensor names. Equal tensors give equal bytes."""
+
+    data: bytes
+
+    @cached_property
+    def checksum(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+def write_peft_folder(folder: Path, adapter: Adapter, peft_config: str) -> None:
+    """A reader sees the old weights or the new, never a part."""
+    folder.mkdir(exist_ok=True)
+    write_atomically(folder / "adapter_config.json", peft_config.encode())
+    write_atomically(folder / _WEIGHTS, adapter.data)
+
+
+def read_peft_folder(folder: Path) -> Adapter:
+    try:
+        return Adapter((folder / _WEIGHTS).read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"There is no adapter in {folder} yet. Train first.") from None

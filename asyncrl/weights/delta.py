@@ -1,0 +1,45 @@
+"""Lossless compression of an adapter, alone (a snapshot) or against an earlier one (a delta).
+
+An update leaves most signs and exponents alone, so the XOR of two versions is nearly zero in each number's high
+bytes. Gathering the bytes into planes puts those zeros side by side for zstd.
+"""
+
+import numpy as np
+import zstandard
+
+from asyncrl.weights.adapter import Adapter
+
+MAX_ADAPTER_BYTES = 8 << 30
+_PLANES = 4  # a float32, or two bfloat16s
+
+
+class CorruptWeights(Exception):
+    """The payload does not lead from this base to the promised checksum."""
+
+
+def encode(adapter: Adapter, base: Adapter | None = None) -> bytes:
+    octets = np.frombuffer(adapter.data, np.uint8)
+    if base is not None:
+        octets = octets ^ np.frombuffer(base.data, np.uint8)
+    planes = b"".join(octets[plane::_PLANES].tobytes() for plane in range(_PLANES))
+    return zstandard.compress(planes, level=1)
+
+
+def decode(payload: bytes, checksum: str, base: Adapter | None = None) -> Adapter:
+    try:
+        if not 0 <= zstandard.frame_content_size(payload) <= MAX_ADAPTER_BYTES:
+            raise CorruptWeights("the payload's size is unstated or past the limit")
+        planes = np.frombuffer(zstandard.decompress(payload), np.uint8)
+    except zstandard.ZstdError as error:
+        raise CorruptWeights(str(error)) from None
+    octets = np.empty_like(planes)
+    for index, plane in enumerate(np.array_split(planes, _PLANES)):
+        octets[index::_PLANES] = plane
+    if base is not None:
+        if len(base.data) != len(octets):
+            raise CorruptWeights("the delta and its base differ in size")
+        octets ^= np.frombuffer(base.data, np.uint8)
+    adapter = Adapter(octets.tobytes())
+    if adapter.checksum != checksum:
+        raise CorruptWeights("the checksum differs")
+    return adapter
