@@ -31,6 +31,11 @@ def first_cause(error: BaseException) -> BaseException:
     return error
 
 
+def as_ordinary(error: BaseException) -> Exception:
+    """In place of an exception that asyncio gives a meaning of its own."""
+    return RuntimeError(f"{error!r} was raised").with_traceback(error.__traceback__)
+
+
 def describe(error: BaseException) -> str:
     """A `UserError`'s message, or else a traceback that starts where the user's own code does."""
     error = first_cause(error)
@@ -44,5 +49,7 @@ def describe(error: BaseException) -> str:
 
 
 def _is_plumbing(file: Path) -> bool:
-    in_runtime = file.parent.name in ("asyncio", "futures", "importlib") or file.name.startswith("<frozen")
+    in_runtime = file.parent.name in ("asyncio", "futures", "importlib") or file.name.startswith(
+        ("<frozen", "contextlib")
+    )
     return in_runtime or file.is_relative_to(_PACKAGE)

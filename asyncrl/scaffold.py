@@ -10,14 +10,8 @@ from asyncrl.errors import UserError
 
 def create_project(folder: Path) -> list[str]:
     """Gives the names of the files that it wrote. It overwrites none."""
-    pairs = [(a, b) for a in range(10, 60) for b in range(10, a)]
-    shuffler = random.Random(0)
-    shuffler.shuffle(pairs)
-    rows = [
-        json.dumps({"prompt": "Which is larger, {} or {}?".format(*shuffler.sample(pair, 2)), "answer": max(pair)})
-        + "\n"
-        for pair in pairs[:450]
-    ]
+    numbers = random.Random(0).sample(range(100, 1000), 450)
+    rows = [json.dumps({"prompt": f"What number comes after {n}?", "answer": n + 1}) + "\n" for n in numbers]
     files = {name: (RECIPES / "starter" / name).read_text() for name in ("config.toml", "reward.py")}
     files |= {"train.jsonl": "".join(rows[:400]), "test.jsonl": "".join(rows[400:])}
     if taken := [name for name in files if (folder / name).exists()]:

@@ -8,6 +8,7 @@ from typing import Any
 from asyncrl.config.validation import parameters
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.renderer import Reply
+from asyncrl.errors import as_ordinary
 from asyncrl.types import Row
 
 SUPPLIED = ("completion", "problem", "reasoning", "truncated")
@@ -25,8 +26,14 @@ class RewardFunction:
         arguments = {name: offered[name] for name in self._wanted} | dict(self._options)
         if inspect.iscoroutinefunction(self._function):
             return await self._function(**arguments)
-        reward = await asyncio.to_thread(self._function, **arguments)
+        reward = await asyncio.to_thread(self._in_thread, arguments)
         return await reward if inspect.isawaitable(reward) else reward
+
+    def _in_thread(self, arguments: Mapping[str, Any]) -> Any:
+        try:
+            return self._function(**arguments)
+        except StopIteration as error:  # a future cannot hold one, and would never be done
+            raise as_ordinary(error) from None
 
 
 class GradedOnce(ChatEnv):

@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
 
 from asyncrl.envs.tokens import Env, EnvGroupBuilder, StepResult
-from asyncrl.errors import UserError
+from asyncrl.errors import UserError, as_ordinary
 from asyncrl.types import Completion, Metrics, ModelInput, StopCondition, Trajectory, TrajectoryGroup, Transition
 
 Policy: TypeAlias = Callable[[int, int, ModelInput, StopCondition], Awaitable[Completion]]
@@ -16,6 +17,18 @@ _CLEANUP_SECONDS = 60
 _MAX_REWARD = 1e30  # advantages are float32
 
 
+@asynccontextmanager
+async def _contained() -> AsyncIterator[None]:
+    """From the user's code, an exit would end the worker, and a stray cancellation would strand the lease."""
+    try:
+        yield
+    except (SystemExit, asyncio.CancelledError) as error:
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise as_ordinary(error) from None
+
+
+@_contained()
 async def play_group(builder: EnvGroupBuilder, policy: Policy, context: int) -> tuple[TrajectoryGroup, Sequence[Env]]:
     """One episode's failure cancels the others, which may be waiting for it."""
     try:
@@ -37,6 +50,7 @@ async def play_group(builder: EnvGroupBuilder, policy: Policy, context: int) -> 
             await builder.cleanup()
 
 
+@_contained()
 async def _play(env: Env, number: int, policy: Policy, context: int) -> Trajectory:
     transitions: list[Transition] = []
     observation, stop = await env.initial_observation()

@@ -59,6 +59,7 @@ class Intake:
             if not entry.group and entry.problem.env in sources.train
         )
         self._look_ahead()
+        self._open_more(0)  # now, because a worker may bring a finished group while the model is still loading
 
     @property
     def has_batch(self) -> bool:

@@ -29,6 +29,9 @@ class ModelFiles:
         try:
             self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Only the end tokens are read from the generation config: its sampling defaults must never apply.
+            generation = folder / "generation_config.json"
+            ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
         except Exception as error:  # transformers raises many kinds for a damaged or foreign folder
             raise UserError(f'Cannot read model "{name}": {_first_line(error)}') from None
         if self.config.is_encoder_decoder or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -36,9 +39,6 @@ class ModelFiles:
         text = self.config.get_text_config()
         self.vocab_size: int = text.vocab_size
         self.context: int = getattr(text, "max_position_embeddings", None) or _UNBOUNDED_CONTEXT
-        # Only the end tokens are read from the generation config: its sampling defaults must never apply.
-        generation = folder / "generation_config.json"
-        ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
         ends = ends if isinstance(ends, list) else [ends]
         self.end_tokens: frozenset[int] = frozenset({*ends, self.tokenizer.eos_token_id} - {None})
 
@@ -118,7 +118,10 @@ def _shards(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError):
+        raise UserError(f"{index} is damaged. Download or copy it again.") from None
 
 
 def _has_weights(folder: Path) -> bool:

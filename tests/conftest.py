@@ -1,0 +1,34 @@
+import functools
+
+import pytest
+import torch
+
+from asyncrl.models.files import ModelFiles
+from tests import tiny
+from tests.runs import Project
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def model_files(tmp_path_factory):
+    @functools.cache
+    def build(architecture):
+        return ModelFiles(str(tiny.save_model(tmp_path_factory.mktemp(architecture), architecture)))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def files(model_files):
+    return model_files("llama")
+
+
+@pytest.fixture
+def project(tmp_path, files):
+    return Project(tmp_path, files.name)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return torch.device(request.param)

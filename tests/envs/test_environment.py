@@ -1,0 +1,153 @@
+import re
+
+import pytest
+
+from asyncrl.envs.play import play_group
+from asyncrl.envs.sources import open_sources
+from asyncrl.errors import UserError
+from asyncrl.types import Completion
+from tests.runs import only_the_cause
+from tests.tiny import END
+
+
+@pytest.fixture
+def play(project, files):
+    """The first problem, against a policy that always says `text`."""
+
+    async def run(code, *overrides, text="42", stopped=True):
+        project.write_code(code)
+        source = (await open_sources(project.load(*overrides), files)).train["letters"]
+        tokens = files.tokenizer.encode(text) + [END] * stopped
+
+        async def policy(episode, turn, observation, stop):
+            return Completion(tokens, [-1.0] * len(tokens), [1] * len(tokens), "stop" if stopped else "length")
+
+        with only_the_cause():
+            return (await play_group(source.env.builder(0, source.row_json(0), False), policy, files.context))[0]
+
+    return run
+
+
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+async def test_function_gets_what_it_names_and_its_options(play, keyword):
+    code = f"""
+{keyword} reward(problem, truncated, reasoning, completion, bonus: float = 0):
+    assert (problem.pop("n"), truncated, reasoning, completion) == (0, True, "hm", "42")
+    return bonus
+"""
+    group = await play(code, "env.letters.bonus=2.5", text="<think>hm</think>42", stopped=False)
+    assert group.get_total_rewards() == [2.5] * 4
+
+
+CHAT = """
+from asyncrl import ChatEnv, ChatStep
+class reward(ChatEnv):
+    turns = 0
+    async def respond(self, reply):
+        self.turns += 1
+        return ChatStep(0.5, None if self.turns == LAST else f"Not {reply.text}.")
+"""
+
+
+async def test_chat_sums_its_turns_rewards_and_keeps_its_history(play, files):
+    group = await play(CHAT.replace("LAST", "3"))
+    assert group.get_total_rewards() == [1.5] * 4
+    assert files.tokenizer.decode(group.trajectories_G[0].transitions[2].ob.to_ints()).count("Not 42.") == 2
+
+
+async def test_endless_chat_ends_when_the_context_is_full(play):
+    last = (await play(CHAT.replace("LAST", "0"))).trajectories_G[0].transitions[-1]
+    assert (last.episode_done, last.metrics) == (True, {"context_full": 1.0})
+
+
+PLAYERS = """
+import asyncio, pathlib
+from asyncrl import Env, EnvGroupBuilder, ModelInput, StepResult
+class Player(Env):
+    def __init__(self, moved, first):
+        self.moved, self.first = moved, first
+    async def initial_observation(self):
+        if not self.first:
+            await self.moved.wait()
+        return ModelInput.from_ints([5, 6]), []
+    async def step(self, action, *, extra):
+        MOVE
+        return StepResult(1.0, True)
+class reward(EnvGroupBuilder):
+    async def make_envs(self):
+        moved = asyncio.Event()
+        return [Player(moved, False), Player(moved, True)]
+    async def compute_group_rewards(self, trajectories, envs):
+        return [(10.0 * env.first, {}) for env in envs]
+    async def cleanup(self):
+        pathlib.Path(__file__).with_name("cleaned").touch()
+"""
+
+
+async def test_players_run_together_and_group_rewards_add_to_step_rewards(play):
+    assert (await play(PLAYERS.replace("MOVE", "self.moved.set()"))).get_total_rewards() == [1.0, 11.0]
+
+
+async def test_players_failure_frees_the_one_that_waits_and_cleans_up(play, project):
+    with pytest.raises(ZeroDivisionError):
+        await play(PLAYERS.replace("MOVE", "1 / 0"))
+    assert (project.folder / "cleaned").exists()
+
+
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+@pytest.mark.parametrize("error", ["SystemExit", "StopIteration", "asyncio.CancelledError"])
+async def test_exception_that_asyncio_treats_specially_is_an_ordinary_failure(play, keyword, error):
+    with pytest.raises(RuntimeError, match=error.removeprefix("asyncio.")):
+        await play(f"import asyncio\n{keyword} reward(completion): raise {error}")
+
+
+@pytest.mark.parametrize("value", ["float('nan')", "float('inf')", "None", "'1.0'", "[1, 2]", "10**400"])
+async def test_reward_that_is_no_finite_number_is_an_error_not_a_zero(play, value):
+    with pytest.raises(UserError, match="Return a finite number"):
+        await play(f"def reward(completion): return {value}")
+
+
+@pytest.mark.parametrize(
+    ("code", "overrides", "message"),
+    [
+        ("def rewards(completion): ...", [], 'Did you mean "rewards"?'),
+        ("def reward(text, row): ...", [], "as in reward(completion, problem)"),
+        ("def reward(completion, scale=1): ...", ["env.letters.scal=2"], 'Did you mean "scale"?'),
+        ("def reward(completion, scale: int = 1): ...", ["env.letters.scale=big"], "valid integer"),
+        ("def reward(completion, scale): ...", [], "env.letters.scale is not set"),
+        ("\nimport nothing_of_that_name", [], 'reward.py", line 2'),
+        ("def reward(:", [], "SyntaxError"),
+        ("class reward: ...", [], "must be a function, or a ChatEnv"),
+        ("import asyncrl\nclass reward(asyncrl.ChatEnv): ...", [], "does not define respond()"),
+        (CHAT.replace("async ", ""), [], 'write respond() with "async def"'),
+        ("", ["env.letters.kind=maths"], 'Did you mean "math"?'),
+        ("", ["env.letters.kind=gone.py:reward"], "there is no file"),
+        ("", ["env.letters.kind=no_such.module:reward"], "there is no module"),
+        ("", ["env.letters.kind=math"], 'line 1: no "answer" field (found: prompt, n). Set env.letters.answer_field.'),
+        ("", ["env.letters.kind=math", "env.letters.data=gone.jsonl"], "gone.jsonl: No such file"),
+        ("", ["env.letters.kind=arithmetic"], "Remove env.letters.data"),
+    ],
+)
+async def test_fault_in_an_environment_is_named_before_anything_runs(project, files, code, overrides, message):
+    project.write_code(code)
+    with pytest.raises(UserError, match=re.escape(message)):
+        await open_sources(project.load(*overrides), files)
+
+
+async def test_math_reads_the_fields_that_it_is_told_to(play, project):
+    project.write_rows([{"task": "6 x 7?", "solution": "6 x 7 = 42\n#### 42"}])
+    settings = [f"env.letters.{key}" for key in ("kind=math", "prompt_field=task", "answer_field=solution")]
+    assert (await play("", *settings, text="It is 42.")).get_total_rewards() == [1.0] * 4
+    assert (await play("", *settings, text="42, or 43")).get_total_rewards() == [0.0] * 4
+
+
+async def test_held_out_sums_are_trained_on_in_neither_order(project, files):
+    sources = await open_sources(project.load("env.letters.kind=arithmetic", "env.letters.data="), files)
+    terms = []
+    for source in (sources.train["letters"], sources.held_out["letters"]):
+        rows = [source.problems.row(index) for index in range(source.count)]
+        numbers = [sorted(map(int, re.findall(r"\d+", row["question"]))) for row in rows]
+        assert [row["answer"] for row in rows] == list(map(sum, numbers))
+        terms.append(set(map(tuple, numbers)))
+    assert len(terms[1]) == 200
+    assert not terms[0] & terms[1]

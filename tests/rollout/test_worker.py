@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from asyncrl.errors import UserError
+from asyncrl.protocol.keys import generate_keys
+from asyncrl.rollout.worker import run_worker
+from tests.runs import LETTERS, only_the_cause, until
+from tests.tiny import save_model
+
+
+async def test_worker_with_another_model_is_refused_and_both_sides_say_why(project, tmp_path, caplog):
+    caplog.set_level("INFO")
+    async with project.learner() as learner:
+        with pytest.raises(UserError, match="not the model that the learner trains"), only_the_cause():
+            await learner.worker(f"rollout.model_path={save_model(tmp_path / 'other', seed=1)}")
+        await until(lambda: "not the model" in caplog.text)
+
+
+async def test_worker_with_other_code_is_refused(project, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/reward.py").write_text(LETTERS.replace("6", "7"))
+    async with project.learner() as learner:
+        with pytest.raises(UserError, match=r"env\.letters differs"), only_the_cause():
+            await learner.worker(f"rollout.code_dir={tmp_path / 'theirs'}")
+
+
+async def test_worker_with_another_runs_key_says_so(project):
+    async with project.learner() as learner:
+        with pytest.raises(UserError, match="key is from another run"), only_the_cause():
+            await run_worker(learner.address.result(), generate_keys()[1], ["rollout.patience=2"], asyncio.Event())
+
+
+async def test_worker_outlasts_a_learners_restart(project):
+    stop = asyncio.Event()
+    async with asyncio.TaskGroup() as tasks:
+        async with project.learner("steps=1000") as learner:
+            tasks.create_task(learner.worker(stop=stop))
+            await until(lambda: len(project.metrics()) >= 2)
+        steps = len(project.metrics()) + 5
+        async with project.learner(f"steps={steps}", f"learner.listen={learner.address.result()}") as learner:
+            await learner.finished
+    assert [line["step"] for line in project.metrics()] == list(range(1, steps + 1))
+    assert sum(line["lost"] + line["error"] for line in project.metrics()) == 0

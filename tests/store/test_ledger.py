@@ -1,0 +1,37 @@
+import sqlite3
+
+import pytest
+
+from asyncrl.errors import UserError
+from asyncrl.store.ledger import Ledger
+from asyncrl.types import Problem
+from tests.groups import make_group
+
+
+def test_rewind_takes_back_fates_and_metrics_but_keeps_the_record_and_the_versions(tmp_path):
+    with Ledger.open(tmp_path / "ledger") as ledger:
+        for step in (1, 2):
+            problem = Problem("env", 0, step, "{}")
+            ledger.add_problems([problem])
+            ledger.add_group(problem.id, "worker", make_group())
+            ledger.record_step(step, [problem.id], f"settings {step}")
+            ledger.add_version(step, "checksum")
+            ledger.finish_step(step, {problem.id: "trained"}, {"step": step})
+    with Ledger.open(tmp_path / "ledger") as ledger:
+        ledger.rewind(1)
+        assert [entry.fate for entry in ledger.entries()] == ["trained", None]
+        assert list(ledger.step_metrics(0)) == [{"step": 1}]
+        (entry,), settings = ledger.recorded_step(2)
+        assert (entry.group.model_dump(), settings) == (make_group().model_dump(), "settings 2")
+        assert ledger.unbatched() == []
+        assert ledger.add_version(1, "checksum") == 3
+
+
+def test_later_format_and_foreign_file_are_refused_untouched(tmp_path):
+    sqlite3.connect(tmp_path / "later").execute("PRAGMA user_version = 99").connection.close()
+    (tmp_path / "foreign").write_text("not a database" * 100)
+    for name, message in (("later", "Upgrade"), ("foreign", "Cannot open")):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(UserError, match=message), Ledger.open(tmp_path / name):
+            pass
+        assert (tmp_path / name).read_bytes() == before

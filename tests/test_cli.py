@@ -1,0 +1,79 @@
+"""The commands, as processes."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.runs import command, is_alive, started, wait_until
+
+
+def test_import_and_help_load_no_torch():
+    code = "import sys, asyncrl.cli; asyncrl.cli.app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "rollouts" in output
+    assert output.endswith("False\n")
+
+
+def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files):
+    assert command("init", "task", cwd=tmp_path).returncode == 0
+    assert "exists already" in command("init", "task", cwd=tmp_path).stderr
+    settings = "task/config.toml", f"model={files.name}", "steps=2", "eval.limit=4"
+    checked = command("check", *settings, cwd=tmp_path)
+    assert "400 training problems" in checked.stdout
+    assert "| <|im_start|>user" in checked.stdout
+    assert not (tmp_path / "task/runs").exists()
+
+    trained = command("train", *settings, cwd=tmp_path)
+    assert (trained.returncode, trained.stderr) == (0, "")
+    for expected in ("step 2/2", "before", "A reply", "asyncrl sample task/runs/first"):
+        assert expected in trained.stdout
+    lines = [json.loads(line) for line in command("rollouts", "task/runs/first", cwd=tmp_path).stdout.splitlines()]
+    assert len(lines) == 16
+    assert lines[0].keys() >= {"id", "env", "problem", "fate", "step", "rewards", "text"}
+    sampled = command("sample", "task/runs/first", "Hi", "-n", "2", cwd=tmp_path)
+    first, second = sampled.stdout.removesuffix("\n").split("\n---\n")
+    assert first == second != ""
+
+
+def test_however_train_is_ended_no_process_is_left_and_nothing_is_lost(project):
+    log = project.folder / "log"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        listen = f"learner.listen=tcp://127.0.0.1:{free.getsockname()[1]}"
+    for victim, number in ((0, signal.SIGINT), (0, signal.SIGKILL), (1, signal.SIGKILL)):
+        goal = len(project.metrics()) + 3
+        with started("train", project.config, "steps=", listen, log=log) as launcher:
+            wait_until(lambda goal=goal: len(project.metrics()) >= goal)
+            family = [launcher, *sorted(launcher.children(recursive=True), key=lambda child: child.cmdline())]
+            family[victim].send_signal(number)
+            wait_until(lambda family=family: not any(map(is_alive, family)), 30)
+            assert len(family) == 3
+            assert launcher.wait() == {(0, signal.SIGINT): 130, (0, signal.SIGKILL): -9}.get((victim, number), 1)
+    assert "Traceback" not in log.read_text()
+    assert "The learner was killed" in log.read_text()
+
+    epochs = len(project.metrics()) // 10 + 2
+    assert command("train", project.config, "steps=", f"epochs={epochs}").returncode == 0
+    assert sorted(each["problem"]["n"] for each in project.rollouts()) == sorted(list(range(20)) * epochs)
+    assert [line["step"] for line in project.metrics()] == list(range(1, 10 * epochs + 1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "config.toml", "max_lg=1"], 'Did you mean "max_lag"?'),
+        (["train", "config.toml", "model=./nowhere"], "is not a folder"),
+        (["train", "gone.toml"], "no config file"),
+        (["rollout", "--learner", "tcp://127.0.0.1:1", "--key", "gone.key"], "Cannot read the key"),
+        (["rollout", "--learner", "host", "--key", "gone.key"], "tcp://HOST:PORT"),
+        (["rollouts", "."], "There is no run"),
+    ],
+)
+def test_bad_input_gives_one_line_and_leaves_nothing(project, arguments, message):
+    result = command(*arguments, cwd=project.folder)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr
+    assert not project.run.exists()

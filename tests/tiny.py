@@ -1,0 +1,87 @@
+"""Tiny random models, and what transformers and peft themselves compute on them."""
+
+import peft
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+from asyncrl.config.schema import Lora
+from asyncrl.training.trainer import Trainer
+
+CPU = torch.device("cpu")
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+END = 1  # <|im_end|>, which is also the padding
+
+_SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+ARCHITECTURES = {
+    "llama": dict(_SIZES, model_type="llama", attention_dropout=0.1),
+    "qwen3": dict(_SIZES, model_type="qwen3", head_dim=16),
+    "gpt2": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4},  # with dropout 0.1
+    "sliding": dict(_SIZES, model_type="mistral", sliding_window=5),
+    "softcapped": dict(_SIZES, model_type="gemma2", head_dim=8, sliding_window=5, final_logit_softcapping=2.0),
+    "recurrent": dict(_SIZES, model_type="lfm2", layer_types=["conv", "full_attention"]),
+}
+
+
+def make_tokenizer(template=CHATML):
+    """Bytes, and two merges: "ab" can also be spelt "a", "b"."""
+    pieces = ["<|im_start|>", "<|im_end|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ab", "er"]
+    model = tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, [("a", "b"), ("e", "r")])
+    inner = tokenizers.Tokenizer(model)
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(pieces[:2])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template
+    )
+
+
+def save_model(folder, architecture="llama", seed=0, **changes):
+    tokenizer = make_tokenizer()
+    settings = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.2}
+    settings |= {"bos_token_id": 0, "eos_token_id": END, "pad_token_id": END, "tie_word_embeddings": False}
+    config = transformers.AutoConfig.for_model(**settings | ARCHITECTURES[architecture] | changes)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.update(do_sample=True, top_k=1)  # which must never apply
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_trainer(files, seed=0, spread=0.05, device=CPU, dtype="float32", **options):
+    """A fresh adapter is zero and hides faults, so this one is not."""
+    trainer = Trainer(files, Lora(rank=4, alpha=8), dtype, device, 0, **options)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in trainer.parameters.items():
+        if "lora_B" in name:
+            parameter.data.copy_(spread * torch.randn(parameter.shape, generator=generator))
+    return trainer
+
+
+def reference_model(files, adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(files.name, attn_implementation="eager")
+    if adapter is not None:
+        tensors = safetensors.torch.load(adapter.data)
+        targets = sorted({name.split(".")[-3] for name in tensors})
+        fan = files.config.model_type == "gpt2"
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets, fan_in_fan_out=fan)
+        )
+        assert not peft.set_peft_model_state_dict(model, tensors).unexpected_keys
+    return model.eval()
+
+
+def reference_logprobs(model, prompt, reply, temperature=1.0):
+    logits = model(input_ids=torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1]
+    return torch.log_softmax(logits / temperature, -1)[range(len(reply)), list(reply)]

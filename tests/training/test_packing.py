@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncrl.training.packing import pack_rows, pack_trees
+
+SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=10)
+
+
+@pytest.mark.parametrize("pack", [pack_trees, pack_rows])
+@given(SEQUENCES, st.integers(1, 30))
+def test_every_sequence_is_packed_once_and_within_the_budget(pack, sequences, budget):
+    packs = list(pack(sequences, budget))
+    assert sorted(index for each in packs for index in each.places) == list(range(len(sequences)))
+    for each in packs:
+        assert each.tokens_B_T.size <= max(budget, *(len(sequences[index]) for index in each.places))
+        for index, places in each.places.items():
+            assert each.tokens_B_T.flatten()[places].tolist() == sequences[index]
+
+
+@given(SEQUENCES)
+def test_a_tree_has_each_prefix_once_and_a_node_sees_exactly_its_own(sequences):
+    (tree,) = pack_trees(sequences, 1000)
+    size = tree.tokens_B_T.size
+    assert size == len({tuple(each[:end]) for each in sequences for end in range(1, len(each) + 1)})
+    ends = [size] * size if tree.subtree_ends_T is None else tree.subtree_ends_T
+    for places in tree.places.values():
+        for position, node in enumerate(places):
+            assert [j for j in range(size) if j <= node < ends[j]] == places[: position + 1].tolist()
+            assert position == (node if tree.positions_T is None else tree.positions_T[node])

@@ -1,0 +1,138 @@
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+from asyncrl.config.schema import Lora, Optimizer
+from asyncrl.errors import UserError
+from asyncrl.training import scoring
+from asyncrl.training.adapting import lora_config
+from asyncrl.training.losses import LOSSES
+from asyncrl.weights.adapter import write_peft_folder
+from tests.groups import make_datum
+from tests.tiny import ARCHITECTURES, END, make_trainer, reference_logprobs, reference_model
+
+FIRST, SECOND = [0, 20, 21, END, 22, 23, 24, 25], [0, 20, 21, 40, 41]  # the end token is also the padding
+CASES = [  # prompt, reply, advantage, temperature
+    (FIRST, [30, 31, 32, END], 1.0, 1.0),
+    (FIRST, [30, 31, 33, 34, 35, 36, 37], -0.5, 1.0),
+    (FIRST, [30, 31, 32, END], 0.25, 0.6),
+    (FIRST, [30, 31], 2.0, 1.0),
+    (FIRST, [END], -1.0, 1.0),
+    (SECOND, [30, 31, 32], 0.7, 1.3),
+    ([9], [8, 7, 6], -0.3, 1.0),
+]
+DATA = [make_datum(*case) for case in CASES]
+TOKENS = sum(datum.model_input.length for datum in DATA)
+LOSS = LOSSES["importance_sampling"]
+
+
+def gradient(parameters):
+    return torch.cat([parameters[name].grad.flatten().cpu() for name in sorted(parameters)])
+
+
+def relative_error(ours, theirs):
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_packed_gradients_equal_those_of_plain_peft_a_sequence_at_a_time(architecture, model_files, device):
+    files = model_files(architecture)
+    trainer = make_trainer(files, device=device)
+    result = trainer.forward_backward(DATA, LOSS, 10)
+
+    model, total = reference_model(files, trainer.snapshot()), 0
+    for (prompt, reply, advantage, temperature), ours in zip(CASES, result.logprobs_D, strict=True):
+        theirs = reference_logprobs(model, prompt, reply, temperature)
+        assert ours[len(prompt) - 1 :] == pytest.approx(theirs.tolist(), abs=1e-4)
+        total -= ((theirs + 6).exp() * advantage).sum() / 10
+    total.backward()
+
+    expected = gradient({name: p for name, p in model.named_parameters() if p.requires_grad})
+    assert relative_error(gradient(trainer.parameters), expected) < 1e-4
+    assert result.loss == pytest.approx(total.item(), rel=1e-4)
+    assert (result.computed_tokens < TOKENS / 2) == (architecture in ("llama", "qwen3", "gpt2"))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_gradient_does_not_depend_on_how_the_batch_is_cut(files, name, monkeypatch):
+    def cut(pack_tokens, calls=1):
+        trainer = make_trainer(files, pack_tokens=pack_tokens)
+        for part in range(calls):
+            trainer.forward_backward(DATA[part::calls], LOSSES[name], 10)
+        return gradient(trainer.parameters)
+
+    whole = cut(1000)
+    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 3 * files.vocab_size)
+    for pieces in (cut(1000), cut(18), cut(1), cut(1000, calls=7)):
+        assert relative_error(pieces, whole) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_dropout_is_off(architecture, model_files):
+    trainer = make_trainer(model_files(architecture))
+    first, second = (trainer.forward_backward(DATA, LOSS, 1).logprobs_D for _ in range(2))
+    assert np.array_equal(np.concatenate(first), np.concatenate(second))
+
+
+def test_bfloat16_computes_near_float32_and_keeps_float32_weights(files, device):
+    exact, rounded = make_trainer(files, device=device), make_trainer(files, device=device, dtype="bfloat16")
+    gap = np.concatenate(exact.forward(DATA)) - np.concatenate(rounded.forward_backward(DATA, LOSS, 1).logprobs_D)
+    assert 0 < np.abs(gap).mean() < 0.05
+    assert {parameter.grad.dtype for parameter in rounded.parameters.values()} == {torch.float32}
+
+
+def test_update_is_clipped_adam(files):
+    trainer, settings = make_trainer(files), Optimizer(max_grad_norm=0.01, eps=1e-4)
+    trainer.forward_backward(DATA, LOSS, 1)
+    before = {name: (p.detach().clone(), p.grad.clone()) for name, p in trainer.parameters.items()}
+    norm = gradient(trainer.parameters).norm().item()
+    assert trainer.optim_step(settings, 0.1) == pytest.approx(norm, rel=1e-4)
+    for name, (weight, grad) in before.items():
+        clipped = grad * 0.01 / norm  # Adam's first step is g / (|g| + eps)
+        expected = weight - 0.1 * clipped / (clipped.abs() + 1e-4)
+        torch.testing.assert_close(trainer.parameters[name].detach(), expected, atol=1e-5, rtol=1e-3)
+
+
+def test_gradient_that_is_not_finite_changes_nothing(files):
+    trainer = make_trainer(files)
+    before = trainer.save()
+    trainer.forward_backward([make_datum(FIRST, [30], advantage=np.nan)], LOSS, 1)
+    assert np.isnan(trainer.optim_step(Optimizer(), 0.1))
+    assert trainer.save() == before
+
+
+def test_saved_trainer_goes_on_bit_for_bit(files):
+    def step(trainer):
+        trainer.forward_backward(DATA, LOSS, 10)
+        trainer.optim_step(Optimizer(), 0.01)
+
+    first, second = make_trainer(files, seed=1), make_trainer(files, seed=2)
+    step(first)
+    second.load(first.save())
+    step(first)
+    step(second)
+    assert first.save() == second.save()
+
+
+def test_forward_under_a_snapshot_leaves_the_weights_alone(files):
+    ours, other = make_trainer(files, seed=1), make_trainer(files, seed=2)
+    before = ours.snapshot()
+    assert np.array_equal(np.concatenate(ours.forward(DATA, other.snapshot())), np.concatenate(other.forward(DATA)))
+    assert ours.snapshot() == before != other.snapshot()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_adapter_folder_loads_with_peft(architecture, model_files, tmp_path):
+    files = model_files(architecture)
+    trainer = make_trainer(files)
+    write_peft_folder(tmp_path, trainer.snapshot(), trainer.peft_config)
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(files.name), tmp_path)
+    theirs = reference_logprobs(model, *CASES[0][:2])
+    assert trainer.forward(DATA[:1])[0][len(FIRST) - 1 :] == pytest.approx(theirs.tolist(), abs=1e-4)
+
+
+def test_unknown_target_is_refused_with_the_nearest_layer(files):
+    with pytest.raises(UserError, match='Did you mean "q_proj"'):
+        lora_config(files, Lora(targets=["q_prj"]))
