@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+QUIET := --quiet --disable-pip-version-check
+INSTALL := $(BIN)/pip install $(QUIET) --constraint constraints.txt
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test test-sglang sglang-cpu lint
 
 quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+test-sglang: .venv/installed-dev sglang-cpu
+	$(BIN)/pytest -m sglang --timeout 600
+
+sglang-cpu: .venv-sglang/installed
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,3 +34,9 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/installed
+
+.venv-sglang/installed: ops/sglang-cpu/requirements.txt
+	$(PYTHON) -m venv --clear .venv-sglang
+	.venv-sglang/bin/pip install $(QUIET) --constraint $< torch
+	.venv-sglang/bin/pip install $(QUIET) --no-deps --only-binary :all: --requirement $<
+	@touch $@

@@ -1,3 +1,13 @@
-from asyncrl.cli import main
+import signal
 
-main()
+
+def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until a service takes over, Ctrl-C needs no traceback
+    from asyncrl import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,32 +1,47 @@
 """`asyncrl check`: the config validated and the problems shown as the model will see them, with no weights loaded."""
 
+import asyncio
 import json
+import math
 import textwrap
 
+import torch
+
 from asyncrl.config import Config
+from asyncrl.config.placement import place
+from asyncrl.engines.sglang.flags import adapter_slots
+from asyncrl.envs.play import play_group
 from asyncrl.envs.sources import Source
 from asyncrl.errors import UserError
 from asyncrl.learner.service import preflight
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.memory import sizes
+from asyncrl.models.network import pick_device, pick_dtype
 from asyncrl.monitoring.terminal import say
+from asyncrl.training.scoring import CHUNK_LOGITS
+from asyncrl.training.trainer import token_budget
+from asyncrl.types import BASE_VERSION, Completion
 
 _SHOWN = 3
 _CHECKED = 10_000
+_TRIAL_REPLY, _TRIAL_SECONDS = "42", 60
 
 
 async def check(config: Config) -> None:
     files, sources = await preflight(config)
     say(f"Model {config.model}: {files.config.model_type}, with a context of {files.context} tokens.")
-    unusable = 0
+    unusable, longest = 0, sources.context
     for name, source in sources.train.items():
         trained: set[tuple[int, ...]] = set()
         for each in filter(None, (source, sources.held_out.get(name))):
             prompts, faults = await _inspect(each, files)
             unusable += faults
+            longest = max(longest, min(files.context, max(map(len, prompts)) + each.env.sampling.max_tokens))
             if not each.held_out:
                 trained = set(prompts)
             elif shared := sum(prompt in trained for prompt in prompts):
                 say(f"  warning: {shared} of these held-out prompts are also among the training problems.", "yellow")
+    _show_needs(config, files, longest)
     say(f"\nThe config is valid, but {unusable} problems would be skipped." if unusable else "\nThe config is valid.")
 
 
@@ -36,7 +51,7 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
     extent = f", of which the first {checked} are checked" if checked < source.count else ""
     use = "held-out" if source.held_out else "training"
     say(f"\nenv.{env.name} ({env.settings.kind}): {source.count} {use} problems{extent}.", "bold")
-    prompts, faults = [], []
+    prompts, faults, usable = [], [], 0
     for index in range(checked):
         try:
             prompts.append(tuple(await source.first_prompt(index, files)))
@@ -46,6 +61,7 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
         if len(prompts) <= _SHOWN:
             say(f"  Problem {index}: {_shorten(json.dumps(source.problems.row(index), ensure_ascii=False))}")
         if len(prompts) == 1:
+            usable = index
             say(textwrap.indent(_shorten(files.tokenizer.decode(prompts[0])).rstrip("\n"), "    | ", lambda _: True))
     if not prompts:
         raise UserError(f"env.{env.name} has no usable {use} problem. {faults[0]}")
@@ -53,11 +69,55 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
     say(f"  Prompts have {min(lengths)} to {max(lengths)} tokens, and replies up to {env.sampling.max_tokens}.")
     if cramped := sum(length + env.sampling.max_tokens > files.context for length in lengths):
         say(f"  warning: after {cramped} prompts the context cuts replies shorter than that.", "yellow")
+    await _try_scoring(source, usable, files)
     for fault in faults[:10]:
         say(f"  warning: {fault}", "yellow")
     if len(faults) > 10:
         say(f"  warning: and {len(faults) - 10} more.", "yellow")
     return prompts, len(faults)
+
+
+async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
+    tokens = [*files.tokenizer.encode(_TRIAL_REPLY, add_special_tokens=False), *sorted(files.end_tokens)[:1]]
+
+    async def policy(*_: object) -> Completion:
+        return Completion(tokens, [0.0] * len(tokens), [BASE_VERSION] * len(tokens), "stop")
+
+    env = source.env
+    try:
+        async with asyncio.timeout(min(env.settings.timeout, _TRIAL_SECONDS)):
+            played, _ = await play_group(
+                env.builder(index, source.row_json(index), source.held_out), policy, files.context
+            )
+        say(f'  On problem {index}, the reply "{_TRIAL_REPLY}" scores {played.get_total_rewards()[0]:g}.')
+    except Exception as error:
+        reason = "it took too long." if isinstance(error, TimeoutError) else env.explain(error)
+        say(f'  warning: on problem {index}, the reply "{_TRIAL_REPLY}" could not be scored: {reason}', "yellow")
+
+
+def _show_needs(config: Config, files: ModelFiles, longest: int) -> None:
+    device, rollout = pick_device(config.learner), config.rollout
+    dtype, placement = pick_dtype(config.dtype, device), place(config, gpus := torch.cuda.device_count())
+    size, budget = sizes(files, config.lora, dtype), token_budget(config.learner.pack_tokens, device)
+    in_flight = (config.max_lag + 1) * config.groups_per_step * config.group_size
+    each = min(math.ceil(in_flight / max(1, len(placement.workers))), rollout.max_sequences)
+    each = min(each, rollout.max_groups * config.group_size)
+    passes = max(budget * size.activations, longest * size.recomputed) + 3 * 4 * CHUNK_LOGITS
+    weights = size.weights + adapter_slots(config) * size.adapter
+
+    say(f"\nMemory in {dtype}, roughly, for sequences of {longest} tokens:", "bold")
+    parts = {"weights": size.weights, "adapter and Adam": size.optimizer, "activations": passes}
+    say(f"  The learner: {_total(parts)}")
+    say(f"  A worker:    {_total({'weights': weights, f'cache for {each} sequences': each * longest * size.cache})}")
+    say(f"max_lag = {config.max_lag} allows {in_flight} sequences in flight, over all workers.")
+    if gpus:
+        say(str(placement))
+
+
+def _total(parts: dict[str, int]) -> str:
+    return (
+        f"{sum(parts.values()) / 1e9:.1f} GB ({', '.join(f'{name} {size / 1e9:.1f}' for name, size in parts.items())})"
+    )
 
 
 def _shorten(text: str) -> str:

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick and loads no torch."""
 
 import asyncio
+import importlib.metadata
 import json
 import os
 import shlex
@@ -35,18 +36,26 @@ Overrides = Annotated[
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 
 
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False) -> None:
+    if version:
+        say(f"asyncrl {importlib.metadata.version('asyncrl')}")
+        raise typer.Exit
+
+
 @app.command()
 def train(source: Source, overrides: Overrides = None) -> None:
     """Run a learner and its workers on this machine. The same command again resumes."""
     from asyncrl import launch
 
-    _serve(lambda stopping: launch.train(source, overrides or [], stopping.requested), STOP_SECONDS + 10)
+    _serve(lambda stopping: launch.train(source, overrides or [], stopping), STOP_SECONDS + 10)
 
 
 @app.command()
 def learner(source: Source, overrides: Overrides = None) -> None:
     """Run the learner alone. Workers join it with `asyncrl rollout`."""
     config = load_config(source, overrides or [])
+    say(f"Loading {config.model}.", "dim")
     from asyncrl.learner.service import run_learner
 
     _serve(lambda stopping: run_learner(config, stopping.requested, stopping.tell_launcher), STOP_SECONDS)
@@ -67,6 +76,7 @@ def rollout(
         raise UserError(f'--learner is "{address}". Write it as tcp://HOST:PORT.') from None
     override_rollout(Rollout(), overrides or [])
     worker_key = WorkerKey.read(key)
+    say(f"Joining {address}.", "dim")
     from asyncrl.rollout.worker import run_worker
 
     _serve(lambda stopping: run_worker(address, worker_key, overrides or [], stopping.requested), STOP_SECONDS / 2)
@@ -88,7 +98,7 @@ def check(source: Source, overrides: Overrides = None) -> None:
     config = load_config(source, overrides or [])
     from asyncrl.check import check
 
-    asyncio.run(check(config))
+    _serve(lambda stopping: check(config), 0)
 
 
 @app.command()

@@ -31,6 +31,10 @@ def first_cause(error: BaseException) -> BaseException:
     return error
 
 
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
 def as_ordinary(error: BaseException) -> Exception:
     """In place of an exception that asyncio gives a meaning of its own."""
     return RuntimeError(f"{error!r} was raised").with_traceback(error.__traceback__)

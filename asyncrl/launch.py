@@ -1,45 +1,57 @@
 """`asyncrl train`: a learner and its workers as processes on this machine, which end together."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from asyncrl.config import load_config
+from asyncrl.config.placement import place
 from asyncrl.errors import UserError
-from asyncrl.process import LIFELINE, STOP_SECONDS
+from asyncrl.process import LIFELINE, STOP_SECONDS, Stopping, ending, first_of
 from asyncrl.store.folder import RunFolder
 
+log = logging.getLogger(__name__)
 
-async def train(source: str, overrides: Sequence[str], stop: asyncio.Event) -> int:
+
+async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> int:
     """Gives the learner's exit status."""
     config = load_config(source, overrides)
-    folder = RunFolder(config.run_dir)
+    folder, stop = RunFolder(config.run_dir), stopping.requested
+    log.info("Starting. The workers' output, and what an environment prints, goes to %s.", folder.logs)
     if config.learner.listen is None:
         overrides = [*overrides, "learner.listen=tcp://127.0.0.1:*"]
+    placement = place(config, gpus := await _count_gpus())
+    if gpus:
+        log.info("%s", placement)
     # Threads that compete for a core are many times slower than threads that have their own.
-    threads = max(1, _cores() // (1 + config.rollout.workers))
-    learner = await Child.start(["learner", source, *overrides], threads)
+    threads = max(1, _cores() // (1 + len(placement.workers)))
+    learner = await Child.start(["learner", source, *overrides, *placement.learner.overrides("learner")], threads)
+    stopping.children.add(learner.process.pid)
     workers: dict[Child, Path] = {}
     try:
-        await _first(learner.hear_address(), stop.wait())
+        await first_of(learner.hear_address(), stop.wait())
         if learner.address:
             folder.logs.mkdir(exist_ok=True)
-            for number in range(config.rollout.workers):
-                log = folder.logs / f"worker-{number}.log"
-                with log.open("ab") as output:
-                    arguments = ["rollout", "--learner", learner.address, "--key", str(folder.worker_key)]
-                    workers[await Child.start(arguments, threads, output)] = log
-        await _first(learner.process.wait(), stop.wait(), *(_watch(worker, log) for worker, log in workers.items()))
+            arguments = ["rollout", "--learner", learner.address, "--key", str(folder.worker_key)]
+            for number, seat in enumerate(placement.workers):
+                file = folder.logs / f"worker-{number}.log"
+                with file.open("ab") as output:
+                    worker = await Child.start([*arguments, *seat.overrides("rollout")], threads, output)
+                workers[worker] = file
+                stopping.children.add(worker.process.pid)
+        await first_of(learner.process.wait(), stop.wait(), *(_watch(*each) for each in workers.items()))
     finally:
-        await asyncio.gather(*(child.end() for child in (*workers, learner)))
+        has_nothing_to_save = stop.is_set() and not learner.address
+        await asyncio.gather(*(child.end(at_once=has_nothing_to_save) for child in (*workers, learner)))
     if (status := learner.process.returncode or 0) < 0 and not stop.is_set():
-        raise UserError(f"The learner {_ending(status)}. Run the same command again to go on.")
+        raise UserError(f"The learner {ending(status)}. Run the same command again to go on.")
     return max(0, status)
 
 
@@ -72,10 +84,11 @@ class Child:
         address = (await asyncio.get_running_loop().sock_recv(self._lifeline, 1024)).decode()
         self.address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
-    async def end(self) -> None:
+    async def end(self, at_once: bool) -> None:
         self._lifeline.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), STOP_SECONDS + 5)
+        with suppress(TimeoutError, ProcessLookupError):
+            self.process.terminate()  # one that is still importing does not watch its lifeline yet
+            await asyncio.wait_for(self.process.wait(), 0 if at_once else STOP_SECONDS + 5)
         with suppress(ProcessLookupError, PermissionError):  # and whatever an environment started and left
             os.killpg(self.process.pid, signal.SIGKILL)
         await self.process.wait()
@@ -88,22 +101,15 @@ async def _watch(worker: Child, log: Path) -> None:
         with log.open("rb") as file:
             file.seek(max(start, log.stat().st_size - 4000))
             tail = "\n".join(file.read().decode(errors="replace").splitlines()[-20:])
-        raise UserError(f"A worker {_ending(status)}. The end of {log}:\n{tail}")
+        raise UserError(f"A worker {ending(status)}. The end of {log}:\n{tail}")
     await asyncio.Event().wait()
 
 
-async def _first(*waits: Coroutine[Any, Any, Any]) -> None:
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(wait) for wait in waits]
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()
-
-
-def _ending(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed by SIGKILL, as happens when memory runs out"
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+async def _count_gpus() -> int:
+    """In a process of its own, so that the launcher does not hold torch for the whole run."""
+    code = "import torch; print(torch.cuda.device_count())"
+    process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code, stdout=asyncio.subprocess.PIPE)
+    return int((await process.communicate())[0] or 0)
 
 
 def _cores() -> int:

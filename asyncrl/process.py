@@ -5,12 +5,17 @@ asked for through an event, and enforced from a thread, because the user's code 
 """
 
 import asyncio
+import logging
 import os
 import signal
 import socket
 import threading
+from collections.abc import Coroutine
 from contextlib import suppress
 from types import FrameType
+from typing import Any
+
+log = logging.getLogger(__name__)
 
 LIFELINE = "ASYNCRL_LIFELINE"
 STOP_SECONDS = 20
@@ -22,8 +27,10 @@ class Stopping:
     def __init__(self, seconds: float) -> None:
         self.requested = asyncio.Event()
         self.interrupted = False
+        self.children: set[int] = set()  # process groups that a forced end takes along
         self._loop = asyncio.get_running_loop()
-        self._deadline = threading.Timer(seconds, os._exit, [1])
+        self._asked = threading.Lock()
+        self._deadline = threading.Timer(seconds, self._exit_now)
         self._deadline.daemon = True
         descriptor = os.environ.pop(LIFELINE, None)
         self._lifeline = socket.socket(fileno=int(descriptor)) if descriptor else None
@@ -47,11 +54,41 @@ class Stopping:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
             if self.interrupted:
-                os._exit(130)
+                self._exit_now()
             self.interrupted = True
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(log.info, "Stopping. Ctrl-C again stops at once.")
         self._request()
 
+    def _exit_now(self) -> None:
+        for group in list(self.children):
+            with suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
+        os._exit(130 if self.interrupted else 1)
+
     def _request(self) -> None:
-        with suppress(RuntimeError):  # it was asked before, or the loop has ended
-            self._deadline.start()
+        if not self._asked.acquire(blocking=False):
+            return
+        self._deadline.start()
+        with suppress(RuntimeError):  # the loop has ended
             self._loop.call_soon_threadsafe(self.requested.set)
+
+
+async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
+    """The result of whichever ends first. The others are cancelled."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(wait) for wait in waits]
+            done, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in waiting:
+                task.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return min(done, key=tasks.index).result()
+
+
+def ending(status: int) -> str:
+    """How a process ended, in words."""
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL, as happens when memory runs out"
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

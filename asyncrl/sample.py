@@ -3,6 +3,7 @@
 import asyncio
 from pathlib import Path
 
+from asyncrl.config.schema import Placed
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.rows import as_prompt
@@ -23,11 +24,11 @@ async def sample(
     if env not in config.env:
         raise UserError(f'This run has no environment "{env}". {suggestion(env, config.env)}')
     sampling, adapter = config.sampling_for(env), None if base else read_peft_folder(folder.adapter)
-    files = ModelFiles(config.model)
+    files = ModelFiles(config.model, config.revision)
     renderer = Renderer(files.tokenizer, config.template_args, config.env[env].system_prompt, sampling.stop)
     observation = renderer.build_generation_prompt(as_prompt(prompt))
     params = SamplingParams(max_tokens or sampling.max_tokens, temperature, renderer.get_stop_sequences())
-    engine = EmbeddedEngine(files, config.dtype, pick_device("auto"), config.lora.scale, config.rollout.max_sequences)
+    engine = EmbeddedEngine(files, config.dtype, pick_device(Placed()), config.lora, config.rollout.max_sequences)
     if adapter:
         await engine.load(1, adapter)
     async with asyncio.TaskGroup() as tasks:

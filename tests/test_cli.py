@@ -25,6 +25,8 @@ def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files):
     checked = command("check", *settings, cwd=tmp_path)
     assert "400 training problems" in checked.stdout
     assert "| <|im_start|>user" in checked.stdout
+    assert 'the reply "42" scores 0' in checked.stdout
+    assert "max_lag = 2 allows 192 sequences in flight" in checked.stdout
     assert not (tmp_path / "task/runs").exists()
 
     trained = command("train", *settings, cwd=tmp_path)
@@ -59,6 +61,31 @@ def test_however_train_is_ended_no_process_is_left_and_nothing_is_lost(project):
     assert command("train", project.config, "steps=", f"epochs={epochs}").returncode == 0
     assert sorted(each["problem"]["n"] for each in project.rollouts()) == sorted(list(range(20)) * epochs)
     assert [line["step"] for line in project.metrics()] == list(range(1, 10 * epochs + 1))
+
+
+def test_ctrl_c_during_start_up_leaves_no_process_and_no_run(project):
+    log = project.folder / "log"
+    with started("train", project.config, log=log) as launcher:
+        wait_until(lambda: "Loading" in log.read_text())
+        (learner,) = launcher.children()
+        learner.suspend()  # however slow its start-up is
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.wait(15) == 130
+        assert not is_alive(learner)
+    assert not project.run.exists()
+
+
+def test_second_ctrl_c_ends_every_process_at_once(project):
+    log = project.folder / "log"
+    with started("train", project.config, "steps=", log=log) as launcher:
+        wait_until(lambda: len(launcher.children()) == 2)
+        for child in (children := launcher.children()):
+            child.suspend()
+        launcher.send_signal(signal.SIGINT)
+        wait_until(lambda: "Stopping" in log.read_text())
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.wait(15) == 130
+        wait_until(lambda: not any(map(is_alive, children)), 5)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ def settings(schema, prefix=""):
     for name, field in schema.model_fields.items():
         if name == "env":
             yield from settings(EnvConfig, "env.NAME.")
-        elif isinstance(field.default, Section) and not prefix:
-            yield from settings(type(field.default), f"{name}.")
+        elif isinstance(field.default, Section) and prefix != "env.NAME.":
+            yield from settings(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
 

@@ -10,7 +10,7 @@ import pytest
 from asyncrl.errors import UserError
 from asyncrl.learner import loop
 from asyncrl.store.ledger import Ledger
-from tests.runs import until
+from tests.runs import LETTERS, until
 
 
 async def test_model_learns_and_held_out_problems_are_only_measured(project):
@@ -76,6 +76,13 @@ async def test_run_in_which_everything_fails_stops_and_loses_no_problem(project)
     assert Counter(each["fate"] for each in project.rollouts()) == {"trained": 20}
 
 
+async def test_environment_that_always_fails_is_not_hidden_by_one_that_works(project):
+    project.write_code(LETTERS + "def broken(completion): return 1 / 0")
+    settings = f"env.other.kind={project.folder}/reward.py:broken", f"env.other.data={project.folder}/train.jsonl"
+    with pytest.raises(UserError, match=r"all failed.*env\.other"):
+        await project.train("steps=100", *settings)
+
+
 async def test_constant_reward_leaves_the_weights_alone_and_warns(project, caplog):
     project.write_code("def reward(completion): return 0.35")
     await project.train("steps=1")
@@ -102,7 +109,7 @@ async def reward(completion, problem):
 """)
     project.write_rows([{"prompt": "Go.", "n": n} for n in range(2)])
     await project.train("steps=", "epochs=1", "env.letters.timeout=1.5")
-    assert "Raise env.letters.timeout" in {each["problem"]["n"]: each["reason"] for each in project.rollouts()}[0]
+    assert "raise env.letters.timeout" in {each["problem"]["n"]: each["reason"] for each in project.rollouts()}[0]
 
 
 @pytest.mark.parametrize("kept", [0, 1])

@@ -10,6 +10,7 @@ from asyncrl.config.schema import Lora
 from asyncrl.training.trainer import Trainer
 
 CPU = torch.device("cpu")
+LORA = Lora(rank=4, alpha=8)
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -59,9 +60,9 @@ def save_model(folder, architecture="llama", seed=0, **changes):
     return folder
 
 
-def make_trainer(files, seed=0, spread=0.05, device=CPU, dtype="float32", **options):
+def make_trainer(files, seed=0, spread=0.05, device=CPU, dtype="float32", lora=LORA, **options):
     """A fresh adapter is zero and hides faults, so this one is not."""
-    trainer = Trainer(files, Lora(rank=4, alpha=8), dtype, device, 0, **options)
+    trainer = Trainer(files, lora, dtype, device, 0, **options)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in trainer.parameters.items():
         if "lora_B" in name:
@@ -69,14 +70,14 @@ def make_trainer(files, seed=0, spread=0.05, device=CPU, dtype="float32", **opti
     return trainer
 
 
-def reference_model(files, adapter=None):
+def reference_model(files, adapter=None, lora=LORA):
     model = transformers.AutoModelForCausalLM.from_pretrained(files.name, attn_implementation="eager")
     if adapter is not None:
         tensors = safetensors.torch.load(adapter.data)
         targets = sorted({name.split(".")[-3] for name in tensors})
         fan = files.config.model_type == "gpt2"
         model = peft.get_peft_model(
-            model, peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets, fan_in_fan_out=fan)
+            model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=fan)
         )
         assert not peft.set_peft_model_state_dict(model, tensors).unexpected_keys
     return model.eval()

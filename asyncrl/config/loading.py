@@ -1,6 +1,8 @@
 """From a TOML file or a recipe, and `key=value` overrides, to a `Config` whose paths are absolute."""
 
 import os
+import re
+import shlex
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,6 +47,8 @@ def _find(source: str) -> Path:
         return path
     if source in recipes:
         return recipes[source]
+    if (path / "config.toml").is_file():
+        raise UserError(f"{source} is a folder. Did you mean {path / 'config.toml'}?")
     fault = f"{source} is a folder" if path.is_dir() else f'There is no config file or recipe "{source}"'
     raise UserError(f"{fault}. Name a TOML file, or a recipe: {', '.join(recipes)}.")
 
@@ -78,7 +82,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
-    if path == ("run_dir",) and not isinstance(value, str):  # a folder may be named like a number or a date
+    if path in (("run_dir",), ("revision",)) and not isinstance(value, str):  # these may look like a number or a date
         value = text
     table[path[-1]] = _anchor(value, path, Path.cwd())
     if path[0] == "env" and path[2:] == ("kind",) and isinstance(value, str) and ".py:" in value:
@@ -91,6 +95,10 @@ def _anchor(value: Any, path: tuple[str, ...], home: Path) -> Any:
         value.update({key: _anchor(inner, (*path, key), home) for key, inner in value.items()})
     elif isinstance(value, str) and value:
         match path:
+            case ("env", _, "data" | "eval_data") if value.startswith("hf://"):
+                return value
+            case ("rollout", "sglang", "command") if program := re.match(r"""[^\s'"]*/[^\s'"]*""", value):
+                return shlex.quote(_absolute(program[0], home)) + value[program.end() :]
             case ("run_dir",) | ("rollout", "code_dir" | "model_path") | ("env", _, "data" | "eval_data"):
                 return _absolute(value, home)
             case ("model",) if value.startswith((".", "~")) or (home / value).is_dir():

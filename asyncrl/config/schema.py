@@ -1,6 +1,7 @@
 """Every setting, with its default. docs/config.md explains them, and a test holds the two together."""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -34,9 +35,17 @@ def _address(value: str) -> str:
     return value
 
 
+def _words(value: str) -> str:
+    for word in shlex.split(value):
+        if (flag := word.partition("=")[0]) in ("--host", "--port", "--api-key", "--admin-api-key", "--config"):
+            raise ValueError(f"the worker sets {flag} itself. Remove it, or run your own server and set rollout.url")
+    return value.strip()
+
+
 Text = Annotated[str, Field(min_length=1)]
 Address = Annotated[str, AfterValidator(_address)]
-Device = Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", 'use "auto", "cpu", "cuda" or "cuda:N"')]
+Words = Annotated[str, AfterValidator(_words)]
+Url = Annotated[str, _matching(r"https?://[^\s@/?#]+(/[^\s?#]*)?", "write it as http://HOST:PORT, with no key in it")]
 EnvName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "name an environment with letters, digits, _ and -")]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -97,6 +106,18 @@ class Lora(Section):
     alpha: PositiveFloat = 32.0
     targets: list[Text] = []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_lora(cls, table: Any) -> Any:
+        for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern"):
+            if isinstance(table, dict) and key in table:
+                instead = ", and multiply lora.alpha by the square root of the rank" if key == "use_rslora" else ""
+                raise ValueError(
+                    f"SGLang scales every layer by alpha / rank, so with {key} it would sample other weights than "
+                    f"are trained. Remove it{instead}"
+                )
+        return table
+
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
@@ -131,9 +152,17 @@ class Eval(Section):
     temperature: NonNegativeFloat = 0.0
 
 
-class Learner(Section):
+class Placed(Section):
+    """Where a process computes."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpus: list[NonNegativeInt] = []
+    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+class Learner(Placed):
+    gpus: Annotated[list[NonNegativeInt], Field(max_length=1)] = []
     listen: Address | None = None
-    device: Device = "auto"
     pack_tokens: PositiveInt | None = None
     checkpoint_every: PositiveInt = 10
     probe_every: PositiveInt = 10
@@ -141,19 +170,35 @@ class Learner(Section):
     max_failures: PositiveInt = 32
 
 
-class Rollout(Section):
-    workers: NonNegativeInt = 1
-    engine: Literal["auto", "torch"] = "auto"
-    device: Device = "auto"
+class SGLang(Section):
+    command: Words = ""
+    args: Words = ""
+    tensor_parallel: PositiveInt = 1
+    segment_tokens: NonNegativeInt = 0
+    start_timeout: PositiveFloat = 1200.0
+    stall_timeout: Annotated[float, Field(ge=2)] = 120.0
+
+
+class Rollout(Placed):
+    workers: NonNegativeInt | None = None
+    engine: Literal["auto", "torch", "sglang"] = "auto"
+    url: Url | None = None
     model_path: Text | None = None
     code_dir: Text = "."
     max_groups: PositiveInt = 128
     max_sequences: PositiveInt = 128
     patience: PositiveFloat = 3600.0
+    sglang: SGLang = SGLang()
+
+    @property
+    def attaches(self) -> bool:
+        """Whether it samples from a server that someone else runs."""
+        return self.url is not None and self.engine != "torch"
 
 
 class Config(Section):
     model: Text
+    revision: Text | None = None
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     run_dir: Text
     steps: PositiveInt | None = None

@@ -10,11 +10,18 @@ class Engine(Protocol):
     """Tokens in, tokens out. Logprobs are those of the distribution sampled from: after temperature, uncut."""
 
     @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its reply together. Known once it is ready."""
+
+    @property
     def idle_seconds(self) -> float:
         """How long it has had nothing to sample, in all."""
 
     async def run(self) -> None:
         """Serve requests until cancelled."""
+
+    async def ready(self, context: int) -> None:
+        """Wait until it can sample. It refuses if it has less context than this."""
 
     async def load(self, version: int, adapter: Adapter) -> None:
         """Add a version. The highest one loaded is the latest."""

@@ -1,4 +1,4 @@
-"""Rows of a JSON Lines file, read on demand: only where each line starts is held in memory."""
+"""Rows of a JSON Lines or Parquet file, read on demand: only where each line starts is held in memory."""
 
 import io
 import json
@@ -8,12 +8,12 @@ from array import array
 from pathlib import Path
 from typing import IO, Any
 
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.errors import ProblemError, UserError, first_line
 from asyncrl.files import text_encoding
 from asyncrl.types import Row
 
 MAX_ROW_BYTES = 8 << 20
-_OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".gz", ".xlsx", ".zip"}
+_OTHER_FORMATS = {".csv", ".tsv", ".gz", ".xlsx", ".zip"}
 _ADVICE = "Save it as JSON Lines: one {...} object on each line."
 
 
@@ -25,18 +25,16 @@ class DataFile:
         if path.suffix.lower() in _OTHER_FORMATS:
             raise UserError(f"{path} is a {path.suffix} file. {_ADVICE}")
         self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as this object lives)
+        self._is_parquet = path.suffix.lower() == ".parquet"
         try:
             with path.open("rb") as source:
-                encoding = text_encoding(source.peek(4))
-                # Bytes that are not UTF-8 pass through, to fail their own row and no other.
-                text = io.TextIOWrapper(source, encoding, "surrogateescape")
-                copy = io.TextIOWrapper(self._file, "utf-8", "surrogateescape")
-                shutil.copyfileobj(text, copy)
-                copy.detach()
+                (_copy_parquet if self._is_parquet else _copy_text)(source, self._file)
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}. Mend the path.") from None
         except UnicodeError:
-            raise UserError(f"{path} is not the {encoding} that it claims to be. Save it as UTF-8.") from None
+            raise UserError(
+                f"{path} is not in the encoding that its byte order mark names. Save it as UTF-8."
+            ) from None
         self._starts, self._lines = array("q"), array("q")
         self._file.seek(0)
         start = 0
@@ -54,7 +52,7 @@ class DataFile:
         return len(self._starts)
 
     def where(self, index: int) -> str:
-        return f"{self._path.name} line {self._lines[index]}"
+        return f"{self._path.name} {'row' if self._is_parquet else 'line'} {self._lines[index]}"
 
     def row(self, index: int) -> Row:
         line = self._line(index)
@@ -77,6 +75,23 @@ class DataFile:
     def _line(self, index: int) -> bytes:
         self._file.seek(self._starts[index])
         return self._file.readline(MAX_ROW_BYTES + 1)
+
+
+def _copy_text(source: io.BufferedReader, copy: IO[bytes]) -> None:
+    """Bytes that are not UTF-8 pass through, to fail their own row and no other."""
+    text = io.TextIOWrapper(copy, "utf-8", "surrogateescape")
+    shutil.copyfileobj(io.TextIOWrapper(source, text_encoding(source.peek(4)), "surrogateescape"), text)
+    text.detach()
+
+
+def _copy_parquet(source: io.BufferedReader, copy: IO[bytes]) -> None:
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(source).iter_batches(1024):
+            copy.writelines(json.dumps(row, default=str).encode() + b"\n" for row in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{source.name} is not a whole Parquet file: {first_line(error)}") from None
 
 
 def _absent(constant: str) -> Any:

@@ -18,6 +18,7 @@ from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.rows import MissingField, find_field
 from asyncrl.envs.tokens import Env, EnvGroupBuilder, RLDataset, RLDatasetBuilder
 from asyncrl.errors import UserError, describe, first_cause
+from asyncrl.models import hub
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import Row
 
@@ -75,7 +76,7 @@ class Environment:
         if path is None and not held_out:
             raise UserError(f"env.{self.name}.data is not set. Name a JSON Lines file with a problem on each line.")
         try:
-            return None if path is None else DataFile(Path(path))
+            return path and DataFile(hub.data_file(path) if path.startswith("hf://") else Path(path))
         except UserError as error:
             raise UserError(f"env.{self.name}.{key}: {error}") from None
 
@@ -106,7 +107,8 @@ class Environment:
         target, kind = self._kind.target, f'env.{self.name}.kind "{self.settings.kind}"'
         if not inspect.isclass(target):
             if not parameters(target).keys() & {"completion", "reasoning", "truncated"}:
-                raise UserError(f"{kind}: name the function's parameters as in reward(completion, problem).")
+                taken = ", ".join(parameters(target))
+                raise UserError(f"{kind} takes ({taken}). Name its parameters as in reward(completion, problem).")
             return function.SUPPLIED
         if not any(map(self._is, (ChatEnv, Env, EnvGroupBuilder, RLDatasetBuilder))):
             raise UserError(f"{kind} must be a function, or a ChatEnv, Env, EnvGroupBuilder or RLDatasetBuilder.")

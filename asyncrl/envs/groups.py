@@ -20,5 +20,12 @@ class RowGroup(EnvGroupBuilder):
     renderer: Renderer
 
     async def make_envs(self) -> Sequence[Env]:
-        envs = [self.make(copy.deepcopy(self.problem)) for _ in range(self.size)]
-        return [RenderedChat(env, self.renderer) if isinstance(env, ChatEnv) else env for env in envs]
+        return [self._make(copy.deepcopy(self.problem)) for _ in range(self.size)]
+
+    def _make(self, row: Row) -> Env:
+        env = self.make(row)
+        if not isinstance(env, ChatEnv):
+            return env
+        if not hasattr(env, "problem"):  # its constructor need not call ChatEnv's
+            env.problem = row
+        return RenderedChat(env, self.renderer)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.envs import builtin
+from asyncrl.envs.fingerprint import code_fingerprint
 from asyncrl.errors import UserError, describe, suggestion
 
 
@@ -37,8 +38,21 @@ def load_kind(kind: str, code_dir: Path) -> Kind:
     if not callable(target := getattr(module, name, None)):
         offered = [key for key, value in vars(module).items() if callable(value)]
         raise UserError(f'{where} has no function or class "{name}". {suggestion(name, offered) if offered else ""}')
-    source = Path(module.__file__).read_bytes().replace(b"\r\n", b"\n") if module.__file__ else b""
-    return Kind(target, hashlib.sha256(source).hexdigest(), not colon)
+    return Kind(target, _fingerprint(module, code_dir), not colon)
+
+
+def _fingerprint(module: types.ModuleType, code_dir: Path) -> str:
+    """Libraries are left out: only the folder or the package that the kind is from counts."""
+    if module.__file__ is None:
+        return ""
+    file, ours = Path(module.__file__), Path(__file__).parent
+    packages = module.__name__.split(".")[: None if file.stem == "__init__" else -1]
+    root = file.parents[len(packages)]
+    if file.is_relative_to(ours):
+        return code_fingerprint(file, root, lambda path: path.is_relative_to(ours))
+    is_installed = module.__spec__ is not None and root != code_dir
+    home = root / module.__name__.partition(".")[0] if is_installed else root
+    return code_fingerprint(file, root, lambda path: path.is_relative_to(home) and not path.is_relative_to(ours.parent))
 
 
 def _run_file(file: Path) -> types.ModuleType:

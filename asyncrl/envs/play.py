@@ -76,7 +76,7 @@ def _reward(value: Any) -> float:
     number = _number(value)
     if not abs(number) < _MAX_REWARD:
         raise UserError(
-            f"the reward is {value!r:.80}. Return a finite number, such as 0.0 for a reply that cannot be graded."
+            f"the reward is {value!r:.80}. Return a finite number, or raise ProblemError if the row is at fault."
         )
     return number
 

@@ -41,15 +41,17 @@ class Source:
             tokens = min(done, key=openings.index).result()[0].to_ints()
         finally:
             await builder.cleanup()
-        if fault := files.prompt_fault(tokens):
+        if fault := files.prompt_fault(tokens, files.context):
             raise ProblemError(fault)
         return tokens
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sources:
     train: dict[str, Source]
     held_out: dict[str, Source]
+    context: int = 0
+    """What the longest prompt that was tried needs, with its reply."""
 
 
 async def open_sources(config: Config, files: ModelFiles) -> Sources:
@@ -60,22 +62,22 @@ async def open_sources(config: Config, files: ModelFiles) -> Sources:
                 limit = config.eval.limit if held_out and config.eval.limit is not None else len(problems)
                 if limit:
                     opened[name] = Source(env, problems, held_out, min(limit, len(problems)))
-                    await _require_a_usable_problem(opened[name], files)
+                    needed = await _longest_prompt(opened[name], files) + env.sampling.max_tokens
+                    sources.context = max(sources.context, min(needed, files.context))
         if env.settings.data and env.settings.data == env.settings.eval_data:
             raise UserError(f"env.{name}.eval_data is the training file. Name problems that are not trained on.")
     return sources
 
 
-async def _require_a_usable_problem(source: Source, files: ModelFiles) -> None:
-    """A user's class may need what only the workers have, so for one of those the rows are only read."""
-    faults = []
+async def _longest_prompt(source: Source, files: ModelFiles) -> int:
+    """Of a sample, in which one must be usable. A user's class may need what only the workers have, so is not run."""
+    lengths, faults = [], []
     for index in range(0, source.count, max(1, source.count // _TRIED)):
         try:
-            if source.env.opens_without_user_code:
-                await source.first_prompt(index, files)
-            else:
-                source.row_json(index)
-            return
+            source.row_json(index)
+            lengths.append(len(await source.first_prompt(index, files)) if source.env.opens_without_user_code else 1)
         except Exception as error:
             faults.append(f"{source.where(index)}: {source.env.explain(error)}")
-    raise UserError(faults[0] + (f"\nNone of the {len(faults)} problems tried is usable." if len(faults) > 1 else ""))
+    if not lengths:
+        raise UserError(faults[0] + f"\nNone of the {len(faults)} problems tried is usable." * (len(faults) > 1))
+    return max(lengths)

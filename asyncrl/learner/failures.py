@@ -1,12 +1,14 @@
-"""Telling a bad problem, which is skipped, from a broken run, which is stopped."""
+"""Telling a bad problem, which is skipped, from a broken environment, which stops the run."""
 
 import logging
+
+from asyncrl.types import Problem
 
 log = logging.getLogger(__name__)
 
 
-class FailureStreak:
-    """The failed attempts since the last success.
+class FailureStreaks:
+    """Each environment's failed attempts since its last success.
 
     Failures tend to come back sooner than groups do. So a long streak first only pauses the leasing, and the run
     is broken if it still stands when nothing is left out.
@@ -15,22 +17,26 @@ class FailureStreak:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._ever = 0
-        self.ids: list[str] = []
-        self.last_reason = ""
+        self._last_reason = ""
+        self._streaks: dict[str, list[tuple[str, str]]] = {}
+
+    @property
+    def longest(self) -> list[tuple[str, str]]:
+        """Each attempt's problem id, and what went wrong."""
+        return max(self._streaks.values(), key=len, default=[])
 
     @property
     def is_long(self) -> bool:
-        return len(self.ids) >= self._limit
+        return len(self.longest) >= self._limit
 
-    def success(self) -> None:
-        self.ids = []
+    def success(self, problem: Problem) -> None:
+        self._streaks.pop(problem.env, None)
 
-    def failure(self, id: str, where: str, reason: str) -> None:
-        repeated = self.last_reason.endswith(reason)
-        self.ids.append(id)
-        self.last_reason = f"{where}: {reason}"
+    def failure(self, problem: Problem, where: str, reason: str) -> None:
+        self._streaks.setdefault(problem.env, []).append((problem.id, f"{where}: {reason}"))
+        repeated, self._last_reason = reason == self._last_reason, reason
         self._ever += 1
         if self._ever <= 3 and not repeated:
-            log.warning("%s", self.last_reason)
+            log.warning("%s: %s", where, reason)
         elif self._ever > 3 and self._ever.bit_count() == 1:  # ever more rarely, and without the traceback
             log.warning("%d attempts have failed so far. %s: %s", self._ever, where, reason.rpartition("\n")[2])

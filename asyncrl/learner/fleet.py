@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 from asyncrl.learner.intake import Intake
-from asyncrl.learner.parity import Probes
+from asyncrl.learner.probes import Probes
 from asyncrl.learner.publisher import Publisher
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.group import Record
@@ -27,9 +27,11 @@ class Peer:
 
 
 class Fleet:
-    def __init__(self, socket: LearnerSocket, welcome: m.Welcome, intake: Intake, silence: float) -> None:
+    def __init__(
+        self, socket: LearnerSocket, welcome: m.Welcome, intake: Intake, probes: Probes, silence: float
+    ) -> None:
         self._socket, self._welcome, self._intake, self._silence = socket, welcome, intake, silence
-        self.publisher, self.probes = Publisher(), Probes()
+        self.publisher, self.probes = Publisher(), probes
         self.changed = asyncio.Event()
         self.first_lease: float | None = None
         self._peers: dict[str, Peer] = {}
@@ -38,9 +40,13 @@ class Fleet:
         self._due = asyncio.Event()
 
     @property
-    def ready(self) -> dict[str, int]:
+    def _ready(self) -> dict[str, int]:
         """The workers that can take leases, with their capacities."""
-        return {worker: peer.capacity for worker, peer in self._peers.items() if peer.capacity}
+        return {
+            worker: peer.capacity
+            for worker, peer in self._peers.items()
+            if peer.capacity and self.probes.has_passed(worker)
+        }
 
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -52,11 +58,18 @@ class Fleet:
 
     def announce(self) -> None:
         for worker in self._peers:
-            self._tell_version(worker)
+            self._bring_up_to_date(worker)
         self._due.set()
 
     def send(self, worker: str, message: Record) -> None:
         self._socket.send(worker, message)
+
+    def approve(self, worker: str) -> None:
+        """Its probe agreed with the learner."""
+        if worker in self._peers and not self.probes.has_passed(worker):
+            log.info("Worker %s is ready.", worker)
+        self.probes.approve(worker)
+        self._due.set()
 
     def put_out(self, worker: str, reason: str) -> None:
         if worker in self._peers:
@@ -100,12 +113,12 @@ class Fleet:
         peer.heard = now
         match message:
             case m.Heartbeat():
-                if message.capacity and not peer.capacity:
-                    log.info("Worker %s is ready.", worker)
+                for news in message.news:
+                    log.info("Worker %s: %.300s", worker, news)
                 peer.capacity = message.capacity
                 self._read_clock(peer, message.clock)
                 self._intake.admission.renew(worker, message.holding, now)
-                self._tell_version(worker)
+                self._bring_up_to_date(worker)
             case m.Result():
                 self._read_clock(peer, message.clock)
                 self._intake.receive(worker, message)
@@ -114,8 +127,9 @@ class Fleet:
                 peer.fetching = True
                 tasks.create_task(self._send_weights(worker, peer, message))
             case m.ProbeResult(group=group):
-                valid = group is not None and not self._intake.fault_in(group, message.version)
-                self.probes.receive(worker, message.version, group if valid else None)
+                if group is not None and (fault := self._intake.fault_in(group, message.version)):
+                    self.put_out(worker, f"it answered a probe with {fault}. Check that it has the same model.")
+                self.probes.receive(worker, message.version, group)
             case m.Goodbye():
                 log.info("Worker %s left: %s", worker, message.reason)
                 self._remove(worker)
@@ -128,6 +142,7 @@ class Fleet:
             for worker in [worker for worker, peer in self._peers.items() if now - peer.heard >= self._silence]:
                 log.warning("Worker %s has been silent for %.0f s, and is given up.", worker, self._silence)
                 del self._peers[worker]  # its leases run out by themselves, and count as lost
+                self.probes.forget(worker)
             if self._peers or now - accompanied > _LONELY_SECONDS:
                 accompanied = now
                 if not self._peers:
@@ -141,7 +156,7 @@ class Fleet:
             timer.cancel()
 
     def _grant(self, latest: int, now: float) -> None:
-        for worker, ticket in self._intake.grant(self.ready, now):
+        for worker, ticket in self._intake.grant(self._ready, now):
             self.first_lease = self.first_lease or now
             problem = ticket.problem
             lease = m.Lease(
@@ -160,16 +175,19 @@ class Fleet:
         self.send(worker, await self.publisher.answer(fetch))
         peer.fetching = False
 
-    def _tell_version(self, worker: str) -> None:
+    def _bring_up_to_date(self, worker: str) -> None:
         if (latest := self.publisher.latest) is not None:
             self.send(worker, m.Published(version=latest, pinned=list(self._intake.evaluations.running)))
+        if self._peers[worker].capacity and (probe := self.probes.due(worker)):
+            self.send(worker, probe)
 
     def _read_clock(self, peer: Peer, clock: m.Clock) -> None:
-        if self.first_lease and clock.running > peer.clock.running > 0:
+        if self.first_lease and peer.capacity and clock.running > peer.clock.running > 0:
             self._running += clock.running - peer.clock.running
             self._idle += max(0.0, clock.idle - peer.clock.idle)
         peer.clock = clock
 
     def _remove(self, worker: str) -> None:
         del self._peers[worker]
+        self.probes.forget(worker)
         self._intake.admission.hand_back(worker)

@@ -10,7 +10,7 @@ from asyncrl.errors import ProblemError, UserError
 from asyncrl.learner.admission import Admission, Ticket
 from asyncrl.learner.advantages import has_signal
 from asyncrl.learner.evaluation import Evaluations
-from asyncrl.learner.failures import FailureStreak
+from asyncrl.learner.failures import FailureStreaks
 from asyncrl.learner.order import Stream, mix
 from asyncrl.learner.tally import Tally
 from asyncrl.models.files import ModelFiles
@@ -40,7 +40,7 @@ class Intake:
         self.step = step  # the last one that is published
         self.evaluations = Evaluations(sources.held_out)
         self._tally, self._counts = Tally(), Counter[str]()
-        self._streak = FailureStreak(config.learner.max_failures)
+        self._failures = FailureStreaks(config.learner.max_failures)
         self._without_signal = 0
         steps_left = None if config.steps is None else max(0, config.steps - step)
         self.admission = Admission(config.groups_per_step, config.max_lag, config.learner.lease_timeout, steps_left)
@@ -73,14 +73,15 @@ class Intake:
         for ticket in self.admission.expire(now):
             self._set_back(ticket, "lost", "its worker was lost each time that it was handed out.")
         self._open_more(sum(capacities.values()))
-        nothing_came = self._streak.ids and self.step == 0 and self.is_drained
-        if nothing_came or (self._streak.is_long and not self.admission.leased):
-            self._ledger.reopen(self._streak.ids)  # the fault was the run's, so these problems get another turn
+        nothing_came = self._failures.longest and self.step == 0 and self.is_drained
+        if nothing_came or (self._failures.is_long and not self.admission.leased):
+            ids, reasons = zip(*self._failures.longest, strict=True)
+            self._ledger.reopen(ids)  # the fault was the environment's, so these problems get another turn
             raise UserError(
-                f"Stopped, because the last {len(self._streak.ids)} attempts all failed. Mend the cause and run the "
-                f"same command again. The last was {self._streak.last_reason}"
+                f"Stopped, because an environment's last {len(ids)} attempts all failed. Mend the cause and run the "
+                f"same command again. The last was {reasons[-1]}"
             )
-        return [] if self._streak.is_long else self.admission.grant(capacities, now)
+        return [] if self._failures.is_long else self.admission.grant(capacities, now)
 
     def receive(self, worker: str, result: Result) -> None:
         """The first valid group wins, whoever sends it. A setback counts once: for the attempt that is out."""
@@ -141,7 +142,7 @@ class Intake:
         return "greedy samples" if pinned is None and group.temperature == 0 else None
 
     def _open_more(self, capacity: int) -> None:
-        while not self._streak.is_long:
+        while not self._failures.is_long:
             tickets = []
             for _ in range(self.admission.room):
                 if self._upcoming:
@@ -176,7 +177,7 @@ class Intake:
         return None
 
     def _accept(self, worker: str, ticket: Ticket, group: Group) -> None:
-        self._streak.success()
+        self._failures.success(ticket.problem)
         if not ticket.is_training:
             self.evaluations.count(ticket.problem, group)
             self.admission.close(ticket)
@@ -196,7 +197,7 @@ class Intake:
             self._counts.update(refilled=1, sampled_tokens=group.sampled_tokens)
 
     def _error(self, ticket: Ticket, reason: str, retry: bool) -> None:
-        self._streak.failure(ticket.problem.id, self._source(ticket).where(ticket.problem.index), reason)
+        self._failures.failure(ticket.problem, self._source(ticket).where(ticket.problem.index), reason)
         self._set_back(ticket, "error", reason, retry)
 
     def _set_back(self, ticket: Ticket, setback: Setback, reason: str, retry: bool = True) -> None:

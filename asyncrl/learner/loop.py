@@ -55,6 +55,7 @@ class Loop:
         self._saved_step = intake.step
         self._earlier_seconds = next((line["elapsed"] for line in ledger.step_metrics(intake.step - 1)), 0.0)
         self._last_step_end = self._waited = 0.0
+        self._gaps = Gaps()  # since the last step
         self.example: tuple[Problem, Group] | None = None
 
     async def run(self, stop: asyncio.Event) -> bool:
@@ -76,16 +77,16 @@ class Loop:
     async def _step(self, batch: Batch) -> None:
         settings = StepSettings.model_validate_json(batch.settings)
         outcome = await asyncio.to_thread(update, self._trainer, batch.groups, settings, self._reference)
-        gaps = await self._measure_gaps(batch, outcome)
+        gaps = self._take_gaps(batch, outcome)
         adapter = await self._snapshot()
         # From here to the next await is one moment to the workers: room for new leases comes with the new version.
+        self._police(batch, gaps)
         version = self._publish(batch.step, adapter)
         line = self._line(batch, outcome, self._intake.step_published(batch), gaps)
         line |= {"version": version, "learning_rate": settings.learning_rate}
         fates = {entry.problem.id: fate for entry, fate in zip(batch.entries, outcome.fates_P, strict=True)}
         self._ledger.finish_step(batch.step, fates, line)
         self._progress.step(line)
-        self._police(batch, version, adapter, gaps)
         self.example = batch.entries[0].problem, batch.groups[0]
 
         if self._intake.is_drained or (self._config.eval.every and batch.step % self._config.eval.every == 0):
@@ -114,6 +115,8 @@ class Loop:
     def _publish(self, step: int, adapter: Adapter) -> int:
         version = self._ledger.add_version(step, adapter.checksum)
         self._fleet.publisher.add(version, adapter, pinned=self._intake.evaluations.running)
+        untrained = self._ledger.version(1)
+        self._fleet.probes.offer(version, adapter, trained=not untrained or adapter.checksum != untrained.checksum)
         self._fleet.announce()
         return version
 
@@ -130,6 +133,7 @@ class Loop:
     async def _until(self, condition: Callable[[], bool]) -> None:
         while True:
             self._fleet.changed.clear()
+            await self._judge_probes()
             for evaluation in self._intake.evaluations.take_finished():
                 self._ledger.set_evaluation(evaluation.step, evaluation.metrics())
                 self._under_evaluation.remove(evaluation.step)
@@ -140,24 +144,31 @@ class Loop:
                 return
             await self._fleet.changed.wait()
 
-    async def _measure_gaps(self, batch: Batch, outcome: Outcome) -> Gaps:
-        gaps, publisher = Gaps(), self._fleet.publisher
+    async def _judge_probes(self) -> None:
+        """Between steps, because it needs the trainer."""
+        for worker, question in self._fleet.probes.answered():
+            gaps = await asyncio.to_thread(question.measure, worker, self._trainer)
+            if self._fleet.probes.has_passed(worker):
+                self._gaps.include(gaps)
+            if reason := gaps.broken(self._config.dtype).get(worker):
+                self._fleet.put_out(worker, reason)
+            else:
+                self._fleet.approve(worker)
+
+    def _take_gaps(self, batch: Batch, outcome: Outcome) -> Gaps:
+        gaps, self._gaps, publisher = self._gaps, Gaps(), self._fleet.publisher
         trained = publisher.adapters[max(publisher.adapters)].checksum
         numbers = {number for group in batch.groups for number in group.versions.tolist()}
         same = [n for n in numbers if (version := self._ledger.version(n)) and version.checksum == trained]
         for group, trace, logprobs in outcome.before:
             gaps.add(batch.entries[group].worker or "", trace, logprobs, same)
-        for answer in self._fleet.probes.take_answers():
-            await asyncio.to_thread(answer.measure, self._trainer, gaps)
         return gaps
 
-    def _police(self, batch: Batch, version: int, adapter: Adapter, gaps: Gaps) -> None:
+    def _police(self, batch: Batch, gaps: Gaps) -> None:
         for worker, reason in gaps.broken(self._config.dtype).items():
             self._fleet.put_out(worker, reason)
-        if (batch.step - 1) % self._config.learner.probe_every == 0 and self._config.max_lag:
-            probes = self._fleet.probes.ask(self._fleet.ready, version, adapter, batch.groups[0], time.monotonic())
-            for worker, probe in probes:
-                self._fleet.send(worker, probe)
+        if batch.step % self._config.learner.probe_every == 0:
+            self._fleet.probes.schedule(batch.groups[0])
 
     def _line(self, batch: Batch, outcome: Outcome, sampled: dict[str, float], gaps: Gaps) -> dict[str, Any]:
         now = time.monotonic()

@@ -17,10 +17,12 @@ from asyncrl.errors import UserError, first_cause
 from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Intake
 from asyncrl.learner.loop import Loop, planned_steps
+from asyncrl.learner.probes import Probes, opening_prompt
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import pick_device, pick_dtype
+from asyncrl.models.network import claim_device, pick_device, pick_dtype
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.summary import print_summary
+from asyncrl.process import first_of
 from asyncrl.protocol.keys import run_key
 from asyncrl.protocol.messages import Welcome
 from asyncrl.protocol.sockets import listen
@@ -40,9 +42,11 @@ DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"
 async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
     """Find every fault that can be found without loading weights."""
     make_loss(config.loss)
-    pick_device(config.learner.device)
+    pick_device(config.learner)
     RunFolder(config.run_dir).require_usable()
-    files = ModelFiles(config.model)
+    files = ModelFiles(config.model, config.revision)
+    if files.is_folder:
+        _ = files.weights_folder
     lora_config(files, config.lora)
     return files, await open_sources(config, files)
 
@@ -50,10 +54,12 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
 async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[str], None]) -> None:
     """When `stop` is set it ends its step, saves and returns, and the workers wait for it to come back."""
     files, sources = await preflight(config)
-    device = pick_device(config.learner.device)
-    config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device)})
+    device = claim_device(config.learner)
+    config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
     log.info("Training %s on %s in %s.", config.model, device, config.dtype)
-    fingerprint = await asyncio.to_thread(lambda: files.fingerprint)
+    fingerprint = await first_of(stop.wait(), asyncio.to_thread(lambda: files.fingerprint))  # it may be downloading
+    if stop.is_set():
+        return
     folder = RunFolder(config.run_dir)
     with (
         folder.claim(),
@@ -65,21 +71,28 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
         step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
         _rewind(ledger, step)
         intake = Intake(config, files, sources, ledger, step, time.monotonic())
+        if step and intake.is_drained:
+            log.info("This run has no steps left. To train on, give it more steps or epochs.")
         welcome = Welcome(
             run=ledger.fact("run", secrets.token_hex(8)),
             config=json.dumps(config.resolved()),
+            context=sources.context,
             model_fingerprint=fingerprint,
+            tokenizer_fingerprint=files.tokenizer_fingerprint,
             env_fingerprints={name: source.env.fingerprint for name, source in sources.train.items()},
         )
-        fleet = Fleet(socket, welcome, intake, config.learner.lease_timeout)
+        fleet = Fleet(socket, welcome, intake, Probes(opening_prompt(files)), config.learner.lease_timeout)
         key = shlex.quote(str(folder.worker_key))
         log.info("Workers join with: asyncrl rollout --learner %s --key %s", socket.address, key)
         listening(socket.address)
         try:
             async with asyncio.TaskGroup() as tasks:
                 serving = tasks.create_task(fleet.serve())  # already, so that the workers load their model meanwhile
-                trainer, reference = await asyncio.to_thread(_load_trainer, config, files, device, state)
-                del state
+                loaded = await first_of(stop.wait(), asyncio.to_thread(_load_trainer, config, files, device, state))
+                if stop.is_set():
+                    serving.cancel()
+                    return
+                (trainer, reference), state = loaded, None
                 with Progress(step, planned_steps(config, sources)) as progress:
                     loop = Loop(config, sources, folder, ledger, intake, fleet, trainer, reference, progress)
                     finished = await loop.run(stop)
@@ -97,10 +110,11 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
 
 def _require_same_run(config: Config, fingerprint: str, ledger: Ledger) -> None:
     """What the stored groups and checkpoints depend on cannot change."""
-    began = ledger.fact("model", {"name": config.model, "fingerprint": fingerprint})
+    began = ledger.fact("model", {"name": config.model, "revision": config.revision, "fingerprint": fingerprint})
     advice = "Change it back, or set a new run_dir."
     if began["fingerprint"] != fingerprint:
-        raise UserError(f'{config.run_dir} began with another model ("{began["name"]}" as it was then). {advice}')
+        then = f'at revision = "{began["revision"]}"' if began["revision"] else "as it was then"
+        raise UserError(f'{config.run_dir} began with another model ("{began["name"]}" {then}). {advice}')
     fixed = {f"lora.{key}": value for key, value in config.lora.model_dump().items()} | {"seed": config.seed}
     for key, value in fixed.items():
         if (first := ledger.fact(key, value)) != value:

@@ -7,11 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 
-from asyncrl.errors import UserError
+from asyncrl.errors import UserError, first_line
+from asyncrl.models import hub
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -21,11 +20,15 @@ _UNBOUNDED_CONTEXT = 1 << 20
 class ModelFiles:
     """A hub model or a folder. Its weights are downloaded only when `weights_folder` is asked for."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.name = name
-        folder = self._locate(weights=False)
+        self.name, self.is_folder = name, Path(name).is_absolute()
+        folder = Path(name) if self.is_folder else hub.model_folder(name, revision, _SMALL_FILES, _has_tokenizer)
+        self.commit = None if self.is_folder else folder.name
+        if not (folder / "config.json").is_file():
+            fault = "has no config.json" if folder.is_dir() else "is not a folder"
+            raise UserError(f"The model {folder} {fault}. Name a hub model, or a folder from save_pretrained.")
         try:
             self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -33,7 +36,7 @@ class ModelFiles:
             generation = folder / "generation_config.json"
             ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
         except Exception as error:  # transformers raises many kinds for a damaged or foreign folder
-            raise UserError(f'Cannot read model "{name}": {_first_line(error)}') from None
+            raise UserError(f'Cannot read model "{name}": {first_line(error)}') from None
         if self.config.is_encoder_decoder or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UserError(f'"{name}" is a {self.config.model_type} model. Set model to a causal language model.')
         text = self.config.get_text_config()
@@ -42,14 +45,14 @@ class ModelFiles:
         ends = ends if isinstance(ends, list) else [ends]
         self.end_tokens: frozenset[int] = frozenset({*ends, self.tokenizer.eos_token_id} - {None})
 
-    def prompt_fault(self, tokens: Sequence[int]) -> str | None:
+    def prompt_fault(self, tokens: Sequence[int], context: int) -> str | None:
         """Why the model cannot reply to this prompt, if it cannot."""
         if not tokens:
             return "the prompt is empty."
-        if len(tokens) >= self.context:
+        if len(tokens) >= context:
             return (
-                f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in the model's context of "
-                f"{self.context}. Shorten it, or use a model with a longer context."
+                f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of {context}. "
+                "Shorten it, or use a model (or an SGLang --context-length) with a longer one."
             )
         if min(tokens) < 0 or max(tokens) >= self.vocab_size:
             return f"the prompt has a token outside the model's vocabulary of {self.vocab_size}."
@@ -62,7 +65,15 @@ class ModelFiles:
 
     @cached_property
     def weights_folder(self) -> Path:
-        return self._locate(weights=True)
+        patterns = _SMALL_FILES + _WEIGHT_FILES
+        folder = Path(self.name) if self.is_folder else hub.model_folder(self.name, self.commit, patterns, _has_weights)
+        if not _has_weights(folder):
+            raise UserError(f'Model "{self.name}" lacks its model.safetensors files. Other formats are not read.')
+        return folder
+
+    @cached_property
+    def tokenizer_fingerprint(self) -> str:
+        return _digest([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -73,45 +84,15 @@ class ModelFiles:
                 openings.update(_tensor_openings(shard))
             except (ValueError, KeyError):
                 raise UserError(f"{shard} is damaged. Download or copy it again.") from None
-        vocabulary = sorted(self.tokenizer.get_vocab().items())
-        content = [sorted(openings.items()), vocabulary, self.tokenizer.chat_template]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return _digest([sorted(openings.items()), self.tokenizer_fingerprint])
 
-    def _locate(self, weights: bool) -> Path:
-        folder = Path(self.name)
-        if not folder.is_absolute():
-            folder = self._download(weights)
-        if not (folder / "config.json").is_file():
-            fault = "has no config.json" if folder.is_dir() else "is not a folder"
-            raise UserError(f"The model {folder} {fault}. Name a hub model, or a folder from save_pretrained.")
-        if (weights or folder == Path(self.name)) and not _has_weights(folder):
-            raise UserError(f'Model "{self.name}" lacks its model.safetensors files. Other formats are not read.')
-        return folder
 
-    def _download(self, weights: bool) -> Path:
-        def snapshot(local: bool) -> Path:
-            patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=local
-                )
-            )
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
-        try:
-            try:
-                cached = snapshot(local=True)
-                if _has_weights(cached) and any(cached.glob("tokenizer*")):
-                    return cached
-            except LocalEntryNotFoundError:
-                pass
-            return snapshot(local=False)
-        except GatedRepoError:
-            raise UserError(f'Model "{self.name}" is gated. Accept its licence on the hub and set HF_TOKEN.') from None
-        except Exception as error:  # a bad name, a refusal, or any of the HTTP client's errors
-            raise UserError(
-                f'Model "{self.name}" is not a folder and could not be downloaded ({_first_line(error)}). '
-                "Check its name and the network; a private model needs HF_TOKEN."
-            ) from None
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "config.json").exists() and any(folder.glob("tokenizer*"))
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -141,7 +122,3 @@ def _tensor_openings(shard: Path) -> dict[str, str]:
             file.seek(start)
             openings[name] = hashlib.sha256(file.read(min(end - start, 1 << 16))).hexdigest()
     return openings
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

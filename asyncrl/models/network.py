@@ -1,22 +1,34 @@
 """A loaded model in two halves, body and head, so that logits are computed only where they are needed."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from asyncrl.config.schema import Placed
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 
 
-def pick_device(setting: str) -> torch.device:
-    if setting == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(setting)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(f'There is no device "{setting}" here: torch sees {torch.cuda.device_count()} GPUs.')
+def pick_device(settings: Placed) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not settings.gpus and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    gpus, count = settings.gpus or [0], torch.cuda.device_count()
+    if max(gpus) >= count:
+        raise UserError(f'There is no GPU {max(gpus)} here: torch sees {count}. Set device = "auto", and mend gpus.')
+    return torch.device("cuda", gpus[0])
+
+
+def claim_device(settings: Placed) -> torch.device:
+    """Also holds this process to its share of the GPU's memory."""
+    device = pick_device(settings)
+    if device.type == "cuda" and settings.memory_fraction:
+        torch.cuda.set_per_process_memory_fraction(settings.memory_fraction, device)
     return device
 
 
@@ -24,7 +36,7 @@ def pick_dtype(setting: str, device: torch.device) -> str:
     """Most CPUs only emulate bfloat16, several times slower than float32."""
     if setting != "auto":
         return setting
-    return "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+    return "bfloat16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else "float32"
 
 
 class Network:
@@ -58,6 +70,21 @@ class Network:
     def hidden(self, tokens_B_T: Tensor, **inputs: Any) -> Tensor:
         hidden_B_T_H: Tensor = self.body(input_ids=tokens_B_T, use_cache=False, **inputs).last_hidden_state
         return hidden_B_T_H
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """A forward pass in here keeps only each layer's input, and its backward pass computes the layer again.
+
+        transformers does this itself only in training mode, which would switch dropout on.
+        """
+        layers = [layer for layer in self.body.modules() if isinstance(layer, transformers.GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
 
     def head(self, hidden: Tensor) -> Tensor:
         """Float32 logits, after the scaling or capping that some families add."""

@@ -17,7 +17,7 @@ _RECENT = 5
 class Progress:
     def __init__(self, step: int, total_steps: int | None) -> None:
         self._total = total_steps
-        self._lines = deque[Mapping[str, Any]](maxlen=16)
+        self._lines = deque[Mapping[str, Any]](maxlen=2 * _RECENT)
         self._spinner = Spinner("dots", Text(f"{self._count(step)}  waiting for the first groups"))
         self._live = Live(self._spinner, console=console, refresh_per_second=4) if console.is_interactive else None
 

@@ -27,9 +27,13 @@ def print_summary(
     say(f"\nFinished at step {step}, after {duration(elapsed)} of training.", "bold green")
     if len(held_out) > 1:
         say(f"  Held-out reward  {held_out[0]:.3f} before, {held_out[-1]:.3f} after")
+    if failed := sum(each["eval_failed"] for each in evaluations.values() if each):
+        say(f"  warning: {failed} held-out problems failed, and are left out of the held-out rewards.", "yellow")
     if lines:
         say(f"  Training reward  {lines[0][2]:.3f} in the first step, {lines[-1][2]:.3f} in the last")
     say("  Problems         " + ", ".join(f"{fates.get(fate, 0)} {fate}" for fate in get_args(Fate)))
+    if not fates.get("trained"):
+        say("  warning: no group's rewards differed, so nothing was learnt. Check the reward.", "yellow")
     if prompt is not None:
         say(f"  A prompt         {_excerpt(prompt)}")
     if reply is not None:
@@ -38,7 +42,7 @@ def print_summary(
     say(f"\nThe adapter, a PEFT folder, is {run}/adapter. Next:")
     say(f"  asyncrl sample {run} {shlex.quote(question)}")
     say(f"  asyncrl rollouts {run}")
-    say("To train on, run the same command with more steps or epochs. For a task of your own: asyncrl init my-task")
+    say("To train on, run the same command with more steps or epochs.")
 
 
 def _excerpt(text: str) -> str:

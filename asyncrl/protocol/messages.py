@@ -8,6 +8,7 @@ from asyncrl.protocol.group import Counts, Group, Name, Record
 
 HEARTBEAT_SECONDS = 1.0
 CHUNK_BYTES = 4 << 20
+MAX_NEWS = 8
 
 # From a worker
 
@@ -29,6 +30,7 @@ class Heartbeat(Record):
     capacity: NonNegativeInt
     holding: list[str]
     clock: Clock
+    news: Annotated[list[str], Field(max_length=MAX_NEWS)] = []  # of its engine, for the learner's operator
 
 
 class Failure(Record):
@@ -69,8 +71,10 @@ class Goodbye(Record):
 
 class Welcome(Record):
     run: Name
-    config: str  # JSON, with the dtype decided
+    config: str  # JSON, with the dtype and the model's commit decided
+    context: PositiveInt  # the least that an engine must have
     model_fingerprint: Name
+    tokenizer_fingerprint: Name
     env_fingerprints: dict[str, str]
 
 
@@ -121,7 +125,10 @@ class Gone(Record):
 
 
 class Probe(Record):
-    """Asks for a few short replies under one version, so that the learner can check their logprobs."""
+    """Asks for a few short replies under one version, so that the learner can check their logprobs.
+
+    Repeated until answered.
+    """
 
     version: PositiveInt
     prompt: Counts

@@ -43,7 +43,7 @@ class Player:
                 return await self._play(env, lease, version)
         except Exception as error:
             if deadline.expired():
-                reason = f"the group was not done after {env.settings.timeout:g} s. Raise env.{env.name}.timeout."
+                reason = f"not done after {env.settings.timeout:g} s. If no reward hangs, raise env.{env.name}.timeout."
                 return Failure(reason=reason, retry=True)
             return Failure(reason=env.explain(error), retry=not isinstance(first_cause(error), ProblemError))
 
@@ -73,5 +73,5 @@ class Player:
             return await self.engine.sample(observation, params, version)
 
         builder = env.builder(lease.index, lease.row, held_out=lease.pinned)
-        played, envs = await play_group(builder, policy, self.files.context)
+        played, envs = await play_group(builder, policy, self.engine.context)
         return record(played, [each.role for each in envs], builder.logging_tags(), temperature, self.files.reply_text)

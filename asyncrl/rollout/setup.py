@@ -1,26 +1,20 @@
 """What a worker builds from the learner's welcome, checked to be the same as the learner's own."""
 
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from asyncrl.config import Config, override_rollout
 from asyncrl.config.validation import validate
-from asyncrl.engines import Engine
-from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.envs.environment import Environment, load_environments
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import pick_device
 from asyncrl.protocol.messages import Welcome
-
-log = logging.getLogger(__name__)
 
 
 def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
     config = validate(Config, json.loads(welcome.config))
-    rollout = config.rollout
+    rollout = config.rollout.model_copy(update={"gpus": []})  # those are the ones that `train` divides
     if not Path(rollout.code_dir).is_dir():  # it is a folder of the learner's machine
         rollout = rollout.model_copy(update={"code_dir": str(Path.cwd())})
     return config.model_copy(update={"rollout": override_rollout(rollout, overrides)})
@@ -28,10 +22,14 @@ def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
 
 def open_model(config: Config, welcome: Welcome) -> ModelFiles:
     try:
-        files = ModelFiles(config.rollout.model_path or config.model)
+        files = ModelFiles(config.rollout.model_path or config.model, config.revision)
+        if config.rollout.attaches:  # the weights are the server's, and the probes check them
+            is_same = files.tokenizer_fingerprint == welcome.tokenizer_fingerprint
+        else:
+            is_same = files.fingerprint == welcome.model_fingerprint
     except UserError as error:
         raise UserError(f"{error} A worker names its own copy with rollout.model_path.") from None
-    if files.fingerprint != welcome.model_fingerprint:
+    if not is_same:
         raise UserError(
             f'"{files.name}" here is not the model that the learner trains: its weights, tokenizer or chat template '
             "differ. Set rollout.model_path to a copy of the learner's."
@@ -48,9 +46,3 @@ async def open_environments(config: Config, files: ModelFiles, welcome: Welcome)
                 "make that depend only on the config and the seed."
             )
     return environments
-
-
-def open_engine(config: Config, files: ModelFiles) -> Engine:
-    device = pick_device(config.rollout.device)
-    log.info("Sampling with the embedded engine on %s in %s.", device, config.dtype)
-    return EmbeddedEngine(files, config.dtype, device, config.lora.scale, config.rollout.max_sequences)

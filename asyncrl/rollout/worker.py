@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from asyncrl.config import override_rollout
 from asyncrl.config.schema import Rollout
+from asyncrl.engines.choice import open_engine
 from asyncrl.errors import UserError, first_cause
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.codec import BadMessage
@@ -52,6 +54,8 @@ class Worker:
         self._welcomed = asyncio.Event()
         self._ready = asyncio.Event()  # the player is the one that the last welcome asks for
         self._held: dict[tuple[str, int], asyncio.Event] = {}  # by lease and attempt: set when acknowledged
+        self._probing: asyncio.Task[None] | None = None
+        self._news = deque[str](maxlen=m.MAX_NEWS)
         self._engine_started = 0.0
         for duty in (self._listen(), self._beat(), self._prepare(), link.watch_handshakes()):
             tasks.create_task(duty)
@@ -75,8 +79,8 @@ class Worker:
                     acknowledged.set()
                 case m.Published() | m.Chunk() | m.Gone() if self._player:
                     self._player.replica.hear(message)
-                case m.Probe() if self._player:
-                    self._tasks.create_task(self._answer(self._player, message))
+                case m.Probe() if self._player and (self._probing is None or self._probing.done()):
+                    self._probing = self._tasks.create_task(self._answer(self._player, message))
                 case m.Dismissed():
                     raise (
                         UserError(f"Put out by the learner: {message.reason}")
@@ -120,19 +124,26 @@ class Worker:
             if earlier:
                 engine, replica = earlier.engine, earlier.replica
             else:
-                engine = await asyncio.to_thread(setup.open_engine, config, files)
+                engine = await asyncio.to_thread(open_engine, config, files, welcome.run, self._report)
                 replica, self._engine_started = Replica(engine, self._link.send), time.monotonic()
                 self._tasks.create_task(engine.run())
                 self._tasks.create_task(replica.follow())
+            await engine.ready(welcome.context)
             self._player = Player(config, files, environments, engine, replica)
             if not self._welcomed.is_set():
                 self._ready.set()
                 log.info("Joined run %s.", welcome.run)
                 await self._link.beat(self._heartbeat())
 
+    def _report(self, news: str) -> None:
+        """The learner's operator is shown the first line."""
+        log.info("%s", news)
+        self._news.append(news.partition("\n")[0])
+
     def _heartbeat(self) -> m.Heartbeat:
         capacity = self._player.config.rollout.max_groups if self._player and self._ready.is_set() else 0
-        return m.Heartbeat(capacity=capacity, holding=[id for id, _ in self._held], clock=self._clock())
+        news = [self._news.popleft() for _ in range(len(self._news))]
+        return m.Heartbeat(capacity=capacity, holding=[id for id, _ in self._held], clock=self._clock(), news=news)
 
     def _clock(self) -> m.Clock:
         if self._player is None:

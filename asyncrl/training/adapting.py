@@ -4,34 +4,22 @@ from typing import Any
 
 import peft
 import torch
-import transformers
-from transformers.pytorch_utils import Conv1D
 
 from asyncrl.config.schema import Lora
-from asyncrl.errors import UserError, suggestion
+from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.layers import Skeleton
 
 
 def lora_config(files: ModelFiles, lora: Lora) -> Any:
     """PEFT's settings, with the targets checked against the model's layers. It loads no weights."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(files.config)
-    decoder, head = set(model.get_decoder().modules()), model.get_output_embeddings()
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer in decoder and layer is not head
-    }
-    names = {name.rpartition(".")[2] for name in layers}
-    for target in lora.targets:
-        if target not in names:
-            raise UserError(f'lora.targets: this model has no linear layer "{target}". {suggestion(target, names)}')
+    skeleton = Skeleton(files)
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
-        target_modules=sorted(lora.targets or names),
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        target_modules=skeleton.targets(lora),
+        fan_in_fan_out=skeleton.transposed,
     )
 
 

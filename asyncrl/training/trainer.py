@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,11 @@ class Backward:
     computed_tokens: int
 
 
+def token_budget(setting: int | None, device: torch.device) -> int:
+    """Attention is quadratic in the pack, which a CPU feels much sooner."""
+    return setting or (1024 if device.type == "cpu" else 4096)
+
+
 class Trainer:
     """Logprobs come back as an array a datum, as long as its inputs, and zero where nothing is scored."""
 
@@ -40,11 +45,11 @@ class Trainer:
     ) -> None:
         self._network = Network(files, dtype, device)
         self._pack = choose_packing(self._network)
-        # Attention is quadratic in the pack, which a CPU feels much sooner.
-        self._budget = pack_tokens or (1024 if device.type == "cpu" else 4096)
+        self._budget = token_budget(pack_tokens, device)
         config = lora_config(files, lora)
         self.parameters = add_lora(self._network.model, config, seed)
-        described = config.to_dict() | {"base_model_name_or_path": files.name, "inference_mode": True}
+        described = config.to_dict() | {"base_model_name_or_path": files.name, "revision": files.commit}
+        described["inference_mode"] = True
         self.peft_config = json.dumps(described, indent=2, sort_keys=True, default=sorted)
         self._adam = torch.optim.AdamW(self.parameters.values(), fused=True)
 
@@ -62,7 +67,8 @@ class Trainer:
         logprobs_D = _blank(data)
         total, entropy, clipped, computed = 0.0, 0.0, 0, 0
         for pack in self._packs(data):
-            logprobs_N, entropy_N = score(self._network, pack, data)
+            with self._network.recomputing() if pack.tokens_B_T.size > self._budget else nullcontext():
+                logprobs_N, entropy_N = score(self._network, pack, data)
             terms = loss.terms(_scored(logprobs_N, [data[index] for index in pack.places]))
             share = terms.loss.sum() / denominator
             share.backward()

@@ -15,6 +15,7 @@ def test_paths_in_a_file_are_relative_to_it_and_overrides_to_the_current_folder(
     assert Path(config.run_dir) == project.run
     assert Path(config.env["letters"].data) == project.folder / "train.jsonl"
     assert Path(config.env["letters"].eval_data) == here / "held.jsonl"
+    assert project.load("rollout.sglang.command=env/python -m x").rollout.sglang.command == f"{here}/env/python -m x"
     assert Path(load_config("arithmetic").run_dir) == here / "runs/arithmetic"
 
 
@@ -55,6 +56,12 @@ def test_config_saved_by_a_windows_editor_reads_the_same(project, encoding):
         ("sampling.temperature=0", "greater than 0"),
         ("learner.listen=localhost:80", "tcp://HOST:PORT"),
         ("optimizer.minibatches=3", "more than groups_per_step"),
+        ("lora.use_rslora=true", "multiply lora.alpha by the square root"),
+        ("lora.alpha_pattern={q_proj = 1}", "SGLang scales every layer by alpha / rank"),
+        ("rollout.url=127.0.0.1:30000", "http://HOST:PORT"),
+        ("rollout.sglang.args=--api-key=secret", "sets --api-key itself"),
+        ("rollout.sglang.args=--x 'open", "No closing quotation"),
+        ("rollout.sglang.segment=4", 'Did you mean "segment_tokens"?'),
         ("lora=4", "lora must be a table"),
         ("steps", "key=value"),
         ("model=", "model is not set"),

@@ -83,8 +83,8 @@ class EngineContract:
         assert stop in files.tokenizer.decode(reply.tokens)
         assert stop not in files.tokenizer.decode(reply.tokens[:-1])
 
-    async def test_reply_is_cut_at_the_end_of_the_context(self, engine, files):
-        reply = await engine.sample(ModelInput.from_ints([5] * (files.context - 10)), SamplingParams(50, 0))
+    async def test_reply_is_cut_at_the_end_of_the_context(self, engine):
+        reply = await engine.sample(ModelInput.from_ints([5] * (engine.context - 10)), SamplingParams(50, 0))
         assert (len(reply.tokens), reply.stop_reason) == (10, "length")
 
     @pytest.mark.parametrize(("tokens", "message"), [([], "empty"), ([5] * 256, "context"), ([999], "vocabulary")])

@@ -7,12 +7,12 @@ import torch
 from asyncrl.engines.embedded import EmbeddedEngine, attention, caches
 from asyncrl.types import ModelInput, SamplingParams
 from tests.engines.contract import PROMPT, TOKENS, EngineContract, gap
-from tests.tiny import ARCHITECTURES, CPU, make_trainer, reference_model
+from tests.tiny import ARCHITECTURES, CPU, LORA, make_trainer, reference_model
 
 
 @asynccontextmanager
 async def running(files, device=CPU, max_sequences=128):
-    engine = EmbeddedEngine(files, "float32", device, 2.0, max_sequences)
+    engine = EmbeddedEngine(files, "float32", device, LORA, max_sequences)
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(engine.run())
         yield engine

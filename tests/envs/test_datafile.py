@@ -1,3 +1,5 @@
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from asyncrl.envs.datafile import DataFile
@@ -39,3 +41,16 @@ def test_editing_the_file_does_not_change_a_running_process(path):
     data = DataFile(path)
     path.write_text('{"a": 22}')
     assert data.row(0) == {"a": 1}
+
+
+def test_parquet_reads_as_rows_and_a_damaged_one_is_named(tmp_path):
+    path, rows = (
+        tmp_path / "data.parquet",
+        [{"messages": [{"role": "user", "content": "é\n"}], "n": n} for n in range(2000)],
+    )
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    data = DataFile(path)
+    assert ([data.row(index) for index in range(len(data))], data.where(1)) == (rows, "data.parquet row 2")
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(UserError, match="not a whole Parquet file"):
+        DataFile(path)

@@ -42,7 +42,8 @@ async def test_function_gets_what_it_names_and_its_options(play, keyword):
 CHAT = """
 from asyncrl import ChatEnv, ChatStep
 class reward(ChatEnv):
-    turns = 0
+    def __init__(self):
+        self.turns = 0
     async def respond(self, reply):
         self.turns += 1
         return ChatStep(0.5, None if self.turns == LAST else f"Not {reply.text}.")

@@ -1,7 +1,6 @@
 """A real learner, and workers whose every message the test writes."""
 
 import asyncio
-import logging
 from contextlib import asynccontextmanager
 
 import pytest
@@ -20,7 +19,9 @@ class Puppet:
     async def next(self, kind):
         async with asyncio.timeout(30):
             while not (found := [message for message in self.inbox if isinstance(message, kind)]):
-                self.inbox.append(await self._socket.receive())
+                self.inbox.append(message := await self._socket.receive())
+                if isinstance(message, m.Probe) and kind is not m.Probe:
+                    await self.send(m.ProbeResult(version=message.version, group=make_group(version=message.version)))
         self.inbox.remove(found[0])
         return found[0]
 
@@ -40,12 +41,12 @@ async def puppet(learner):
         await socket.send(m.Goodbye(reason="done"))
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def invented_logprobs_pass(monkeypatch):
     monkeypatch.setitem(parity.TOLERANCE, "float32", 1e9)
 
 
-async def test_group_sent_twice_is_trained_once_and_the_first_wins(project, invented_logprobs_pass):
+async def test_group_sent_twice_is_trained_once_and_the_first_wins(project):
     async with project.learner("steps=1") as learner, puppet(learner) as worker:
         first, second = await worker.next(m.Lease), await worker.next(m.Lease)
         await worker.answer(first, make_group([0, 1]))
@@ -55,7 +56,7 @@ async def test_group_sent_twice_is_trained_once_and_the_first_wins(project, inve
     assert [(each["id"], each["rewards"]) for each in project.rollouts()] == [(first.id, [0, 1]), (second.id, [0, 3])]
 
 
-async def test_acknowledged_group_survives_a_restart(project, invented_logprobs_pass):
+async def test_acknowledged_group_survives_a_restart(project):
     async with project.learner("steps=1") as learner, puppet(learner) as worker:
         first, second = await worker.next(m.Lease), await worker.next(m.Lease)
         await worker.answer(first, make_group([0, 7]))
@@ -66,7 +67,7 @@ async def test_acknowledged_group_survives_a_restart(project, invented_logprobs_
 
 
 @pytest.mark.parametrize("max_lag", [0, 2])
-async def test_leases_stop_at_the_lag_bound_and_then_name_the_new_version(project, invented_logprobs_pass, max_lag):
+async def test_leases_stop_at_the_lag_bound_and_then_name_the_new_version(project, max_lag):
     async with project.learner("steps=50", f"max_lag={max_lag}") as learner, puppet(learner) as worker:
         leases = [await worker.next(m.Lease) for _ in range(2 * (max_lag + 1))]
         await worker.answer(leases[0])
@@ -75,7 +76,7 @@ async def test_leases_stop_at_the_lag_bound_and_then_name_the_new_version(projec
     assert ([lease.version for lease in leases], following.version) == ([1] * len(leases), 2)
 
 
-async def test_stale_group_is_dropped_and_its_problem_leased_again(project, invented_logprobs_pass):
+async def test_stale_group_is_dropped_and_its_problem_leased_again(project):
     settings = "steps=3", "groups_per_step=1", "max_lag=1", "max_age=1"
     async with project.learner(*settings) as learner, puppet(learner) as worker:
         slow = await worker.next(m.Lease)
@@ -91,7 +92,7 @@ async def test_stale_group_is_dropped_and_its_problem_leased_again(project, inve
     assert project.metrics()[2]["stale_reply_tokens"] == 2.5
 
 
-async def test_lag_is_counted_in_steps(project, invented_logprobs_pass):
+async def test_lag_is_counted_in_steps(project):
     async with project.learner("groups_per_step=1") as learner, puppet(learner) as worker:
         for lease in [await worker.next(m.Lease) for _ in range(3)]:
             await worker.answer(lease)
@@ -121,12 +122,25 @@ async def test_group_under_a_version_that_was_never_published_is_not_trained(pro
     assert (again.id, again.attempt, project.rollouts()) == (lease.id, 1, [])
 
 
-async def test_worker_with_wrong_logprobs_is_put_out_with_the_reason(project, caplog):
-    caplog.set_level(logging.WARNING)
+@pytest.mark.parametrize("passes_the_probe", [False, True])
+async def test_worker_with_wrong_logprobs_is_put_out_with_the_reason(project, caplog, monkeypatch, passes_the_probe):
     async with project.learner() as learner, puppet(learner) as worker:
-        for _ in range(2):
-            await worker.answer(await worker.next(m.Lease))
+        leases = [await worker.next(m.Lease) for _ in range(6 * passes_the_probe)]
+        monkeypatch.undo()
+        for lease in leases[:2]:
+            await worker.answer(lease)
         dismissal = await worker.next(m.Dismissed)
+    assert not any(isinstance(message, m.Lease) for message in worker.inbox)
     assert dismissal.at_fault
     assert "logprobs differ" in dismissal.reason
     assert dismissal.reason in caplog.text
+
+
+async def test_unanswered_probe_is_sent_again_and_no_work_before_it(project):
+    async with project.learner() as learner, puppet(learner) as worker:
+        first = await worker.next(m.Probe)
+        await worker.send(m.Heartbeat(capacity=100, holding=[], clock=m.Clock()))
+        second = await worker.next(m.Probe)
+    assert first.model_dump() == second.model_dump()
+    assert first.temperature != 1
+    assert not any(isinstance(message, m.Lease) for message in worker.inbox)

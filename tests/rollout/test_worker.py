@@ -1,8 +1,11 @@
 import asyncio
+import shutil
 
 import pytest
 
+from asyncrl.engines.embedded import engine
 from asyncrl.errors import UserError
+from asyncrl.learner import loop
 from asyncrl.protocol.keys import generate_keys
 from asyncrl.rollout.worker import run_worker
 from tests.runs import LETTERS, only_the_cause, until
@@ -17,12 +20,36 @@ async def test_worker_with_another_model_is_refused_and_both_sides_say_why(proje
         await until(lambda: "not the model" in caplog.text)
 
 
-async def test_worker_with_other_code_is_refused(project, tmp_path):
-    (tmp_path / "theirs").mkdir()
-    (tmp_path / "theirs/reward.py").write_text(LETTERS.replace("6", "7"))
+@pytest.mark.parametrize("differing", ["reward.py", "graders/letters.py"])
+async def test_worker_with_other_code_is_refused(project, tmp_path_factory, differing):
+    project.write_code(
+        "def reward(completion):\n    from graders import letters\n    return letters.reward(completion) / 6"
+    )
+    (project.folder / "graders").mkdir()
+    (project.folder / "graders/letters.py").write_text(LETTERS)
+    theirs = shutil.copytree(project.folder, tmp_path_factory.mktemp("theirs"), dirs_exist_ok=True)
+    (theirs / differing).write_text((theirs / differing).read_text().replace("6", "7"))
     async with project.learner() as learner:
         with pytest.raises(UserError, match=r"env\.letters differs"), only_the_cause():
-            await learner.worker(f"rollout.code_dir={tmp_path / 'theirs'}")
+            await learner.worker(f"rollout.code_dir={theirs}")
+
+
+async def test_engine_that_ignores_the_temperature_is_refused_before_any_work(project, monkeypatch):
+    draw = engine.draw
+    monkeypatch.setattr(engine, "draw", lambda logits, rows, each: draw(logits * each[0].temperature, rows, each))
+    async with project.learner() as learner:
+        with pytest.raises(UserError, match="logprobs differ"), only_the_cause():
+            await learner.worker()
+    assert project.rollouts() == []
+
+
+async def test_engine_that_ignores_the_adapter_is_refused_after_the_first_update(project, monkeypatch):
+    monkeypatch.setattr(engine.LoraSwitch, "prepare", lambda self, adapter: {})
+    monkeypatch.setattr(loop.Loop, "_police", lambda *arguments: None)  # so that only the second probe can tell
+    async with project.learner("steps=1000") as learner:
+        with pytest.raises(UserError, match="logprobs differ"), only_the_cause():
+            await learner.worker()
+    assert project.metrics()
 
 
 async def test_worker_with_another_runs_key_says_so(project):

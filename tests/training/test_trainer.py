@@ -6,12 +6,14 @@ import transformers
 
 from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.errors import UserError
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.memory import sizes
 from asyncrl.training import scoring
 from asyncrl.training.adapting import lora_config
 from asyncrl.training.losses import LOSSES
 from asyncrl.weights.adapter import write_peft_folder
 from tests.groups import make_datum
-from tests.tiny import ARCHITECTURES, END, make_trainer, reference_logprobs, reference_model
+from tests.tiny import ARCHITECTURES, END, LORA, make_trainer, reference_logprobs, reference_model, save_model
 
 FIRST, SECOND = [0, 20, 21, END, 22, 23, 24, 25], [0, 20, 21, 40, 41]  # the end token is also the padding
 CASES = [  # prompt, reply, advantage, temperature
@@ -65,7 +67,7 @@ def test_gradient_does_not_depend_on_how_the_batch_is_cut(files, name, monkeypat
 
     whole = cut(1000)
     monkeypatch.setattr(scoring, "CHUNK_LOGITS", 3 * files.vocab_size)
-    for pieces in (cut(1000), cut(18), cut(1), cut(1000, calls=7)):
+    for pieces in (cut(1000), cut(18), cut(1), cut(1000, calls=7)):  # with 1, layers are computed twice
         assert relative_error(pieces, whole) < 1e-4
 
 
@@ -136,3 +138,25 @@ def test_adapter_folder_loads_with_peft(architecture, model_files, tmp_path):
 def test_unknown_target_is_refused_with_the_nearest_layer(files):
     with pytest.raises(UserError, match='Did you mean "q_proj"'):
         lora_config(files, Lora(targets=["q_prj"]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_memory_estimate_is_near_what_is_kept_and_a_long_sequence_keeps_far_less(tmp_path, dtype):
+    files = ModelFiles(str(save_model(tmp_path, hidden_size=256, intermediate_size=768, num_hidden_layers=6)))
+
+    def kept(length, pack_tokens):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        trainer = make_trainer(files, dtype=dtype, pack_tokens=pack_tokens)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            trainer.forward_backward([make_datum([5] * length, [6])], LOSS, 1)
+        return sum(storages.values())
+
+    whole, recomputed = ((kept(200, budget) - kept(100, budget)) / 100 for budget in (1000, 50))
+    estimate = sizes(files, LORA, dtype)
+    assert 0.8 < estimate.activations / whole < 1.5
+    assert recomputed < min(whole / 10, estimate.recomputed)

@@ -4,17 +4,19 @@ The step runs in a thread and touches only what it is handed. All else happens o
 """
 
 import asyncio
-import time
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import islice
 
 import torch
 
+from asyncrl.config.schema import Lora
 from asyncrl.engines.embedded.caches import choose_cache
-from asyncrl.engines.embedded.decoding import Generation, draw
+from asyncrl.engines.embedded.decoding import draw
 from asyncrl.engines.embedded.lora import Factors, LoraSwitch
-from asyncrl.errors import ProblemError
+from asyncrl.engines.fit import Fit
+from asyncrl.engines.generation import Generation
+from asyncrl.engines.idling import IdleClock
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import Network
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
@@ -22,22 +24,22 @@ from asyncrl.weights.adapter import Adapter
 
 
 class EmbeddedEngine:
-    def __init__(
-        self, files: ModelFiles, dtype: str, device: torch.device, lora_scale: float, max_sequences: int
-    ) -> None:
-        self._files, self._max_sequences = files, max_sequences
+    def __init__(self, files: ModelFiles, dtype: str, device: torch.device, lora: Lora, max_sequences: int) -> None:
+        self._files, self._max_sequences, self.context = files, max_sequences, files.context
         self._network = Network(files, dtype, device)
         self._cache = choose_cache(self._network)
-        self._lora = LoraSwitch(self._network, lora_scale)
+        self._lora = LoraSwitch(self._network, Fit(files, lora))
         self._versions: dict[int, Factors] = {BASE_VERSION: {}}
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # oldest first
         self._has_work = asyncio.Event()
-        self._idle_before = 0.0
-        self._idle_since: float | None = None
+        self._idle = IdleClock()
 
     @property
     def idle_seconds(self) -> float:
-        return self._idle_before + (0.0 if self._idle_since is None else time.monotonic() - self._idle_since)
+        return self._idle.seconds
+
+    async def ready(self, context: int) -> None:
+        """It is once it is made, and it has all of the model's context."""
 
     async def load(self, version: int, adapter: Adapter) -> None:
         self._versions[version] = await asyncio.to_thread(self._lora.prepare, adapter)
@@ -46,23 +48,21 @@ class EmbeddedEngine:
         del self._versions[version]
 
     async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
-        tokens, files = prompt.to_ints(), self._files
         if version is not None and version not in self._versions:
             raise LookupError(f"version {version} is not loaded")
-        if fault := files.prompt_fault(tokens):
-            raise ProblemError(fault)
-        params = replace(params, max_tokens=min(params.max_tokens, files.context - len(tokens)))
-        generation = Generation(tokens, params, version, files.end_tokens, files.tokenizer)
+        generation = Generation(prompt, params, version, self._files, self.context)
         self._requests[generation] = asyncio.get_running_loop().create_future()
         self._has_work.set()
-        return await self._requests[generation]
+        with self._idle.busy():
+            return await self._requests[generation]
 
     async def run(self) -> None:
         with ThreadPoolExecutor(1, "engine") as thread:  # its own, so that slow graders cannot take every thread
             while True:
                 self._retire()
                 if not self._requests:
-                    await self._idle()
+                    self._has_work.clear()
+                    await self._has_work.wait()
                     continue
                 batches: dict[int, list[Generation]] = {}
                 for generation in islice(self._requests, self._max_sequences):
@@ -73,8 +73,9 @@ class EmbeddedEngine:
     @torch.inference_mode()
     def _step(self, batches: dict[int, list[Generation]], versions: dict[int, Factors]) -> None:
         for version, generations in batches.items():
+            unread: dict[Hashable, list[int]] = {each: each.tokens[-1:] or each.prompt for each in generations}
             with self._lora.using(versions[version]):
-                hidden, rows = self._cache.extend({each: each.unread for each in generations}, version)
+                hidden, rows = self._cache.extend(unread, version)
                 drawn = draw(self._network.head(hidden), rows, generations)
             for generation, (token, logprob) in zip(generations, drawn, strict=True):
                 generation.append(token, logprob, version)
@@ -86,9 +87,3 @@ class EmbeddedEngine:
             if future.done():  # or cancelled
                 self._cache.release(generation)
                 del self._requests[generation]
-
-    async def _idle(self) -> None:
-        self._has_work.clear()
-        self._idle_since = time.monotonic()
-        await self._has_work.wait()
-        self._idle_before, self._idle_since = self.idle_seconds, None

@@ -1,0 +1,38 @@
+"""Which engine a worker uses."""
+
+import importlib.util
+from collections.abc import Callable
+
+import torch
+
+from asyncrl.config import Config
+from asyncrl.config.schema import Rollout
+from asyncrl.engines import Engine
+from asyncrl.engines.embedded import EmbeddedEngine
+from asyncrl.engines.sglang import SGLangEngine
+from asyncrl.errors import UserError
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.network import claim_device, pick_device
+
+
+def uses_sglang(rollout: Rollout) -> bool:
+    can_start = bool(rollout.sglang.command) or importlib.util.find_spec("sglang") is not None
+    if rollout.engine == "auto":
+        return rollout.attaches or (can_start and rollout.device != "cpu" and torch.cuda.is_available())
+    if rollout.engine == "sglang" and not (rollout.attaches or can_start):
+        raise UserError(
+            "SGLang is not installed here. In asyncrl's folder run: pip install '.[sglang]'. Or set "
+            "rollout.sglang.command to start it from another environment, or rollout.url to a running server."
+        )
+    return rollout.engine == "sglang"
+
+
+def open_engine(config: Config, files: ModelFiles, run: str, report: Callable[[str], None]) -> Engine:
+    """`report` is told, in a sentence, whatever the operator should know of the engine from now on."""
+    rollout = config.rollout
+    if uses_sglang(rollout):
+        return SGLangEngine(config, files, run, report)
+    device = pick_device(rollout)
+    faster = " SGLang is not installed, and would be faster." * (device.type == "cuda" and rollout.engine == "auto")
+    report(f"Sampling with the embedded engine on {device} in {config.dtype}.{faster}")
+    return EmbeddedEngine(files, config.dtype, claim_device(rollout), config.lora, rollout.max_sequences)

@@ -1,0 +1,139 @@
+"""Sampling through SGLang. A reply is one or more segments, each a request of its own under one version."""
+
+import asyncio
+import math
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from asyncrl.config import Config
+from asyncrl.config.schema import Lora
+from asyncrl.engines.fit import Fit
+from asyncrl.engines.generation import Generation
+from asyncrl.engines.idling import IdleClock
+from asyncrl.engines.sglang.adapters import Adapters
+from asyncrl.engines.sglang.client import Unavailable
+from asyncrl.engines.sglang.flags import adapter_slots
+from asyncrl.engines.sglang.inspection import require_servable
+from asyncrl.engines.sglang.server import Connection, Server
+from asyncrl.errors import UserError
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.layers import Skeleton
+from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
+from asyncrl.weights.adapter import Adapter
+
+
+@dataclass
+class _Prefill:
+    shared: bool = False
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class SGLangEngine:
+    def __init__(self, config: Config, files: ModelFiles, run: str, report: Callable[[str], None]) -> None:
+        fit, settings = Fit(files, config.lora), config.rollout.sglang
+        require_servable(fit.targets, Skeleton(files).targets(Lora()))
+        self._files, self._report, self.segment_tokens = files, report, settings.segment_tokens
+        self._request_seconds = max(settings.stall_timeout, *(env.timeout for env in config.env.values()))
+        self._server = Server(config, files, fit.targets, report)
+        prefix = f"asyncrl-{run}-{secrets.token_hex(4)}"
+        self._adapters = Adapters(self._server, fit, prefix, adapter_slots(config), settings.stall_timeout)
+        self._seats = asyncio.Semaphore(config.rollout.max_sequences)
+        self._prefills: dict[tuple[int | None, tuple[int, ...]], _Prefill] = {}
+        self._requests: set[asyncio.Task[None]] = set()
+        self._idle = IdleClock()
+        self.context = files.context
+
+    @property
+    def idle_seconds(self) -> float:
+        return self._idle.seconds
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._server.supervise(self._adapters.leave))
+            try:
+                await self._adapters.tidy()
+            finally:
+                for request in self._requests:
+                    request.cancel()
+
+    async def ready(self, context: int) -> None:
+        limits = (await self._server.connection()).limits
+        if limits.sequence < context:
+            raise UserError(
+                f"SGLang takes sequences of {limits.sequence} tokens, and this run needs {context}. "
+                "Raise its --context-length or its memory (--max-total-tokens), or lower sampling.max_tokens."
+            )
+        self.context = min(self._files.context, limits.prompt + 1)  # it holds a few tokens back from any prompt
+        if limits.sequence < self._files.context:
+            self._report(
+                f"Sampling with SGLang, which ends episodes at {self.context} tokens, short of the model's "
+                f"{self._files.context}. Its --context-length and memory set that."
+            )
+
+    async def load(self, version: int, adapter: Adapter) -> None:
+        await self._adapters.add(version, adapter)
+
+    async def unload(self, version: int) -> None:
+        self._adapters.drop(version)
+
+    async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
+        if version not in (None, BASE_VERSION, *self._adapters.slots.wanted):
+            raise LookupError(f"version {version} is not loaded")
+        generation = Generation(prompt, params, version, self._files, self.context)
+        with self._idle.busy():
+            async with self._seats:
+                await self._share_prefill(generation)
+                while not generation.stop_reason:
+                    await self._extend(generation, self.segment_tokens or generation.room)
+        return generation.completion()
+
+    async def _share_prefill(self, generation: Generation) -> None:
+        """Requests that arrive together each compute their prompt. So one goes ahead by a token, to cache it."""
+        key = generation.pinned, tuple(generation.prompt)
+        if prefill := self._prefills.get(key):
+            prefill.shared = True
+            await prefill.done.wait()
+            return
+        prefill = self._prefills[key] = _Prefill()
+        try:
+            await asyncio.sleep(0)  # a group's episodes start in one turn of the event loop
+            if prefill.shared:
+                await self._extend(generation, 1)
+        finally:
+            del self._prefills[key]
+            prefill.done.set()
+
+    async def _extend(self, generation: Generation, tokens: int) -> None:
+        """A request outlives a caller that is cancelled, because an abort can leave its adapter stuck on the server."""
+        request = asyncio.create_task(self._server.retrying(partial(self._request, generation, tokens)))
+        self._requests.add(request)
+        request.add_done_callback(self._requests.discard)
+        await asyncio.shield(request)
+
+    async def _request(self, generation: Generation, tokens: int, connection: Connection) -> None:
+        version = self._adapters.slots.latest if generation.pinned is None else generation.pinned
+        params = {
+            "max_new_tokens": min(tokens, generation.room),
+            "temperature": generation.temperature,
+            "stop_token_ids": sorted(generation.stop_tokens),
+            "stop": generation.stop_strings,
+            "skip_special_tokens": False,
+        }
+        body = {"input_ids": generation.prompt + generation.tokens, "sampling_params": params, "return_logprob": True}
+        async with self._adapters.using(connection, version) as name:
+            answer = await connection.client.call(
+                "/generate", body | {"lora_path": name}, seconds=self._request_seconds
+            )
+        sampled = answer["meta_info"].get("output_token_logprobs") or []
+        if not sampled or [token for _, token, *_ in sampled] != answer["output_ids"]:
+            raise Unavailable(
+                f"a reply came without its tokens or logprobs ({answer['meta_info'].get('finish_reason')})"
+            )
+        if not all(logprob is not None and math.isfinite(logprob) for logprob, *_ in sampled):
+            raise Unavailable("a reply's logprobs are not finite")
+        self._server.replied()
+        for logprob, token, *_ in sampled:
+            if not generation.stop_reason:  # the server misses a stop string that began in the segment before
+                generation.append(token, logprob, version)

@@ -1,0 +1,42 @@
+"""A model's layers and their sizes, found without loading its weights."""
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from asyncrl.config.schema import Lora
+from asyncrl.errors import UserError, suggestion
+from asyncrl.models.files import ModelFiles
+
+
+class Skeleton:
+    def __init__(self, files: ModelFiles) -> None:
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(files.config)
+        decoder, head = set(model.get_decoder().modules()), model.get_output_embeddings()
+        self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
+        self.transposed = any(isinstance(layer, Conv1D) for layer in decoder)
+        self.linear: dict[str, tuple[int, int]] = {}
+        """Each linear layer's inputs and outputs, but for the head's."""
+        self._names: set[str] = set()
+        for name, layer in model.named_modules():
+            if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head:
+                rows, columns = layer.weight.shape
+                self.linear[name] = (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
+                if layer in decoder:
+                    self._names.add(_last_part(name))
+
+    def targets(self, lora: Lora) -> list[str]:
+        for target in lora.targets:
+            if target not in self._names:
+                advice = suggestion(target, self._names)
+                raise UserError(f'lora.targets: this model has no linear layer "{target}". {advice}')
+        return sorted(set(lora.targets) or self._names)
+
+    def adapted(self, lora: Lora) -> dict[str, tuple[int, int]]:
+        targets = self.targets(lora)
+        return {name: sizes for name, sizes in self.linear.items() if _last_part(name) in targets}
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -1,0 +1,39 @@
+import pytest
+
+from asyncrl.config import override_rollout
+from asyncrl.config.placement import place
+from asyncrl.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "learner", "workers"),
+    [
+        (0, [], "no GPU", "no GPU"),
+        (0, ["rollout.workers=2"], "no GPU", "no GPU, no GPU"),
+        (1, [], "50% of GPU 0", "35% of GPU 0"),
+        (1, ["learner.memory_fraction=0.3", "rollout.memory_fraction=0.6"], "30% of GPU 0", "60% of GPU 0"),
+        (1, ["rollout.workers=0"], "GPU 0", ""),
+        (1, ["learner.device=cpu"], "no GPU", "GPU 0"),
+        (2, ["rollout.url=http://127.0.0.1:1"], "GPU 0", "no GPU"),
+        (2, ["rollout.workers=2"], "GPU 0", "40% of GPU 1, 40% of GPU 1"),
+        (2, ["rollout.sglang.tensor_parallel=2"], "50% of GPU 0", "35% of GPU 0+1"),
+        (4, [], "GPU 0", "GPU 1, GPU 2, GPU 3"),
+        (4, ["learner.gpus=[2]"], "GPU 2", "GPU 0, GPU 1, GPU 3"),
+        (4, ["rollout.gpus=[0, 1]"], "GPU 2", "GPU 0, GPU 1"),
+        (8, ["rollout.sglang.tensor_parallel=2"], "GPU 0", "GPU 1+2, GPU 3+4, GPU 5+6"),
+    ],
+)
+def test_gpus_are_divided(project, gpus, overrides, learner, workers):
+    config = project.load(*overrides)
+    placement = place(config, gpus)
+    assert (str(placement.learner), ", ".join(map(str, placement.workers))) == (learner, workers)
+    assert project.load(*placement.learner.overrides("learner")).learner.gpus == placement.learner.gpus
+    for seat in placement.workers:
+        told = override_rollout(config.rollout, seat.overrides("rollout"))
+        assert (told.gpus, told.memory_fraction) == (seat.gpus, seat.memory_fraction)
+
+
+@pytest.mark.parametrize("override", ["rollout.gpus=[2]", "learner.gpus=[5]", "rollout.sglang.tensor_parallel=4"])
+def test_more_gpus_than_there_are_is_refused(project, override):
+    with pytest.raises(UserError, match=override.partition("=")[0]):
+        place(project.load(override), 2)

@@ -1,0 +1,44 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+
+from asyncrl.config.schema import Rollout
+from asyncrl.engines.choice import uses_sglang
+from asyncrl.engines.sglang.flags import command_line
+from asyncrl.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("settings", "cuda", "installed", "expected"),
+    [
+        ({}, True, True, True),
+        ({}, False, True, False),
+        ({}, True, False, False),
+        ({"device": "cpu"}, True, True, False),
+        ({"sglang": {"command": "sglang serve"}}, True, False, True),
+        ({"url": "http://127.0.0.1:1"}, False, False, True),
+        ({"url": "http://127.0.0.1:1", "engine": "torch"}, True, True, False),
+    ],
+)
+def test_auto_picks_sglang_where_it_can_run(monkeypatch, settings, cuda, installed, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: installed or None)
+    assert uses_sglang(Rollout(**settings)) is expected
+
+
+def test_missing_sglang_is_named_with_its_install_command(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match=r"pip install '\.\[sglang\]'"):
+        uses_sglang(Rollout(engine="sglang"))
+
+
+def test_server_is_started_for_the_run_and_the_users_flags_come_last(project):
+    settings = ["command=sglang serve", "args=--max-device-loras 9", "tensor_parallel=2"]
+    config = project.load("dtype=bfloat16", "rollout.memory_fraction=0.35", *(f"rollout.sglang.{s}" for s in settings))
+    assert " ".join(command_line(config, Path("/model"), ["q_proj", "v_proj"])) == (
+        "sglang serve --model-path /model --dtype bfloat16 --tp-size 2 --enable-lora --max-lora-rank 4 "
+        "--lora-target-modules q_proj v_proj --max-device-loras 6 --mem-fraction-static 0.35 "
+        "--log-level-http warning --max-device-loras 9"
+    )
