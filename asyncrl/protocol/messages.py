@@ -30,7 +30,7 @@ class Heartbeat(Record):
     capacity: NonNegativeInt
     holding: list[str]
     clock: Clock
-    news: Annotated[list[str], Field(max_length=MAX_NEWS)] = []  # of its engine, for the learner's operator
+    news: list[str] = Field(default=[], max_length=MAX_NEWS)  # of its engine, for the learner's operator
 
 
 class Failure(Record):
