@@ -141,10 +141,15 @@ def started(*arguments, log):
     try:
         yield process
     finally:
-        with suppress(psutil.NoSuchProcess):
-            for each in (*process.children(recursive=True), process):
+        kill_family(process)
+
+
+def kill_family(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in (process, *process.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
                 each.kill()
-        process.wait()
+    process.wait()
 
 
 def is_alive(process):

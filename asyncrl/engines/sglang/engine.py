@@ -24,6 +24,9 @@ from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 
 
+_REQUEST_SECONDS = 3600.0  # on a server that is otherwise healthy, and so only a backstop
+
+
 @dataclass
 class _Prefill:
     shared: bool = False
@@ -35,7 +38,7 @@ class SGLangEngine:
         fit, settings = Fit(files, config.lora), config.rollout.sglang
         require_servable(fit.targets, Skeleton(files).targets(Lora()))
         self._files, self._report, self.segment_tokens = files, report, settings.segment_tokens
-        self._request_seconds = max(settings.stall_timeout, *(env.timeout for env in config.env.values()))
+        self._request_seconds = max(_REQUEST_SECONDS, *(env.timeout for env in config.env.values()))
         self._server = Server(config, files, fit.targets, report)
         prefix = f"asyncrl-{run}-{secrets.token_hex(4)}"
         self._adapters = Adapters(self._server, fit, prefix, adapter_slots(config), settings.stall_timeout)
@@ -110,9 +113,15 @@ class SGLangEngine:
         request = asyncio.create_task(self._server.retrying(partial(self._request, generation, tokens)))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
-        await asyncio.shield(request)
+        try:
+            await asyncio.shield(request)
+        except asyncio.CancelledError:
+            generation.stop_reason = "length"  # so that it is not sent again after an outage
+            raise
 
     async def _request(self, generation: Generation, tokens: int, connection: Connection) -> None:
+        if generation.stop_reason:
+            return
         version = self._adapters.slots.latest if generation.pinned is None else generation.pinned
         params = {
             "max_new_tokens": min(tokens, generation.room),

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from asyncrl.engines.sglang import SGLangEngine
-from tests.runs import only_the_cause, wait_until
+from tests.runs import kill_family, only_the_cause, wait_until
 
 SERVE = Path(__file__).parents[3] / "ops/sglang-cpu/serve"
 API_KEY, ADMIN_KEY = "test-api-secret", "test-admin-secret"
@@ -52,10 +52,7 @@ def serving(model, folder, flags):
         assert process.poll() is None, (folder / "log").read_text()
         yield server
     finally:
-        with suppress(psutil.NoSuchProcess):
-            for each in (*process.children(recursive=True), process):
-                each.kill()
-        process.wait()
+        kill_family(process)
 
 
 @asynccontextmanager
