@@ -19,7 +19,7 @@ from asyncrl.config.schema import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError, first_cause
 from asyncrl.monitoring.terminal import printable, say, start_logging
-from asyncrl.process import STOP_SECONDS, Stopping
+from asyncrl.process import CRASHED, STOP_SECONDS, Stopping
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for language models.",
@@ -48,7 +48,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
     """Run a learner and its workers on this machine. The same command again resumes."""
     from asyncrl import launch
 
-    _serve(lambda stopping: launch.train(source, overrides or [], stopping), STOP_SECONDS + 10)
+    _serve(lambda stopping: launch.train(source, overrides or [], stopping), 2 * STOP_SECONDS)
 
 
 @app.command()
@@ -150,9 +150,9 @@ def _serve(service: Callable[[Stopping], Awaitable[int | None]], stop_seconds: f
 def _report(error: Exception) -> int:
     if isinstance(cause := first_cause(error), UserError):
         print(printable(f"error: {cause}"), file=sys.stderr)
-    else:
-        traceback.print_exception(error)
-    return 1
+        return 1
+    traceback.print_exception(error)
+    return CRASHED
 
 
 def _exit(status: int) -> NoReturn:

@@ -1,4 +1,4 @@
-"""`asyncrl train`: a learner and its workers as processes on this machine, which end together."""
+"""`asyncrl train`: a learner and its workers on this machine. They are restarted if they crash, and end together."""
 
 import asyncio
 import logging
@@ -6,18 +6,21 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import IO, Self
 
 from asyncrl.config import load_config
 from asyncrl.config.placement import place
 from asyncrl.errors import UserError
-from asyncrl.process import LIFELINE, STOP_SECONDS, Stopping, ending, first_of
+from asyncrl.process import CRASHED, LIFELINE, STOP_SECONDS, Stopping, ending, first_of
 from asyncrl.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_BACK_OFF_SECONDS = (1, 2, 4, 8, 16, 32)
+_STEADY_SECONDS = 600  # a process that lasted this long starts its back-off anew
 
 
 async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> int:
@@ -32,24 +35,33 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
         log.info("%s", placement)
     # Threads that compete for a core are many times slower than threads that have their own.
     threads = max(1, _cores() // (1 + len(placement.workers)))
-    learner = await Child.start(["learner", source, *overrides, *placement.learner.overrides("learner")], threads)
-    stopping.children.add(learner.process.pid)
-    workers: dict[Child, Path] = {}
+    arguments = ["learner", source, *overrides, *placement.learner.overrides("learner")]
+    learner, workers = Child("The learner", arguments, threads, stopping), list[Child]()
+    await learner.start()
     try:
         await first_of(learner.hear_address(), stop.wait())
-        if learner.address:
+        if address := learner.address:
+            learner.arguments.append(f"learner.listen={address}")  # so that the workers find it after a restart
+            address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
             folder.logs.mkdir(exist_ok=True)
-            arguments = ["rollout", "--learner", learner.address, "--key", str(folder.worker_key)]
             for number, seat in enumerate(placement.workers):
-                file = folder.logs / f"worker-{number}.log"
-                with file.open("ab") as output:
-                    worker = await Child.start([*arguments, *seat.overrides("rollout")], threads, output)
-                workers[worker] = file
-                stopping.children.add(worker.process.pid)
-        await first_of(learner.process.wait(), stop.wait(), *(_watch(*each) for each in workers.items()))
+                arguments = [
+                    "rollout",
+                    "--learner",
+                    address,
+                    "--key",
+                    str(folder.worker_key),
+                    *seat.overrides("rollout"),
+                ]
+                workers.append(Child("A worker", arguments, threads, stopping, folder.logs / f"worker-{number}.log"))
+                await workers[-1].start()
+            await first_of(learner.keep_running(), stop.wait(), *map(_watch, workers))
+        else:
+            await first_of(learner.process.wait(), stop.wait())
     finally:
         has_nothing_to_save = stop.is_set() and not learner.address
-        await asyncio.gather(*(child.end(at_once=has_nothing_to_save) for child in (*workers, learner)))
+        await asyncio.gather(*(worker.end(at_once=False) for worker in workers))  # first, to deliver what they have
+        await learner.end(at_once=has_nothing_to_save)
     if (status := learner.process.returncode or 0) < 0 and not stop.is_set():
         raise UserError(f"The learner {ending(status)}. Run the same command again to go on.")
     return max(0, status)
@@ -58,18 +70,20 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
 class Child:
     """An asyncrl command in a session of its own, so that Ctrl-C reaches only the launcher, which passes it on once."""
 
-    def __init__(self, process: asyncio.subprocess.Process, lifeline: socket.socket) -> None:
-        self.process, self._lifeline = process, lifeline
-        self.address = ""
+    def __init__(
+        self, name: str, arguments: list[str], threads: int, stopping: Stopping, output: Path | None = None
+    ) -> None:
+        self.arguments, self.address = arguments, ""
+        self._name, self._threads, self._stopping, self._output = name, threads, stopping, output
 
-    @classmethod
-    async def start(cls, arguments: Sequence[str], threads: int, output: IO[bytes] | None = None) -> Self:
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        defaults = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "asyncrl", *arguments),
+    async def start(self) -> None:
+        self._lifeline, theirs = socket.socketpair()
+        self._lifeline.setblocking(False)
+        defaults = {"OMP_NUM_THREADS": str(self._threads), "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
+        with theirs, self._output.open("ab") if self._output else nullcontext() as output:
+            self._output_start = output.tell() if output else 0
+            self.process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "asyncrl", *self.arguments),
                 env={**defaults, **os.environ, LIFELINE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
@@ -77,31 +91,52 @@ class Child:
                 stderr=output,
                 start_new_session=True,
             )
-        return cls(process, ours)
+        self._stopping.children.add(self.process.pid)
 
     async def hear_address(self) -> None:
         """Wait until a learner says where it listens, or ends."""
-        address = (await asyncio.get_running_loop().sock_recv(self._lifeline, 1024)).decode()
-        self.address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        self.address = (await asyncio.get_running_loop().sock_recv(self._lifeline, 1024)).decode()
+
+    async def keep_running(self) -> int:
+        """Gives the status with which it ends of its own accord. A fault that it explains would only come again."""
+        pauses = list(_BACK_OFF_SECONDS)
+        while True:
+            began = time.monotonic()
+            if 0 <= (status := await self.process.wait()) != CRASHED:
+                return status
+            await self.end(at_once=True)
+            if time.monotonic() - began > _STEADY_SECONDS:
+                pauses = list(_BACK_OFF_SECONDS)
+            if not pauses:
+                raise self.failure(f"keeps crashing, and last {ending(status)}")
+            log.warning("%s %s. Starting it again in %d s.", self._name, ending(status), pauses[0])
+            await asyncio.sleep(pauses.pop(0))
+            await self.start()
+
+    def failure(self, what: str) -> UserError:
+        if self._output is None:
+            return UserError(f"{self._name} {what}.")
+        with self._output.open("rb") as file:
+            file.seek(max(self._output_start, self._output.stat().st_size - 4000))
+            tail = "\n".join(file.read().decode(errors="replace").splitlines()[-20:])
+        return UserError(f"{self._name} {what}. The end of {self._output}:\n{tail}")
 
     async def end(self, at_once: bool) -> None:
         self._lifeline.close()
         with suppress(TimeoutError, ProcessLookupError):
             self.process.terminate()  # one that is still importing does not watch its lifeline yet
             await asyncio.wait_for(self.process.wait(), 0 if at_once else STOP_SECONDS + 5)
-        with suppress(ProcessLookupError, PermissionError):  # and whatever an environment started and left
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if self.process.pid in self._stopping.children:
+            with suppress(ProcessLookupError, PermissionError):  # and whatever an environment started and left
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self._stopping.children.remove(self.process.pid)
         await self.process.wait()
 
 
-async def _watch(worker: Child, log: Path) -> None:
+async def _watch(worker: Child) -> None:
     """Never returns: a worker leaves in good order when the run ends, and the learner is then about to."""
-    start = log.stat().st_size
-    if status := await worker.process.wait():
-        with log.open("rb") as file:
-            file.seek(max(start, log.stat().st_size - 4000))
-            tail = "\n".join(file.read().decode(errors="replace").splitlines()[-20:])
-        raise UserError(f"A worker {ending(status)}. The end of {log}:\n{tail}")
+    if status := await worker.keep_running():
+        raise worker.failure(ending(status))
     await asyncio.Event().wait()
 
 

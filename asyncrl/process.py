@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 LIFELINE = "ASYNCRL_LIFELINE"
 STOP_SECONDS = 20
+CRASHED = 3  # the exit status for an error that nobody foresaw
 
 
 class Stopping:

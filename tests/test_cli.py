@@ -41,24 +41,28 @@ def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files):
     assert first == second != ""
 
 
-def test_however_train_is_ended_no_process_is_left_and_nothing_is_lost(project):
+def test_however_train_is_ended_or_its_children_crash_no_process_is_left_and_nothing_is_lost(project):
     log = project.folder / "log"
     with socket.create_server(("127.0.0.1", 0)) as free:
         listen = f"learner.listen=tcp://127.0.0.1:{free.getsockname()[1]}"
-    for victim, number in ((0, signal.SIGINT), (0, signal.SIGKILL), (1, signal.SIGKILL)):
+    for number, status in ((signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)):
         goal = len(project.metrics()) + 3
         with started("train", project.config, "steps=", listen, log=log) as launcher:
             wait_until(lambda goal=goal: len(project.metrics()) >= goal)
-            family = [launcher, *sorted(launcher.children(recursive=True), key=lambda child: child.cmdline())]
-            family[victim].send_signal(number)
+            family = [launcher, *launcher.children(recursive=True)]
+            launcher.send_signal(number)
             wait_until(lambda family=family: not any(map(is_alive, family)), 30)
             assert len(family) == 3
-            assert launcher.wait() == {(0, signal.SIGINT): 130, (0, signal.SIGKILL): -9}.get((victim, number), 1)
+            assert launcher.wait() == status
     assert "Traceback" not in log.read_text()
-    assert "The learner was killed" in log.read_text()
 
-    epochs = len(project.metrics()) // 10 + 2
-    assert command("train", project.config, "steps=", f"epochs={epochs}").returncode == 0
+    epochs = len(project.metrics()) // 10 + 10
+    with started("train", project.config, "steps=", f"epochs={epochs}", log=log) as launcher:
+        wait_until(lambda: len(project.metrics()) >= goal + 20)
+        for child in launcher.children():
+            child.kill()
+        assert launcher.wait(120) == 0
+    assert log.read_text().count("Starting it again") == 2
     assert sorted(each["problem"]["n"] for each in project.rollouts()) == sorted(list(range(20)) * epochs)
     assert [line["step"] for line in project.metrics()] == list(range(1, 10 * epochs + 1))
 

@@ -10,7 +10,7 @@ import pytest
 from asyncrl.errors import UserError
 from asyncrl.learner import loop
 from asyncrl.store.ledger import Ledger
-from tests.runs import LETTERS, until
+from tests.runs import LETTERS, until, wait_until
 
 
 async def test_model_learns_and_held_out_problems_are_only_measured(project):
@@ -176,6 +176,19 @@ async def reward(completion, problem):
 """)
     monkeypatch.setattr(loop, "update", slow_update)
     assert [line["lag"] for line in await project.train("env.letters.shuffle=false")] == [0, 1, 2]
+
+
+async def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
+    save, saved = loop.Checkpoints.save, []
+
+    def slow_save(self, step, state):
+        wait_until(lambda: len(project.metrics()) == 6, 30)
+        save(self, step, state)
+        saved.append(step)
+
+    monkeypatch.setattr(loop.Checkpoints, "save", slow_save)
+    await project.train("steps=6", "learner.checkpoint_every=1")
+    assert (saved[-1], len(saved) <= 3) == (6, True)
 
 
 @pytest.mark.parametrize("change", ["lora.rank=8", "seed=1"])

@@ -12,6 +12,7 @@ from asyncrl.envs.sources import Sources
 from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Batch, Intake
 from asyncrl.learner.parity import Gaps
+from asyncrl.learner.saving import Saver
 from asyncrl.learner.update import Outcome, StepSettings, update
 from asyncrl.monitoring.progress import Progress
 from asyncrl.protocol.group import Group
@@ -52,7 +53,7 @@ class Loop:
         self._evaluates = bool(sources.held_out)
         self._metrics = MetricsFile(folder.metrics, ledger)
         self._under_evaluation = StepFiles(folder.evaluating)
-        self._saved_step = intake.step
+        self._saver, self._saved_step = Saver(), intake.step
         self._earlier_seconds = next((line["elapsed"] for line in ledger.step_metrics(intake.step - 1)), 0.0)
         self._last_step_end = self._waited = 0.0
         self._gaps = Gaps()  # since the last step
@@ -60,6 +61,14 @@ class Loop:
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Says whether the run reached its end."""
+        async with asyncio.TaskGroup() as tasks:
+            saving = tasks.create_task(self._saver.run())
+            await self._train(stop)
+            await self._saver.flush()
+            saving.cancel()
+        return not stop.is_set()
+
+    async def _train(self, stop: asyncio.Event) -> None:
         await self._resume()
         while not stop.is_set():
             began = time.monotonic()
@@ -72,7 +81,6 @@ class Loop:
         if not stop.is_set():
             await self._evaluate()
             await self._until(lambda: stop.is_set() or not self._intake.evaluations.running)
-        return not stop.is_set()
 
     async def _step(self, batch: Batch) -> None:
         settings = StepSettings.model_validate_json(batch.settings)
@@ -91,7 +99,7 @@ class Loop:
 
         if self._intake.is_drained or (self._config.eval.every and batch.step % self._config.eval.every == 0):
             await self._evaluate()
-        await asyncio.to_thread(self._write_adapter)
+        await self._save_adapter()
         self._metrics.append()
         if batch.step % self._config.learner.checkpoint_every == 0:
             await self._checkpoint()
@@ -99,7 +107,7 @@ class Loop:
     async def _resume(self) -> None:
         """Take up the evaluations that were cut short, then publish the present weights, which so are the latest."""
         step, adapter = self._intake.step, await self._snapshot()
-        await asyncio.to_thread(self._write_adapter)
+        await self._save_adapter()
         for earlier, metrics in self._ledger.evaluations().items():
             if metrics is None and self._evaluates and (data := self._under_evaluation.read(earlier)):
                 self._intake.evaluations.begin(earlier, self._publish(earlier, Adapter(data)))
@@ -202,10 +210,13 @@ class Loop:
         await asyncio.to_thread(lambda: adapter.checksum)
         return adapter
 
-    def _write_adapter(self) -> None:
-        write_peft_folder(self._folder.adapter, self._trainer.snapshot(), self._trainer.peft_config)
+    async def _save_adapter(self) -> None:
+        adapter = await asyncio.to_thread(self._trainer.snapshot)
+        self._saver.submit(
+            "adapter", lambda: write_peft_folder(self._folder.adapter, adapter, self._trainer.peft_config)
+        )
 
     async def _checkpoint(self) -> None:
         if (step := self._intake.step) > self._saved_step:
-            await asyncio.to_thread(lambda: Checkpoints(self._folder.checkpoints).save(step, self._trainer.save()))
-            self._saved_step = step
+            self._saved_step, state = step, await asyncio.to_thread(self._trainer.save)
+            self._saver.submit("checkpoint", lambda: Checkpoints(self._folder.checkpoints).save(step, state))

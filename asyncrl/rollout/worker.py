@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from asyncrl.config import override_rollout
 from asyncrl.config.schema import Rollout
@@ -22,6 +23,7 @@ from asyncrl.rollout.replica import Replica
 log = logging.getLogger(__name__)
 
 _RESEND_SECONDS = 5
+_DELIVERY_SECONDS = 4
 
 
 class _Leave(Exception):
@@ -34,8 +36,9 @@ async def run_worker(address: str, key: WorkerKey, overrides: Sequence[str], sto
         link, reason = Link(socket, address, patience), "it was stopped."
         try:
             async with asyncio.TaskGroup() as tasks:
-                Worker(link, overrides, tasks)
+                worker = Worker(link, overrides, tasks)
                 await stop.wait()
+                await worker.deliver()
                 raise _Leave(reason)
         except ExceptionGroup as group:
             reason = str(error := first_cause(group))
@@ -54,11 +57,22 @@ class Worker:
         self._welcomed = asyncio.Event()
         self._ready = asyncio.Event()  # the player is the one that the last welcome asks for
         self._held: dict[tuple[str, int], asyncio.Event] = {}  # by lease and attempt: set when acknowledged
+        self._finished: dict[tuple[str, int], m.Result] = {}
         self._probing: asyncio.Task[None] | None = None
         self._news = deque[str](maxlen=m.MAX_NEWS)
         self._engine_started = 0.0
         for duty in (self._listen(), self._beat(), self._prepare(), link.watch_handshakes()):
             tasks.create_task(duty)
+
+    async def deliver(self) -> None:
+        """Before leaving: a last chance for the results that are finished and not yet acknowledged."""
+        owed = [(result, self._held[key]) for key, result in self._finished.items()]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DELIVERY_SECONDS):
+                for result, _ in owed:
+                    await self._link.send(result)
+                for _, acknowledged in owed:
+                    await acknowledged.wait()
 
     async def _listen(self) -> None:
         while True:
@@ -89,19 +103,18 @@ class Worker:
                     )
 
     async def _fulfil(self, player: Player, lease: m.Lease) -> None:
-        outcome = await player.play(lease)
-        acknowledged = self._held[lease.id, lease.attempt]
-        while not acknowledged.is_set():
+        key, outcome = (lease.id, lease.attempt), await player.play(lease)
+        while not self._held[key].is_set():
+            self._finished[key] = m.Result(lease=lease.id, attempt=lease.attempt, outcome=outcome, clock=self._clock())
             try:
-                await self._link.send(
-                    m.Result(lease=lease.id, attempt=lease.attempt, outcome=outcome, clock=self._clock())
-                )
-                await asyncio.wait_for(acknowledged.wait(), _RESEND_SECONDS)
+                await self._link.send(self._finished[key])
+                await asyncio.wait_for(self._held[key].wait(), _RESEND_SECONDS)
             except BadMessage as error:
                 outcome = m.Failure(reason=f"the group cannot be sent: {error}. Lower group_size.", retry=False)
             except TimeoutError:
                 continue
-        del self._held[lease.id, lease.attempt]
+        del self._held[key]
+        self._finished.pop(key, None)
 
     async def _answer(self, player: Player, probe: m.Probe) -> None:
         await self._link.send(await player.probe(probe))

@@ -1,9 +1,11 @@
 """The adapter, its optimiser, and the passes that join them."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.schema import Lora, Optimizer
+from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import Network
 from asyncrl.training.adapting import add_lora, lora_config
@@ -19,6 +22,13 @@ from asyncrl.training.packing import Pack
 from asyncrl.training.scoring import choose_packing, score, scored_positions
 from asyncrl.types import Datum, Floats
 from asyncrl.weights.adapter import Adapter
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STATE_FORMAT = 1
+_SMALLEST_BUDGET = 16
 
 
 @dataclass(frozen=True)
@@ -56,28 +66,19 @@ class Trainer:
     @torch.no_grad()
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
         """Logprobs under the present weights, or under a snapshot."""
-        logprobs_D = _blank(data)
         with self._using(weights):
-            for pack in self._packs(data):
-                _spread(score(self._network, pack, data)[0], pack, data, logprobs_D)
-        return logprobs_D
+            return self._shrinking(lambda: self._forward(data))
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
         """Add to the gradients those of the loss, summed over all tokens and divided by `denominator`."""
-        logprobs_D = _blank(data)
-        total, entropy, clipped, computed = 0.0, 0.0, 0, 0
-        for pack in self._packs(data):
-            with self._network.recomputing() if pack.tokens_B_T.size > self._budget else nullcontext():
-                logprobs_N, entropy_N = score(self._network, pack, data)
-            terms = loss.terms(_scored(logprobs_N, [data[index] for index in pack.places]))
-            share = terms.loss.sum() / denominator
-            share.backward()
-            _spread(logprobs_N.detach(), pack, data, logprobs_D)
-            total += share.item()
-            entropy += entropy_N.sum().item()
-            clipped += 0 if terms.clipped is None else int(terms.clipped.sum())
-            computed += pack.tokens_B_T.size
-        return Backward(total, logprobs_D, entropy, clipped, computed)
+        earlier = [(p, None if p.grad is None else p.grad.clone()) for p in self.parameters.values()]
+
+        def attempt() -> Backward:
+            for parameter, gradient in earlier:  # without what an attempt that ran out of memory has added
+                parameter.grad = None if gradient is None else gradient.clone()
+            return self._forward_backward(data, loss, denominator)
+
+        return self._shrinking(attempt)
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
         """Apply and clear the gradients. Gives their norm before clipping. If it is not finite, none is applied."""
@@ -102,12 +103,15 @@ class Trainer:
         tensors = {f"weight/{name}": p.detach().cpu() for name, p in self.parameters.items()}
         for name, parameter in self.parameters.items():
             tensors |= {f"{kind}/{name}": value.cpu() for kind, value in self._adam.state.get(parameter, {}).items()}
-        return safetensors.torch.save(tensors)
+        return safetensors.torch.save(tensors | {"format": torch.tensor(STATE_FORMAT)})
 
     @torch.no_grad()
     def load(self, saved: bytes) -> None:
         by_name: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in safetensors.torch.load(saved).items():
+        tensors = safetensors.torch.load(saved)
+        if (version := int(tensors.pop("format"))) > STATE_FORMAT:
+            raise UserError(f"The checkpoint has format {version}, from a later asyncrl. Upgrade to read it.")
+        for key, tensor in tensors.items():
             kind, name = key.split("/")
             by_name.setdefault(name, {})[kind] = tensor
         if strays := by_name.keys() ^ self.parameters.keys():
@@ -116,6 +120,41 @@ class Trainer:
             parameter.copy_(by_name[name].pop("weight"))
         state = {index: by_name[name] for index, name in enumerate(self.parameters) if by_name[name]}
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
+
+    def _shrinking(self, attempt: Callable[[], T]) -> T:
+        """Each time that memory runs out the token budget is halved, and stays so."""
+        while True:
+            with suppress(torch.OutOfMemoryError):
+                return attempt()
+            if self._budget <= _SMALLEST_BUDGET:
+                raise UserError(
+                    "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "
+                    "or give it more: `asyncrl check` estimates what it needs."
+                )
+            self._budget //= 2
+            log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._budget)
+
+    def _forward(self, data: Sequence[Datum]) -> list[Floats]:
+        logprobs_D = _blank(data)
+        for pack in self._packs(data):
+            _spread(score(self._network, pack, data)[0], pack, data, logprobs_D)
+        return logprobs_D
+
+    def _forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
+        logprobs_D = _blank(data)
+        total, entropy, clipped, computed = 0.0, 0.0, 0, 0
+        for pack in self._packs(data):
+            with self._network.recomputing() if pack.tokens_B_T.size > self._budget else nullcontext():
+                logprobs_N, entropy_N = score(self._network, pack, data)
+            terms = loss.terms(_scored(logprobs_N, [data[index] for index in pack.places]))
+            share = terms.loss.sum() / denominator
+            share.backward()
+            _spread(logprobs_N.detach(), pack, data, logprobs_D)
+            total += share.item()
+            entropy += entropy_N.sum().item()
+            clipped += 0 if terms.clipped is None else int(terms.clipped.sum())
+            computed += pack.tokens_B_T.size
+        return Backward(total, logprobs_D, entropy, clipped, computed)
 
     def _packs(self, data: Sequence[Datum]) -> Iterator[Pack]:
         packs = self._pack([datum.model_input.to_ints() for datum in data], self._budget)

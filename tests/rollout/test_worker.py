@@ -7,6 +7,8 @@ from asyncrl.engines.embedded import engine
 from asyncrl.errors import UserError
 from asyncrl.learner import loop
 from asyncrl.protocol.keys import generate_keys
+from asyncrl.protocol.messages import Result
+from asyncrl.rollout.link import Link
 from asyncrl.rollout.worker import run_worker
 from tests.runs import LETTERS, only_the_cause, until
 from tests.tiny import save_model
@@ -69,3 +71,22 @@ async def test_worker_outlasts_a_learners_restart(project):
             await learner.finished
     assert [line["step"] for line in project.metrics()] == list(range(1, steps + 1))
     assert sum(line["lost"] + line["error"] for line in project.metrics()) == 0
+
+
+async def test_worker_that_is_told_to_stop_first_delivers_what_is_finished(project, monkeypatch):
+    send, lost, stop = Link.send, set(), asyncio.Event()
+
+    async def lossy(self, message):
+        if isinstance(message, Result) and not stop.is_set():
+            lost.add(message.lease)
+        else:
+            await send(self, message)
+
+    monkeypatch.setattr(Link, "send", lossy)
+    async with project.learner() as learner:
+        worker = asyncio.ensure_future(learner.worker(stop=stop))
+        await until(lambda: len(lost) == 6)
+        stop.set()
+        await worker
+        await until(lambda: len(project.metrics()) == 3, 20)
+    assert {each["id"] for each in project.rollouts()} == lost

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import peft
 import pytest
@@ -9,6 +11,7 @@ from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.training import scoring
+from asyncrl.training import trainer as training
 from asyncrl.training.adapting import lora_config
 from asyncrl.training.losses import LOSSES
 from asyncrl.weights.adapter import write_peft_folder
@@ -160,3 +163,35 @@ def test_memory_estimate_is_near_what_is_kept_and_a_long_sequence_keeps_far_less
     estimate = sizes(files, LORA, dtype)
     assert 0.8 < estimate.activations / whole < 1.5
     assert recomputed < min(whole / 10, estimate.recomputed)
+
+
+def test_out_of_memory_is_retried_with_a_smaller_budget_and_gives_the_same_gradient(files, monkeypatch):
+    expected, trainer, score = make_trainer(files), make_trainer(files, pack_tokens=1024), training.score
+    for each in (expected, trainer):
+        each.forward_backward(DATA[:1], LOSS, 10)
+    expected.forward_backward(DATA, LOSS, 10)
+    packs = itertools.count()
+
+    def cramped(network, pack, data):
+        if next(packs) == 7 or pack.tokens_B_T.size > limit:  # once after some packs have added their gradients
+            raise torch.OutOfMemoryError
+        return score(network, pack, data)
+
+    monkeypatch.setattr(training, "score", cramped)
+    monkeypatch.setattr(training, "_SMALLEST_BUDGET", 4)
+    limit = 16
+    trainer.forward_backward(DATA, LOSS, 10)
+    assert trainer._budget == 8
+    assert relative_error(gradient(trainer.parameters), gradient(expected.parameters)) < 1e-4
+    limit = 0
+    with pytest.raises(UserError, match="one sequence at a time"):
+        trainer.forward(DATA)
+
+
+def test_state_from_a_later_release_is_refused(files, monkeypatch):
+    trainer = make_trainer(files)
+    with monkeypatch.context() as later:
+        later.setattr(training, "STATE_FORMAT", 2)
+        state = trainer.save()
+    with pytest.raises(UserError, match="Upgrade"):
+        trainer.load(state)

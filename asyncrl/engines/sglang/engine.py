@@ -23,7 +23,6 @@ from asyncrl.models.layers import Skeleton
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 
-
 _REQUEST_SECONDS = 3600.0  # on a server that is otherwise healthy, and so only a backstop
 
 
