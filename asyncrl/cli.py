@@ -93,6 +93,22 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 
 @app.command()
+def keygen(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder for keys, or a run's folder.")],
+    worker: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Write NAME.key, and admit it.")] = None,
+    revoke: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Admit that key no longer.")] = None,
+) -> None:
+    """Make learner.key and worker.key ahead of a run, or add and revoke workers' keys, also while it runs."""
+    from asyncrl.protocol.keys import issue_key, revoke_key
+
+    for name in revoke or []:
+        revoke_key(folder, name)
+        say(f"Revoked {name} in {folder / 'learner.key'}.")
+    for name in worker or ([] if revoke else ["worker"]):
+        say(f"Wrote {issue_key(folder, name)}, which {folder / 'learner.key'} admits.")
+
+
+@app.command()
 def check(source: Source, overrides: Overrides = None) -> None:
     """Validate a config, and show its problems as they are read. Loads no weights."""
     config = load_config(source, overrides or [])

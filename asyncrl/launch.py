@@ -50,7 +50,7 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
                     "--learner",
                     address,
                     "--key",
-                    str(folder.worker_key),
+                    str(folder.worker_key(config)),
                     *seat.overrides("rollout"),
                 ]
                 workers.append(Child("A worker", arguments, threads, stopping, folder.logs / f"worker-{number}.log"))

@@ -99,7 +99,12 @@ def _anchor(value: Any, path: tuple[str, ...], home: Path) -> Any:
                 return value
             case ("rollout", "sglang", "command") if program := re.match(r"""[^\s'"]*/[^\s'"]*""", value):
                 return shlex.quote(_absolute(program[0], home)) + value[program.end() :]
-            case ("run_dir",) | ("rollout", "code_dir" | "model_path") | ("env", _, "data" | "eval_data"):
+            case (
+                ("run_dir",)
+                | ("learner", "key")
+                | ("rollout", "code_dir" | "model_path")
+                | ("env", _, "data" | "eval_data")
+            ):
                 return _absolute(value, home)
             case ("model",) if value.startswith((".", "~")) or (home / value).is_dir():
                 return _absolute(value, home)

@@ -163,6 +163,7 @@ class Placed(Section):
 class Learner(Placed):
     gpus: Annotated[list[NonNegativeInt], Field(max_length=1)] = []
     listen: Address | None = None
+    key: Text | None = None
     pack_tokens: PositiveInt | None = None
     checkpoint_every: PositiveInt = 10
     probe_every: PositiveInt = 10

@@ -141,8 +141,7 @@ class Fleet:
             now = time.monotonic()
             for worker in [worker for worker, peer in self._peers.items() if now - peer.heard >= self._silence]:
                 log.warning("Worker %s has been silent for %.0f s, and is given up.", worker, self._silence)
-                del self._peers[worker]  # its leases run out by themselves, and count as lost
-                self.probes.forget(worker)
+                self._forget(worker)  # its leases run out by themselves, and count as lost
             if self._peers or now - accompanied > _LONELY_SECONDS:
                 accompanied = now
                 if not self._peers:
@@ -188,6 +187,10 @@ class Fleet:
         peer.clock = clock
 
     def _remove(self, worker: str) -> None:
+        self._forget(worker)
+        self._intake.admission.hand_back(worker)
+
+    def _forget(self, worker: str) -> None:
         del self._peers[worker]
         self.probes.forget(worker)
-        self._intake.admission.hand_back(worker)
+        self._socket.forget(worker)

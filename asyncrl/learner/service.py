@@ -7,6 +7,7 @@ import secrets
 import shlex
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -23,7 +24,7 @@ from asyncrl.models.network import claim_device, pick_device, pick_dtype
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.summary import print_summary
 from asyncrl.process import first_of
-from asyncrl.protocol.keys import run_key
+from asyncrl.protocol.keys import LearnerKey, issue_key
 from asyncrl.protocol.messages import Welcome
 from asyncrl.protocol.sockets import listen
 from asyncrl.store.checkpoints import Checkpoints
@@ -43,6 +44,8 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
     """Find every fault that can be found without loading weights."""
     make_loss(config.loss)
     pick_device(config.learner)
+    if config.learner.key:
+        LearnerKey.read(Path(config.learner.key))
     RunFolder(config.run_dir).require_usable()
     files = ModelFiles(config.model, config.revision)
     if files.is_folder:
@@ -63,7 +66,7 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
     folder = RunFolder(config.run_dir)
     with (
         folder.claim(),
-        listen(config.learner.listen or DEFAULT_ADDRESS, run_key(folder.path)) as socket,
+        listen(config.learner.listen or DEFAULT_ADDRESS, _key_file(config, folder)) as socket,
         Ledger.open(folder.ledger) as ledger,
     ):
         _require_same_run(config, fingerprint, ledger)
@@ -82,7 +85,7 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
             env_fingerprints={name: source.env.fingerprint for name, source in sources.train.items()},
         )
         fleet = Fleet(socket, welcome, intake, Probes(opening_prompt(files)), config.learner.lease_timeout)
-        key = shlex.quote(str(folder.worker_key))
+        key = shlex.quote(str(folder.worker_key(config)))
         log.info("Workers join with: asyncrl rollout --learner %s --key %s", socket.address, key)
         listening(socket.address)
         try:
@@ -106,6 +109,12 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
             print_summary(folder.path, ledger.step_metrics(0), ledger.evaluations(), ledger.fates(), _example(loop))
         else:
             log.info("Stopped after step %d. Run the same command again to go on.", intake.step)
+
+
+def _key_file(config: Config, folder: RunFolder) -> Path:
+    if not config.learner.key and not folder.learner_key(config).exists():
+        issue_key(folder.path)
+    return folder.learner_key(config)
 
 
 def _require_same_run(config: Config, fingerprint: str, ledger: Ledger) -> None:

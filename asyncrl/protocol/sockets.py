@@ -1,12 +1,15 @@
 """The two ends of the link: always encrypted and authenticated, and never blocking on a slow peer."""
 
+import asyncio
 import errno
 import logging
 import os
 import secrets
 import socket
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Literal
 
 import zmq
@@ -17,7 +20,7 @@ from zmq.utils.monitor import parse_monitor_message
 from asyncrl.errors import UserError
 from asyncrl.protocol import codec, messages
 from asyncrl.protocol.group import Record
-from asyncrl.protocol.keys import LearnerKey, WorkerKey
+from asyncrl.protocol.keys import Doorkeeper, WorkerKey
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +28,31 @@ Handshake = Literal["succeeded", "refused", "failed"]
 
 
 class LearnerSocket:
-    def __init__(self, router: zmq.asyncio.Socket) -> None:
-        self._router = router
+    """A key that is revoked gets nothing more, also on a connection that is open. Its worker seems to say goodbye."""
+
+    def __init__(self, router: zmq.asyncio.Socket, doorkeeper: Doorkeeper) -> None:
+        self._router, self._doorkeeper = router, doorkeeper
+        self._keys: dict[str, str] = {}
+        self._refreshed = 0.0
         self.address = router.getsockopt_string(zmq.LAST_ENDPOINT)
         self.rejected = 0
 
     def send(self, worker: str, message: Record) -> None:
         """Dropped if the worker is gone or far behind."""
-        self._router.send_multipart([worker.encode("latin-1"), codec.encode(message)], zmq.DONTWAIT)
+        if self._admits(worker) or isinstance(message, messages.Dismissed):
+            self._router.send_multipart([worker.encode("latin-1"), codec.encode(message)], zmq.DONTWAIT)
+
+    def forget(self, worker: str) -> None:
+        self._keys.pop(worker, None)
 
     async def receive(self) -> tuple[str, Record]:
         while True:
-            identity, frame, *_ = await self._router.recv_multipart()
-            worker = identity.decode("latin-1")
+            identity, content, *_ = await self._router.recv_multipart(copy=False)
+            worker, frame = identity.bytes.decode("latin-1"), content.bytes
+            self._keys[worker] = str(content.get("User-Id"))
+            if not self._admits(worker):
+                self.send(worker, messages.Dismissed(reason="its key has been revoked.", at_fault=True))
+                return worker, messages.Goodbye(reason="its key has been revoked.")
             try:
                 return worker, codec.decode(frame, messages.FROM_WORKER)
             except codec.BadMessage as error:
@@ -46,6 +61,13 @@ class LearnerSocket:
                     self.send(worker, messages.Dismissed(reason=str(error), at_fault=True))
                 if self.rejected.bit_count() == 1:  # ever more rarely
                     log.warning("Rejected a message from %r (%d so far): %.200s", worker, self.rejected, error)
+                await asyncio.sleep(0)  # receiving does not yield while messages wait
+
+    def _admits(self, worker: str) -> bool:
+        if (now := time.monotonic()) - self._refreshed > messages.HEARTBEAT_SECONDS:
+            self._doorkeeper.refresh()
+            self._refreshed = now
+        return self._doorkeeper.admits(self._keys.get(worker, ""))
 
 
 class WorkerSocket:
@@ -73,16 +95,17 @@ class WorkerSocket:
 
 
 @contextmanager
-def listen(address: str, key: LearnerKey) -> Iterator[LearnerSocket]:
+def listen(address: str, key_file: Path) -> Iterator[LearnerSocket]:
+    doorkeeper = Doorkeeper(key_file)
     with _socket(zmq.ROUTER, address) as router:
         gate = AsyncioAuthenticator(router.context)
-        gate.configure_curve_callback(credentials_provider=_Admitted(key))
+        gate.configure_curve_callback(credentials_provider=doorkeeper)
         gate.start()
         try:
-            router.curve_server, router.curve_secretkey = True, key.secret.encode()
+            router.curve_server, router.curve_secretkey = True, doorkeeper.key.secret.encode()
             router.router_handover = True  # a worker that reconnects takes over from its half-open connection
             _bind(router, address)
-            yield LearnerSocket(router)
+            yield LearnerSocket(router, doorkeeper)
         finally:
             gate.stop()
 
@@ -142,11 +165,3 @@ def _bind(router: zmq.asyncio.Socket, address: str) -> None:
             f"Cannot listen on {address}: {os.strerror(error.errno or 0)}. "
             "Set learner.listen to an IP address of this machine, or to tcp://0.0.0.0:PORT for all of them."
         ) from None
-
-
-class _Admitted:
-    def __init__(self, key: LearnerKey) -> None:
-        self._workers = {worker.encode() for worker in key.workers}
-
-    def callback(self, domain: str, public_key: bytes) -> bool:
-        return public_key in self._workers

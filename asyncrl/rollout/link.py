@@ -48,7 +48,7 @@ class Link:
         async for handshake in self._socket.handshakes():
             now = time.monotonic()
             if handshake == "refused":
-                raise UserError(f"The learner at {self._address} refused this key. Use the worker.key of its run.")
+                raise UserError(f"The learner at {self._address} refused this key. Has it been revoked?")
             self._failing_since = None if handshake == "succeeded" else self._failing_since or now
             if self._failing_since and not self._ever_heard and now - self._failing_since > _FAILED_HANDSHAKE_SECONDS:
                 raise UserError(self._diagnosis())

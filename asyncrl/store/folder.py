@@ -22,7 +22,6 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.checkpoints = path / "checkpoints"
         self.evaluating = path / "evaluating"
-        self.worker_key = path / "worker.key"
         self.logs = path / "logs"
         self._lock = path / "learner.lock"
 
@@ -32,6 +31,12 @@ class RunFolder:
         if not (folder.ledger.exists() and folder.config.exists()):
             raise UserError(f"There is no run in {path}. Name the run_dir of a run that has started.")
         return folder
+
+    def learner_key(self, config: Config) -> Path:
+        return Path(config.learner.key or self.path / "learner.key")
+
+    def worker_key(self, config: Config) -> Path:
+        return self.learner_key(config).with_name("worker.key")
 
     def require_usable(self) -> None:
         """A run overwrites files under plain names, so it takes no folder that holds something else."""

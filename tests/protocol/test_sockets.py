@@ -5,15 +5,26 @@ import time
 import pytest
 
 from asyncrl.errors import UserError
-from asyncrl.protocol.keys import WorkerKey, generate_keys, run_key
+from asyncrl.protocol import messages
+from asyncrl.protocol.keys import LearnerKey, WorkerKey, issue_key, revoke_key
 from asyncrl.protocol.messages import Goodbye, Hello, Rejoin
 from asyncrl.protocol.sockets import connect, listen
 
 ANY_PORT = "tcp://127.0.0.1:*"
 
 
-async def test_only_the_runs_key_gets_in():
-    (learner_key, worker_key), (_, foreign) = generate_keys(), generate_keys()
+@pytest.fixture
+def worker_key(tmp_path):
+    return WorkerKey.read(issue_key(tmp_path))
+
+
+@pytest.fixture
+def learner_key(tmp_path, worker_key):
+    return tmp_path / "learner.key"
+
+
+async def test_only_the_runs_key_gets_in(learner_key, worker_key, tmp_path):
+    foreign = WorkerKey.read(issue_key(tmp_path / "other"))
     with (
         listen(ANY_PORT, learner_key) as learner,
         connect(learner.address, WorkerKey(secret=foreign.secret, learner=worker_key.learner)) as stranger,
@@ -28,8 +39,7 @@ async def test_only_the_runs_key_gets_in():
         assert await worker.receive() == Rejoin()
 
 
-async def test_wrong_message_is_counted_and_the_next_is_served():
-    learner_key, worker_key = generate_keys()
+async def test_wrong_message_is_counted_and_the_next_is_served(learner_key, worker_key):
     with listen(ANY_PORT, learner_key) as learner, connect(learner.address, worker_key) as worker:
         await anext(worker.handshakes())
         await worker.send(Rejoin())
@@ -38,30 +48,65 @@ async def test_wrong_message_is_counted_and_the_next_is_served():
         assert learner.rejected == 1
 
 
-async def test_messages_for_an_absent_learner_neither_block_nor_delay_the_exit():
+async def test_messages_for_an_absent_learner_neither_block_nor_delay_the_exit(worker_key):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         async with asyncio.timeout(30):
-            with connect(f"tcp://127.0.0.1:{silent.getsockname()[1]}", generate_keys()[1]) as worker:
+            with connect(f"tcp://127.0.0.1:{silent.getsockname()[1]}", worker_key) as worker:
                 for _ in range(3000):
                     await worker.send(Goodbye(reason="x" * 1000))
                 closing = time.monotonic()
     assert time.monotonic() - closing < 10
 
 
-async def test_busy_port_is_named():
+async def test_busy_port_is_named(learner_key):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
         with (
             pytest.raises(UserError, match=f"{address} is in use.*learner.listen"),
-            listen(address, generate_keys()[0]),
+            listen(address, learner_key),
         ):
             pass
 
 
-def test_keys_are_private_lasting_and_not_interchangeable(tmp_path):
-    key = run_key(tmp_path)
-    assert run_key(tmp_path) == key
+async def test_revoked_key_gets_nothing_more_on_its_open_connection_and_cannot_come_back(
+    learner_key, worker_key, monkeypatch
+):
+    monkeypatch.setattr(messages, "HEARTBEAT_SECONDS", 0)
+    with listen(ANY_PORT, learner_key) as learner, connect(learner.address, worker_key) as worker:
+        await anext(worker.handshakes())
+        await worker.send(Hello())
+        await learner.receive()
+        revoke_key(learner_key.parent, "worker")
+        learner.send(worker.name, Rejoin())
+        await worker.send(Hello())
+        assert isinstance((await learner.receive())[1], Goodbye)
+        assert "revoked" in (await worker.receive()).reason
+        with connect(learner.address, worker_key) as again:
+            assert await anext(again.handshakes()) == "refused"
+
+
+async def test_damaged_key_file_locks_nobody_out(learner_key, worker_key):
+    with listen(ANY_PORT, learner_key) as learner:
+        learner_key.write_text("{")
+        with connect(learner.address, worker_key) as worker:
+            assert await anext(worker.handshakes()) == "succeeded"
+
+
+def test_keys_are_private_not_interchangeable_and_never_overwritten(tmp_path, learner_key):
+    key = LearnerKey.read(learner_key)
     assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
     with pytest.raises(UserError, match="not the right kind") as refusal:
-        WorkerKey.read(tmp_path / "learner.key")
+        WorkerKey.read(learner_key)
     assert key.secret not in f"{refusal.value} {key!r}"
+    issue_key(tmp_path / "other", "foreign").rename(tmp_path / "foreign.key")
+    for name, message in (
+        ("worker", "already"),
+        ("learner", "Cannot name"),
+        ("../up", "Cannot name"),
+        ("foreign", "another learner"),
+    ):
+        with pytest.raises(UserError, match=message):
+            issue_key(tmp_path, name)
+    with pytest.raises(UserError, match="not the right kind"):
+        LearnerKey.read(tmp_path / "worker.key")
+    assert LearnerKey.read(learner_key) == key

@@ -2,11 +2,13 @@ import asyncio
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
+from asyncrl.cli import app
 from asyncrl.engines.embedded import engine
 from asyncrl.errors import UserError
 from asyncrl.learner import loop
-from asyncrl.protocol.keys import generate_keys
+from asyncrl.protocol.keys import WorkerKey, issue_key
 from asyncrl.protocol.messages import Result
 from asyncrl.rollout.link import Link
 from asyncrl.rollout.worker import run_worker
@@ -57,7 +59,12 @@ async def test_engine_that_ignores_the_adapter_is_refused_after_the_first_update
 async def test_worker_with_another_runs_key_says_so(project):
     async with project.learner() as learner:
         with pytest.raises(UserError, match="key is from another run"), only_the_cause():
-            await run_worker(learner.address.result(), generate_keys()[1], ["rollout.patience=2"], asyncio.Event())
+            await run_worker(
+                learner.address.result(),
+                WorkerKey.read(issue_key(project.folder)),
+                ["rollout.patience=2"],
+                asyncio.Event(),
+            )
 
 
 async def test_worker_outlasts_a_learners_restart(project):
@@ -90,3 +97,29 @@ async def test_worker_that_is_told_to_stop_first_delivers_what_is_finished(proje
         await worker
         await until(lambda: len(project.metrics()) == 3, 20)
     assert {each["id"] for each in project.rollouts()} == lost
+
+
+async def test_keys_made_ahead_are_added_and_revoked_while_the_run_goes_on(project):
+    keys = project.folder / "keys"
+
+    def keygen(*options):
+        assert CliRunner().invoke(app, ["keygen", str(keys), *options]).exit_code == 0
+
+    def worker(name):
+        return asyncio.ensure_future(
+            run_worker(learner.address.result(), WorkerKey.read(keys / name), [], learner.stop)
+        )
+
+    keygen()
+    async with project.learner("steps=", f"learner.key={keys}/learner.key") as learner:
+        first = worker("worker.key")
+        await until(project.metrics)
+        keygen("--worker", "heir", "--revoke", "worker")
+        with pytest.raises(UserError, match="revoked"), only_the_cause():
+            await first
+        heir, reached = worker("heir.key"), len(project.metrics())
+        await until(lambda: len(project.metrics()) > reached + 6)
+        learner.stop.set()
+        await heir
+    assert sum(line["lost"] + line["error"] for line in project.metrics()) == 0
+    assert list(project.run.glob("*.key")) == []
