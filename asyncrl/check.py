@@ -3,13 +3,18 @@
 import asyncio
 import json
 import math
+import shlex
+import shutil
 import textwrap
 
 import torch
 
 from asyncrl.config import Config
 from asyncrl.config.placement import place
+from asyncrl.config.schema import SGLang
+from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
+from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.envs.play import play_group
 from asyncrl.envs.sources import Source
 from asyncrl.errors import UserError
@@ -41,6 +46,7 @@ async def check(config: Config) -> None:
                 trained = set(prompts)
             elif shared := sum(prompt in trained for prompt in prompts):
                 say(f"  warning: {shared} of these held-out prompts are also among the training problems.", "yellow")
+    _show_engine(config, files)
     _show_needs(config, files, longest)
     say(f"\nThe config is valid, but {unusable} problems would be skipped." if unusable else "\nThe config is valid.")
 
@@ -95,12 +101,33 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
         say(f'  warning: on problem {index}, the reply "{_TRIAL_REPLY}" could not be scored: {reason}', "yellow")
 
 
+def _show_engine(config: Config, files: ModelFiles) -> None:
+    """Only warnings, because workers on other machines may have what this one lacks."""
+    rollout = config.rollout
+    try:
+        if not uses_sglang(rollout):
+            say("\nWorkers here would sample with the embedded engine.")
+            if rollout.url or rollout.sglang != SGLang():
+                say("  warning: it does not use rollout.url or [rollout.sglang]. See rollout.engine.", "yellow")
+            return
+        say(f"\nWorkers here would sample with SGLang, {f'at {rollout.url}' if rollout.url else 'which they start'}.")
+        require_servable(files, config.lora)
+        if not rollout.url and rollout.sglang.command and not shutil.which(shlex.split(rollout.sglang.command)[0]):
+            raise UserError("rollout.sglang.command names a program that is not here.")
+    except UserError as error:
+        say(f"  warning: {error}", "yellow")
+
+
 def _show_needs(config: Config, files: ModelFiles, longest: int) -> None:
     device, rollout = pick_device(config.learner), config.rollout
-    dtype, placement = pick_dtype(config.dtype, device), place(config, gpus := torch.cuda.device_count())
+    dtype, gpus = pick_dtype(config.dtype, device), torch.cuda.device_count()
+    placement = place(config, gpus) if gpus else None
     size, budget = sizes(files, config.lora, dtype), token_budget(config.learner.pack_tokens, device)
     in_flight = (config.max_lag + 1) * config.groups_per_step * config.group_size
-    each = min(math.ceil(in_flight / max(1, len(placement.workers))), rollout.max_sequences)
+    each = min(
+        math.ceil(in_flight / max(1, len(placement.workers) if placement else rollout.workers or 1)),
+        rollout.max_sequences,
+    )
     each = min(each, rollout.max_groups * config.group_size)
     passes = max(budget * size.activations, longest * size.recomputed) + 3 * 4 * CHUNK_LOGITS
     weights = size.weights + adapter_slots(config) * size.adapter
@@ -110,8 +137,9 @@ def _show_needs(config: Config, files: ModelFiles, longest: int) -> None:
     say(f"  The learner: {_total(parts)}")
     say(f"  A worker:    {_total({'weights': weights, f'cache for {each} sequences': each * longest * size.cache})}")
     say(f"max_lag = {config.max_lag} allows {in_flight} sequences in flight, over all workers.")
-    if gpus:
-        say(str(placement))
+    say("The cache is an upper bound: with less room SGLang runs fewer sequences at once.", "dim")
+    hint = " For a GPU's figures, add dtype=bfloat16." * (config.dtype == "auto")
+    say(str(placement or f"There is no GPU here.{hint}"))
 
 
 def _total(parts: dict[str, int]) -> str:

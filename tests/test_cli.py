@@ -26,6 +26,7 @@ def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files):
     assert "400 training problems" in checked.stdout
     assert "| <|im_start|>user" in checked.stdout
     assert 'the reply "42" scores 0' in checked.stdout
+    assert "would sample with" in checked.stdout
     assert "max_lag = 2 allows 192 sequences in flight" in checked.stdout
     assert not (tmp_path / "task/runs").exists()
 

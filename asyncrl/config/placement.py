@@ -37,7 +37,7 @@ def place(config: Config, gpu_count: int) -> Placement:
     learner, rollout = config.learner, config.rollout
     for key, gpus in (("learner.gpus", learner.gpus), ("rollout.gpus", rollout.gpus)):
         if gpus and max(gpus) >= gpu_count:
-            raise UserError(f"{key} = {gpus}, but torch sees {gpu_count} GPUs here, numbered from 0. Mend it.")
+            raise UserError(f"{key} = {gpus}, but torch sees {gpu_count} GPUs here, numbered from 0.")
     every = list(range(gpu_count))
     unclaimed = [gpu for gpu in every if gpu not in rollout.gpus]
     learners = [] if learner.device == "cpu" else learner.gpus or (unclaimed or every)[:1]

@@ -34,7 +34,12 @@ class Source:
         try:
             async with asyncio.timeout(self.env.settings.timeout), asyncio.TaskGroup() as tasks:
                 # Players wait for each other, and any of them may be the one to open.
-                openings = [tasks.create_task(env.initial_observation()) for env in await builder.make_envs()]
+                openings = []
+                for env in await builder.make_envs():
+                    openings.append(tasks.create_task(env.initial_observation()))
+                    await asyncio.sleep(0)
+                    if openings[-1].done():
+                        break
                 done, waiting = await asyncio.wait(openings, return_when=asyncio.FIRST_COMPLETED)
                 for opening in waiting:
                     opening.cancel()

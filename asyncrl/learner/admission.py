@@ -105,6 +105,11 @@ class Admission:
         if queue:
             self.queued.append(ticket.problem.id)
 
+    def reopen(self, ticket: Ticket) -> None:
+        """A queued problem needs another group after all."""
+        self.queued.remove(ticket.problem.id)
+        self.add(ticket)
+
     def is_drained(self, more_data: bool) -> bool:
         """Whether no further step will be formed."""
         return self._steps_left == 0 or not (more_data or self._open_for_training or self.queued)

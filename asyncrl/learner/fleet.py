@@ -73,10 +73,11 @@ class Fleet:
 
     def put_out(self, worker: str, reason: str) -> None:
         if worker in self._peers:
-            log.warning("Worker %s is put out: %s", worker, reason)
+            log.warning("Worker %s is refused: %s", worker, reason)
             self._put_out[worker] = m.Dismissed(reason=reason, at_fault=True)
             self.send(worker, self._put_out[worker])
             self._remove(worker)
+            self._intake.distrust(worker)
 
     def take_idle_share(self) -> float | None:
         """The share of their time that the workers reported as idle, since this was last asked."""

@@ -100,6 +100,13 @@ class Intake:
         else:
             self._error(ticket, outcome.reason, outcome.retry)
 
+    def distrust(self, worker: str) -> None:
+        """Its groups that are in no step yet are sampled again."""
+        entries = [e for e in self._ledger.unbatched() if e.worker == worker and e.problem.env in self._sources.train]
+        self._ledger.drop_groups(entry.problem.id for entry in entries)
+        for entry in entries:
+            self.admission.reopen(Ticket(entry.problem, entry.setbacks))
+
     def take_batch(self, settings: str) -> Batch:
         """The next step's. One that was recorded before a restart comes as it was recorded."""
         step = self.step + 1

@@ -108,7 +108,7 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
             await fleet.dismiss("The run is finished.")
             print_summary(folder.path, ledger.step_metrics(0), ledger.evaluations(), ledger.fates(), _example(loop))
         else:
-            log.info("Stopped after step %d. Run the same command again to go on.", intake.step)
+            log.info("Stopped after step %d. The run is saved, and can be resumed.", intake.step)
 
 
 def _key_file(config: Config, folder: RunFolder) -> Path:

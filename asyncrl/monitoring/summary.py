@@ -27,8 +27,8 @@ def print_summary(
     say(f"\nFinished at step {step}, after {duration(elapsed)} of training.", "bold green")
     if len(held_out) > 1:
         say(f"  Held-out reward  {held_out[0]:.3f} before, {held_out[-1]:.3f} after")
-    if failed := sum(each["eval_failed"] for each in evaluations.values() if each):
-        say(f"  warning: {failed} held-out problems failed, and are left out of the held-out rewards.", "yellow")
+    if failed := max((each["eval_failed"] for each in evaluations.values() if each), default=0):
+        say(f"  warning: {failed} held-out problems failed in an evaluation, and are left out of its reward.", "yellow")
     if lines:
         say(f"  Training reward  {lines[0][2]:.3f} in the first step, {lines[-1][2]:.3f} in the last")
     say("  Problems         " + ", ".join(f"{fates.get(fate, 0)} {fate}" for fate in get_args(Fate)))

@@ -97,7 +97,7 @@ class Worker:
                     self._probing = self._tasks.create_task(self._answer(self._player, message))
                 case m.Dismissed():
                     raise (
-                        UserError(f"Put out by the learner: {message.reason}")
+                        UserError(f"Refused by the learner: {message.reason}")
                         if message.at_fault
                         else _Leave(message.reason)
                     )

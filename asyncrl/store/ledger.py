@@ -116,6 +116,10 @@ class Ledger:
             self._db.execute("INSERT INTO groups VALUES (NULL, ?, ?, ?)", (id, worker, codec.encode(group)))
             self._db.execute("UPDATE problems SET fate = ? WHERE id = ?", (fate, id))
 
+    def drop_groups(self, ids: Iterable[str]) -> None:
+        """Of problems that are queued, and so become open again."""
+        self._write("DELETE FROM groups WHERE id = ?", [(id,) for id in ids])
+
     def unbatched(self) -> list[Entry]:
         """The open problems as they were drawn, then the queued ones as they arrived."""
         return self._entries("WHERE fate IS NULL AND step IS NULL ORDER BY arrival, number")

@@ -136,6 +136,22 @@ async def test_worker_with_wrong_logprobs_is_put_out_with_the_reason(project, ca
     assert dismissal.reason in caplog.text
 
 
+async def test_refused_workers_queued_group_is_sampled_again(project, monkeypatch):
+    async with project.learner("steps=2") as learner:
+        async with puppet(learner) as broken:
+            leases = [await broken.next(m.Lease) for _ in range(4)]
+            for lease in leases[:2]:
+                await broken.answer(lease)
+            probe = await broken.next(m.Probe)
+            await broken.answer(leases[2], make_group([0, 9]))
+            monkeypatch.undo()
+            await broken.send(m.ProbeResult(version=probe.version, group=make_group(version=probe.version)))
+            await broken.next(m.Dismissed)
+        learner.add_worker()
+        await learner.finished
+    assert [len(each["rewards"]) for each in project.rollouts()] == [2, 2, 4, 4]
+
+
 async def test_unanswered_probe_is_sent_again_and_no_work_before_it(project):
     async with project.learner() as learner, puppet(learner) as worker:
         first = await worker.next(m.Probe)

@@ -107,7 +107,7 @@ class Adapters:
             route, make_body = "/load_lora_adapter", partial(upload.as_folder, *inputs, connection.folder)
         else:
             route = "/load_lora_adapter_from_tensors"
-            make_body = partial(upload.as_tensors, *inputs, connection.limits.ranks)
+            make_body = partial(upload.as_tensors, *inputs, connection.findings.ranks)
         self.slots.resident.add(version)  # already, because a call that fails here may have succeeded there
         try:
             body = await asyncio.to_thread(make_body)

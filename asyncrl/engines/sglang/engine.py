@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from asyncrl.config import Config
-from asyncrl.config.schema import Lora
 from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.idling import IdleClock
@@ -19,7 +18,6 @@ from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.engines.sglang.server import Connection, Server
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layers import Skeleton
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 
@@ -35,7 +33,7 @@ class _Prefill:
 class SGLangEngine:
     def __init__(self, config: Config, files: ModelFiles, run: str, report: Callable[[str], None]) -> None:
         fit, settings = Fit(files, config.lora), config.rollout.sglang
-        require_servable(fit.targets, Skeleton(files).targets(Lora()))
+        require_servable(files, config.lora)
         self._files, self._report, self.segment_tokens = files, report, settings.segment_tokens
         self._request_seconds = max(_REQUEST_SECONDS, *(env.timeout for env in config.env.values()))
         self._server = Server(config, files, fit.targets, report)
@@ -61,7 +59,7 @@ class SGLangEngine:
                     request.cancel()
 
     async def ready(self, context: int) -> None:
-        limits = (await self._server.connection()).limits
+        limits = (await self._server.connection()).findings
         if limits.sequence < context:
             raise UserError(
                 f"SGLang takes sequences of {limits.sequence} tokens, and this run needs {context}. "

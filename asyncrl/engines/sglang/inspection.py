@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.config import Config
+from asyncrl.config.schema import Lora
 from asyncrl.engines.sglang.client import Client, Refused
+from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.layers import Skeleton
 
 _FUSED = {
     "q_proj": "qkv_proj",
@@ -20,17 +23,25 @@ _FUSED = {
 }
 _NEEDED_BESIDE = {"q_proj": ["v_proj"], "k_proj": ["q_proj", "v_proj"], "v_proj": ["q_proj"], "up_proj": ["gate_proj"]}
 _FLAT_TEMPERATURE = 1e4
+_SAME_WEIGHTS = 0.1  # nats a token: above bfloat16's rounding
 
 
 @dataclass(frozen=True)
-class Limits:
+class Findings:
+    signature: list[float]  # the base model's logprobs of a fixed text
     sequence: int
     prompt: int
     ranks: int
 
+    def has_weights_of(self, earlier: "Findings") -> bool:
+        gaps = [abs(now - then) for now, then in zip(self.signature, earlier.signature, strict=True)]
+        return sum(gaps) / len(gaps) < _SAME_WEIGHTS
 
-def require_servable(targets: Collection[str], available: Collection[str]) -> None:
+
+def require_servable(files: ModelFiles, lora: Lora) -> None:
     """SGLang joins these layers into one, and drops or chokes on an adapter that lacks the part that it looks for."""
+    skeleton = Skeleton(files)
+    targets, available = skeleton.targets(lora), skeleton.targets(Lora())
     for target in targets:
         for partner in _NEEDED_BESIDE.get(target, []):
             if partner in available and partner not in targets:
@@ -40,7 +51,7 @@ def require_servable(targets: Collection[str], available: Collection[str]) -> No
                 )
 
 
-async def inspect(client: Client, config: Config, files: ModelFiles, targets: Collection[str]) -> Limits:
+async def inspect(client: Client, config: Config, files: ModelFiles, targets: Collection[str]) -> Findings:
     seconds = config.rollout.sglang.stall_timeout
     info = await client.call("/server_info", seconds=seconds) | await client.call("/model_info", seconds=seconds)
     faults = list(_faults(info, config, files, targets))
@@ -52,7 +63,10 @@ async def inspect(client: Client, config: Config, files: ModelFiles, targets: Co
     if faults:
         where = "" if config.rollout.attaches else "\nIts flags are set with rollout.sglang.args."
         raise UserError("\n".join(f"SGLang at {client.url} {fault}" for fault in faults) + where)
-    return Limits(info["max_req_len"], info["max_req_input_len"], info["tp_size"] * info["pp_size"])
+    body = {"input_ids": list(range(40, 56)), "sampling_params": {"max_new_tokens": 1}, "logprob_start_len": 0}
+    answer = await client.call("/generate", body | {"return_logprob": True}, seconds=seconds)
+    signature = [logprob for logprob, *_ in answer["meta_info"]["input_token_logprobs"][1:]]
+    return Findings(signature, info["max_req_len"], info["max_req_input_len"], info["tp_size"] * info["pp_size"])
 
 
 def _faults(info: Mapping[str, Any], config: Config, files: ModelFiles, targets: Collection[str]) -> Iterator[str]:
@@ -62,7 +76,10 @@ def _faults(info: Mapping[str, Any], config: Config, files: ModelFiles, targets:
     if info["model_type"] != files.config.model_type:
         yield f"serves another model ({info['model_path']}). Start it with --model-path {config.model}."
     if not info["enable_lora"]:
-        yield f"has LoRA off. Start it with --enable-lora --max-lora-rank {config.lora.rank} --lora-target-modules all."
+        yield (
+            f"has LoRA off. Start it with --enable-lora --max-lora-rank {config.lora.rank} --lora-target-modules all "
+            f"--max-device-loras {adapter_slots(config) + 1}."
+        )
     else:
         if (rank := info["max_lora_rank"]) and rank < config.lora.rank:
             yield f"takes adapters up to rank {rank}. Start it with --max-lora-rank {config.lora.rank}."

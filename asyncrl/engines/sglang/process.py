@@ -7,6 +7,7 @@ ends, the pipe closes, and the guard removes the server's folder and kills the g
 import asyncio
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -24,6 +25,7 @@ from asyncrl.process import ending
 
 _GUARD = 'trap "" HUP INT TERM; read _; rm -rf "$1"; kill -s KILL 0'
 _REAP_SECONDS = 10
+_STAGE = re.compile(r"(Init parallel|Load weight|[\w -]*[Ll]oading [\w ]*shards|KV Cache|Captur|Uvicorn running).*")
 
 
 class ServerProcess(asyncio.SubprocessProtocol):
@@ -48,6 +50,11 @@ class ServerProcess(asyncio.SubprocessProtocol):
     async def ended(self) -> str:
         await self._exited.wait()
         return ending(self._transport.get_returncode() or 0)
+
+    def progress(self) -> str:
+        """The last stage of its start that it has named."""
+        stages = [found[0] for line in self.last_lines(200) if (found := _STAGE.search(line))]
+        return stages[-1][:120] if stages else "importing"
 
     def last_lines(self, count: int) -> list[str]:
         text = b"".join(self._output).decode(errors="replace")

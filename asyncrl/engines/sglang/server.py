@@ -14,17 +14,18 @@ import aiohttp
 from asyncrl.config import Config
 from asyncrl.engines.sglang.client import Client, NotListening, Overdue, Unavailable
 from asyncrl.engines.sglang.flags import command_line
-from asyncrl.engines.sglang.inspection import Limits, inspect
+from asyncrl.engines.sglang.inspection import Findings, inspect
 from asyncrl.engines.sglang.process import ServerProcess, started
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.process import first_of
+from asyncrl.process import ending, first_of
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 _PROGRESS_SECONDS = 15
 _ATTEMPTS = 5
+_USAGE_STATUS = 2
 _FRUITLESS_OUTAGES = 3
 
 
@@ -33,7 +34,7 @@ class Connection:
     """A server from when it passed inspection until its next outage."""
 
     client: Client
-    limits: Limits
+    findings: Findings
     folder: Path | None  # one that the server can read, if it is our own
     stuck: asyncio.Future[str] = field(default_factory=asyncio.Future)
 
@@ -46,6 +47,7 @@ class Server:
         self._settings = config.rollout.sglang
         self._healthy: Connection | None = None
         self._checked = asyncio.Event()
+        self._first: Findings | None = None
         self._fruitless = 0
 
     async def supervise(self, leave: Callable[[Connection], Awaitable[None]]) -> None:
@@ -108,12 +110,18 @@ class Server:
                 yield Client(session, f"http://127.0.0.1:{process.port}", process.api_key, process.admin_key), process
 
     async def _connect(self, client: Client, process: ServerProcess | None) -> Connection:
-        outcome: Limits | str = await first_of(self._await_start(client, process), _ended(process))
+        outcome: Findings | str = await first_of(self._await_start(client, process), _ended(process))
+        if outcome == ending(_USAGE_STATUS) and process:
+            raise UserError(f"SGLang refuses its flags: {''.join(process.last_lines(1))}. See rollout.sglang.args.")
         if isinstance(outcome, str):
             raise UserError(f"SGLang {outcome} before it was ready.{_tail(process)}")
+        # The learner's probes vouched for the first server, and its successors must be the same.
+        self._first = self._first or outcome
+        if not outcome.has_weights_of(self._first):
+            raise UserError(f"SGLang at {client.url} came back with other weights. Check its --model-path.")
         return Connection(client, outcome, process.folder if process else None)
 
-    async def _await_start(self, client: Client, process: ServerProcess | None) -> Limits:
+    async def _await_start(self, client: Client, process: ServerProcess | None) -> Findings:
         began = time.monotonic()
         next_report = _PROGRESS_SECONDS if process else 0.0
         while True:
@@ -129,8 +137,9 @@ class Server:
                 )
             if waited >= next_report:
                 next_report += _PROGRESS_SECONDS
-                news = "".join(process.last_lines(1)) if process else reason
-                self._report(f"Waiting for SGLang at {client.url} ({waited:.0f} s): {news[:120]}")
+                news = process.progress() if process else f"{reason}. Is rollout.url right?"
+                limit = self._settings.start_timeout
+                self._report(f"Waiting for SGLang at {client.url} ({waited:.0f} of {limit:g} s): {news}")
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _watch(self, connection: Connection) -> str:

@@ -40,9 +40,9 @@ class Running:
 
 
 @contextmanager
-def serving(model, folder, flags):
+def serving(model, folder, flags, port=None):
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        port = port or free.getsockname()[1]
     line = [SERVE, "--model-path", model, "--host", "127.0.0.1", "--port", str(port), *flags.split()]
     with (folder / "log").open("w") as log:
         process = psutil.Popen(line, stdout=log, stderr=subprocess.STDOUT, env=os.environ | {"TMPDIR": str(folder)})

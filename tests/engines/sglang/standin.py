@@ -38,12 +38,16 @@ async def answer(request):
     if is_reply and fault == "dies":
         os._exit(3)
     logprob = None if is_reply and fault == "nan" else -1.0
-    return web.json_response({"output_ids": [7], "meta_info": {"output_token_logprobs": [[logprob, 7, None]]}})
+    meta = dict.fromkeys(["input_token_logprobs", "output_token_logprobs"], ([logprob, 7, None],))
+    meta["input_token_logprobs"] *= 2
+    return web.json_response({"output_ids": [7], "meta_info": meta})
 
 
 print(
     "keys:", json.loads(Path(options.config).read_text()), "gpus:", os.environ.get("CUDA_VISIBLE_DEVICES"), flush=True
 )
+if fault == "bad-flag":
+    parser.error("unrecognized arguments: --bogus")
 if fault == "no-start":
     raise SystemExit("CUDA out of memory")
 subprocess.Popen(["sleep", "600"])  # as its scheduler would, this outlives it

@@ -1,6 +1,7 @@
 """Workers on a real server that someone else runs."""
 
 import asyncio
+from contextlib import ExitStack
 from statistics import fmean
 
 import pytest
@@ -179,3 +180,17 @@ async def test_server_without_lora_is_refused_with_every_flag_to_change(project,
         with pytest.raises(UserError, match="with no /v1"):
             async with running(project, files, f"rollout.url={plain.url}/v1"):
                 pass
+
+
+async def test_server_that_comes_back_with_other_weights_gives_no_reply(project, files, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
+    flags, replies = "--dtype float32 --enable-lora --max-lora-rank 4 --lora-target-modules all", []
+    with ExitStack() as servers, pytest.raises(UserError, match="came back with other weights"):
+        first = servers.enter_context(serving(files.name, tmp_path, flags))
+        async with running(project, files, f"rollout.url={first.url}") as engine:
+            servers.close()
+            other = serving(save_model(tmp_path / "other", seed=1), tmp_path, flags, first.url.rpartition(":")[2])
+            await until(lambda: engine._server._healthy is None)
+            servers.enter_context(other)
+            replies.append(await engine.sample(PROMPT, SamplingParams(2)))
+    assert replies == []

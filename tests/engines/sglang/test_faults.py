@@ -62,14 +62,18 @@ async def test_failed_start_shows_the_servers_last_words_without_its_keys(projec
     assert "{'api-key': '<key>', 'admin-api-key': '<key>'} gpus: GPU-c,GPU-b" in str(error.value)
 
 
-async def test_start_has_a_deadline_and_a_missing_program_is_named(project, files, standin):
-    for settings, message in (
-        ([standin("never-ready"), "rollout.sglang.start_timeout=2"], "start_timeout"),
-        (["rollout.sglang.command=/nowhere/python"], "Mend rollout.sglang.command"),
-    ):
-        with pytest.raises(UserError, match=message):
-            async with running(project, files, *settings):
-                pass
+@pytest.mark.parametrize(
+    ("fault", "setting", "message"),
+    [
+        ("never-ready", "start_timeout=2", r"Raise rollout\.sglang\.start_timeout"),
+        ("bad-flag", "args=--bogus", r"refuses its flags: .*--bogus\. See rollout\.sglang\.args"),
+        ("none", "command=/nowhere/python", r"Mend rollout\.sglang\.command"),
+    ],
+)
+async def test_start_that_fails_names_the_setting(project, files, standin, fault, setting, message):
+    with pytest.raises(UserError, match=message):
+        async with running(project, files, standin(fault), f"rollout.sglang.{setting}"):
+            pass
     assert server_processes() == []
 
 
