@@ -53,6 +53,11 @@ class Proxy:
         self.flowing.set()
         self.links: list[tuple[asyncio.StreamWriter, asyncio.StreamWriter]] = []
         self.deaf: set[asyncio.StreamWriter] = set()
+        self._carried = Counter[asyncio.StreamWriter]()
+
+    def joined(self) -> int:
+        """The sound links on which the learner has sent more than a handshake: a welcome, then."""
+        return sum(writer not in self.deaf and self._carried[writer] > 1000 for writer, _ in self.links)
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.CancelledError):
@@ -68,6 +73,7 @@ class Proxy:
                 await self.flowing.wait()
                 if writer not in self.deaf:
                     writer.write(data)
+                    self._carried[writer] += len(data)
         if writer not in self.deaf:
             writer.close()
 
@@ -139,8 +145,8 @@ async def torment(project: Project, count: int, seed: int) -> Counter[str]:
                 await until(lambda victim=victim: not processes[victim].is_alive(), 120)
                 (project.folder / "doomed").unlink(missing_ok=True)
                 processes[victim] = start(worker if victim else learner)
-        await until(lambda: not any(writer in proxy.deaf for link in proxy.links for writer in link), 120)
         await make_progress()
+        await until(lambda: proxy.joined() == 2, 120)  # a worker that is away when the run ends is not told so
         (project.folder / "calm").touch()
         await until(lambda: not processes[0].is_alive(), 60 + 5 * count)
         await until(lambda: not any(process.is_alive() for process in processes), 15)
