@@ -20,6 +20,7 @@ from asyncrl.store.folder import RunFolder
 log = logging.getLogger(__name__)
 
 _BACK_OFF_SECONDS = (1, 2, 4, 8, 16, 32)
+_COUNTING_SECONDS = 600
 _STEADY_SECONDS = 600  # a process that lasted this long starts its back-off anew
 
 
@@ -144,7 +145,11 @@ async def _count_gpus() -> int:
     """In a process of its own, so that the launcher does not hold torch for the whole run."""
     code = "import torch; print(torch.cuda.device_count())"
     process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code, stdout=asyncio.subprocess.PIPE)
-    return int((await process.communicate())[0] or 0)
+    try:
+        return int((await asyncio.wait_for(process.communicate(), _COUNTING_SECONDS))[0] or 0)
+    except TimeoutError:
+        process.kill()
+        raise UserError(f"torch has not counted the GPUs after {_COUNTING_SECONDS} s. Check the driver.") from None
 
 
 def _cores() -> int:
