@@ -3,13 +3,16 @@ BIN := .venv/bin
 QUIET := --quiet --disable-pip-version-check
 INSTALL := $(BIN)/pip install $(QUIET) --constraint constraints.txt
 
-.PHONY: quickstart test test-sglang sglang-cpu lint
+.PHONY: quickstart test test-system test-sglang sglang-cpu lint
 
 quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+test-system: .venv/installed-dev
+	$(BIN)/pytest -m system --timeout 600
 
 test-sglang: .venv/installed-dev sglang-cpu
 	$(BIN)/pytest -m sglang --timeout 600

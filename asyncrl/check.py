@@ -6,6 +6,7 @@ import math
 import shlex
 import shutil
 import textwrap
+from itertools import islice
 
 import torch
 
@@ -41,7 +42,7 @@ async def check(config: Config) -> None:
         for each in filter(None, (source, sources.held_out.get(name))):
             prompts, faults = await _inspect(each, files)
             unusable += faults
-            longest = max(longest, min(files.context, max(map(len, prompts)) + each.env.sampling.max_tokens))
+            longest = max(longest, min(files.context, max(map(len, prompts), default=1) + each.env.sampling.max_tokens))
             if not each.held_out:
                 trained = set(prompts)
             elif shared := sum(prompt in trained for prompt in prompts):
@@ -58,14 +59,19 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
     use = "held-out" if source.held_out else "training"
     say(f"\nenv.{env.name} ({env.settings.kind}): {source.count} {use} problems{extent}.", "bold")
     prompts, faults, usable = [], [], 0
-    for index in range(checked):
+    if env.settings.follow and not source.held_out:
+        say(f"  Rows that are added to {env.settings.data} are taken up while the run goes on.")
+        if not checked:
+            return [], 0
+    for index in islice(source.indices, checked):
         try:
             prompts.append(tuple(await source.first_prompt(index, files)))
         except Exception as error:
             faults.append(f"{source.problems.where(index)}: {env.explain(error)}")
             continue
         if len(prompts) <= _SHOWN:
-            say(f"  Problem {index}: {_shorten(json.dumps(source.problems.row(index), ensure_ascii=False))}")
+            row = json.dumps(source.problems.row(index), ensure_ascii=False)
+            say(f"  {source.problems.where(index)}: {_shorten(row)}")
         if len(prompts) == 1:
             usable = index
             say(textwrap.indent(_shorten(files.tokenizer.decode(prompts[0])).rstrip("\n"), "    | ", lambda _: True))
@@ -89,16 +95,16 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
     async def policy(*_: object) -> Completion:
         return Completion(tokens, [0.0] * len(tokens), [BASE_VERSION] * len(tokens), "stop")
 
-    env = source.env
+    env, where = source.env, source.problems.where(index)
     try:
         async with asyncio.timeout(min(env.settings.timeout, _TRIAL_SECONDS)):
             played, _ = await play_group(
                 env.builder(index, source.row_json(index), source.held_out), policy, files.context
             )
-        say(f'  On problem {index}, the reply "{_TRIAL_REPLY}" scores {played.get_total_rewards()[0]:g}.')
+        say(f'  On {where}, the reply "{_TRIAL_REPLY}" scores {played.get_total_rewards()[0]:g}.')
     except Exception as error:
         reason = "it took too long." if isinstance(error, TimeoutError) else env.explain(error)
-        say(f'  warning: on problem {index}, the reply "{_TRIAL_REPLY}" could not be scored: {reason}', "yellow")
+        say(f'  warning: on {where}, the reply "{_TRIAL_REPLY}" could not be scored: {reason}', "yellow")
 
 
 def _show_engine(config: Config, files: ModelFiles) -> None:

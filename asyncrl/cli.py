@@ -75,7 +75,7 @@ def rollout(
     except UserError:
         raise UserError(f'--learner is "{address}". Write it as tcp://HOST:PORT.') from None
     override_rollout(Rollout(), overrides or [])
-    worker_key = WorkerKey.read(key)
+    worker_key = WorkerKey.await_file(key)
     say(f"Joining {address}.", "dim")
     from asyncrl.rollout.worker import run_worker
 
@@ -141,6 +141,14 @@ def rollouts(run: Run) -> None:
 
     for line in rollouts(run):
         print(json.dumps(line))
+
+
+@app.command()
+def rollback(run: Run, step: Annotated[int | None, typer.Argument(metavar="[STEP]")] = None) -> None:
+    """Take a stopped run back to an earlier checkpoint. Without a step, list its checkpoints."""
+    from asyncrl.rollback import list_checkpoints, roll_back
+
+    list_checkpoints(run) if step is None else roll_back(run, step)
 
 
 def main() -> None:

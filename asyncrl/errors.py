@@ -46,13 +46,13 @@ def describe(error: BaseException) -> str:
     if isinstance(error, UserError):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
-    theirs = [i for i, frame in enumerate(report.stack) if not _is_plumbing(Path(frame.filename))]
+    theirs = [i for i, frame in enumerate(report.stack) if not is_plumbing(Path(frame.filename))]
     if theirs or isinstance(error, SyntaxError):
         del report.stack[: theirs[0] if theirs else None]
     return "".join(report.format()).rstrip()
 
 
-def _is_plumbing(file: Path) -> bool:
+def is_plumbing(file: Path) -> bool:
     in_runtime = file.parent.name in ("asyncio", "futures", "importlib") or file.name.startswith(
         ("<frozen", "contextlib")
     )

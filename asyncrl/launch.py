@@ -16,6 +16,7 @@ from asyncrl.config.placement import place
 from asyncrl.errors import UserError
 from asyncrl.process import CRASHED, LIFELINE, STOP_SECONDS, Stopping, ending, first_of
 from asyncrl.store.folder import RunFolder
+from asyncrl.store.logs import Log
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,6 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
         if address := learner.address:
             learner.arguments.append(f"learner.listen={address}")  # so that the workers find it after a restart
             address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-            folder.logs.mkdir(exist_ok=True)
             for number, seat in enumerate(placement.workers):
                 arguments = [
                     "rollout",
@@ -54,7 +54,8 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
                     str(folder.worker_key(config)),
                     *seat.overrides("rollout"),
                 ]
-                workers.append(Child("A worker", arguments, threads, stopping, folder.logs / f"worker-{number}.log"))
+                output = Log(folder.logs / f"worker-{number}.log", config.keep)
+                workers.append(Child("A worker", arguments, threads, stopping, output))
                 await workers[-1].start()
             await first_of(learner.keep_running(), stop.wait(), *map(_watch, workers))
         else:
@@ -72,7 +73,7 @@ class Child:
     """An asyncrl command in a session of its own, so that Ctrl-C reaches only the launcher, which passes it on once."""
 
     def __init__(
-        self, name: str, arguments: list[str], threads: int, stopping: Stopping, output: Path | None = None
+        self, name: str, arguments: list[str], threads: int, stopping: Stopping, output: Log | None = None
     ) -> None:
         self.arguments, self.address = arguments, ""
         self._name, self._threads, self._stopping, self._output = name, threads, stopping, output
@@ -81,8 +82,7 @@ class Child:
         self._lifeline, theirs = socket.socketpair()
         self._lifeline.setblocking(False)
         defaults = {"OMP_NUM_THREADS": str(self._threads), "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
-        with theirs, self._output.open("ab") if self._output else nullcontext() as output:
-            self._output_start = output.tell() if output else 0
+        with theirs, self._output.pipe() if self._output else nullcontext() as output:
             self.process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "asyncrl", *self.arguments),
                 env={**defaults, **os.environ, LIFELINE: str(theirs.fileno())},
@@ -117,10 +117,7 @@ class Child:
     def failure(self, what: str) -> UserError:
         if self._output is None:
             return UserError(f"{self._name} {what}.")
-        with self._output.open("rb") as file:
-            file.seek(max(self._output_start, self._output.stat().st_size - 4000))
-            tail = "\n".join(file.read().decode(errors="replace").splitlines()[-20:])
-        return UserError(f"{self._name} {what}. The end of {self._output}:\n{tail}")
+        return UserError(f"{self._name} {what}. The end of {self._output.path}:\n{self._output.tail()}")
 
     async def end(self, at_once: bool) -> None:
         self._lifeline.close()
@@ -132,6 +129,8 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self._stopping.children.remove(self.process.pid)
         await self.process.wait()
+        if self._output:
+            self._output.drain()
 
 
 async def _watch(worker: Child) -> None:

@@ -10,12 +10,14 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 LIFELINE = "ASYNCRL_LIFELINE"
 STOP_SECONDS = 20
@@ -86,6 +88,17 @@ async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return min(done, key=tasks.index).result()
+
+
+async def finishing(function: Callable[..., T], *arguments: Any) -> T:
+    """As `asyncio.to_thread`, but a cancellation waits for the thread, so that what comes next does not meet it."""
+    running = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        with suppress(Exception):
+            await running
+        raise
 
 
 def ending(status: int) -> str:

@@ -15,14 +15,14 @@ def rollouts(run: Path) -> Iterator[dict[str, Any]]:
         for entry in ledger.entries():
             if entry.fate is None:
                 continue
-            episodes = entry.group.episodes if entry.group else []
+            episodes = group.episodes if (group := entry.group) else []
             yield {
                 "id": entry.problem.id,
                 "env": entry.problem.env,
                 "problem": json.loads(entry.problem.row),
                 "fate": entry.fate,
                 "step": entry.step,
-                "rewards": [episode.reward for episode in episodes],
+                "rewards": entry.rewards,
                 "text": ["\n\n".join(turn.text for turn in episode.turns) for episode in episodes],
                 "logs": [episode.logs for episode in episodes],
                 "reason": entry.reason,

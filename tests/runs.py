@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -156,3 +157,11 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def enter_namespaces():
+    """Start this program again as root of a user, a mount and a network namespace, where it can harm nothing."""
+    if not os.environ.get("IN_NAMESPACES"):
+        unshare = ["unshare", "--map-root-user", "--mount", "--net"]
+        os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {"IN_NAMESPACES": "1"})
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

@@ -18,7 +18,8 @@ def test_import_and_help_load_no_torch():
     assert output.endswith("False\n")
 
 
-def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files):
+def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", "a dummy secret")
     assert command("init", "task", cwd=tmp_path).returncode == 0
     assert "exists already" in command("init", "task", cwd=tmp_path).stderr
     settings = "task/config.toml", f"model={files.name}", "steps=2", "eval.limit=4"
@@ -34,6 +35,12 @@ def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files):
     assert (trained.returncode, trained.stderr) == (0, "")
     for expected in ("step 2/2", "before", "A reply", "asyncrl sample task/runs/first"):
         assert expected in trained.stdout
+    run = tmp_path / "task/runs/first"
+    written = [file.read_bytes() for file in run.rglob("*") if file.is_file() and file.suffix != ".key"]
+    for secret in ("a dummy secret", *(json.loads(key.read_text())["secret"] for key in run.glob("*.key"))):
+        assert not any(secret.encode() in each for each in (*written, trained.stdout.encode()))
+    assert "Joined run" in (run / "logs/worker-0.log").read_text()
+    assert command("rollback", run).stdout.startswith("step 2  reward")
     lines = [json.loads(line) for line in command("rollouts", "task/runs/first", cwd=tmp_path).stdout.splitlines()]
     assert len(lines) == 16
     assert lines[0].keys() >= {"id", "env", "problem", "fate", "step", "rewards", "text"}
@@ -42,6 +49,7 @@ def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files):
     assert first == second != ""
 
 
+@pytest.mark.system
 def test_however_train_is_ended_or_its_children_crash_no_process_is_left_and_nothing_is_lost(project):
     log = project.folder / "log"
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -53,7 +61,7 @@ def test_however_train_is_ended_or_its_children_crash_no_process_is_left_and_not
             family = [launcher, *launcher.children(recursive=True)]
             launcher.send_signal(number)
             wait_until(lambda family=family: not any(map(is_alive, family)), 30)
-            assert len(family) == 3
+            assert len(family) == 4  # with the worker's watchdog
             assert launcher.wait() == status
     assert "Traceback" not in log.read_text()
 
@@ -99,7 +107,7 @@ def test_second_ctrl_c_ends_every_process_at_once(project):
         (["train", "config.toml", "max_lg=1"], 'Did you mean "max_lag"?'),
         (["train", "config.toml", "model=./nowhere"], "is not a folder"),
         (["train", "gone.toml"], "no config file"),
-        (["rollout", "--learner", "tcp://127.0.0.1:1", "--key", "gone.key"], "Cannot read the key"),
+        (["rollout", "--learner", "tcp://127.0.0.1:1", "--key", "config.toml"], "not the right kind of key"),
         (["rollout", "--learner", "host", "--key", "gone.key"], "tcp://HOST:PORT"),
         (["rollouts", "."], "There is no run"),
     ],

@@ -1,6 +1,7 @@
 """Whole runs: a learner and workers in this process, on real sockets."""
 
 import asyncio
+import json
 import shutil
 from collections import Counter
 from statistics import fmean
@@ -9,6 +10,9 @@ import pytest
 
 from asyncrl.errors import UserError
 from asyncrl.learner import loop
+from asyncrl.learner.admission import RETRIES
+from asyncrl.protocol.keys import issue_key, revoke_key
+from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.ledger import Ledger
 from tests.runs import LETTERS, until, wait_until
 
@@ -101,15 +105,38 @@ async def test_refill_fills_each_step_with_signal_even_on_policy(project):
     )
 
 
-async def test_episode_that_never_ends_times_out(project):
-    project.write_code("""
-import asyncio
-async def reward(completion, problem):
-    return sum(map(ord, completion)) if problem["n"] else await asyncio.Event().wait()
+HANGS = {
+    "awaits": ("async def", "await asyncio.Event().wait()", "raise env.letters.timeout"),
+    "in a thread": ("def", "time.sleep(15)", "raise env.letters.timeout"),
+    "ignores its cancellation": ("async def", "await stubborn()", "raise env.letters.timeout"),
+    "sleeps on the loop": (
+        "async def",
+        "time.sleep(100)",
+        "env.letters blocked the worker's event loop, at reward.py line 7",
+    ),
+    "spins on the loop": ("async def", "re.match('(a+)+$', 'a' * 60 + 'b')", "env.letters blocked"),
+}
+
+
+@pytest.mark.parametrize("hang", HANGS)
+async def test_environment_that_hangs_is_timed_out_and_named_and_the_run_goes_on(project, hang, monkeypatch):
+    define, code, reason = HANGS[hang]
+    project.write_code(f"""import asyncio, contextlib, re, time
+async def stubborn():
+    with contextlib.suppress(BaseException):
+        await asyncio.sleep(100)
+    await asyncio.sleep(100)
+{define} reward(completion, problem):
+    return sum(map(ord, completion)) if problem["n"] else {code}
 """)
-    project.write_rows([{"prompt": "Go.", "n": n} for n in range(2)])
-    await project.train("steps=", "epochs=1", "env.letters.timeout=1.5")
-    assert "raise env.letters.timeout" in {each["problem"]["n"]: each["reason"] for each in project.rollouts()}[0]
+    monkeypatch.setitem(RETRIES, "error", 0)
+    project.write_rows([{"prompt": "Go.", "n": n} for n in range(3)])
+    limit = "rollout.block_timeout=1" if "loop" in hang else "env.letters.timeout=1.5"
+    await project.train(
+        "steps=", "epochs=1", "group_size=8", "groups_per_step=1", "max_lag=0", "env.letters.shuffle=false", limit
+    )
+    assert [each["fate"] for each in project.rollouts()] == ["failed", "trained", "trained"]
+    assert reason in project.rollouts()[0]["reason"]
 
 
 @pytest.mark.parametrize("kept", [0, 1])
@@ -160,7 +187,7 @@ async def test_workers_are_served_while_a_step_runs(project, monkeypatch):
 
     def queued():
         with Ledger.open(project.run / "ledger.sqlite") as ledger:
-            return sum(entry.group is not None for entry in ledger.entries())
+            return sum(entry.stored is not None for entry in ledger.entries())
 
     def slow_update(*arguments):
         (project.folder / "stepping").touch()
@@ -179,14 +206,14 @@ async def reward(completion, problem):
 
 
 async def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
-    save, saved = loop.Checkpoints.save, []
+    save, saved = Checkpoints.save, []
 
-    def slow_save(self, step, state):
+    def slow_save(self, step, *rest):
         wait_until(lambda: len(project.metrics()) == 6, 30)
-        save(self, step, state)
+        save(self, step, *rest)
         saved.append(step)
 
-    monkeypatch.setattr(loop.Checkpoints, "save", slow_save)
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
     await project.train("steps=6", "learner.checkpoint_every=1")
     assert (saved[-1], len(saved) <= 3) == (6, True)
 
@@ -209,3 +236,27 @@ async def test_second_learner_cannot_take_the_same_folder(project):
 async def test_folder_that_holds_other_things_is_not_overwritten(project):
     with pytest.raises(UserError, match=r"holds config\.toml"):
         await project.train(f"run_dir={project.folder}")
+
+
+async def test_resume_with_another_mix_is_recorded_once_and_obeyed(project, caplog):
+    caplog.set_level("INFO")
+    await project.train()
+    other = f"env.other.kind={project.folder}/reward.py:reward", f"env.other.data={project.folder}/train.jsonl"
+    for _ in range(2):
+        await project.train("steps=7", "env.letters.weight=3", *other)
+    (change,) = map(json.loads, (project.run / "changes.jsonl").read_text().splitlines())
+    assert (change["after_step"], change["settings"]["steps"], change["settings"]["env.letters.weight"]) == (
+        3,
+        [3, 7],
+        [1, 3],
+    )
+    assert (
+        "Changed from step 4 on: env.other added, env.letters.weight from 1.0 to 3.0, steps from 3 to 7." in caplog.text
+    )
+    assert Counter(each["env"] for each in project.rollouts()[6:]) == {"letters": 6, "other": 2}
+
+
+async def test_first_start_that_was_cut_short_while_making_keys_still_admits_a_worker(project):
+    issue_key(project.run)
+    revoke_key(project.run, "worker")
+    assert await project.train("steps=1")

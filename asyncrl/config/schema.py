@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -95,10 +96,18 @@ class EnvConfig(OpenSection):
     eval_data: Text | None = None
     weight: PositiveFloat = 1.0
     shuffle: bool = True
+    follow: bool = False
+    solved_at: float | None = None
     prompt_field: Text | None = None
     system_prompt: str | None = None
     timeout: PositiveFloat = 3600.0
     sampling: Sampling = Sampling()
+
+    @model_validator(mode="after")
+    def _rests_need_passes(self) -> Self:
+        if self.follow and self.solved_at is not None:
+            raise ValueError("solved_at is for problems that come round again, and follow for new ones. Remove one")
+        return self
 
 
 class Lora(Section):
@@ -152,6 +161,26 @@ class Eval(Section):
     temperature: NonNegativeFloat = 0.0
 
 
+def _at_least(least: int) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if value != "all" and not (type(value) is int and value >= least):
+            raise ValueError(f'it should be a whole number from {least} up, or "all"')
+        return value
+
+    return BeforeValidator(check)
+
+
+class Keep(Section):
+    checkpoints: Annotated[int | Literal["all"], _at_least(2)] = 3
+    every: PositiveInt | None = None
+    groups_mb: Annotated[int | Literal["all"], _at_least(0)] = 1000
+    log_mb: Annotated[int | Literal["all"], _at_least(1)] = 20
+
+    def for_good(self, step: int) -> bool:
+        """Whether the step's checkpoint is never removed."""
+        return self.checkpoints == "all" or (self.every is not None and step % self.every == 0)
+
+
 class Placed(Section):
     """Where a process computes."""
 
@@ -186,9 +215,10 @@ class Rollout(Placed):
     url: Url | None = None
     model_path: Text | None = None
     code_dir: Text = "."
-    max_groups: PositiveInt = 128
+    max_groups: Annotated[int, Field(ge=1, le=2048)] = 128
     max_sequences: PositiveInt = 128
     patience: PositiveFloat = 3600.0
+    block_timeout: Annotated[float, Field(ge=1)] = 30.0
     sglang: SGLang = SGLang()
 
     @property
@@ -206,7 +236,7 @@ class Config(Section):
     epochs: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     groups_per_step: PositiveInt = 8
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2, le=4096)] = 8
     max_lag: NonNegativeInt = 2
     max_age: NonNegativeInt | None = None
     refill: bool = False
@@ -218,18 +248,30 @@ class Config(Section):
     advantage: Advantage = Advantage()
     sampling: Sampling = Sampling()
     eval: Eval = Eval()
+    keep: Keep = Keep()
     learner: Learner = Learner()
     rollout: Rollout = Rollout()
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        if self.optimizer.schedule != "constant" and self.steps is None and self.epochs is None:
-            raise ValueError(f'optimizer.schedule = "{self.optimizer.schedule}" needs an end. Set steps or epochs')
+        if self.optimizer.schedule != "constant" and self.steps is None and not self.data_ends:
+            advice = "Set steps" if self.follows else "Set steps or epochs"
+            raise ValueError(f'optimizer.schedule = "{self.optimizer.schedule}" needs an end. {advice}')
+        if self.keep.every and self.keep.every % self.learner.checkpoint_every:
+            raise ValueError("keep.every must be a multiple of learner.checkpoint_every. Change one of them")
         if self.optimizer.minibatches > self.groups_per_step:
             raise ValueError("optimizer.minibatches is more than groups_per_step, and a group is not split. Lower it")
         if self.max_age is not None and self.max_age < self.max_lag:
             raise ValueError("max_age is below max_lag, so ordinary groups would be dropped. Raise max_age")
         return self
+
+    @property
+    def follows(self) -> bool:
+        return any(env.follow for env in self.env.values())
+
+    @property
+    def data_ends(self) -> bool:
+        return self.epochs is not None and not self.follows
 
     @property
     def age_limit(self) -> int:

@@ -21,9 +21,7 @@ class FlatDataset:
             self._starts.append(self._starts[-1] + len(builders))
             digest.update(json.dumps([_describe(builder) for builder in builders], sort_keys=True).encode())
         self.fingerprint = digest.hexdigest()
-
-    def __len__(self) -> int:
-        return self._starts[-1]
+        self.indices = range(self._starts[-1])
 
     def where(self, index: int) -> str:
         return f"{self._name} problem {index}"

@@ -1,8 +1,10 @@
 """One [env.NAME] table, loaded: whichever way it was written, it turns a problem into a group builder."""
 
+import hashlib
 import inspect
 import json
-from functools import partial
+from collections.abc import Collection
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -12,6 +14,7 @@ from asyncrl.envs import function
 from asyncrl.envs.chat import ChatEnv
 from asyncrl.envs.datafile import DataFile
 from asyncrl.envs.dataset import FlatDataset
+from asyncrl.envs.followed import Followed
 from asyncrl.envs.groups import RowGroup
 from asyncrl.envs.kinds import load_kind
 from asyncrl.envs.renderer import Renderer
@@ -24,7 +27,8 @@ from asyncrl.types import Row
 
 
 class Problems(Protocol):
-    def __len__(self) -> int: ...
+    @property
+    def indices(self) -> Collection[int]: ...
 
     def row(self, index: int) -> Row:
         """Raises `ProblemError` for one that cannot be read."""
@@ -60,6 +64,10 @@ class Environment:
         return "/".join([self._kind.source_hash, *(dataset.fingerprint for dataset in self._datasets.values())])
 
     @property
+    def code_checksum(self) -> str:
+        return hashlib.sha256(self.fingerprint.encode()).hexdigest()[:12]
+
+    @property
     def opens_without_user_code(self) -> bool:
         return self._kind.is_builtin or not inspect.isclass(self._kind.target)
 
@@ -73,10 +81,16 @@ class Environment:
             return self._datasets.get(held_out)
         key = "eval_data" if held_out else "data"
         path = getattr(self.settings, key)
-        if path is None and not held_out:
+        if path is None and held_out:
+            return None
+        if path is None:
             raise UserError(f"env.{self.name}.data is not set. Name a JSON Lines file with a problem on each line.")
         try:
-            return path and DataFile(hub.data_file(path) if path.startswith("hf://") else Path(path))
+            if self.settings.follow and not held_out:
+                if path.startswith("hf://"):
+                    raise UserError("a file on the hub cannot be followed. Name a folder, or remove follow.")
+                return Followed(Path(path))
+            return DataFile(hub.data_file(path) if path.startswith("hf://") else Path(path))
         except UserError as error:
             raise UserError(f"env.{self.name}.{key}: {error}") from None
 
@@ -91,14 +105,17 @@ class Environment:
             return builder
         if self._is(Env) or self._is(ChatEnv):
             return RowGroup(row, size, partial(self._construct, size=size), self.renderer)
-        reward = function.RewardFunction(self._kind.target, self._options)
-        return RowGroup(row, size, partial(function.GradedOnce, reward=reward), self.renderer)
+        return RowGroup(row, size, partial(function.GradedOnce, reward=self._reward), self.renderer)
 
     def explain(self, error: BaseException) -> str:
         """A problem's failure, for the user."""
         error = first_cause(error)
         advice = f" Set env.{self.name}.{error.setting}." if isinstance(error, MissingField) else ""
         return describe(error) + advice
+
+    @cached_property
+    def _reward(self) -> function.RewardFunction:
+        return function.RewardFunction(self._kind.target, self._options)
 
     def _is(self, base: type) -> bool:
         return inspect.isclass(self._kind.target) and issubclass(self._kind.target, base)
@@ -125,7 +142,7 @@ class Environment:
         return self._kind.target(**{name: offered[name] for name in self._wanted}, **self._options)
 
     async def _build_datasets(self) -> None:
-        for key in ("data", "eval_data", "prompt_field"):
+        for key in ("data", "eval_data", "prompt_field", "follow"):
             if getattr(self.settings, key):
                 raise UserError(f'Kind "{self.settings.kind}" makes its own problems. Remove env.{self.name}.{key}.')
         try:
@@ -137,7 +154,7 @@ class Environment:
                 self._datasets[True] = FlatDataset(test, "held-out")
         except Exception as error:
             raise UserError(f"env.{self.name}: {describe(error)}") from None
-        if not self._datasets[False]:
+        if not self._datasets[False].indices:
             raise UserError(f"env.{self.name}: its training set is empty.")
 
 

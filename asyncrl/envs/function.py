@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from asyncrl.config.validation import parameters
@@ -12,6 +13,7 @@ from asyncrl.errors import as_ordinary
 from asyncrl.types import Row
 
 SUPPLIED = ("completion", "problem", "reasoning", "truncated")
+_THREADS = 32
 
 
 class RewardFunction:
@@ -20,13 +22,19 @@ class RewardFunction:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._function, self._options = function, options
         self._wanted = parameters(function).keys() & SUPPLIED
+        self._threads = asyncio.Semaphore(_THREADS)
 
     async def __call__(self, reply: Reply, problem: Row) -> Any:
         offered = dict(zip(SUPPLIED, (reply.text, problem, reply.reasoning, reply.truncated), strict=True))
         arguments = {name: offered[name] for name in self._wanted} | dict(self._options)
         if inspect.iscoroutinefunction(self._function):
             return await self._function(**arguments)
-        reward = await asyncio.to_thread(self._in_thread, arguments)
+        async with self._threads:
+            # A thread for each call, so that one which never returns takes nothing from the others.
+            thread = ThreadPoolExecutor(1, "reward")
+            calling = thread.submit(self._in_thread, arguments)
+            thread.shutdown(wait=False)
+            reward = await asyncio.wrap_future(calling)
         return await reward if inspect.isawaitable(reward) else reward
 
     def _in_thread(self, arguments: Mapping[str, Any]) -> Any:

@@ -14,7 +14,7 @@ Policy: TypeAlias = Callable[[int, int, ModelInput, StopCondition], Awaitable[Co
 """From the episode's and the turn's numbers, an observation and its stop condition, to a reply."""
 
 _CLEANUP_SECONDS = 60
-_MAX_REWARD = 1e30  # advantages are float32
+_MAX_NUMBER = 1e30  # advantages are float32
 
 
 @asynccontextmanager
@@ -74,7 +74,7 @@ async def _play(env: Env, number: int, policy: Policy, context: int) -> Trajecto
 
 def _reward(value: Any) -> float:
     number = _number(value)
-    if not abs(number) < _MAX_REWARD:
+    if not abs(number) < _MAX_NUMBER:
         raise UserError(
             f"the reward is {value!r:.80}. Return a finite number, or raise ProblemError if the row is at fault."
         )
@@ -84,7 +84,7 @@ def _reward(value: Any) -> float:
 def _metrics(metrics: Mapping[str, Any]) -> Metrics:
     """Metrics are only reported, so one that is not a finite number is left out and fails nothing."""
     numbers = {str(name): _number(value) for name, value in metrics.items()}
-    return {name: number for name, number in numbers.items() if math.isfinite(number)}
+    return {name: number for name, number in numbers.items() if abs(number) < _MAX_NUMBER}
 
 
 def _number(value: Any) -> float:

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 
 from asyncrl.config import Config
 from asyncrl.envs.environment import Environment, Problems, load_environments
@@ -19,13 +22,22 @@ class Source:
     env: Environment
     problems: Problems
     held_out: bool
-    count: int
+    limit: int | None = None
+
+    @property
+    def indices(self) -> Collection[int]:
+        indices = self.problems.indices
+        return indices if self.limit is None else range(min(self.limit, len(indices)))
+
+    @property
+    def count(self) -> int:
+        return len(self.indices)
 
     def row_json(self, index: int) -> str:
         return json.dumps(self.problems.row(index))
 
     def where(self, index: int) -> str:
-        known = index < len(self.problems)  # the file may have been cut since the problem was drawn
+        known = index in self.problems.indices  # the file may have been cut since the problem was drawn
         return f"env.{self.env.name}, {self.problems.where(index) if known else f'problem {index}'}"
 
     async def first_prompt(self, index: int, files: ModelFiles) -> list[int]:
@@ -62,27 +74,33 @@ class Sources:
 async def open_sources(config: Config, files: ModelFiles) -> Sources:
     sources = Sources({}, {})
     for name, env in (await load_environments(config, files)).items():
-        for held_out, opened in ((False, sources.train), (True, sources.held_out)):
-            if problems := env.open_problems(held_out):
-                limit = config.eval.limit if held_out and config.eval.limit is not None else len(problems)
-                if limit:
-                    opened[name] = Source(env, problems, held_out, min(limit, len(problems)))
-                    needed = await _longest_prompt(opened[name], files) + env.sampling.max_tokens
-                    sources.context = max(sources.context, min(needed, files.context))
-        if env.settings.data and env.settings.data == env.settings.eval_data:
-            raise UserError(f"env.{name}.eval_data is the training file. Name problems that are not trained on.")
+        _require_apart(env)
+        for held_out, opened, limit in ((False, sources.train, None), (True, sources.held_out, config.eval.limit)):
+            if (problems := env.open_problems(held_out)) and limit != 0:
+                opened[name] = Source(env, problems, held_out, limit)
+                needed = await _longest_prompt(opened[name], files) + env.sampling.max_tokens
+                sources.context = max(sources.context, min(needed, files.context))
+        if name in sources.held_out and not sources.held_out[name].count:
+            del sources.held_out[name]
     return sources
+
+
+def _require_apart(env: Environment) -> None:
+    if env.settings.data and env.settings.eval_data:
+        data, held_out = Path(env.settings.data).resolve(), Path(env.settings.eval_data).resolve()
+        if data == held_out or (data == held_out.parent and held_out.is_file()) or data.parent == held_out:
+            raise UserError(f"env.{env.name}.eval_data and data overlap. Name problems that are not trained on.")
 
 
 async def _longest_prompt(source: Source, files: ModelFiles) -> int:
     """Of a sample, in which one must be usable. A user's class may need what only the workers have, so is not run."""
     lengths, faults = [], []
-    for index in range(0, source.count, max(1, source.count // _TRIED)):
+    for index in islice(source.indices, 0, None, max(1, source.count // _TRIED)):
         try:
             source.row_json(index)
             lengths.append(len(await source.first_prompt(index, files)) if source.env.opens_without_user_code else 1)
         except Exception as error:
             faults.append(f"{source.where(index)}: {source.env.explain(error)}")
-    if not lengths:
+    if faults and not lengths:
         raise UserError(faults[0] + f"\nNone of the {len(faults)} problems tried is usable." * (len(faults) > 1))
-    return max(lengths)
+    return max(lengths, default=1)

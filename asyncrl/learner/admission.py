@@ -81,6 +81,15 @@ class Admission:
             if ticket and (ticket.worker == worker or (ticket.worker is None and ticket.deadline is not None)):
                 ticket.worker, ticket.deadline = worker, now + self._timeout
 
+    def unclaimed(self, worker: str, before: float) -> list[Ticket]:
+        """The worker's leases that it has not renewed since then."""
+        held = (ticket for ticket in self.open.values() if ticket.worker == worker)
+        return [ticket for ticket in held if (ticket.deadline or 0) < before + self._timeout]
+
+    def extend(self, seconds: float) -> None:
+        for ticket in self.open.values():
+            ticket.deadline = ticket.deadline and ticket.deadline + seconds
+
     def expire(self, now: float) -> list[Ticket]:
         """Take back the leases that ran out. Gives those that a worker lost; an unclaimed grace is nobody's fault."""
         overdue = [ticket for ticket in self.open.values() if ticket.deadline is not None and ticket.deadline <= now]
@@ -113,6 +122,11 @@ class Admission:
     def is_drained(self, more_data: bool) -> bool:
         """Whether no further step will be formed."""
         return self._steps_left == 0 or not (more_data or self._open_for_training or self.queued)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing will happen until more problems are opened."""
+        return not (self.open or self._in_steps) and len(self.queued) < self._per_step
 
     def has_batch(self, more_data: bool) -> bool:
         """Only the last batch is short."""

@@ -32,8 +32,9 @@ class FailureStreaks:
     def success(self, problem: Problem) -> None:
         self._streaks.pop(problem.env, None)
 
-    def failure(self, problem: Problem, where: str, reason: str) -> None:
-        self._streaks.setdefault(problem.env, []).append((problem.id, f"{where}: {reason}"))
+    def failure(self, problem: Problem, where: str, reason: str, counts: bool = True) -> None:
+        if counts:
+            self._streaks.setdefault(problem.env, []).append((problem.id, f"{where}: {reason}"))
         repeated, self._last_reason = reason == self._last_reason, reason
         self._ever += 1
         if self._ever <= 3 and not repeated:

@@ -5,17 +5,20 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from asyncrl.learner.admission import Ticket
 from asyncrl.learner.intake import Intake
 from asyncrl.learner.probes import Probes
 from asyncrl.learner.publisher import Publisher
 from asyncrl.protocol import messages as m
-from asyncrl.protocol.group import Record
+from asyncrl.protocol.group import Group, Record
 from asyncrl.protocol.sockets import LearnerSocket
 
 log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 3
 _LONELY_SECONDS = 60
+_REMEMBERED_REFUSALS = 1000
+_PROBE_ANSWER_TOKENS = 4096
 
 
 @dataclass
@@ -37,7 +40,10 @@ class Fleet:
         self._peers: dict[str, Peer] = {}
         self._put_out: dict[str, m.Dismissed] = {}
         self._running = self._idle = 0.0
+        self._counted: dict[str, int] = {}
+        self.take_link_counts()
         self._due = asyncio.Event()
+        self._looked = time.monotonic()
 
     @property
     def _ready(self) -> dict[str, int]:
@@ -51,10 +57,10 @@ class Fleet:
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._lease_out())
+            tasks.create_task(self._intake.supply.follow(self._due.set))
             while True:
                 self._handle(*await self._socket.receive(), tasks)
                 self._due.set()
-                await asyncio.sleep(0)  # receiving does not yield while messages wait
 
     def announce(self) -> None:
         for worker in self._peers:
@@ -76,6 +82,8 @@ class Fleet:
             log.warning("Worker %s is refused: %s", worker, reason)
             self._put_out[worker] = m.Dismissed(reason=reason, at_fault=True)
             self.send(worker, self._put_out[worker])
+            if len(self._put_out) > _REMEMBERED_REFUSALS:
+                del self._put_out[next(iter(self._put_out))]
             self._remove(worker)
             self._intake.distrust(worker)
 
@@ -83,6 +91,11 @@ class Fleet:
         """The share of their time that the workers reported as idle, since this was last asked."""
         running, idle, self._running, self._idle = self._running, self._idle, 0.0, 0.0
         return min(1.0, idle / running) if running else None
+
+    def take_link_counts(self) -> dict[str, int]:
+        counts = {"rejected": self._socket.rejected, "disconnects": self._socket.connections.ended}
+        counted, self._counted = self._counted, counts
+        return {name: count - counted.get(name, 0) for name, count in counts.items()}
 
     async def dismiss(self, reason: str) -> None:
         """Tell the workers that the run is over, and give them a moment to say goodbye. Not while serving."""
@@ -118,28 +131,29 @@ class Fleet:
                     log.info("Worker %s: %.300s", worker, news)
                 peer.capacity = message.capacity
                 self._read_clock(peer, message.clock)
-                self._intake.admission.renew(worker, message.holding, now)
+                self._renew(worker, message.holding, now)
                 self._bring_up_to_date(worker)
             case m.Result():
                 self._read_clock(peer, message.clock)
-                self._intake.receive(worker, message)
+                if fault := self._intake.receive(worker, message):
+                    self._socket.reject(worker, fault)
                 self.send(worker, m.Ack(lease=message.lease, attempt=message.attempt))
             case m.Fetch() if not peer.fetching:
                 peer.fetching = True
                 tasks.create_task(self._send_weights(worker, peer, message))
             case m.ProbeResult(group=group):
-                if group is not None and (fault := self._intake.fault_in(group, message.version)):
+                if group is not None and (fault := self._fault_in_probe(group, message.version)):
                     self.put_out(worker, f"it answered a probe with {fault}. Check that it has the same model.")
                 self.probes.receive(worker, message.version, group)
             case m.Goodbye():
-                log.info("Worker %s left: %s", worker, message.reason)
+                log.info("Worker %s left: %.2000s", worker, message.reason)
                 self._remove(worker)
 
     async def _lease_out(self) -> None:
         """After every message, and every heartbeat's time without one."""
         accompanied = time.monotonic()
         while True:
-            now = time.monotonic()
+            now = self._discount_own_stall()
             for worker in [worker for worker, peer in self._peers.items() if now - peer.heard >= self._silence]:
                 log.warning("Worker %s has been silent for %.0f s, and is given up.", worker, self._silence)
                 self._forget(worker)  # its leases run out by themselves, and count as lost
@@ -158,18 +172,43 @@ class Fleet:
     def _grant(self, latest: int, now: float) -> None:
         for worker, ticket in self._intake.grant(self._ready, now):
             self.first_lease = self.first_lease or now
-            problem = ticket.problem
-            lease = m.Lease(
-                id=problem.id,
-                attempt=ticket.attempt,
-                env=problem.env,
-                epoch=problem.epoch,
-                index=problem.index,
-                row=problem.row,
-                version=problem.pinned or latest,
-                pinned=not ticket.is_training,
-            )
-            self.send(worker, lease)
+            self._send_lease(worker, ticket, latest)
+
+    def _renew(self, worker: str, holding: list[str], now: float) -> None:
+        admission, vetting = self._intake.admission, self._intake.vetting
+        admission.renew(worker, [id for lease in holding if (id := vetting.problem_id(worker, lease))], now)
+        if latest := self.publisher.latest:
+            for ticket in admission.unclaimed(worker, now - 2 * m.HEARTBEAT_SECONDS):  # lost on the way
+                self._send_lease(worker, ticket, latest)
+
+    def _send_lease(self, worker: str, ticket: Ticket, latest: int) -> None:
+        problem = ticket.problem
+        lease = m.Lease(
+            id=self._intake.vetting.lease_id(worker, problem),
+            attempt=ticket.attempt,
+            env=problem.env,
+            epoch=problem.epoch,
+            index=problem.index,
+            row=problem.row,
+            version=problem.pinned or latest,
+            pinned=not ticket.is_training,
+        )
+        self.send(worker, lease)
+
+    def _discount_own_stall(self) -> float:
+        """Time in which the learner did not listen is no worker's silence. Gives the time."""
+        now = time.monotonic()
+        stall, self._looked = now - self._looked - m.HEARTBEAT_SECONDS, now
+        if stall > m.HEARTBEAT_SECONDS:
+            self._intake.admission.extend(stall)
+            for peer in self._peers.values():
+                peer.heard = min(now, peer.heard + stall)
+        return now
+
+    def _fault_in_probe(self, group: Group, version: int) -> str | None:
+        if group.temperature == 0 or sum(turn.length for turn in group.turns) > _PROBE_ANSWER_TOKENS:
+            return "other replies than were asked for"
+        return self._intake.vetting.fault_in(group, version)
 
     async def _send_weights(self, worker: str, peer: Peer, fetch: m.Fetch) -> None:
         self.send(worker, await self.publisher.answer(fetch))
@@ -194,4 +233,3 @@ class Fleet:
     def _forget(self, worker: str) -> None:
         del self._peers[worker]
         self.probes.forget(worker)
-        self._socket.forget(worker)

@@ -1,7 +1,7 @@
 """A problem's way from the data to a batch. `Admission` decides, and the ledger has it before anyone is told."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from asyncrl.config import Config
@@ -11,17 +11,19 @@ from asyncrl.learner.admission import Admission, Ticket
 from asyncrl.learner.advantages import has_signal
 from asyncrl.learner.evaluation import Evaluations
 from asyncrl.learner.failures import FailureStreaks
-from asyncrl.learner.order import Stream, mix
+from asyncrl.learner.supply import Supply
 from asyncrl.learner.tally import Tally
-from asyncrl.models.files import ModelFiles
+from asyncrl.learner.vetting import Vetting
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import HEARTBEAT_SECONDS, Failure, Result
-from asyncrl.store.ledger import Entry, Ledger
-from asyncrl.types import Problem, Setback
+from asyncrl.store.entry import Entry
+from asyncrl.store.ledger import Ledger
+from asyncrl.types import Setback
 
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5 * HEARTBEAT_SECONDS  # for a worker to reconnect, and claim what it held before a restart
+_REASON_LENGTH = 20_000
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,9 @@ class Batch:
 
 class Intake:
     def __init__(
-        self, config: Config, files: ModelFiles, sources: Sources, ledger: Ledger, step: int, now: float
+        self, config: Config, vetting: Vetting, sources: Sources, ledger: Ledger, step: int, now: float
     ) -> None:
-        self._config, self._files, self._sources, self._ledger = config, files, sources, ledger
+        self._config, self.vetting, self._sources, self._ledger = config, vetting, sources, ledger
         self.step = step  # the last one that is published
         self.evaluations = Evaluations(sources.held_out)
         self._tally, self._counts = Tally(), Counter[str]()
@@ -47,27 +49,26 @@ class Intake:
         for recorded in range(step + 1, ledger.last_recorded_step() + 1):
             self.admission.begin_step(len(ledger.recorded_step(recorded)[0]))
         entries = ledger.unbatched()
-        self.admission.queued = [entry.problem.id for entry in entries if entry.group]
-        streams = [
-            Stream(env, source.count, source.env.settings.weight, source.env.shuffled, *ledger.drawn(env))
-            for env, source in sources.train.items()
-        ]
-        self._order = mix(streams, config.seed, config.epochs)
-        self._upcoming = deque(  # never empty while there is data
+        self.admission.queued = [entry.problem.id for entry in entries if entry.stored]
+        left_open = [
             Ticket(entry.problem, entry.setbacks, deadline=now + _GRACE_SECONDS)
             for entry in entries
-            if not entry.group and entry.problem.env in sources.train
-        )
-        self._look_ahead()
+            if not entry.stored and entry.problem.env in sources.train
+        ]
+        self.supply = Supply(config, sources, ledger, left_open)
         self._open_more(0)  # now, because a worker may bring a finished group while the model is still loading
 
     @property
     def has_batch(self) -> bool:
-        return self.step < self._ledger.last_recorded_step() or self.admission.has_batch(bool(self._upcoming))
+        return self.step < self._ledger.last_recorded_step() or self.admission.has_batch(self.supply.has_more)
 
     @property
     def is_drained(self) -> bool:
-        return self.step == self._ledger.last_recorded_step() and self.admission.is_drained(bool(self._upcoming))
+        return self.step == self._ledger.last_recorded_step() and self.admission.is_drained(self.supply.has_more)
+
+    @property
+    def waits_for_data(self) -> bool:
+        return self.admission.is_idle and not (self.supply.is_ready or self.is_drained)
 
     def grant(self, capacities: dict[str, int], now: float) -> list[tuple[str, Ticket]]:
         for ticket in self.admission.expire(now):
@@ -83,22 +84,25 @@ class Intake:
             )
         return [] if self._failures.is_long else self.admission.grant(capacities, now)
 
-    def receive(self, worker: str, result: Result) -> None:
-        """The first valid group wins, whoever sends it. A setback counts once: for the attempt that is out."""
-        ticket, outcome = self.admission.open.get(result.lease), result.outcome
-        if ticket is None:
-            return
-        if isinstance(outcome, Group) and (fault := self.fault_in(outcome, ticket.problem.pinned)):
+    def receive(self, worker: str, result: Result) -> str | None:
+        """Gives its fault, if any. The first valid group wins. A setback counts once: for the attempt that is out."""
+        if (id := self.vetting.problem_id(worker, result.lease)) is None:
+            return "a lease that it was not given, or from before a rollback"
+        if (ticket := self.admission.open.get(id)) is None:
+            return None
+        outcome, fault = result.outcome, None
+        if isinstance(outcome, Group) and (fault := self.vetting.fault_in(outcome, ticket.problem.pinned)):
             outcome = Failure(reason=f"worker {worker} sent a group with {fault}.", retry=True)
         if isinstance(outcome, Group) and not (ticket.is_training and max(self.ages(outcome)) > self._config.age_limit):
             self._accept(worker, ticket, outcome)
-        elif result.attempt != ticket.attempt:
-            return
+        elif result.attempt != ticket.attempt or ticket.worker not in (worker, None):
+            pass
         elif isinstance(outcome, Group):
             self._tally.add("stale_reply_tokens", outcome.sampled_tokens / len(outcome.turns), len(outcome.turns))
             self._set_back(ticket, "stale", "its group was older than max_age each time that it came back.")
         else:
-            self._error(ticket, outcome.reason, outcome.retry)
+            self._error(ticket, outcome.reason[-_REASON_LENGTH:], outcome.retry)
+        return fault
 
     def distrust(self, worker: str) -> None:
         """Its groups that are in no step yet are sampled again."""
@@ -113,7 +117,7 @@ class Intake:
         if step > self._ledger.last_recorded_step():
             self._ledger.record_step(step, self.admission.take_batch(), settings)
         entries, settings = self._ledger.recorded_step(step)
-        return Batch(step, entries, [entry.group for entry in entries if entry.group], settings)
+        return Batch(step, entries, [group for entry in entries if (group := entry.group)], settings)
 
     def step_published(self, batch: Batch) -> dict[str, float]:
         """Gives the metrics of the batch, and of what was turned away since the last."""
@@ -137,24 +141,9 @@ class Intake:
                 ages[max(0, self.step - version.step)] += tokens
         return ages
 
-    def fault_in(self, group: Group, pinned: int | None) -> str | None:
-        """What only the learner can check. The message's own form was checked when it was decoded."""
-        versions = set(group.versions.tolist())
-        if any(turn.length > self._files.context for turn in group.turns):
-            return "a sequence longer than the model's context"
-        if any(ids.max(initial=0) >= self._files.vocab_size for t in group.turns for ids in (t.observed, t.tokens)):
-            return "a token outside the vocabulary"
-        if not all(map(self._ledger.version, versions)) or (pinned is not None and versions != {pinned}):
-            return "a version that it was not given"
-        return "greedy samples" if pinned is None and group.temperature == 0 else None
-
     def _open_more(self, capacity: int) -> None:
         while not self._failures.is_long:
-            tickets = []
-            for _ in range(self.admission.room):
-                if self._upcoming:
-                    tickets.append(self._upcoming.popleft())
-                    self._look_ahead()
+            tickets = self.supply.take(self.admission.room)
             evaluating = sum(not ticket.is_training for ticket in self.admission.open.values())
             while evaluating < capacity and (problem := self.evaluations.draw()):
                 tickets.append(Ticket(problem))
@@ -166,16 +155,19 @@ class Intake:
             for ticket, fault in zip(tickets, faults, strict=True):
                 self.admission.add(ticket)
                 if fault:
-                    self._error(ticket, fault, retry=False)
+                    self._unreadable(ticket, fault)
 
-    def _look_ahead(self) -> None:
-        if not self._upcoming and (place := next(self._order, None)):
-            self._upcoming.append(Ticket(Problem(*place, row="null")))
+    def _unreadable(self, ticket: Ticket, reason: str) -> None:
+        """A row that is gone, or a bad one among those that keep coming, says nothing of the environment."""
+        source, index = self._source(ticket), ticket.problem.index
+        is_telling = index in source.indices and (source.held_out or not source.env.settings.follow)
+        self._failures.failure(ticket.problem, source.where(index), reason, is_telling)
+        self._set_back(ticket, "error", reason, retry=False)
 
     def _read_row(self, ticket: Ticket) -> str | None:
         """Also after a restart, so that a row which the user has mended is taken as it now is."""
         source, index = self._source(ticket), ticket.problem.index
-        if index >= source.count:
+        if index not in source.indices:
             return "it is no longer in the data."
         try:
             ticket.problem = replace(ticket.problem, row=source.row_json(index))
@@ -199,6 +191,7 @@ class Intake:
         refill = self._config.refill and self._without_signal > 0
         self._ledger.add_group(ticket.problem.id, worker, group, "no_signal" if refill else None)
         self.admission.close(ticket, queue=not refill)
+        self.supply.note(ticket.problem, group)
         if refill:
             self._tally.add_group(ticket.problem.env, group)
             self._counts.update(refilled=1, sampled_tokens=group.sampled_tokens)

@@ -11,26 +11,26 @@ from asyncrl.config import Config
 from asyncrl.envs.sources import Sources
 from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Batch, Intake
+from asyncrl.learner.keeper import Keeper
 from asyncrl.learner.parity import Gaps
-from asyncrl.learner.saving import Saver
 from asyncrl.learner.update import Outcome, StepSettings, update
 from asyncrl.monitoring.progress import Progress
+from asyncrl.process import finishing
 from asyncrl.protocol.group import Group
-from asyncrl.store.checkpoints import Checkpoints, StepFiles
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import MetricsFile
 from asyncrl.training.schedule import learning_rate
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Problem
-from asyncrl.weights.adapter import Adapter, write_peft_folder
+from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
 
 def planned_steps(config: Config, sources: Sources) -> int | None:
     problems = sum(source.count for source in sources.train.values())
-    by_epochs = config.epochs and math.ceil(config.epochs * problems / config.groups_per_step)
+    by_epochs = config.data_ends and math.ceil((config.epochs or 0) * problems / config.groups_per_step)
     return min(filter(None, (config.steps, by_epochs)), default=None)
 
 
@@ -47,13 +47,12 @@ class Loop:
         reference: Adapter,
         progress: Progress,
     ) -> None:
-        self._config, self._folder, self._ledger, self._intake, self._fleet = config, folder, ledger, intake, fleet
+        self._config, self._ledger, self._intake, self._fleet = config, ledger, intake, fleet
         self._trainer, self._reference, self._progress = trainer, reference, progress
         self._planned_steps = planned_steps(config, sources)
         self._evaluates = bool(sources.held_out)
         self._metrics = MetricsFile(folder.metrics, ledger)
-        self._under_evaluation = StepFiles(folder.evaluating)
-        self._saver, self._saved_step = Saver(), intake.step
+        self._keeper = Keeper(config, sources, folder, ledger, trainer, intake.step)
         self._earlier_seconds = next((line["elapsed"] for line in ledger.step_metrics(intake.step - 1)), 0.0)
         self._last_step_end = self._waited = 0.0
         self._gaps = Gaps()  # since the last step
@@ -62,9 +61,9 @@ class Loop:
     async def run(self, stop: asyncio.Event) -> bool:
         """Says whether the run reached its end."""
         async with asyncio.TaskGroup() as tasks:
-            saving = tasks.create_task(self._saver.run())
+            saving = tasks.create_task(self._keeper.run())
             await self._train(stop)
-            await self._saver.flush()
+            await self._keeper.flush()
             saving.cancel()
         return not stop.is_set()
 
@@ -77,14 +76,14 @@ class Loop:
             if stop.is_set() or self._intake.is_drained:
                 break
             await self._step(self._intake.take_batch(self._next_settings()))
-        await self._checkpoint()
+        await self._keeper.checkpoint(self._intake.step)
         if not stop.is_set():
             await self._evaluate()
             await self._until(lambda: stop.is_set() or not self._intake.evaluations.running)
 
     async def _step(self, batch: Batch) -> None:
         settings = StepSettings.model_validate_json(batch.settings)
-        outcome = await asyncio.to_thread(update, self._trainer, batch.groups, settings, self._reference)
+        outcome = await finishing(update, self._trainer, batch.groups, settings, self._reference)
         gaps = self._take_gaps(batch, outcome)
         adapter = await self._snapshot()
         # From here to the next await is one moment to the workers: room for new leases comes with the new version.
@@ -99,22 +98,21 @@ class Loop:
 
         if self._intake.is_drained or (self._config.eval.every and batch.step % self._config.eval.every == 0):
             await self._evaluate()
-        await self._save_adapter()
+        await self._keeper.save_adapter()
         self._metrics.append()
         if batch.step % self._config.learner.checkpoint_every == 0:
-            await self._checkpoint()
+            await self._keeper.checkpoint(self._intake.step)
 
     async def _resume(self) -> None:
         """Take up the evaluations that were cut short, then publish the present weights, which so are the latest."""
         step, adapter = self._intake.step, await self._snapshot()
-        await self._save_adapter()
+        await self._keeper.save_adapter()
         for earlier, metrics in self._ledger.evaluations().items():
-            if metrics is None and self._evaluates and (data := self._under_evaluation.read(earlier)):
-                self._intake.evaluations.begin(earlier, self._publish(earlier, Adapter(data)))
+            if metrics is None and self._evaluates and (weights := self._keeper.under_evaluation(earlier)):
+                self._intake.evaluations.begin(earlier, self._publish(earlier, weights))
             elif metrics is None:
                 self._ledger.set_evaluation(earlier, {})
-        for stray in set(self._under_evaluation.steps()) - {e.step for e in self._intake.evaluations.running.values()}:
-            self._under_evaluation.remove(stray)
+        self._keeper.drop_evaluations(but=[each.step for each in self._intake.evaluations.running.values()])
         self._publish(step, adapter)
         if step == 0:
             await self._evaluate()
@@ -135,27 +133,27 @@ class Loop:
             version = max(publisher.adapters)
             self._intake.evaluations.begin(step, version)
             self._fleet.announce()
-            self._ledger.set_evaluation(step, None)
-            await asyncio.to_thread(self._under_evaluation.write, step, publisher.adapters[version].data)
+            await self._keeper.begin_evaluation(step, publisher.adapters[version])
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while True:
             self._fleet.changed.clear()
             await self._judge_probes()
             for evaluation in self._intake.evaluations.take_finished():
-                self._ledger.set_evaluation(evaluation.step, evaluation.metrics())
-                self._under_evaluation.remove(evaluation.step)
+                await self._keeper.end_evaluation(evaluation.step, evaluation.metrics())
                 self._metrics.amend(evaluation.step)
                 self._progress.evaluation(evaluation.step, evaluation.metrics())
                 self.example = evaluation.example or self.example
             if condition():
                 return
+            if self._intake.waits_for_data:
+                self._progress.waiting_for_data(len(self._intake.admission.queued), self._config.groups_per_step)
             await self._fleet.changed.wait()
 
     async def _judge_probes(self) -> None:
         """Between steps, because it needs the trainer."""
         for worker, question in self._fleet.probes.answered():
-            gaps = await asyncio.to_thread(question.measure, worker, self._trainer)
+            gaps = await finishing(question.measure, worker, self._trainer)
             if self._fleet.probes.has_passed(worker):
                 self._gaps.include(gaps)
             if reason := gaps.broken(self._config.dtype).get(worker):
@@ -183,7 +181,7 @@ class Loop:
         start = self._fleet.first_lease or now  # steps that are done again after a restart come before any lease
         seconds, self._last_step_end = now - max(start, self._last_step_end), now
         if outcome.metrics["skipped_updates"]:
-            log.warning("Step %d: the gradient was not finite, so the weights were left as they were.", batch.step)
+            log.warning("Step %d: the loss or its gradient was not finite, so the update was left out.", batch.step)
         return {
             "step": batch.step,
             "elapsed": self._earlier_seconds + now - start,
@@ -192,6 +190,8 @@ class Loop:
             "logprob_gap": gaps.mean(),
             "trained": outcome.fates_P.count("trained"),
             "no_signal": outcome.fates_P.count("no_signal"),
+            "failed": sampled["failed"] + outcome.fates_P.count("failed"),
+            **self._fleet.take_link_counts(),
             "tokens_per_second": sampled["sampled_tokens"] / seconds if seconds else None,
             "learner_wait": max(0.0, self._waited) / seconds if seconds else None,
             "rollout_wait": self._fleet.take_idle_share(),
@@ -206,17 +206,6 @@ class Loop:
         return settings.model_dump_json()
 
     async def _snapshot(self) -> Adapter:
-        adapter = await asyncio.to_thread(self._trainer.snapshot, self._config.dtype)
-        await asyncio.to_thread(lambda: adapter.checksum)
+        adapter = await finishing(self._trainer.snapshot, self._config.dtype)
+        await finishing(lambda: adapter.checksum)
         return adapter
-
-    async def _save_adapter(self) -> None:
-        adapter = await asyncio.to_thread(self._trainer.snapshot)
-        self._saver.submit(
-            "adapter", lambda: write_peft_folder(self._folder.adapter, adapter, self._trainer.peft_config)
-        )
-
-    async def _checkpoint(self) -> None:
-        if (step := self._intake.step) > self._saved_step:
-            self._saved_step, state = step, await asyncio.to_thread(self._trainer.save)
-            self._saver.submit("checkpoint", lambda: Checkpoints(self._folder.checkpoints).save(step, state))

@@ -6,7 +6,8 @@ import logging
 import secrets
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import torch
@@ -18,18 +19,22 @@ from asyncrl.errors import UserError, first_cause
 from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Intake
 from asyncrl.learner.loop import Loop, planned_steps
+from asyncrl.learner.outage import Outages
 from asyncrl.learner.probes import Probes, opening_prompt
+from asyncrl.learner.resuming import resume
+from asyncrl.learner.vetting import Vetting
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import claim_device, pick_device, pick_dtype
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.summary import print_summary
-from asyncrl.process import first_of
+from asyncrl.process import finishing, first_of
 from asyncrl.protocol.keys import LearnerKey, issue_key
 from asyncrl.protocol.messages import Welcome
-from asyncrl.protocol.sockets import listen
-from asyncrl.store.checkpoints import Checkpoints
+from asyncrl.protocol.sockets import LearnerSocket, listen
+from asyncrl.store.best import Best
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
+from asyncrl.store.room import is_out_of_room
 from asyncrl.training.adapting import lora_config
 from asyncrl.training.losses import make_loss
 from asyncrl.training.trainer import Trainer
@@ -60,97 +65,110 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
     device = claim_device(config.learner)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
     log.info("Training %s on %s in %s.", config.model, device, config.dtype)
-    fingerprint = await first_of(stop.wait(), asyncio.to_thread(lambda: files.fingerprint))  # it may be downloading
+    await first_of(stop.wait(), asyncio.to_thread(lambda: files.fingerprint))  # it may be downloading
     if stop.is_set():
         return
     folder = RunFolder(config.run_dir)
-    with (
-        folder.claim(),
-        listen(config.learner.listen or DEFAULT_ADDRESS, _key_file(config, folder)) as socket,
-        Ledger.open(folder.ledger) as ledger,
-    ):
-        _require_same_run(config, fingerprint, ledger)
-        folder.write_config(config)
-        step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
-        _rewind(ledger, step)
-        intake = Intake(config, files, sources, ledger, step, time.monotonic())
-        if step and intake.is_drained:
-            log.info("This run has no steps left. To train on, give it more steps or epochs.")
-        welcome = Welcome(
-            run=ledger.fact("run", secrets.token_hex(8)),
-            config=json.dumps(config.resolved()),
-            context=sources.context,
-            model_fingerprint=fingerprint,
-            tokenizer_fingerprint=files.tokenizer_fingerprint,
-            env_fingerprints={name: source.env.fingerprint for name, source in sources.train.items()},
-        )
-        fleet = Fleet(socket, welcome, intake, Probes(opening_prompt(files)), config.learner.lease_timeout)
-        key = shlex.quote(str(folder.worker_key(config)))
-        log.info("Workers join with: asyncrl rollout --learner %s --key %s", socket.address, key)
-        listening(socket.address)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                serving = tasks.create_task(fleet.serve())  # already, so that the workers load their model meanwhile
-                loaded = await first_of(stop.wait(), asyncio.to_thread(_load_trainer, config, files, device, state))
+    with folder.claim(), listen(config.learner.listen or DEFAULT_ADDRESS, _key_file(config, folder)) as socket:
+        learner, outages = Learner(config, files, sources, device, socket, listening), Outages(folder.path, socket)
+        while not stop.is_set():
+            try:
+                return await learner.run(stop)
+            except Exception as error:
+                if not is_out_of_room(cause := first_cause(error)):
+                    raise
+            await outages.wait_for_room(cause, learner.room_needed, stop)
+        log.info("Stopped. All that was acknowledged is on the disk, and the run can be resumed.")
+
+
+class Learner:
+    """What outlasts an outage: the socket, the data and the loaded model. Each `run` takes the rest from the folder."""
+
+    def __init__(
+        self,
+        config: Config,
+        files: ModelFiles,
+        sources: Sources,
+        device: torch.device,
+        socket: LearnerSocket,
+        listening: Callable[[str], None],
+    ) -> None:
+        self._config, self._files, self._sources, self._device = config, files, sources, device
+        self._socket, self._listening, self._folder = socket, listening, RunFolder(config.run_dir)
+        self._loading: asyncio.Future[tuple[Trainer, Adapter, bytes]] | None = None
+        self.room_needed = 0
+
+    async def run(self, stop: asyncio.Event) -> None:
+        config, sources, folder = self._config, self._sources, self._folder
+        with Ledger.open(folder.ledger) as ledger:
+            step, state = resume(config, self._files.fingerprint, sources, folder, ledger)
+            intake = Intake(config, Vetting(self._files, ledger), sources, ledger, step, time.monotonic())
+            if step and intake.is_drained:
+                log.info("This run has no steps left. To train on, give it more steps or epochs.")
+            probes = Probes(opening_prompt(self._files))
+            fleet = Fleet(self._socket, self._welcome(ledger), intake, probes, config.learner.lease_timeout)
+            async with _served(fleet):  # already, so that the workers load their model meanwhile
+                loaded = await first_of(stop.wait(), self._trainer(state))
                 if stop.is_set():
-                    serving.cancel()
                     return
                 (trainer, reference), state = loaded, None
                 with Progress(step, planned_steps(config, sources)) as progress:
                     loop = Loop(config, sources, folder, ledger, intake, fleet, trainer, reference, progress)
                     finished = await loop.run(stop)
-                serving.cancel()
-        except ExceptionGroup as error:
-            if isinstance(first_cause(error), UserError):  # a restart alone would not mend it
-                await fleet.dismiss("The learner stopped on a fault. Its own output says which.")
-            raise
-        if finished:
-            await fleet.dismiss("The run is finished.")
-            print_summary(folder.path, ledger.step_metrics(0), ledger.evaluations(), ledger.fates(), _example(loop))
-        else:
-            log.info("Stopped after step %d. The run is saved, and can be resumed.", intake.step)
+            if finished:
+                await fleet.dismiss("The run is finished.")
+                results = ledger.step_metrics(0), ledger.evaluations(), ledger.fates()
+                print_summary(folder.path, *results, Best(folder).record(), _example(loop))
+            else:
+                log.info("Stopped after step %d. The run is saved, and can be resumed.", intake.step)
+
+    def _welcome(self, ledger: Ledger) -> Welcome:
+        return Welcome(
+            run=ledger.fact("run", secrets.token_hex(8)),
+            config=json.dumps(self._config.resolved()),
+            context=self._sources.context,
+            model_fingerprint=self._files.fingerprint,
+            tokenizer_fingerprint=self._files.tokenizer_fingerprint,
+            env_fingerprints={name: source.env.fingerprint for name, source in self._sources.train.items()},
+        )
+
+    async def _trainer(self, state: bytes | None) -> tuple[Trainer, Adapter]:
+        """Also gives the starting policy, which is the KL penalty's reference however often the run is resumed."""
+        if self._loading is None:
+            key = shlex.quote(str(self._folder.worker_key(self._config)))
+            log.info("Workers join with: asyncrl rollout --learner %s --key %s", self._socket.address, key)
+            self._listening(self._socket.address)
+            self._loading = asyncio.get_running_loop().run_in_executor(None, self._load)
+        trainer, reference, start = await asyncio.shield(self._loading)
+        self.room_needed = 6 * len(reference.data)  # a checkpoint is three times the adapter; then the adapters
+        await finishing(trainer.load, state or start)
+        return trainer, reference
+
+    def _load(self) -> tuple[Trainer, Adapter, bytes]:
+        config = self._config
+        trainer = Trainer(self._files, config.lora, config.dtype, self._device, config.seed, config.learner.pack_tokens)
+        return trainer, trainer.snapshot(), trainer.save()
+
+
+@asynccontextmanager
+async def _served(fleet: Fleet) -> AsyncIterator[None]:
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            serving = tasks.create_task(fleet.serve())
+            yield
+            serving.cancel()
+    except ExceptionGroup as error:
+        if isinstance(first_cause(error), UserError):  # a restart alone would not mend it
+            await fleet.dismiss("The learner stopped on a fault. Its own output says which.")
+        raise
 
 
 def _key_file(config: Config, folder: RunFolder) -> Path:
-    if not config.learner.key and not folder.learner_key(config).exists():
+    """A first start may have been cut short between making the learner's key and admitting a worker's."""
+    file = folder.learner_key(config)
+    if not (config.learner.key or (file.exists() and (folder.ledger.exists() or LearnerKey.read(file).workers))):
         issue_key(folder.path)
-    return folder.learner_key(config)
-
-
-def _require_same_run(config: Config, fingerprint: str, ledger: Ledger) -> None:
-    """What the stored groups and checkpoints depend on cannot change."""
-    began = ledger.fact("model", {"name": config.model, "revision": config.revision, "fingerprint": fingerprint})
-    advice = "Change it back, or set a new run_dir."
-    if began["fingerprint"] != fingerprint:
-        then = f'at revision = "{began["revision"]}"' if began["revision"] else "as it was then"
-        raise UserError(f'{config.run_dir} began with another model ("{began["name"]}" {then}). {advice}')
-    fixed = {f"lora.{key}": value for key, value in config.lora.model_dump().items()} | {"seed": config.seed}
-    for key, value in fixed.items():
-        if (first := ledger.fact(key, value)) != value:
-            raise UserError(f"{config.run_dir} began with {key} = {json.dumps(first)}. {advice}")
-
-
-def _rewind(ledger: Ledger, step: int) -> None:
-    recorded = ledger.last_recorded_step()
-    if step > recorded:
-        raise UserError(
-            f"The checkpoint is of step {step}, but the ledger ends at {recorded}. Restore the two together."
-        )
-    ledger.rewind(step)
-    if recorded:
-        again = f", and doing steps {step + 1} to {recorded} again from their stored groups" if recorded > step else ""
-        log.info("Resuming after step %d%s.", step, again)
-
-
-def _load_trainer(
-    config: Config, files: ModelFiles, device: torch.device, state: bytes | None
-) -> tuple[Trainer, Adapter]:
-    """Also gives the starting policy, which is the KL penalty's reference however often the run is resumed."""
-    trainer = Trainer(files, config.lora, config.dtype, device, config.seed, config.learner.pack_tokens)
-    reference = trainer.snapshot()
-    if state is not None:
-        trainer.load(state)
-    return trainer, reference
+    return file
 
 
 def _example(loop: Loop) -> tuple[str | None, str] | None:

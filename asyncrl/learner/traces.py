@@ -20,15 +20,14 @@ class Trace:
 
 
 def traces(group: Group, advantages_G: Sequence[float]) -> list[Trace]:
-    """An episode is one sequence for as long as each prompt extends the turn before it. Otherwise it forks."""
     found = []
     sequences = group.unfold()
     for episode, advantage in zip(group.episodes, advantages_G, strict=True):
         run: list[Turn] = []
-        for turn, following in zip(episode.turns, [*episode.turns[1:], None], strict=True):
+        for turn, ends in zip(episode.turns, episode.ends, strict=True):
             run.append(turn)
             tokens = next(sequences)
-            if following is None or following.kept < turn.length:
+            if ends:
                 found.append(_trace(tokens, run, advantage, group.temperature))
                 run = []
     return found

@@ -58,6 +58,9 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
     for minibatch in minibatches * optimizer.passes:
         passes.append(trainer.forward_backward([data_D[d] for d in minibatch], loss, size / count))
         norms.append(trainer.optim_step(optimizer, settings.learning_rate))
+    for place, p in enumerate(live):
+        if not any(map(math.isfinite, norms[place % count :: count])):
+            fates_P[p] = "failed"
 
     scored = sum(groups_P[p].sampled_tokens for p in live) * optimizer.passes
     metrics = {

@@ -1,5 +1,7 @@
 """A run as it goes: a live line on a terminal, and a plain line a step anywhere else."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -18,6 +20,7 @@ class Progress:
     def __init__(self, step: int, total_steps: int | None) -> None:
         self._total = total_steps
         self._lines = deque[Mapping[str, Any]](maxlen=2 * _RECENT)
+        self._last_wait = (-1, 0), -math.inf
         self._spinner = Spinner("dots", Text(f"{self._count(step)}  waiting for the first groups"))
         self._live = Live(self._spinner, console=console, refresh_per_second=4) if console.is_interactive else None
 
@@ -45,6 +48,13 @@ class Progress:
             self._spinner.update(text=Text("  ".join(parts)))
         else:
             say("  ".join(parts))
+
+    def waiting_for_data(self, queued: int, needed: int) -> None:
+        """Said again only when there is news, and at most once a minute."""
+        state, now = (self._lines[-1]["step"] if self._lines else 0, queued), time.monotonic()
+        if state != self._last_wait[0] and now - self._last_wait[1] > 60:
+            self._last_wait = state, now
+            say(f"Waiting for new rows: the next step has {queued} of its {needed} problems.", "dim")
 
     def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
         reward = "none" if metrics["eval_reward"] is None else f"{metrics['eval_reward']:.3f}"

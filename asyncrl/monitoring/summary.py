@@ -15,6 +15,7 @@ def print_summary(
     steps: Iterable[Mapping[str, Any]],
     evaluations: Mapping[int, Mapping[str, Any] | None],
     fates: Mapping[Fate, int],
+    best: Mapping[str, Any] | None,
     example: tuple[str | None, str] | None,
 ) -> None:
     """`example` is a prompt, if it is plain text, and the model's reply."""
@@ -27,6 +28,8 @@ def print_summary(
     say(f"\nFinished at step {step}, after {duration(elapsed)} of training.", "bold green")
     if len(held_out) > 1:
         say(f"  Held-out reward  {held_out[0]:.3f} before, {held_out[-1]:.3f} after")
+    if best and held_out and best["eval_reward"] > held_out[-1]:
+        say(f"  Best held-out    {best['eval_reward']:.3f} at step {best['step']}, kept in {run}/best")
     if failed := max((each["eval_failed"] for each in evaluations.values() if each), default=0):
         say(f"  warning: {failed} held-out problems failed in an evaluation, and are left out of its reward.", "yellow")
     if lines:

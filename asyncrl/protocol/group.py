@@ -1,12 +1,15 @@
 """A scored group as it travels and is stored. Arrays are raw little-endian bytes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress, pairwise
 from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PlainSerializer, PlainValidator, model_validator
 
 from asyncrl.types import Floats, Ints
+
+MAX_UNFOLDED_TOKENS = 1 << 25
 
 
 class Record(BaseModel):
@@ -31,6 +34,7 @@ _AS_BYTES = PlainSerializer(lambda array: array.tobytes())
 Counts = Annotated[Ints, _array("<i4", 0, 2**31 - 1), _AS_BYTES]
 Logprobs = Annotated[Floats, _array("<f4", -1e30, 1e-3), _AS_BYTES]
 Name = Annotated[str, Field(max_length=200)]
+Number = Annotated[float, Field(ge=-1e37, le=1e37)]  # advantages are float32
 
 
 class Turn(Record):
@@ -62,15 +66,20 @@ class Turn(Record):
 
 
 class Episode(Record):
-    turns: Annotated[list[Turn], Field(min_length=1)]
-    reward: float
+    turns: Annotated[list[Turn], Field(min_length=1, fail_fast=True)]
+    reward: Number
     role: Name = ""
-    metrics: dict[Name, float] = {}
+    metrics: dict[Name, Number] = {}
     logs: dict[Name, str] = {}
+
+    @property
+    def ends(self) -> list[bool]:
+        """Whether each turn ends a sequence. One goes on for as long as each prompt extends the turn before it."""
+        return [*(following.kept < turn.length for turn, following in pairwise(self.turns)), True]
 
 
 class Group(Record):
-    episodes: Annotated[list[Episode], Field(min_length=1)]
+    episodes: Annotated[list[Episode], Field(min_length=1, fail_fast=True)]
     temperature: Annotated[float, Field(ge=0)]
     tags: list[Name] = []
 
@@ -81,6 +90,13 @@ class Group(Record):
             if turn.kept > before:
                 raise ValueError("a turn keeps more tokens than came before it")
             before = turn.length
+        return self
+
+    @model_validator(mode="after")
+    def _unfolds_within_the_limit(self) -> Self:
+        """A few bytes can ask for a long prompt again."""
+        if sum(turn.length for each in self.episodes for turn in compress(each.turns, each.ends)) > MAX_UNFOLDED_TOKENS:
+            raise ValueError(f"its sequences have more than {MAX_UNFOLDED_TOKENS} tokens in all. Lower group_size")
         return self
 
     @property

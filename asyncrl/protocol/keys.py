@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -12,6 +13,8 @@ from asyncrl.errors import UserError, suggestion
 from asyncrl.files import write_atomically
 
 log = logging.getLogger(__name__)
+
+_AWAIT_SECONDS = 30
 
 Z85 = Annotated[str, Field(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]
 
@@ -38,6 +41,16 @@ class _KeyFile(BaseModel, frozen=True):
 class WorkerKey(_KeyFile, frozen=True):
     advice = "A worker needs worker.key from the run folder, or a key of its own from `asyncrl keygen`."
     learner: Z85
+
+    @classmethod
+    def await_file(cls, path: Path) -> Self:
+        """A learner that was started at the same moment has yet to write it."""
+        deadline = time.monotonic() + _AWAIT_SECONDS
+        if not path.exists():
+            log.warning("There is no key %s. Waiting %d s for a learner to write it.", path, _AWAIT_SECONDS)
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return cls.read(path)
 
 
 class LearnerKey(_KeyFile, frozen=True):

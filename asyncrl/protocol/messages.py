@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from asyncrl.protocol.codec import MAX_LENGTH
 from asyncrl.protocol.group import Counts, Group, Name, Record
 
 HEARTBEAT_SECONDS = 1.0
@@ -27,7 +28,7 @@ class Clock(Record):
 class Heartbeat(Record):
     """Renews the leases that it names. `capacity` is how many the worker can hold: 0 until it is ready."""
 
-    capacity: NonNegativeInt
+    capacity: Annotated[int, Field(ge=0, le=MAX_LENGTH)]
     holding: list[str]
     clock: Clock
     news: list[str] = Field(default=[], max_length=MAX_NEWS)  # of its engine, for the learner's operator
@@ -90,7 +91,10 @@ class Published(Record):
 
 
 class Lease(Record):
-    """To be sampled under `version` or newer, or if `pinned` (a held-out problem) under exactly that."""
+    """To be sampled under `version` or newer, or if `pinned` (a held-out problem) under exactly that.
+
+    Repeated until a heartbeat names it. Its `id` is good only for the worker that it was sent to.
+    """
 
     id: str
     attempt: NonNegativeInt
@@ -135,6 +139,12 @@ class Probe(Record):
     temperature: PositiveFloat
 
 
+class Paused(Record):
+    """The answer to anything, while the learner can store nothing. The worker keeps what it has, and waits."""
+
+    reason: str
+
+
 class Dismissed(Record):
     """The worker is to exit: with `at_fault` because it is refused, and else because the run is over."""
 
@@ -143,4 +153,4 @@ class Dismissed(Record):
 
 
 FROM_WORKER = (Hello, Heartbeat, Result, Fetch, ProbeResult, Goodbye)
-FROM_LEARNER = (Welcome, Rejoin, Published, Lease, Ack, Chunk, Gone, Probe, Dismissed)
+FROM_LEARNER = (Welcome, Rejoin, Published, Lease, Ack, Chunk, Gone, Probe, Paused, Dismissed)

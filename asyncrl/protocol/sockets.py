@@ -7,8 +7,10 @@ import os
 import secrets
 import socket
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +21,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from asyncrl.errors import UserError
 from asyncrl.protocol import codec, messages
+from asyncrl.protocol.connections import Connections
 from asyncrl.protocol.group import Record
 from asyncrl.protocol.keys import Doorkeeper, WorkerKey
 
@@ -26,48 +29,82 @@ log = logging.getLogger(__name__)
 
 Handshake = Literal["succeeded", "refused", "failed"]
 
+_WAITING_MESSAGES = 2  # from each worker
+_WAITING_CHUNKS = 4  # for each worker
+_REMEMBERED_CALLERS = 10_000
+
+
+@dataclass
+class _Caller:
+    key: str
+    chunks: deque[zmq.MessageTracker] = field(default_factory=lambda: deque(maxlen=_WAITING_CHUNKS))
+
 
 class LearnerSocket:
     """A key that is revoked gets nothing more, also on a connection that is open. Its worker seems to say goodbye."""
 
-    def __init__(self, router: zmq.asyncio.Socket, doorkeeper: Doorkeeper) -> None:
-        self._router, self._doorkeeper = router, doorkeeper
-        self._keys: dict[str, str] = {}
+    def __init__(self, router: zmq.asyncio.Socket, doorkeeper: Doorkeeper, connections: Connections) -> None:
+        self._router, self._doorkeeper, self.connections = router, doorkeeper, connections
+        self._callers: dict[str, _Caller] = {}  # the longest silent first
         self._refreshed = 0.0
+        self._is_skipping = False  # the frames of a message that has too many
         self.address = router.getsockopt_string(zmq.LAST_ENDPOINT)
         self.rejected = 0
 
     def send(self, worker: str, message: Record) -> None:
         """Dropped if the worker is gone or far behind."""
-        if self._admits(worker) or isinstance(message, messages.Dismissed):
-            self._router.send_multipart([worker.encode("latin-1"), codec.encode(message)], zmq.DONTWAIT)
-
-    def forget(self, worker: str) -> None:
-        self._keys.pop(worker, None)
+        if not (self._admits(worker) or isinstance(message, messages.Dismissed)):
+            return
+        frame: bytes | zmq.Frame = codec.encode(message)
+        if isinstance(message, messages.Chunk):
+            chunks = self._callers[worker].chunks
+            if len(chunks) == chunks.maxlen and not chunks[0].done:
+                return
+            frame = zmq.Frame(frame, track=True, copy=False)
+            chunks.append(frame.tracker)
+        self._router.send_multipart([worker.encode("latin-1"), frame], zmq.DONTWAIT)
 
     async def receive(self) -> tuple[str, Record]:
         while True:
-            identity, content, *_ = await self._router.recv_multipart(copy=False)
-            worker, frame = identity.bytes.decode("latin-1"), content.bytes
-            self._keys[worker] = str(content.get("User-Id"))
+            await asyncio.sleep(0)  # receiving does not yield while messages wait
+            worker, frame = await self._next_frame()
             if not self._admits(worker):
                 self.send(worker, messages.Dismissed(reason="its key has been revoked.", at_fault=True))
                 return worker, messages.Goodbye(reason="its key has been revoked.")
             try:
-                return worker, codec.decode(frame, messages.FROM_WORKER)
+                if frame.more:
+                    raise codec.BadMessage("it has more than one frame")
+                return worker, codec.decode(frame.bytes, messages.FROM_WORKER)
             except codec.BadMessage as error:
-                self.rejected += 1
+                self.reject(worker, str(error))
                 if isinstance(error, codec.OtherProtocol):
                     self.send(worker, messages.Dismissed(reason=str(error), at_fault=True))
-                if self.rejected.bit_count() == 1:  # ever more rarely
-                    log.warning("Rejected a message from %r (%d so far): %.200s", worker, self.rejected, error)
-                await asyncio.sleep(0)  # receiving does not yield while messages wait
+
+    def reject(self, worker: str, reason: str) -> None:
+        self.rejected += 1
+        if self.rejected.bit_count() == 1:  # ever more rarely
+            log.warning("Rejected a message from %r (%d so far): %.200s", worker, self.rejected, reason)
+
+    async def _next_frame(self) -> tuple[str, zmq.Frame]:
+        """A message's sender and first frame. Each frame is read alone, because there may be millions."""
+        while self._is_skipping:
+            self._is_skipping = (await self._router.recv(copy=False)).more
+            await asyncio.sleep(0)
+        await self._router.poll()  # so that a wait which is cancelled has taken no part of a message
+        worker, frame = (await self._router.recv()).decode("latin-1"), await self._router.recv(copy=False)
+        self._is_skipping = frame.more
+        self.connections.note_read(int(frame.get(zmq.SRCFD)))
+        caller = self._callers[worker] = self._callers.pop(worker, _Caller(""))
+        caller.key = str(frame.get("User-Id"))
+        if len(self._callers) > _REMEMBERED_CALLERS:
+            del self._callers[next(iter(self._callers))]
+        return worker, frame
 
     def _admits(self, worker: str) -> bool:
         if (now := time.monotonic()) - self._refreshed > messages.HEARTBEAT_SECONDS:
             self._doorkeeper.refresh()
             self._refreshed = now
-        return self._doorkeeper.admits(self._keys.get(worker, ""))
+        return worker in self._callers and self._doorkeeper.admits(self._callers[worker].key)
 
 
 class WorkerSocket:
@@ -101,12 +138,18 @@ def listen(address: str, key_file: Path) -> Iterator[LearnerSocket]:
         gate = AsyncioAuthenticator(router.context)
         gate.configure_curve_callback(credentials_provider=doorkeeper)
         gate.start()
+        connections = Connections(router, (_WAITING_MESSAGES + 2) * codec.MAX_MESSAGE_BYTES)
+        watching = asyncio.create_task(connections.watch())
         try:
             router.curve_server, router.curve_secretkey = True, doorkeeper.key.secret.encode()
             router.router_handover = True  # a worker that reconnects takes over from its half-open connection
+            router.rcvhwm, router.sndhwm, router.handshake_ivl = _WAITING_MESSAGES, codec.MAX_LENGTH, 10_000
+            # Not ZeroMQ's own pings, as a worker has: libzmq 4.3 aborts if one falls due while its queue is full.
+            router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 60, 10
             _bind(router, address)
-            yield LearnerSocket(router, doorkeeper)
+            yield LearnerSocket(router, doorkeeper, connections)
         finally:
+            watching.cancel()
             gate.stop()
 
 
@@ -118,7 +161,9 @@ def connect(address: str, key: WorkerKey) -> Iterator[WorkerSocket]:
         dealer.curve_secretkey, dealer.curve_serverkey = key.secret.encode(), key.learner.encode()
         dealer.curve_publickey = zmq.curve_public(key.secret.encode())
         dealer.immediate = True  # nothing piles up for a learner that is away
-        dealer.reconnect_ivl_max = 1000
+        dealer.reconnect_ivl_max, dealer.connect_timeout = 1000, 5000
+        # Pings find a connection that died without closing. The queue is longer than a learner ever makes it.
+        dealer.heartbeat_ivl, dealer.heartbeat_timeout, dealer.rcvhwm = 5_000, 30_000, 100_000
         monitor = dealer.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED
             | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -144,8 +189,6 @@ def _socket(kind: int, address: str) -> Iterator[zmq.asyncio.Socket]:
         opened = context.socket(kind)
         opened.ipv6 = "[" in address
         opened.maxmsgsize = codec.MAX_MESSAGE_BYTES + 1024  # and the cipher's own bytes
-        # ZeroMQ's own pings find a connection that died without closing.
-        opened.heartbeat_ivl, opened.heartbeat_timeout = 5_000, 30_000
         yield opened
     finally:
         context.destroy(linger=500)

@@ -5,7 +5,7 @@ import time
 
 from asyncrl.errors import UserError
 from asyncrl.protocol.group import Record
-from asyncrl.protocol.messages import Hello, Rejoin, Welcome
+from asyncrl.protocol.messages import Hello, Paused, Rejoin, Welcome
 from asyncrl.protocol.sockets import WorkerSocket
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ class Link:
         self._socket, self._address = socket, address
         self.patience = patience
         self.joined = False
-        self._ever_heard = False
+        self._ever_heard = self._is_paused = False
         self._heard = time.monotonic()
         self._warn_after: float = _FIRST_WARNING_SECONDS
         self._failing_since: float | None = None
@@ -32,6 +32,9 @@ class Link:
         self._heard, self._ever_heard, self._warn_after = time.monotonic(), True, _FIRST_WARNING_SECONDS
         if isinstance(message, Welcome | Rejoin):
             self.joined = isinstance(message, Welcome)
+        if isinstance(message, Paused) and not self._is_paused:
+            log.warning("The learner has paused, because %s. What is finished is kept for it.", message.reason)
+        self._is_paused = isinstance(message, Paused)
         return message
 
     async def beat(self, heartbeat: Record) -> None:

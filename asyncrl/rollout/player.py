@@ -14,9 +14,11 @@ from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import Failure, Lease, Probe, ProbeResult
 from asyncrl.rollout.recording import record
 from asyncrl.rollout.replica import Replica, VersionGone
+from asyncrl.rollout.watchdog import playing
 from asyncrl.types import (
     Completion,
     ModelInput,
+    Problem,
     SamplingParams,
     StopCondition,
     Trajectory,
@@ -25,6 +27,9 @@ from asyncrl.types import (
 )
 
 _PROBE_REPLIES, _PROBE_TOKENS = 4, 8
+_CLEANUP_SECONDS = 2
+
+_abandoned: set[asyncio.Task[Group | Failure]] = set()
 
 
 @dataclass(frozen=True)
@@ -36,15 +41,26 @@ class Player:
     replica: Replica
 
     async def play(self, lease: Lease) -> Group | Failure:
-        env = self.environments[lease.env]
-        deadline = asyncio.timeout(env.settings.timeout)
+        """In a task of its own, so that code which swallows its cancellation cannot hold the lease."""
+        if (env := self.environments.get(lease.env)) is None:
+            return Failure(reason="the worker does not have this environment.", retry=True)
+        task = asyncio.create_task(self._attempt(env, lease))
         try:
-            async with deadline, self.replica.using(lease.version, lease.pinned) as version:
+            if (await asyncio.wait([task], timeout=env.settings.timeout))[0]:
+                return task.result()
+        finally:
+            if task.cancel():
+                _abandoned.add(task)
+                task.add_done_callback(_abandoned.discard)
+                await asyncio.wait([task], timeout=_CLEANUP_SECONDS)
+        reason = f"not done after {env.settings.timeout:g} s. If no reward hangs, raise env.{env.name}.timeout."
+        return Failure(reason=reason, retry=True)
+
+    async def _attempt(self, env: Environment, lease: Lease) -> Group | Failure:
+        try:
+            async with self.replica.using(lease.version, lease.pinned) as version:
                 return await self._play(env, lease, version)
         except Exception as error:
-            if deadline.expired():
-                reason = f"not done after {env.settings.timeout:g} s. If no reward hangs, raise env.{env.name}.timeout."
-                return Failure(reason=reason, retry=True)
             return Failure(reason=env.explain(error), retry=not isinstance(first_cause(error), ProblemError))
 
     async def probe(self, probe: Probe) -> ProbeResult:
@@ -64,14 +80,17 @@ class Player:
 
     async def _play(self, env: Environment, lease: Lease, version: int | None) -> Group:
         temperature = self.config.eval.temperature if lease.pinned else env.sampling.temperature
+        problem = Problem(lease.env, lease.epoch, lease.index, lease.row, lease.version if lease.pinned else None)
 
         async def policy(episode: int, turn: int, observation: ModelInput, stop: StopCondition) -> Completion:
             # Each reply has its own random numbers, whichever worker samples it and beside whatever else.
-            name = f"{self.config.seed}/{lease.id}/{lease.attempt}/{episode}/{turn}"
+            name = f"{self.config.seed}/{problem.id}/{lease.attempt}/{episode}/{turn}"
             seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
             params = SamplingParams(env.sampling.max_tokens, temperature, [*stop, *env.sampling.stop], seed)
-            return await self.engine.sample(observation, params, version)
+            with playing(None):
+                return await self.engine.sample(observation, params, version)
 
-        builder = env.builder(lease.index, lease.row, held_out=lease.pinned)
-        played, envs = await play_group(builder, policy, self.engine.context)
+        with playing(env.name):
+            builder = env.builder(lease.index, lease.row, held_out=lease.pinned)
+            played, envs = await play_group(builder, policy, self.engine.context)
         return record(played, [each.role for each in envs], builder.logging_tags(), temperature, self.files.reply_text)

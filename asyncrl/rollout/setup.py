@@ -15,7 +15,8 @@ from asyncrl.protocol.messages import Welcome
 def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
     config = validate(Config, json.loads(welcome.config))
     rollout = config.rollout.model_copy(update={"gpus": []})  # those are the ones that `train` divides
-    if not Path(rollout.code_dir).is_dir():  # it is a folder of the learner's machine
+    files = [where for env in config.env.values() if (where := env.kind.rpartition(":")[0]).endswith(".py")]
+    if not all(Path(rollout.code_dir, file).exists() for file in [".", *files]):  # it is the learner's machine's
         rollout = rollout.model_copy(update={"code_dir": str(Path.cwd())})
     return config.model_copy(update={"rollout": override_rollout(rollout, overrides)})
 

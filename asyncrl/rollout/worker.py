@@ -2,27 +2,30 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 
 from asyncrl.config import override_rollout
 from asyncrl.config.schema import Rollout
 from asyncrl.engines.choice import open_engine
 from asyncrl.errors import UserError, first_cause
 from asyncrl.protocol import messages as m
-from asyncrl.protocol.codec import BadMessage
+from asyncrl.protocol.codec import MAX_LENGTH, BadMessage
 from asyncrl.protocol.keys import WorkerKey
 from asyncrl.protocol.sockets import connect
 from asyncrl.rollout import setup
 from asyncrl.rollout.link import Link
 from asyncrl.rollout.player import Player
 from asyncrl.rollout.replica import Replica
+from asyncrl.rollout.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-_RESEND_SECONDS = 5
+_RESEND_SECONDS = 5, 10, 20, 40  # ever later, because on a slow link the last may still be on its way
 _DELIVERY_SECONDS = 4
 
 
@@ -61,7 +64,8 @@ class Worker:
         self._probing: asyncio.Task[None] | None = None
         self._news = deque[str](maxlen=m.MAX_NEWS)
         self._engine_started = 0.0
-        for duty in (self._listen(), self._beat(), self._prepare(), link.watch_handshakes()):
+        self._watchdog = Watchdog()
+        for duty in (self._listen(), self._beat(), self._prepare(), link.watch_handshakes(), self._watchdog.run()):
             tasks.create_task(duty)
 
     async def deliver(self) -> None:
@@ -77,14 +81,8 @@ class Worker:
     async def _listen(self) -> None:
         while True:
             match message := await self._link.receive():
-                case m.Welcome() if message != self._welcome:
-                    if self._welcome and message.run != self._welcome.run:
-                        raise UserError("The learner is now on another run. Start this worker again.")
-                    self._welcome = message
-                    self._ready.clear()
-                    self._welcomed.set()
                 case m.Welcome():
-                    await self._link.beat(self._heartbeat())
+                    await self._take_welcome(message)
                 case m.Lease() if self._player and self._ready.is_set():
                     if (message.id, message.attempt) not in self._held:
                         self._held[message.id, message.attempt] = asyncio.Event()
@@ -102,13 +100,26 @@ class Worker:
                         else _Leave(message.reason)
                     )
 
+    async def _take_welcome(self, welcome: m.Welcome) -> None:
+        if self._welcome and welcome.run != self._welcome.run:
+            raise UserError("The learner is now on another run. Start this worker again.")
+        if welcome != self._welcome:
+            self._welcome = welcome
+            self._ready.clear()
+            self._welcomed.set()
+        await self._link.beat(self._heartbeat())
+        for result in list(self._finished.values()):
+            await self._link.send(result)
+
     async def _fulfil(self, player: Player, lease: m.Lease) -> None:
         key, outcome = (lease.id, lease.attempt), await player.play(lease)
+        pauses = chain(_RESEND_SECONDS, repeat(_RESEND_SECONDS[-1]))
         while not self._held[key].is_set():
-            self._finished[key] = m.Result(lease=lease.id, attempt=lease.attempt, outcome=outcome, clock=self._clock())
+            result = m.Result(lease=lease.id, attempt=lease.attempt, outcome=outcome, clock=self._clock())
             try:
-                await self._link.send(self._finished[key])
-                await asyncio.wait_for(self._held[key].wait(), _RESEND_SECONDS)
+                await self._link.send(result)
+                self._finished[key] = result
+                await asyncio.wait_for(self._held[key].wait(), next(pauses))
             except BadMessage as error:
                 outcome = m.Failure(reason=f"the group cannot be sent: {error}. Lower group_size.", retry=False)
             except TimeoutError:
@@ -133,6 +144,7 @@ class Worker:
             if earlier and earlier.config.dtype != config.dtype:
                 raise UserError(f"The run's dtype is now {config.dtype}. Start this worker again.")
             files = earlier.files if earlier else await asyncio.to_thread(setup.open_model, config, welcome)
+            self._watchdog.allow(math.inf)  # an import may take as long as it likes
             environments = await setup.open_environments(config, files, welcome)
             if earlier:
                 engine, replica = earlier.engine, earlier.replica
@@ -143,6 +155,7 @@ class Worker:
                 self._tasks.create_task(replica.follow())
             await engine.ready(welcome.context)
             self._player = Player(config, files, environments, engine, replica)
+            self._watchdog.allow(min(config.rollout.block_timeout, max(env.timeout for env in config.env.values())))
             if not self._welcomed.is_set():
                 self._ready.set()
                 log.info("Joined run %s.", welcome.run)
@@ -156,7 +169,8 @@ class Worker:
     def _heartbeat(self) -> m.Heartbeat:
         capacity = self._player.config.rollout.max_groups if self._player and self._ready.is_set() else 0
         news = [self._news.popleft() for _ in range(len(self._news))]
-        return m.Heartbeat(capacity=capacity, holding=[id for id, _ in self._held], clock=self._clock(), news=news)
+        holding = [id for id, _ in self._held][-MAX_LENGTH:]
+        return m.Heartbeat(capacity=capacity, holding=holding, clock=self._clock(), news=news)
 
     def _clock(self) -> m.Clock:
         if self._player is None:

@@ -5,11 +5,10 @@ import logging
 import re
 from pathlib import Path
 
+from asyncrl.config.schema import Keep
 from asyncrl.files import write_atomically
 
 log = logging.getLogger(__name__)
-
-_KEPT = 3
 
 
 class StepFiles:
@@ -24,6 +23,8 @@ class StepFiles:
     def write(self, step: int, data: bytes) -> None:
         self._folder.mkdir(exist_ok=True)
         self.remove(step)
+        for partial in self._folder.glob(".*.partial"):  # left by a process that was killed while writing
+            partial.unlink()
         write_atomically(self._folder / f"step-{step:08d}-{_checksum(data)}.safetensors", data)
 
     def read(self, step: int) -> bytes | None:
@@ -37,7 +38,7 @@ class StepFiles:
 
     def remove(self, step: int) -> None:
         if file := self._files().get(step):
-            file.unlink()
+            file.unlink(missing_ok=True)
 
     def _files(self) -> dict[int, Path]:
         names = (re.fullmatch(r"step-(\d+)-\w+\.safetensors", file.name) for file in self._folder.glob("step-*"))
@@ -45,12 +46,17 @@ class StepFiles:
 
 
 class Checkpoints(StepFiles):
-    def save(self, step: int, state: bytes) -> None:
+    def save(self, step: int, state: bytes, keep: Keep) -> None:
         self.write(step, state)
-        for partial in self._folder.glob(".*.partial"):  # left by a process that was killed while saving
-            partial.unlink()
-        for old in [earlier for earlier in self.steps() if earlier <= step][:-_KEPT]:
-            self.remove(old)
+        if keep.checkpoints != "all":
+            for old in [earlier for earlier in self.steps() if earlier <= step][: -keep.checkpoints]:
+                if not keep.for_good(old):
+                    self.remove(old)
+
+    def fallback(self, keep: Keep) -> int:
+        """The earliest step from which a resume must be able to do the later ones again."""
+        steps = self.steps()
+        return 0 if keep.checkpoints == "all" or len(steps) < keep.checkpoints else steps[-keep.checkpoints]
 
     def newest(self) -> tuple[int, bytes] | None:
         return next(((step, state) for step in reversed(self.steps()) if (state := self.read(step))), None)

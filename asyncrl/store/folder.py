@@ -3,6 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +12,7 @@ import tomli_w
 from asyncrl.config import Config, load_config
 from asyncrl.errors import UserError
 from asyncrl.files import write_atomically
+from asyncrl.store.schema import FORMAT_VERSION, connect
 
 
 class RunFolder:
@@ -19,7 +21,9 @@ class RunFolder:
         self.ledger = path / "ledger.sqlite"
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
+        self.changes = path / "changes.jsonl"
         self.adapter = path / "adapter"
+        self.best = path / "best"
         self.checkpoints = path / "checkpoints"
         self.evaluating = path / "evaluating"
         self.logs = path / "logs"
@@ -42,12 +46,13 @@ class RunFolder:
         """A run overwrites files under plain names, so it takes no folder that holds something else."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir {self.path} is a file. Name a folder.")
-        for entry in (self.config, self.metrics, self.adapter, self.checkpoints, self.evaluating):
+        ours = self.config, self.metrics, self.changes, self.adapter, self.best, self.checkpoints, self.evaluating
+        for entry in ours:
             if entry.exists() and not self.ledger.exists():
                 raise UserError(f"run_dir {self.path} holds {entry.name} but no run's ledger. Name a new folder.")
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self, advice: str = "Stop it, or set another run_dir.") -> Iterator[None]:
         """Held by one learner at a time. The system lets go of it however the process ends."""
         self.require_usable()
         with ExitStack() as stack:
@@ -55,15 +60,20 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context(self._lock.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError(
-                    f"Another learner is running in {self.path}. Stop it, or set another run_dir."
-                ) from None
+                raise UserError(f"Another learner is running in {self.path}. {advice}") from None
             except OSError as error:
                 raise UserError(f"Cannot write in {self.path}: {error.strerror}. Set another run_dir.") from None
             yield
 
+    def place_aside(self, name: str) -> Path:
+        """A new path for something that the run has left behind."""
+        (folder := self.path / "set-aside").mkdir(exist_ok=True)
+        paths = (folder / (f"{name}.{number}" if number else name) for number in count())
+        return next(path for path in paths if not path.exists())
+
     def write_config(self, config: Config) -> None:
-        write_atomically(self.config, tomli_w.dumps(config.resolved()).encode())
+        write_atomically(self.config, f"# format {FORMAT_VERSION}\n{tomli_w.dumps(config.resolved())}".encode())
 
     def read_config(self) -> Config:
-        return load_config(str(self.config))
+        with connect(self.ledger):  # which refuses a later format
+            return load_config(str(self.config))

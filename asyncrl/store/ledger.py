@@ -1,59 +1,39 @@
 """What became of every problem, and what every step was made of. Each method that writes is one transaction.
 
 A problem is open, then has a group (queued), then a step (recorded), then a fate. A rewind takes back only fates and
-metrics: the steps stay recorded, to be done again from the same groups.
+metrics: the steps stay recorded, to be done again from the same groups. A rollback takes back the steps too.
 """
 
 import json
+import secrets
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from asyncrl.errors import UserError
-from asyncrl.protocol import codec
 from asyncrl.protocol.group import Group
+from asyncrl.store.entry import Entry, to_store
+from asyncrl.store.schema import connect
 from asyncrl.types import Fate, Problem, Setback
 
-FORMAT_VERSION = 1
-
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
-CREATE TABLE problems (
-    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
-    env TEXT NOT NULL, epoch INTEGER NOT NULL, "index" INTEGER NOT NULL, row TEXT NOT NULL,
-    setbacks TEXT NOT NULL DEFAULT '{{}}', step INTEGER, fate TEXT, reason TEXT
-);
-CREATE INDEX problems_by_epoch ON problems (env, epoch, "index");
-CREATE INDEX problems_by_step ON problems (step);
-CREATE INDEX problems_by_fate ON problems (fate);
-CREATE TABLE groups (arrival INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, worker TEXT NOT NULL, data BLOB NOT NULL);
-CREATE TABLE steps (step INTEGER PRIMARY KEY, settings TEXT NOT NULL, metrics TEXT);
-CREATE TABLE versions (version INTEGER PRIMARY KEY AUTOINCREMENT, step INTEGER NOT NULL, checksum TEXT NOT NULL);
-CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
 _ENTRIES = """
-SELECT number, env, epoch, "index", row, setbacks, step, fate, reason, worker, data
-FROM problems LEFT JOIN groups USING (id)
+SELECT number, env, epoch, "index", coalesce(row, 'null'), setbacks, coalesce(rewards, '[]'), step, fate,
+    coalesce(details, reason), worker, data
+FROM problems LEFT JOIN rows USING (number) LEFT JOIN groups USING (number)
 """
-
-
-@dataclass(frozen=True)
-class Entry:
-    number: int
-    problem: Problem
-    setbacks: Counter[Setback]
-    step: int | None
-    fate: Fate | None
-    reason: str | None
-    worker: str | None
-    group: Group | None
+_SKIPPED = "the loss or the gradient of its update was not finite."
+_NUMBER = "(SELECT number FROM problems WHERE id = :id)"
+_LAST_STEP = "(SELECT coalesce(max(step), 0) FROM steps)"
+_MEASURE = """
+UPDATE problems SET size = (
+    SELECT length(CAST(row AS BLOB)) + coalesce(length(details), 0) + coalesce(length(data), 0)
+    FROM rows LEFT JOIN groups USING (number) WHERE number = problems.number
+) WHERE id = :id
+"""
 
 
 @dataclass(frozen=True)
@@ -69,56 +49,77 @@ class Ledger:
     @classmethod
     @contextmanager
     def open(cls, path: Path) -> Iterator[Self]:
-        """With a rollback journal, because write-ahead logging needs shared memory, which NFS lacks."""
-        database = sqlite3.connect(path, timeout=60)
-        try:
-            try:
-                database.execute("PRAGMA journal_mode = TRUNCATE")
-                database.execute("PRAGMA synchronous = FULL")
-                (version,) = database.execute("PRAGMA user_version").fetchone()
-            except sqlite3.DatabaseError as error:
-                raise UserError(f"Cannot open {path}: {error}. Restore it, or set a new run_dir.") from None
-            if version > FORMAT_VERSION:
-                raise UserError(f"{path} has format {version}, from a later asyncrl. Upgrade to read it.")
-            if version == 0:
-                database.executescript(_SCHEMA)
+        with connect(path) as database:
             yield cls(database)
-        finally:
-            database.close()
+
+    # The run
 
     def fact(self, name: str, value: Any) -> Any:
         """What was first recorded under this name: `value`, if nothing was."""
-        self._write("INSERT OR IGNORE INTO facts VALUES (?, ?)", [(name, json.dumps(value))])
+        self._write([{"name": name, "value": json.dumps(value)}], "INSERT OR IGNORE INTO facts VALUES (:name, :value)")
         return json.loads(self._one("SELECT value FROM facts WHERE name = ?", name))
+
+    def lease_secret(self) -> str:
+        """The same until a rollback."""
+        return str(self.fact("leases", secrets.token_hex(16)))
+
+    def record_settings(self, settings: Mapping[str, Any]) -> dict[str, list[Any]]:
+        """Gives those that differ from the last start's, each as [before, now]."""
+        before = self.fact("settings", settings)
+        pairs = {key: [before.get(key), settings.get(key)] for key in sorted(before.keys() | settings.keys())}
+        if changed := {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}:
+            with self._db:
+                self._db.execute("UPDATE facts SET value = ? WHERE name = 'settings'", [json.dumps(settings)])
+                self._add_change(after_step=self.last_recorded_step(), settings=changed)
+        return changed
+
+    def changes(self) -> list[dict[str, Any]]:
+        return [json.loads(change) for (change,) in self._db.execute("SELECT change FROM changes ORDER BY number")]
 
     # Problems
 
     def add_problems(self, problems: Sequence[Problem]) -> None:
         """One that is known keeps its history, and takes the row as it now reads."""
         self._write(
-            'INSERT INTO problems (id, env, epoch, "index", row) VALUES (?, ?, ?, ?, ?) '
-            "ON CONFLICT (id) DO UPDATE SET row = excluded.row",
-            [(problem.id, problem.env, problem.epoch, problem.index, problem.row) for problem in problems],
+            [vars(problem) | {"id": problem.id} for problem in problems],
+            'INSERT OR IGNORE INTO problems (id, env, epoch, "index") VALUES (:id, :env, :epoch, :index)',
+            f"INSERT OR REPLACE INTO rows VALUES ({_NUMBER}, :row, NULL)",
         )
 
     def reopen(self, ids: Iterable[str]) -> None:
         """Give problems that have no group a fresh start."""
-        statement = "UPDATE problems SET fate = NULL, reason = NULL, setbacks = '{}' WHERE id = ?"
-        self._write(f"{statement} AND id NOT IN (SELECT id FROM groups)", [(id,) for id in ids])
+        self._write(
+            [{"id": id} for id in ids],
+            "UPDATE problems SET fate = NULL, reason = NULL, setbacks = '{}' WHERE id = :id AND rewards IS NULL",
+        )
 
     def set_back(self, id: str, setbacks: Mapping[Setback, int], reason: str | None) -> None:
         """With a reason, the problem has failed for good."""
-        values = json.dumps(setbacks), None if reason is None else "failed", reason, id
-        self._write("UPDATE problems SET setbacks = ?, fate = ?, reason = ? WHERE id = ?", [values])
+        fate, end = (None, None) if reason is None else ("failed", reason.rpartition("\n")[2][:200])
+        self._write(
+            [{"id": id, "setbacks": json.dumps(setbacks), "fate": fate, "reason": end, "details": reason}],
+            f"UPDATE problems SET setbacks = :setbacks, fate = :fate, reason = :reason, since = {_LAST_STEP} "
+            "WHERE id = :id",
+            f"UPDATE rows SET details = :details WHERE number = {_NUMBER}",
+            _MEASURE,
+        )
 
     def add_group(self, id: str, worker: str, group: Group, fate: Fate | None = None) -> None:
-        with self._db:
-            self._db.execute("INSERT INTO groups VALUES (NULL, ?, ?, ?)", (id, worker, codec.encode(group)))
-            self._db.execute("UPDATE problems SET fate = ? WHERE id = ?", (fate, id))
+        rewards = json.dumps([episode.reward for episode in group.episodes], separators=(",", ":"))
+        self._write(
+            [{"id": id, "worker": worker, "data": to_store(group), "rewards": rewards, "fate": fate}],
+            f"INSERT INTO groups VALUES (NULL, {_NUMBER}, :worker, :data)",
+            f"UPDATE problems SET rewards = :rewards, fate = :fate, since = {_LAST_STEP} WHERE id = :id",
+            _MEASURE,
+        )
 
     def drop_groups(self, ids: Iterable[str]) -> None:
         """Of problems that are queued, and so become open again."""
-        self._write("DELETE FROM groups WHERE id = ?", [(id,) for id in ids])
+        self._write(
+            [{"id": id} for id in ids],
+            f"DELETE FROM groups WHERE number = {_NUMBER}",
+            "UPDATE problems SET rewards = NULL, size = NULL WHERE id = :id",
+        )
 
     def unbatched(self) -> list[Entry]:
         """The open problems as they were drawn, then the queued ones as they arrived."""
@@ -130,6 +131,19 @@ class Ledger:
         rows = self._db.execute('SELECT "index" FROM problems WHERE env = ? AND epoch = ?', (env, epoch))
         return epoch, [index for (index,) in rows]
 
+    def undrawn(self, env: str, epoch: int, indices: Sequence[int]) -> list[int]:
+        query = """
+        SELECT value FROM json_each(?)
+        WHERE NOT EXISTS (SELECT 1 FROM problems WHERE env = ? AND epoch = ? AND "index" = value)
+        """
+        return [index for (index,) in self._db.execute(query, (json.dumps(indices), env, epoch))]
+
+    def lowest_rewards(self, env: str, first_epoch: int) -> Iterator[tuple[int, int, float]]:
+        """Each group's epoch, index and lowest reward, by epoch."""
+        query = 'SELECT epoch, "index", rewards FROM problems WHERE env = ? AND epoch >= ? ORDER BY epoch'
+        rows = self._db.execute(query, (env, first_epoch))
+        return ((epoch, index, min(json.loads(rewards))) for epoch, index, rewards in rows if rewards)
+
     def fates(self) -> dict[Fate, int]:
         return dict(self._db.execute("SELECT fate, count(*) FROM problems WHERE fate IS NOT NULL GROUP BY fate"))
 
@@ -139,6 +153,24 @@ class Ledger:
         while page := self._entries("WHERE number > ? ORDER BY number LIMIT 32", after):
             yield from page
             after = page[-1].number
+
+    def trim(self, budget: int, through_step: int) -> None:
+        """Drop the oldest rows and groups that are past the budget in bytes, but none that a later step is made of."""
+        excess = (self._one("SELECT sum(size) FROM problems WHERE size IS NOT NULL") or 0) - budget
+        query = "SELECT number, size, fate, step FROM problems INDEXED BY problems_untrimmed WHERE size IS NOT NULL"
+        oldest = []
+        for number, size, fate, step in self._db.execute(f"{query} ORDER BY number"):
+            if excess <= 0:
+                break
+            if fate and (step or 0) <= through_step:
+                oldest.append({"number": number})
+                excess -= size
+        self._write(
+            oldest,
+            "DELETE FROM groups WHERE number = :number",
+            "DELETE FROM rows WHERE number = :number",
+            "UPDATE problems SET size = NULL WHERE number = :number",
+        )
 
     # Steps
 
@@ -155,25 +187,55 @@ class Ledger:
     def finish_step(self, step: int, fates: Mapping[str, Fate], metrics: Mapping[str, Any]) -> None:
         with self._db:
             self._db.execute("UPDATE steps SET metrics = ? WHERE step = ?", (json.dumps(metrics), step))
-            self._db.executemany("UPDATE problems SET fate = ? WHERE id = ?", [(f, id) for id, f in fates.items()])
+            self._db.executemany(
+                "UPDATE problems SET fate = ?, reason = ? WHERE id = ?",
+                [(fate, _SKIPPED if fate == "failed" else None, id) for id, fate in fates.items()],
+            )
 
     def last_recorded_step(self) -> int:
-        return self._one("SELECT max(step) FROM steps") or 0
+        return int(self._one(f"SELECT {_LAST_STEP}"))
+
+    def can_redo(self, after: int) -> bool:
+        return not self._one("SELECT count(*) FROM problems WHERE step > ? AND size IS NULL", after)
 
     def rewind(self, step: int) -> None:
+        self._write(
+            [{"step": step}],
+            "UPDATE problems SET fate = NULL, reason = NULL WHERE step > :step",
+            "UPDATE steps SET metrics = NULL WHERE step > :step",
+            "DELETE FROM evaluations WHERE step > :step",
+        )
+
+    def roll_back(self, step: int) -> None:
+        """As if nothing had been drawn since. A problem of an epoch that is past stays known, and is open again."""
+        undone = "coalesce(step > :step, fate IS NULL OR since > :step)"
+        statements = (
+            f"DELETE FROM groups WHERE number IN (SELECT number FROM problems WHERE {undone})",
+            f"DELETE FROM rows WHERE number IN (SELECT number FROM problems WHERE {undone})",
+            "UPDATE problems SET setbacks = '{}', rewards = NULL, size = NULL, step = NULL, fate = NULL, reason = NULL "
+            f"WHERE {undone}",
+            "WITH reached AS MATERIALIZED (SELECT env, max(epoch) AS epoch FROM problems "
+            f"WHERE NOT {undone} GROUP BY env) DELETE FROM problems "
+            f"WHERE {undone} AND epoch >= coalesce((SELECT epoch FROM reached WHERE env = problems.env), 0)",
+            "DELETE FROM steps WHERE step > :step",
+            "DELETE FROM evaluations WHERE step > :step",
+            "DELETE FROM facts WHERE name = 'leases'",
+        )
         with self._db:
-            self._db.execute("UPDATE problems SET fate = NULL WHERE step > ?", (step,))
-            self._db.execute("UPDATE steps SET metrics = NULL WHERE step > ?", (step,))
-            self._db.execute("DELETE FROM evaluations WHERE step > ?", (step,))
+            self._add_change(after_step=step, rolled_back_from=self.last_recorded_step())
+            for statement in statements:
+                self._db.execute(statement, {"step": step})
 
     def step_metrics(self, after: int) -> Iterator[dict[str, Any]]:
-        query = "SELECT metrics FROM steps WHERE step > ? AND metrics IS NOT NULL ORDER BY step"
-        return (json.loads(metrics) for (metrics,) in self._db.execute(query, (after,)).fetchall())
+        query = "SELECT step, metrics FROM steps WHERE step > ? AND metrics IS NOT NULL ORDER BY step LIMIT 256"
+        while page := self._db.execute(query, (after,)).fetchall():
+            yield from (json.loads(metrics) for _, metrics in page)
+            after = page[-1][0]
 
     # Versions and evaluations
 
     def add_version(self, step: int, checksum: str) -> int:
-        self._write("INSERT INTO versions VALUES (NULL, ?, ?)", [(step, checksum)])
+        self._write([{"step": step, "checksum": checksum}], "INSERT INTO versions VALUES (NULL, :step, :checksum)")
         return int(self._one("SELECT max(version) FROM versions"))
 
     def version(self, version: int) -> Version | None:
@@ -183,33 +245,28 @@ class Ledger:
     def set_evaluation(self, step: int, metrics: Mapping[str, Any] | None) -> None:
         """With None, it has begun."""
         text = None if metrics is None else json.dumps(metrics)
-        self._write("INSERT OR REPLACE INTO evaluations VALUES (?, ?)", [(step, text)])
+        self._write([{"step": step, "metrics": text}], "INSERT OR REPLACE INTO evaluations VALUES (:step, :metrics)")
 
     def evaluations(self, after: int = -1) -> dict[int, dict[str, Any] | None]:
         rows = self._db.execute("SELECT step, metrics FROM evaluations WHERE step > ? ORDER BY step", (after,))
         return {step: metrics and json.loads(metrics) for step, metrics in rows}
 
-    def _write(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+    def _add_change(self, **change: Any) -> None:
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        self._db.execute("INSERT INTO changes VALUES (NULL, ?)", [json.dumps({"time": time, **change})])
+
+    def _write(self, rows: Sequence[Mapping[str, Any]], *statements: str) -> None:
         if rows:
             with self._db:
-                self._db.executemany(statement, rows)
+                for statement in statements:
+                    self._db.executemany(statement, rows)
 
     def _one(self, query: str, *values: Any) -> Any:
         return self._db.execute(query, values).fetchone()[0]
 
     def _entries(self, clause: str, *values: Any) -> list[Entry]:
+        rows = self._db.execute(_ENTRIES + clause, values).fetchall()
         return [
-            Entry(
-                number,
-                Problem(env, epoch, index, row),
-                Counter(json.loads(setbacks)),
-                step,
-                fate,
-                reason,
-                worker,
-                data and codec.decode(data, [Group]),
-            )
-            for number, env, epoch, index, row, setbacks, step, fate, reason, worker, data in self._db.execute(
-                _ENTRIES + clause, values
-            ).fetchall()
+            Entry(number, Problem(env, epoch, index, row), Counter(json.loads(setbacks)), json.loads(rewards), *rest)
+            for number, env, epoch, index, row, setbacks, rewards, *rest in rows
         ]

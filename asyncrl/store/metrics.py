@@ -1,10 +1,15 @@
 """metrics.jsonl: a line a step, in order, written once the step and any evaluation of it are both done."""
 
 import json
+import os
+from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from asyncrl.files import write_atomically
 from asyncrl.store.ledger import Ledger
+from asyncrl.store.schema import FORMAT_VERSION
 
 
 class MetricsFile:
@@ -17,8 +22,15 @@ class MetricsFile:
         write_atomically(self._path, self._new_lines())
 
     def append(self) -> None:
-        with self._path.open("ab") as file:
-            file.write(self._new_lines())
+        if not self._path.exists():
+            return self.rebuild()
+        size = self._path.stat().st_size
+        try:
+            with self._path.open("ab") as file:
+                file.write(self._new_lines())
+        except OSError:
+            os.truncate(self._path, size)  # so that a full disk leaves no half line
+            raise
 
     def amend(self, step: int) -> None:
         """An evaluation has ended. The step's line is already out if the run turned out only later to end there."""
@@ -27,10 +39,19 @@ class MetricsFile:
     def _new_lines(self) -> bytes:
         evaluations = self._ledger.evaluations(after=self._written)
         start = [{"step": 0, "elapsed": 0.0}] if 0 in evaluations else []
-        text = ""
-        for line in (*start, *self._ledger.step_metrics(after=self._written)):
+        lines = []
+        for line in chain(start, self._ledger.step_metrics(after=self._written)):
             if (evaluation := evaluations.get(int(line["step"]), {})) is None:
                 break
-            text += json.dumps(line | evaluation) + "\n"
+            lines.append(json_line(line | evaluation))
             self._written = int(line["step"])
-        return text.encode()
+        return b"".join(lines)
+
+
+def write_changes(path: Path, ledger: Ledger) -> None:
+    if changes := ledger.changes():
+        write_atomically(path, b"".join(map(json_line, changes)))
+
+
+def json_line(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps({**fields, "format": FORMAT_VERSION}).encode() + b"\n"

@@ -2,8 +2,9 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -62,6 +63,7 @@ class Trainer:
         described["inference_mode"] = True
         self.peft_config = json.dumps(described, indent=2, sort_keys=True, default=sorted)
         self._adam = torch.optim.AdamW(self.parameters.values(), fused=True)
+        self._is_spoilt = False  # by a loss that was not finite, since the last step
 
     @torch.no_grad()
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
@@ -78,11 +80,17 @@ class Trainer:
                 parameter.grad = None if gradient is None else gradient.clone()
             return self._forward_backward(data, loss, denominator)
 
-        return self._shrinking(attempt)
+        backward = self._shrinking(attempt)
+        self._is_spoilt |= not math.isfinite(backward.loss)
+        return backward
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
-        """Apply and clear the gradients. Gives their norm before clipping. If it is not finite, none is applied."""
+        """Apply and clear the gradients. Gives their norm before clipping.
+
+        If that or a loss was not finite, none is applied, and the norm is not finite.
+        """
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm or torch.inf)
+        norm, self._is_spoilt = norm + (math.nan if self._is_spoilt else 0), False
         if norm.isfinite():
             self._adam.param_groups[0].update(
                 lr=learning_rate,
@@ -124,8 +132,12 @@ class Trainer:
     def _shrinking(self, attempt: Callable[[], T]) -> T:
         """Each time that memory runs out the token budget is halved, and stays so."""
         while True:
-            with suppress(torch.OutOfMemoryError):
+            try:
                 return attempt()
+            except (RuntimeError, MemoryError) as error:
+                # torch has a class only for a GPU's memory.
+                if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)):
+                    raise
             if self._budget <= _SMALLEST_BUDGET:
                 raise UserError(
                     "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import safetensors.numpy
+
 from asyncrl.errors import UserError
 from asyncrl.files import write_atomically
 
@@ -22,10 +24,11 @@ class Adapter:
         return hashlib.sha256(self.data).hexdigest()
 
 
-def write_peft_folder(folder: Path, adapter: Adapter, peft_config: str) -> None:
+def write_peft_folder(folder: Path, adapter: Adapter, peft_config: str | None = None) -> None:
     """A reader sees the old weights or the new, never a part."""
     folder.mkdir(exist_ok=True)
-    write_atomically(folder / "adapter_config.json", peft_config.encode())
+    if peft_config is not None:
+        write_atomically(folder / "adapter_config.json", peft_config.encode())
     write_atomically(folder / _WEIGHTS, adapter.data)
 
 
@@ -34,3 +37,9 @@ def read_peft_folder(folder: Path) -> Adapter:
         return Adapter((folder / _WEIGHTS).read_bytes())
     except FileNotFoundError:
         raise UserError(f"There is no adapter in {folder} yet. Train first.") from None
+
+
+def adapter_of_checkpoint(state: bytes) -> Adapter:
+    tensors = safetensors.numpy.load(state)
+    weights = {key.removeprefix("weight/"): tensors[key] for key in tensors if key.startswith("weight/")}
+    return Adapter(safetensors.numpy.save(weights, {"format": "pt"}))

@@ -16,7 +16,7 @@ def path(tmp_path):
 def test_rows_read_the_same_however_the_file_was_saved(path, encoding, ending):
     path.write_bytes(ending.join(['{"a": "é\u2028"}', "", '{"a": NaN}']).encode(encoding))
     data = DataFile(path)
-    assert [data.row(index) for index in range(len(data))] == [{"a": "é\u2028"}, {"a": None}]
+    assert [data.row(index) for index in data.indices] == [{"a": "é\u2028"}, {"a": None}]
     assert data.where(1) == "data.jsonl line 3"
 
 
@@ -50,7 +50,24 @@ def test_parquet_reads_as_rows_and_a_damaged_one_is_named(tmp_path):
     )
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     data = DataFile(path)
-    assert ([data.row(index) for index in range(len(data))], data.where(1)) == (rows, "data.parquet row 2")
+    assert ([data.row(index) for index in data.indices], data.where(1)) == (rows, "data.parquet row 2")
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(UserError, match="not a whole Parquet file"):
         DataFile(path)
+
+
+def test_folder_is_read_in_the_order_of_its_files_names(tmp_path):
+    for name in ("b.jsonl", "a.jsonl", ".hidden.jsonl", "notes.txt"):
+        (tmp_path / name).write_text(f'\n{{"in": "{name}"}}')
+    data = DataFile(tmp_path)
+    assert [(data.row(i)["in"], data.where(i)) for i in data.indices] == [
+        (f"{n}.jsonl", f"{n}.jsonl line 2") for n in "ab"
+    ]
+
+
+def test_row_past_the_limit_fails_alone(path):
+    path.write_text(f'{{"a": "{"x" * 20_000_000}"}}\n{{"a": 2}}')
+    data = DataFile(path)
+    with pytest.raises(ProblemError, match="larger than 8 MB"):
+        data.row(0)
+    assert (data.row(1), data.where(1)) == ({"a": 2}, "data.jsonl line 2")

@@ -1,20 +1,27 @@
 """A real learner, and workers whose every message the test writes."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import time
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
 from asyncrl.learner import parity
 from asyncrl.protocol import messages as m
+from asyncrl.protocol.group import Episode, Group
 from asyncrl.protocol.sockets import connect
-from tests.groups import make_group
+from tests.groups import make_group, make_turn
 from tests.runs import until
 
 
 class Puppet:
     def __init__(self, socket):
         self.send, self._socket, self.inbox = socket.send, socket, []
+
+    async def join(self):
+        await anext(self._socket.handshakes())
+        await self.send(m.Hello())
+        await self.send(m.Heartbeat(capacity=100, holding=[], clock=m.Clock()))
 
     async def next(self, kind):
         async with asyncio.timeout(30):
@@ -31,13 +38,15 @@ class Puppet:
         assert (await self.next(m.Ack)).lease == lease.id
 
 
+def problem(lease):
+    return f"{lease.env}/{lease.epoch}/{lease.index}"
+
+
 @asynccontextmanager
 async def puppet(learner):
     with connect(learner.address.result(), learner.key) as socket:
-        await anext(socket.handshakes())
-        await socket.send(m.Hello())
-        await socket.send(m.Heartbeat(capacity=100, holding=[], clock=m.Clock()))
-        yield Puppet(socket)
+        await (worker := Puppet(socket)).join()
+        yield worker
         await socket.send(m.Goodbye(reason="done"))
 
 
@@ -53,16 +62,22 @@ async def test_group_sent_twice_is_trained_once_and_the_first_wins(project):
         await worker.answer(first, make_group([0, 2]))
         await worker.answer(second, make_group([0, 3]))
         await worker.next(m.Dismissed)
-    assert [(each["id"], each["rewards"]) for each in project.rollouts()] == [(first.id, [0, 1]), (second.id, [0, 3])]
+    assert [(each["id"], each["rewards"]) for each in project.rollouts()] == [
+        (problem(first), [0, 1]),
+        (problem(second), [0, 3]),
+    ]
 
 
-async def test_acknowledged_group_survives_a_restart(project):
-    async with project.learner("steps=1") as learner, puppet(learner) as worker:
-        first, second = await worker.next(m.Lease), await worker.next(m.Lease)
-        await worker.answer(first, make_group([0, 7]))
-    async with project.learner("steps=1") as learner, puppet(learner) as worker:
-        await worker.answer(second)  # sampled before the restart
-        await worker.next(m.Dismissed)
+async def test_acknowledged_group_survives_a_restart_and_so_does_a_lease(project):
+    async with AsyncExitStack() as stack:
+        async with project.learner("steps=1") as learner:
+            worker = await stack.enter_async_context(puppet(learner))
+            first, second = await worker.next(m.Lease), await worker.next(m.Lease)
+            await worker.answer(first, make_group([0, 7]))
+        async with project.learner("steps=1", f"learner.listen={learner.address.result()}"):
+            await worker.join()
+            await worker.answer(second)
+            await worker.next(m.Dismissed)
     assert [each["rewards"] for each in project.rollouts()] == [[0, 7], [0, 1]]
 
 
@@ -111,7 +126,7 @@ async def test_goodbye_costs_no_attempt_and_silence_costs_one(project):
                     await heir.send(m.Heartbeat(capacity=1, holding=[], clock=m.Clock()))
                     await heir.next(m.Published)
                 third = await heir.next(m.Lease)
-    assert [(lease.id, lease.attempt) for lease in (second, third)] == [(first.id, 0), (first.id, 1)]
+    assert [(problem(each), each.attempt) for each in (second, third)] == [(problem(first), 0), (problem(first), 1)]
 
 
 async def test_group_under_a_version_that_was_never_published_is_not_trained(project):
@@ -160,3 +175,64 @@ async def test_unanswered_probe_is_sent_again_and_no_work_before_it(project):
     assert first.model_dump() == second.model_dump()
     assert first.temperature != 1
     assert not any(isinstance(message, m.Lease) for message in worker.inbox)
+
+
+async def test_only_the_worker_that_was_given_a_lease_can_fill_it(project):
+    async with project.learner("steps=1") as learner, puppet(learner) as holder:
+        first, second = await holder.next(m.Lease), await holder.next(m.Lease)
+        async with puppet(learner) as other:
+            await other.answer(first, make_group([0, 5]))
+        await holder.answer(first.model_copy(update={"id": problem(first)}), make_group([0, 6]))
+        for lease in (first, second):
+            await holder.answer(lease)
+        await holder.next(m.Dismissed)
+    assert [each["rewards"] for each in project.rollouts()] == [[0, 1], [0, 1]]
+    assert project.metrics()[0]["rejected"] == 2
+
+
+@pytest.mark.parametrize("turn", [make_turn(tokens=[5, 10**6]), make_turn(observed=[5] * 300)], ids=["token", "length"])
+async def test_group_that_the_model_cannot_have_sampled_is_counted_and_leased_again(project, turn):
+    async with project.learner("steps=1", "groups_per_step=1") as learner, puppet(learner) as worker:
+        await worker.answer(
+            await worker.next(m.Lease), Group(episodes=[Episode(turns=[turn], reward=1.0)], temperature=1.0)
+        )
+        await worker.answer(await worker.next(m.Lease))
+        await worker.next(m.Dismissed)
+    assert (project.metrics()[0]["rejected"], project.rollouts()[0]["rewards"]) == (1, [0, 1])
+
+
+async def test_lease_that_never_arrived_is_sent_again_at_no_cost(project):
+    async with project.learner("steps=1") as learner, puppet(learner) as worker:
+        held, missed = await worker.next(m.Lease), await worker.next(m.Lease)
+        while not any(isinstance(message, m.Lease) for message in worker.inbox):
+            await worker.send(m.Heartbeat(capacity=100, holding=[held.id], clock=m.Clock()))
+            await worker.next(m.Published)
+        assert await worker.next(m.Lease) == missed
+
+
+async def test_learner_that_was_frozen_blames_no_worker(project):
+    async with project.learner("steps=1", "learner.lease_timeout=3") as learner, puppet(learner) as worker:
+        leases = [await worker.next(m.Lease) for _ in range(2)]
+        time.sleep(3.5)  # the freeze itself
+        await asyncio.sleep(0.1)
+        for lease in leases:
+            await worker.answer(lease)
+        await worker.next(m.Dismissed)
+    assert project.metrics()[0]["lost"] == 0
+
+
+async def test_update_that_is_not_finite_is_counted_and_its_groups_are_not_called_trained(project):
+    def group(logprob):
+        turns = [make_turn(logprobs=[logprob] * 2), make_turn(tokens=[3, 4])]
+        return Group(episodes=[Episode(turns=[t], reward=-1e37 * g) for g, t in enumerate(turns)], temperature=1.0)
+
+    settings = "steps=2", "groups_per_step=1", "max_lag=0", "loss.name=importance_sampling"
+    async with project.learner(*settings) as learner, puppet(learner) as worker:
+        await worker.answer(await worker.next(m.Lease), group(-200.0))
+        await worker.answer(await worker.next(m.Lease))
+        await worker.next(m.Dismissed)
+    assert [(line["skipped_updates"], line["failed"], line["trained"]) for line in project.metrics()] == [
+        (1, 1, 0),
+        (0, 0, 1),
+    ]
+    assert "not finite" in project.rollouts()[0]["reason"]

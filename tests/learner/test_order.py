@@ -1,26 +1,58 @@
 from collections import Counter
-from itertools import islice
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.learner.order import Stream, mix
+from asyncrl.learner.order import Feed, Mix, Passes
+
+SEED = (7, 1)
+
+
+def take(stream, count=1000):
+    return [stream.take() for _ in range(count) if stream.is_ready]
 
 
 def test_environments_are_mixed_by_weight():
-    drawn = islice(mix([Stream("a", 5, weight=3), Stream("b", 50)], 0, None), 40)
-    assert Counter(env for env, _, _ in drawn) == {"a": 30, "b": 10}
+    mix = Mix({"a": Passes(5, SEED, None), "b": Passes(50, SEED, None)}, {"a": 3, "b": 1})
+    assert Counter(env for env, _, _ in take(mix, 40)) == {"a": 30, "b": 10}
+
+
+def test_environment_that_had_nothing_gets_only_its_share_afterwards():
+    feed = Feed(SEED, 1)
+    mix = Mix({"fixed": Passes(5, SEED, None), "fed": feed}, {"fixed": 1, "fed": 1})
+    take(mix, 100)
+    feed.add(0, range(100))
+    assert Counter(env for env, _, _ in take(mix, 20)) == {"fixed": 10, "fed": 10}
 
 
 def test_each_epoch_has_every_problem_in_an_order_of_its_own():
-    indices = [index for _, _, index in mix([Stream("a", 20)], 0, 2)]
+    indices = [index for _, index in take(Passes(20, SEED, 2))]
     assert sorted(indices[:20]) == sorted(indices[20:]) == list(range(20))
     assert indices[:20] != indices[20:]
 
 
 @given(st.integers(1, 15))
 def test_resuming_anywhere_skips_and_repeats_nothing(cut):
-    whole = list(mix([Stream("a", 5)], 7, 3))
-    epoch = whole[cut - 1][1]
-    drawn = [index for _, each, index in whole[:cut] if each == epoch]
-    assert list(mix([Stream("a", 5, epoch=epoch, drawn=drawn)], 7, 3)) == whole[cut:]
+    whole = take(Passes(5, SEED, 3))
+    epoch = whole[cut - 1][0]
+    drawn = [index for each, index in whole[:cut] if each == epoch]
+    assert take(Passes(5, SEED, 3, epoch, drawn)) == whole[cut:]
+
+
+def test_solved_problem_rests_ever_longer_until_it_is_missed():
+    passes, drawn = Passes(1, SEED, 140), []
+    while passes.is_ready:
+        epoch, index = passes.take()
+        passes.note(epoch, index, solved=epoch != 126)
+        drawn.append(epoch)
+    assert drawn == [0, 2, 6, 14, 30, 62, 94, 126, 127, 129, 133]
+
+
+def test_feed_gives_first_turns_first_and_nothing_that_was_withdrawn():
+    feed = Feed(None, 2)
+    for epoch in (0, 1):
+        feed.add(epoch, [5, 6, 7])
+    assert take(feed, 2) == [(0, 5), (0, 6)]
+    feed.add(0, [8])
+    feed.withdraw([7])
+    assert take(feed) == [(0, 8), (1, 5), (1, 6)]

@@ -71,3 +71,41 @@ def test_damaged_frame_is_a_group_or_a_bad_message_and_never_a_crash(at, noise):
         assert isinstance(codec.decode(frame[:at] + noise + frame[at + len(noise) :], [Group]), Group)
     except codec.BadMessage as error:
         assert str(error)
+
+
+@pytest.mark.parametrize(
+    "field", [[0] * 5000, [[{}] * 4000] * 200, msgpack.ExtType(1, b"x")], ids=["long", "many", "ext"]
+)
+def test_small_frame_that_would_take_much_memory_is_rejected(field):
+    with pytest.raises(codec.BadMessage):
+        codec.decode(msgpack.packb([1, "Hello", {"unknown": field}]), messages.FROM_WORKER)
+
+
+def test_sender_refuses_too_many_items_as_the_receiver_would():
+    with pytest.raises(codec.BadMessage, match="limits"):
+        codec.encode(messages.Heartbeat(capacity=0, holding=["id"] * 5000, clock=messages.Clock()))
+
+
+def test_group_that_unfolds_to_too_many_tokens_is_rejected():
+    fields = make_group().model_dump()
+    long, fork = make_turn(observed=[5] * 100_000).model_dump(), make_turn(kept=99_000).model_dump()
+    fields["episodes"][0]["turns"] = [long, *[fork] * 400]
+    with pytest.raises(codec.BadMessage, match="tokens in all"):
+        codec.decode(msgpack.packb([1, "Group", fields]), [Group])
+
+
+@given(
+    st.lists(
+        st.tuples(st.lists(st.integers(0, 2**31 - 1), min_size=1), st.floats(-1e37, 1e37), st.text(max_size=9)),
+        min_size=1,
+    ),
+    st.data(),
+)
+def test_any_group_comes_back_equal_and_no_part_of_one_is_taken(episodes, data):
+    group = Group(
+        episodes=[Episode(turns=[make_turn(tokens=t)], reward=r, role=role) for t, r, role in episodes], temperature=1.0
+    )
+    frame = codec.encode(group)
+    assert codec.decode(frame, [Group]).model_dump() == group.model_dump()
+    with pytest.raises(codec.BadMessage):
+        codec.decode(frame[: data.draw(st.integers(0, len(frame) - 1))], [Group])

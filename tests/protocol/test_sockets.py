@@ -1,11 +1,14 @@
 import asyncio
 import socket
+import threading
 import time
 
 import pytest
+import zmq
+import zmq.asyncio
 
 from asyncrl.errors import UserError
-from asyncrl.protocol import messages
+from asyncrl.protocol import codec, keys, messages
 from asyncrl.protocol.keys import LearnerKey, WorkerKey, issue_key, revoke_key
 from asyncrl.protocol.messages import Goodbye, Hello, Rejoin
 from asyncrl.protocol.sockets import connect, listen
@@ -110,3 +113,27 @@ def test_keys_are_private_not_interchangeable_and_never_overwritten(tmp_path, le
     with pytest.raises(UserError, match="not the right kind"):
         LearnerKey.read(tmp_path / "worker.key")
     assert LearnerKey.read(learner_key) == key
+
+
+async def test_weights_do_not_pile_up_for_a_worker_that_does_not_read(learner_key, worker_key):
+    chunk = messages.Chunk(version=1, base=None, checksum="", size=1, offset=0, data=bytes(messages.CHUNK_BYTES))
+    with listen(ANY_PORT, learner_key) as learner, zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as deaf:
+        deaf.curve_secretkey, deaf.curve_serverkey = worker_key.secret.encode(), worker_key.learner.encode()
+        deaf.curve_publickey, deaf.rcvhwm, deaf.linger = zmq.curve_public(worker_key.secret.encode()), 1, 0
+        deaf.connect(learner.address)
+        await deaf.send(codec.encode(Hello()))
+        worker, _ = await learner.receive()
+        for message in (*[chunk] * 100, Rejoin()):
+            learner.send(worker, message)
+        chunks = 0
+        while codec.decode(await deaf.recv(), messages.FROM_LEARNER) != Rejoin():
+            chunks += 1
+    assert 0 < chunks < 20
+
+
+def test_worker_waits_for_its_key_for_a_while_and_then_says_that_it_has_none(tmp_path, monkeypatch):
+    threading.Timer(0.3, issue_key, [tmp_path]).start()
+    assert WorkerKey.await_file(tmp_path / "worker.key") == WorkerKey.read(tmp_path / "worker.key")
+    monkeypatch.setattr(keys, "_AWAIT_SECONDS", 0)
+    with pytest.raises(UserError, match="Cannot read the key"):
+        WorkerKey.await_file(tmp_path / "none.key")

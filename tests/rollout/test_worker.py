@@ -85,7 +85,7 @@ async def test_worker_that_is_told_to_stop_first_delivers_what_is_finished(proje
 
     async def lossy(self, message):
         if isinstance(message, Result) and not stop.is_set():
-            lost.add(message.lease)
+            lost.add(message.lease.partition("#")[0])
         else:
             await send(self, message)
 

@@ -1,4 +1,5 @@
 import sqlite3
+from dataclasses import replace
 
 import pytest
 
@@ -35,3 +36,13 @@ def test_later_format_and_foreign_file_are_refused_untouched(tmp_path):
         with pytest.raises(UserError, match=message), Ledger.open(tmp_path / name):
             pass
         assert (tmp_path / name).read_bytes() == before
+
+
+def test_damaged_group_is_never_taken_for_a_sound_one(tmp_path):
+    with Ledger.open(tmp_path / "ledger") as ledger:
+        ledger.add_problems([problem := Problem("env", 0, 0, "{}")])
+        ledger.add_group(problem.id, "worker", make_group())
+        (entry,) = ledger.entries()
+    damaged = entry.stored[:-9] + bytes([entry.stored[-9] ^ 1]) + entry.stored[-8:]
+    with pytest.raises(UserError, match="env/0/0 is damaged"):
+        _ = replace(entry, stored=damaged).group

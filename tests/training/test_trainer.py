@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -13,7 +14,7 @@ from asyncrl.models.memory import sizes
 from asyncrl.training import scoring
 from asyncrl.training import trainer as training
 from asyncrl.training.adapting import lora_config
-from asyncrl.training.losses import LOSSES
+from asyncrl.training.losses import LOSSES, Terms
 from asyncrl.weights.adapter import write_peft_folder
 from tests.groups import make_datum
 from tests.tiny import ARCHITECTURES, END, LORA, make_trainer, reference_logprobs, reference_model, save_model
@@ -108,6 +109,17 @@ def test_gradient_that_is_not_finite_changes_nothing(files):
     assert trainer.save() == before
 
 
+def test_loss_that_is_not_finite_changes_nothing_even_with_a_finite_gradient(files):
+    trainer = make_trainer(files)
+    before = trainer.save()
+    infinite = SimpleNamespace(terms=lambda scored: Terms(LOSS.terms(scored).loss + torch.inf))
+    trainer.forward_backward(DATA, infinite, 1)
+    assert np.isnan(trainer.optim_step(Optimizer(), 0.1))
+    assert trainer.save() == before
+    trainer.forward_backward(DATA, LOSS, 1)
+    assert np.isfinite(trainer.optim_step(Optimizer(), 0.1))
+
+
 def test_saved_trainer_goes_on_bit_for_bit(files):
     def step(trainer):
         trainer.forward_backward(DATA, LOSS, 10)
@@ -173,7 +185,9 @@ def test_out_of_memory_is_retried_with_a_smaller_budget_and_gives_the_same_gradi
     packs = itertools.count()
 
     def cramped(network, pack, data):
-        if next(packs) == 7 or pack.tokens_B_T.size > limit:  # once after some packs have added their gradients
+        if next(packs) == 7:  # after some packs have added their gradients
+            torch.empty(2**55)
+        if pack.tokens_B_T.size > limit:
             raise torch.OutOfMemoryError
         return score(network, pack, data)
 

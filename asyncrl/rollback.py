@@ -1,0 +1,63 @@
+"""`asyncrl rollback`: take a run back to an earlier checkpoint."""
+
+import shutil
+from pathlib import Path
+
+from asyncrl.errors import UserError
+from asyncrl.monitoring.terminal import say
+from asyncrl.store.best import Best
+from asyncrl.store.checkpoints import Checkpoints, StepFiles
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.ledger import Ledger
+from asyncrl.store.metrics import MetricsFile, write_changes
+from asyncrl.store.room import is_out_of_room
+from asyncrl.weights.adapter import adapter_of_checkpoint, write_peft_folder
+
+
+def list_checkpoints(run: Path) -> None:
+    folder = RunFolder.existing(run)
+    steps = Checkpoints(folder.checkpoints).steps()
+    with Ledger.open(folder.ledger) as ledger:
+        evaluations = ledger.evaluations()
+        for step in steps:
+            line = next(ledger.step_metrics(step - 1), {}) | (evaluations.get(step) or {})
+            figures = (f"  {name} {line[name]:.3f}" for name in ("reward", "eval_reward") if line.get(name) is not None)
+            say(f"step {step}{''.join(figures)}")
+    say("Name one of these steps to go back to it." if steps else "This run has no checkpoint yet.")
+
+
+def roll_back(run: Path, step: int) -> None:
+    """Cut short anywhere, it leaves the run either as it was or rolled back."""
+    folder = RunFolder.existing(run)
+    checkpoints = Checkpoints(folder.checkpoints)
+    with folder.claim("Stop it first. Its workers may stay."), Ledger.open(folder.ledger) as ledger:
+        last = ledger.last_recorded_step()
+        if step > last or (state := checkpoints.read(step)) is None:
+            others = ", ".join(str(each) for each in checkpoints.steps() if each != step and each <= last)
+            raise UserError(f"There is no sound checkpoint of step {step}. {f'Choose from: {others}.' * bool(others)}")
+        try:
+            aside = _set_aside(folder, step, last)
+            ledger.roll_back(step)
+            MetricsFile(folder.metrics, ledger).rebuild()
+            write_changes(folder.changes, ledger)
+            write_peft_folder(folder.adapter, adapter_of_checkpoint(state))
+        except Exception as error:
+            if is_out_of_room(error):
+                raise UserError(f"The disk of {run} is full. Make room, and run this command again.") from None
+            raise
+    say(f"Rolled back from step {last} to step {step}. The metrics and the adapter that it had are in {aside}.")
+    say("Start the run again, with any settings changed. The problems of the later steps are sampled anew.")
+
+
+def _set_aside(folder: RunFolder, step: int, last: int) -> Path:
+    (aside := folder.place_aside(f"step-{last}")).mkdir()
+    if folder.metrics.exists():
+        shutil.copy(folder.metrics, aside)
+    if folder.adapter.exists():
+        shutil.copytree(folder.adapter, aside / folder.adapter.name)
+    if (record := Best(folder).record()) and record["step"] > step:
+        folder.best.rename(aside / folder.best.name)
+    for files in (Checkpoints(folder.checkpoints), StepFiles(folder.evaluating)):
+        for later in (each for each in files.steps() if each > step):
+            files.remove(later)
+    return aside

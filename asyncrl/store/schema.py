@@ -1,0 +1,63 @@
+"""The ledger's tables, and opening it."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from asyncrl.errors import UserError, first_cause
+from asyncrl.store.room import is_out_of_room
+
+FORMAT_VERSION = 1
+"""Of the ledger, the groups in it, and the files that are made from it."""
+
+# What is large has tables of its own, `rows` and `groups`, so that trimming them frees whole pages. A problem's `size`
+# is what it has there, and `since` the last recorded step when it met its fate.
+_SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
+BEGIN;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE problems (
+    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+    env TEXT NOT NULL, epoch INTEGER NOT NULL, "index" INTEGER NOT NULL,
+    setbacks TEXT NOT NULL DEFAULT '{{}}', rewards TEXT, size INTEGER,
+    step INTEGER, fate TEXT, reason TEXT, since INTEGER
+);
+CREATE INDEX problems_by_epoch ON problems (env, epoch, "index");
+CREATE INDEX problems_by_step ON problems (step, fate);
+CREATE INDEX problems_untrimmed ON problems (number, size) WHERE size IS NOT NULL;
+CREATE TABLE rows (number INTEGER PRIMARY KEY, row TEXT NOT NULL, details TEXT);
+CREATE TABLE groups (
+    arrival INTEGER PRIMARY KEY, number INTEGER NOT NULL UNIQUE, worker TEXT NOT NULL, data BLOB NOT NULL
+);
+CREATE TABLE steps (step INTEGER PRIMARY KEY, settings TEXT NOT NULL, metrics TEXT);
+CREATE TABLE versions (version INTEGER PRIMARY KEY AUTOINCREMENT, step INTEGER NOT NULL, checksum TEXT NOT NULL);
+CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT);
+CREATE TABLE changes (number INTEGER PRIMARY KEY, change TEXT NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+@contextmanager
+def connect(path: Path) -> Iterator[sqlite3.Connection]:
+    """With a rollback journal, because write-ahead logging needs shared memory, which NFS lacks."""
+    with closing(sqlite3.connect(path, timeout=60)) as database:
+        try:
+            for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "secure_delete = OFF"):
+                database.execute(f"PRAGMA {setting}")
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+        except sqlite3.DatabaseError as error:
+            if is_out_of_room(error):
+                raise
+            raise UserError(f"Cannot open {path}: {error}. Restore it, or set a new run_dir.") from None
+        if version > FORMAT_VERSION:
+            raise UserError(f"{path} has format {version}, from a later asyncrl. Upgrade to read it.")
+        if version == 0:
+            database.executescript(_SCHEMA)
+        try:
+            yield database
+        except Exception as error:
+            if getattr(cause := first_cause(error), "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_CORRUPT:
+                raise UserError(f"{path} is damaged: {cause}. Restore it, or set a new run_dir.") from None
+            raise
