@@ -25,9 +25,11 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def text_encoding(opening: bytes) -> str:
-    """The encoding that a file's byte order mark names, and UTF-8 without one."""
+    """The encoding that a file's byte order mark or first character shows, and else UTF-8."""
     if opening.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if opening.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
+    if len(opening) > 1 and (opening[0] == 0) != (opening[1] == 0):
+        return "utf-16-le" if opening[0] else "utf-16-be"
     return "utf-8-sig"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncrl.envs.renderer import Renderer, Reply
-from asyncrl.envs.rows import PROMPT_FIELDS, as_messages, as_prompt, find_field
+from asyncrl.envs.rows import as_messages, as_prompt, prompt_of
 from asyncrl.envs.tokens import Env, StepResult
 from asyncrl.errors import UserError
 from asyncrl.types import Message, Metrics, ModelInput, Row, StopCondition
@@ -29,7 +29,7 @@ class ChatEnv(ABC):
 
     async def start(self) -> str | Sequence[Message]:
         """The opening messages: by default, the row's prompt."""
-        return as_prompt(find_field(self.problem, PROMPT_FIELDS, "prompt_field"))
+        return prompt_of(self.problem)
 
     @abstractmethod
     async def respond(self, reply: Reply) -> ChatStep: ...

@@ -12,9 +12,9 @@ from asyncrl.config import Config
 from asyncrl.config.validation import declared_options, parameters
 from asyncrl.envs import function
 from asyncrl.envs.chat import ChatEnv
-from asyncrl.envs.datafile import DataFile
+from asyncrl.envs.data.datafile import DataFile
+from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.dataset import FlatDataset
-from asyncrl.envs.followed import Followed
 from asyncrl.envs.groups import RowGroup
 from asyncrl.envs.kinds import load_kind
 from asyncrl.envs.renderer import Renderer
@@ -84,13 +84,13 @@ class Environment:
         if path is None and held_out:
             return None
         if path is None:
-            raise UserError(f"env.{self.name}.data is not set. Name a JSON Lines file with a problem on each line.")
+            raise UserError(f"env.{self.name}.data is not set. Name a file with a problem in each row.")
         try:
             if self.settings.follow and not held_out:
                 if path.startswith("hf://"):
                     raise UserError("a file on the hub cannot be followed. Name a folder, or remove follow.")
                 return Followed(Path(path))
-            return DataFile(hub.data_file(path) if path.startswith("hf://") else Path(path))
+            return DataFile(Path(path), hub.data_files(path) if path.startswith("hf://") else ())
         except UserError as error:
             raise UserError(f"env.{self.name}.{key}: {error}") from None
 

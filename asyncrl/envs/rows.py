@@ -6,22 +6,34 @@ from typing import Any
 from asyncrl.errors import ProblemError
 from asyncrl.types import Message, Row
 
-PROMPT_FIELDS = ("prompt", "messages", "question", "problem")
+PROMPT_FIELDS = ("prompt", "messages", "question", "problem", "instruction", "query", "input", "text", "sentence")
+ANSWER_FIELDS = ("answer", "final_answer", "ground_truth", "target", "label", "solution", "output")
 
 
 class MissingField(ProblemError):
     def __init__(self, row: Row, name: str, setting: str) -> None:
-        super().__init__(f'no "{name}" field (found: {", ".join(row) or "none"}).')
+        is_empty = name.lower() in map(str.lower, row)
+        super().__init__(
+            f'"{name}" is empty.' if is_empty else f'no "{name}" field (found: {", ".join(row) or "none"}).'
+        )
         self.setting = setting
 
 
 def find_field(row: Row, names: Sequence[str], setting: str) -> Any:
     """The first of `names` that the row has, in any letter case. `setting` is how the user names another."""
     lowered = {key.strip().lower(): value for key, value in row.items()}
-    for name in names:
-        if (value := row.get(name, lowered.get(name.lower()))) is not None:
-            return value
-    raise MissingField(row, names[0], setting)
+    name = next((name for name in names if name.lower() in lowered), names[0])
+    if (value := row.get(name, lowered.get(name.lower()))) is None:  # another field would be a guess
+        raise MissingField(row, name, setting)
+    return value
+
+
+def prompt_of(row: Row) -> list[Message]:
+    given = [name for name in PROMPT_FIELDS[:4] if row.get(name) is not None]  # a table has them all in every row
+    prompt = find_field(row, given or PROMPT_FIELDS, "prompt_field")
+    if prompt is row.get("instruction") and isinstance(prompt, str) and row.get("input"):
+        prompt = f"{prompt}\n\n{row['input']}"
+    return as_prompt(prompt)
 
 
 def as_messages(value: Any) -> list[Message]:

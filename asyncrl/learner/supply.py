@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from asyncrl.config import Config
-from asyncrl.envs.followed import Followed
+from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.sources import Source, Sources
 from asyncrl.learner.admission import Ticket
 from asyncrl.learner.order import LONGEST_REST, Feed, Mix, Passes, order_seed

@@ -24,15 +24,26 @@ def model_folder(name: str, revision: str | None, patterns: Sequence[str], is_wh
         return Path(download())
 
 
-def data_file(address: str) -> Path:
+def data_files(address: str) -> list[Path]:
     match = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", address)
     if not match:
-        raise UserError(f"cannot read {address}. Write it as hf://datasets/OWNER/NAME/FILE.")
+        raise UserError(
+            f"cannot read {address}. Write it as hf://datasets/OWNER/NAME/FILES, where FILES is a file or a pattern "
+            "such as data/train-*."
+        )
+    if "*" in match[3]:  # the hub is asked, because the cache cannot tell whether it has them all
+        with _explained(address, "could not be downloaded"):
+            folder = huggingface_hub.snapshot_download(
+                match[1], revision=match[2], repo_type="dataset", allow_patterns=match[3]
+            )
+        if files := sorted(file for file in Path(folder).glob(match[3]) if file.is_file()):
+            return files
+        raise UserError(f"{address} matches no file. See the data set's files on the hub.")
     download = partial(huggingface_hub.hf_hub_download, match[1], match[3], revision=match[2], repo_type="dataset")
     with _explained(address, "could not be downloaded"):
         with suppress(LocalEntryNotFoundError):
-            return Path(download(local_files_only=True))
-        return Path(download())
+            return [Path(download(local_files_only=True))]
+        return [Path(download())]
 
 
 @contextmanager

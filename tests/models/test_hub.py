@@ -86,6 +86,7 @@ for token, revision in (("", None), ("hf_test", "v9")):
 project = Project(pathlib.Path(sys.argv[1]), "own/model")
 settings = "revision=v1", "env.letters.data=hf://datasets/own/data/train.jsonl"
 asyncio.run(project.train(*settings, "steps=1"))
+asyncio.run(project.train("revision=v1", "env.letters.data=hf://datasets/own/data/tr*.jsonl", "steps=1"))
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and print("OUTSIDE REQUEST"))
 asyncio.run(project.train(*settings, "steps=2"))
 """

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncrl.envs.followed import Followed
+from asyncrl.envs.data.followed import Followed
 
 
 def new_rows(followed):
@@ -54,3 +54,11 @@ def test_file_that_cannot_be_read_is_named_once_and_taken_up_when_it_can(tmp_pat
     append(tmp_path / "rows.parquet", whole[40:])
     assert new_rows(followed) == [{"n": 1}]
     assert caplog.text.count("rows.parquet is not a whole") == 1
+
+
+def test_growing_table_gives_each_row_once_even_when_a_column_changes_its_type(tmp_path):
+    followed, seen = Followed(tmp_path), []
+    for character in 'prompt,answer\nOne,12\n"Two\nlines",many\n':
+        append(tmp_path / "rows.csv", character.encode())
+        seen += new_rows(followed)
+    assert seen == [{"prompt": "One", "answer": 12}, {"prompt": "Two\nlines", "answer": "many"}]

@@ -13,9 +13,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asyncrl.envs.readers import Line, Mark, data_files, place_in, read_lines
-from asyncrl.envs.spool import Spool, parse_row
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.envs.data.lines import Mark
+from asyncrl.envs.data.readers import data_files, place_in, read_lines
+from asyncrl.envs.data.spool import Spool
+from asyncrl.errors import UserError
 from asyncrl.types import Row
 
 log = logging.getLogger(__name__)
@@ -115,9 +116,7 @@ class Followed:
     def _read_on(self, file: _File, known: Collection[int]) -> None:
         unmarked = Counter[int]()
         for line in read_lines(file.path, file.mark):
-            if not (line.ended or _is_whole(line)):
-                break
-            text = _hash(os.fsencode(file.path.name), line.text)
+            text = _hash(os.fsencode(file.path.name), line.identity or line.text)
             repeat = file.repeats[text] + unmarked[text]
             index = _hash(b"%d/%d" % (text, repeat)) if repeat else text
             if index not in known:
@@ -132,15 +131,6 @@ class Followed:
         if self._faults.get(path) != fault:
             self._faults[path] = fault
             log.warning("%s", fault)
-
-
-def _is_whole(line: Line) -> bool:
-    """No part of a JSON object is itself one."""
-    try:
-        parse_row(line.text)
-    except ProblemError:
-        return False
-    return True
 
 
 def _tail(file: _File) -> bytes:

@@ -2,10 +2,11 @@
 
 import bisect
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from asyncrl.envs.readers import data_files, place_in, read_lines
-from asyncrl.envs.spool import Spool
+from asyncrl.envs.data.readers import data_files, place_in, read_lines
+from asyncrl.envs.data.spool import Spool
 from asyncrl.errors import UserError
 from asyncrl.types import Row
 
@@ -13,10 +14,11 @@ from asyncrl.types import Row
 class DataFile:
     """A row's index is its position."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, files: Sequence[Path] = ()) -> None:
+        """With `files`, only those."""
         self._spool, self._firsts = Spool(), list[int]()
         try:
-            self._files = data_files(path) if path.is_dir() else [path]
+            self._files = files or (data_files(path) if path.is_dir() else [path])
             for file in self._files:
                 self._firsts.append(len(self._spool))
                 for line in read_lines(file):
@@ -25,7 +27,11 @@ class DataFile:
         except OSError as error:
             raise UserError(f"cannot copy {path} to {tempfile.gettempdir()}: {error.strerror}.") from None
         if not self._spool:
-            advice = "Put .jsonl or .parquet files in it, or set follow" if path.is_dir() else "Put one on each line"
+            advice = (
+                "Put data files in it, or set follow"
+                if path.is_dir()
+                else "Put one on each line, below a header if it is a table"
+            )
             raise UserError(f"{path} has no rows. {advice}.")
         self.indices = range(len(self._spool))
 
