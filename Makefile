@@ -3,12 +3,12 @@ BIN := .venv/bin
 QUIET := --quiet --disable-pip-version-check
 INSTALL := $(BIN)/pip install $(QUIET) --constraint constraints.txt
 
-.PHONY: quickstart test test-system test-sglang sglang-cpu lint
+.PHONY: quickstart test test-system test-sglang sglang-cpu lint bubblewrap
 
 quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
 
-test: .venv/installed-dev
+test: .venv/installed-dev bubblewrap
 	$(BIN)/pytest
 
 test-system: .venv/installed-dev
@@ -24,6 +24,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bubblewrap:
+	@command -v bwrap >/dev/null || { apt-get update -qq && apt-get install -y -qq bubblewrap; } || \
+		{ echo "The tests need bubblewrap. Install it, such as with: sudo apt install bubblewrap"; exit 1; }
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "asyncrl needs Python 3.11 or later: make PYTHON=python3.11")'

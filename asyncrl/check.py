@@ -17,6 +17,7 @@ from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.envs.play import play_group
+from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import Source
 from asyncrl.errors import UserError
 from asyncrl.learner.service import preflight
@@ -97,11 +98,15 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
 
     env, where = source.env, source.problems.where(index)
     try:
-        async with asyncio.timeout(min(env.settings.timeout, _TRIAL_SECONDS)):
+        async with env.running(), asyncio.timeout(min(env.settings.timeout, _TRIAL_SECONDS)):
             played, _ = await play_group(
                 env.builder(index, source.row_json(index), source.held_out), policy, files.context
             )
-        say(f'  On {where}, the reply "{_TRIAL_REPLY}" scores {played.get_total_rewards()[0]:g}.')
+        played = shaped(played, env.settings, env.sampling.max_tokens)
+        steps = played.trajectories_G[0].transitions
+        parts = [f"{name} {value:g}" for name, value in (steps[-1].metrics | played.metrics_G[0]).items()]
+        details = f" over {len(steps)} turns" * (len(steps) > 1) + f" ({', '.join(parts)})" * bool(parts)
+        say(f'  On {where}, the reply "{_TRIAL_REPLY}" scores {played.get_total_rewards()[0]:g}{details}.')
     except Exception as error:
         reason = "it took too long." if isinstance(error, TimeoutError) else env.explain(error)
         say(f'  warning: on {where}, the reply "{_TRIAL_REPLY}" could not be scored: {reason}', "yellow")

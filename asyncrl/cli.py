@@ -19,7 +19,7 @@ from asyncrl.config.schema import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError, first_cause
 from asyncrl.monitoring.terminal import printable, say, start_logging
-from asyncrl.process import CRASHED, STOP_SECONDS, Stopping
+from asyncrl.process import CRASHED, STOP_SECONDS, Stopping, tolerate_lost_output
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for language models.",
@@ -48,6 +48,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
     """Run a learner and its workers on this machine. The same command again resumes."""
     from asyncrl import launch
 
+    tolerate_lost_output()
     _serve(lambda stopping: launch.train(source, overrides or [], stopping), 2 * STOP_SECONDS)
 
 
@@ -55,6 +56,7 @@ def train(source: Source, overrides: Overrides = None) -> None:
 def learner(source: Source, overrides: Overrides = None) -> None:
     """Run the learner alone. Workers join it with `asyncrl rollout`."""
     config = load_config(source, overrides or [])
+    tolerate_lost_output()
     say(f"Loading {config.model}.", "dim")
     from asyncrl.learner.service import run_learner
 
@@ -75,6 +77,7 @@ def rollout(
     except UserError:
         raise UserError(f'--learner is "{address}". Write it as tcp://HOST:PORT.') from None
     override_rollout(Rollout(), overrides or [])
+    tolerate_lost_output()
     worker_key = WorkerKey.await_file(key)
     say(f"Joining {address}.", "dim")
     from asyncrl.rollout.worker import run_worker
@@ -115,6 +118,18 @@ def check(source: Source, overrides: Overrides = None) -> None:
     from asyncrl.check import check
 
     _serve(lambda stopping: check(config), 0)
+
+
+@app.command()
+def grade(
+    kind: Annotated[str, typer.Argument(metavar="KIND", help="math, match, code, file.py:name or module:name.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Problems, each with a completion.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in its table.")] = None,
+) -> None:
+    """Score given completions: a JSON line for each row, with its reward. Needs no model."""
+    from asyncrl.grade import grade
+
+    _serve(lambda stopping: grade(kind, file, overrides or []), 0)
 
 
 @app.command()

@@ -9,12 +9,11 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from pathlib import Path
 
 from asyncrl.config import load_config
 from asyncrl.config.placement import place
 from asyncrl.errors import UserError
-from asyncrl.process import CRASHED, LIFELINE, STOP_SECONDS, Stopping, ending, first_of
+from asyncrl.process import CRASHED, LIFELINE, STOP_SECONDS, Stopping, cores, ending, first_of
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.logs import Log
 
@@ -36,7 +35,7 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     if gpus:
         log.info("%s", placement)
     # Threads that compete for a core are many times slower than threads that have their own.
-    threads = max(1, _cores() // (1 + len(placement.workers)))
+    threads = max(1, cores() // (1 + len(placement.workers)))
     arguments = ["learner", source, *overrides, *placement.learner.overrides("learner")]
     learner, workers = Child("The learner", arguments, threads, stopping), list[Child]()
     await learner.start()
@@ -110,7 +109,8 @@ class Child:
                 pauses = list(_BACK_OFF_SECONDS)
             if not pauses:
                 raise self.failure(f"keeps crashing, and last {ending(status)}")
-            log.warning("%s %s. Starting it again in %d s.", self._name, ending(status), pauses[0])
+            see = f" (see {self._output.path})" if self._output else ""
+            log.warning("%s %s%s. Starting it again in %d s.", self._name, ending(status), see, pauses[0])
             await asyncio.sleep(pauses.pop(0))
             await self.start()
 
@@ -123,7 +123,8 @@ class Child:
         self._lifeline.close()
         with suppress(TimeoutError, ProcessLookupError):
             self.process.terminate()  # one that is still importing does not watch its lifeline yet
-            await asyncio.wait_for(self.process.wait(), 0 if at_once else STOP_SECONDS + 5)
+            async with asyncio.timeout(0 if at_once else STOP_SECONDS + 5):
+                await self.process.wait()
         if self.process.pid in self._stopping.children:
             with suppress(ProcessLookupError, PermissionError):  # and whatever an environment started and left
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -145,15 +146,8 @@ async def _count_gpus() -> int:
     code = "import torch; print(torch.cuda.device_count())"
     process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code, stdout=asyncio.subprocess.PIPE)
     try:
-        return int((await asyncio.wait_for(process.communicate(), _COUNTING_SECONDS))[0] or 0)
+        async with asyncio.timeout(_COUNTING_SECONDS):
+            return int((await process.communicate())[0] or 0)
     except TimeoutError:
         process.kill()
         raise UserError(f"torch has not counted the GPUs after {_COUNTING_SECONDS} s. Check the driver.") from None
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota, if it has one
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, int(quota) // int(period))
-    return cores

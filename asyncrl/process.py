@@ -5,13 +5,16 @@ asked for through an event, and enforced from a thread, because the user's code 
 """
 
 import asyncio
+import io
 import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -106,3 +109,27 @@ def ending(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed by SIGKILL, as happens when memory runs out"
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container's quota, if it has one
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(allowed, int(quota) // int(period)))
+    return allowed
+
+
+class _Lossy(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def tolerate_lost_output() -> None:
+    """A full disk or a closed pipe then fails no `print`, ours or an environment's."""
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Lossy(stream.fileno(), "w", closefd=False), stream.encoding, "replace", write_through=True)
+        for stream in (sys.stdout, sys.stderr)
+    )

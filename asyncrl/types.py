@@ -76,6 +76,7 @@ class Transition:
     episode_done: bool
     metrics: Metrics = field(default_factory=dict)
     logs: Mapping[str, str | float] = field(default_factory=dict)
+    masked: bool = False  # its reply is not trained on
 
 
 @dataclass(frozen=True)

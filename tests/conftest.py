@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tests import tiny
 from tests.runs import Project
 
 torch.set_num_threads(1)
+os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0")  # its SDK calls a hosted service
 
 
 @pytest.fixture(scope="session")

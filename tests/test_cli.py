@@ -49,6 +49,21 @@ def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files, monkey
     assert first == second != ""
 
 
+def test_completions_are_graded_in_order_without_a_model_and_a_failure_is_no_zero(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import sys
+def reward(completion, problem, scale: float):
+    print("noise", "torch" in sys.modules)
+    return scale * (completion == str(1 // problem["n"]))
+""")
+    (tmp_path / "rows.csv").write_text("n,completion\n1,<think>0</think>1\n0,1\n1,no\n")
+    result = command("grade", "mine.py:reward", "rows.csv", "scale=2", cwd=tmp_path)
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    assert (result.returncode, [line["reward"] for line in lines]) == (1, [2, None, 0])
+    assert lines[1]["error"].startswith("rows.csv line 3: Traceback")
+    assert "noise False" in result.stderr
+
+
 @pytest.mark.system
 def test_however_train_is_ended_or_its_children_crash_no_process_is_left_and_nothing_is_lost(project):
     log = project.folder / "log"
@@ -61,7 +76,7 @@ def test_however_train_is_ended_or_its_children_crash_no_process_is_left_and_not
             family = [launcher, *launcher.children(recursive=True)]
             launcher.send_signal(number)
             wait_until(lambda family=family: not any(map(is_alive, family)), 30)
-            assert len(family) == 4  # with the worker's watchdog
+            assert len(family) > 4  # with the worker's watchdog and graders
             assert launcher.wait() == status
     assert "Traceback" not in log.read_text()
 

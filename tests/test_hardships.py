@@ -43,7 +43,7 @@ def test_run_outlasts(trial, size, tmp_path, monkeypatch):
 
 @pytest.mark.system
 def test_worker_whose_block_cannot_be_interrupted_ends_and_names_the_place(project):
-    project.write_code("import re\ndef reward(completion):\n    return re.match('(a+)+$', 'a' * 60 + 'b')")
+    project.write_code("import itertools\nasync def reward(completion):\n    return sum(itertools.count())")
     with processes(project, "rollout.block_timeout=1") as start:
         _, worker = start.learner(), start.worker()
         wait_until(lambda: not worker.is_alive())

@@ -10,6 +10,11 @@ from tests.tiny import save_model
 
 COLUMNS = {
     "arithmetic": {},
+    "cookbook": {},
+    "code": {
+        key: {"text": "One.", "test_list": ["assert f() == 1"], "test_setup_code": ""} for key in ("data", "eval_data")
+    },
+    "match": {key: {"idx": 0, "sentence": "Good.", "label": 1} for key in ("data", "eval_data")},
     "gsm8k": {key: {"question": "1 + 2?", "answer": "1+2=<<1+2=3>>3\n#### 3"} for key in ("data", "eval_data")},
     "reasoning": {
         "data": {"prompt": "1 + 2?", "solution": "3", "reward_model": {"ground_truth": "3"}},
@@ -21,17 +26,18 @@ COLUMNS = {
 @pytest.mark.parametrize("name", [file.stem for file in RECIPES.glob("*.toml")])
 async def test_recipe_runs(project, tmp_path, name):
     config, project.config = load_config(name), name
-    model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=128)
+    model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=160)
     overrides = [
         f"model={model}",
         f"run_dir={project.run}",
         "learner.listen=tcp://127.0.0.1:*",
         "steps=1",
         "eval.limit=3",
+        "group_size=2",
     ]
     for key, row in COLUMNS[name].items():
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * 40), tmp_path / f"{key}.parquet")
         overrides.append(f"env.{next(iter(config.env))}.{key}={tmp_path}/{key}.parquet")
     last = (await project.train(*overrides))[-1]
-    assert (last["step"], last["failed"], last["eval_problems"]) == (1, 0, 3)
+    assert (last["step"], last["failed"], last.get("eval_problems")) == (1, 0, None if name == "cookbook" else 3)
     assert last["trained"] + last["no_signal"] == config.groups_per_step

@@ -5,6 +5,8 @@ import pytest
 
 from asyncrl.errors import UserError
 from asyncrl.rollback import list_checkpoints, roll_back
+from asyncrl.store.best import Best
+from asyncrl.store.folder import RunFolder
 from tests.audit import audit, replay
 from tests.runs import until
 
@@ -50,6 +52,15 @@ async def test_run_is_rolled_back_while_its_worker_stays_and_holds_leases(projec
         (2, 7, None),
         (2, None, {"optimizer.learning_rate": [0.01, 0.001]}),
     ]
+
+
+async def test_best_adapter_of_a_step_that_is_taken_back_gives_way_to_the_best_earlier_one(project):
+    lines = await project.train("steps=30", "group_size=8", project.with_eval, "eval.every=2", *SETTINGS[2:])
+    assert Best(RunFolder(project.run)).record()["step"] > 4
+    roll_back(project.run, 4)
+    assert Best(RunFolder(project.run)).record()["eval_reward"] == max(lines[step]["eval_reward"] for step in (2, 4))
+    roll_back(project.run, 4)
+    assert [each.name for each in (project.run / "set-aside").iterdir()] == ["step-30"]
 
 
 async def test_run_whose_recent_checkpoints_are_all_damaged_is_not_resumed_without_its_groups(project):

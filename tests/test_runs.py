@@ -107,7 +107,7 @@ async def test_refill_fills_each_step_with_signal_even_on_policy(project):
 
 HANGS = {
     "awaits": ("async def", "await asyncio.Event().wait()", "raise env.letters.timeout"),
-    "in a thread": ("def", "time.sleep(15)", "raise env.letters.timeout"),
+    "in a process": ("def", "time.sleep(100)", "raise env.letters.timeout"),
     "ignores its cancellation": ("async def", "await stubborn()", "raise env.letters.timeout"),
     "sleeps on the loop": (
         "async def",
@@ -260,3 +260,33 @@ async def test_first_start_that_was_cut_short_while_making_keys_still_admits_a_w
     issue_key(project.run)
     revoke_key(project.run, "worker")
     assert await project.train("steps=1")
+
+
+async def test_cut_replies_can_be_left_out_of_the_loss(project):
+    await project.train("steps=1", "env.letters.truncation=exclude", "sampling.max_tokens=2")
+    assert {each["fate"] for each in project.rollouts()} == {"no_signal"}
+    assert all(len(set(each["rewards"])) > 1 for each in project.rollouts())
+
+
+async def test_two_environments_train_together_one_from_a_table_with_a_reward_from_a_package(project, monkeypatch):
+    (package := project.folder / "site-packages" / "digit_rewards").mkdir(parents=True)
+    (package / "__init__.py").write_text("""
+import asyncio
+playing = []
+async def digits(completion, problem, scale: float):
+    playing.append(problem["most"])
+    await asyncio.sleep(0.01)
+    at_once = len(set(playing))
+    playing.remove(problem["most"])
+    return {"digits": scale * sum(map(str.isdigit, completion)), "at_once": at_once}
+""")
+    monkeypatch.syspath_prepend(package.parent)
+    (table := project.folder / "digits.csv").write_text("Question;Most\n" + "".join(f"Count.;{n}\n" for n in range(9)))
+    own = "kind=digit_rewards:digits", f"data={table}", "weight=3", "scale=0.5", "rewards.at_once=0", "concurrency=1"
+    own += "system_prompt=Digits!", "sampling.max_tokens=3"
+    lines = await project.train("steps=30", "groups_per_step=4", "group_size=8", *(f"env.digits.{key}" for key in own))
+    assert Counter(each["env"] for each in project.rollouts()) == {"digits": 90, "letters": 30}
+    rewards = [line["env/digits/reward"] for line in lines if "env/digits/reward" in line]
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
+    assert any("env/letters/reward" in line for line in lines)
+    assert {line.get("env/digits/metrics/at_once", 1) for line in lines} == {1}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.schema import Config, Rollout
+from asyncrl.config.schema import Config, EnvConfig, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError
 from asyncrl.files import text_encoding
@@ -38,6 +38,14 @@ def override_rollout(rollout: Rollout, overrides: Sequence[str]) -> Rollout:
             raise UserError(f'A worker may set only rollout.* keys. Give "{override}" to the learner.')
         _apply(tree, override)
     return validate(Rollout, tree["rollout"], "rollout.")
+
+
+def env_settings(kind: str, overrides: Sequence[str]) -> EnvConfig:
+    """One environment's table, from the command line alone."""
+    table: dict[str, Any] = {}
+    for override in overrides:
+        _apply(table, override)
+    return validate(EnvConfig, table | {"kind": kind})
 
 
 def _find(source: str) -> Path:

@@ -100,7 +100,13 @@ class EnvConfig(OpenSection):
     solved_at: float | None = None
     prompt_field: Text | None = None
     system_prompt: str | None = None
+    rewards: dict[str, float] = {}
+    truncation: Literal["grade", "zero", "exclude", "penalty"] = "grade"
     timeout: PositiveFloat = 3600.0
+    concurrency: PositiveInt | None = None
+    graders: PositiveInt | None = None
+    grader_timeout: PositiveFloat | None = None
+    secrets: list[Annotated[str, _matching(r"[A-Za-z_]\w*", "give a variable's name, never its value")]] = []
     sampling: Sampling = Sampling()
 
     @model_validator(mode="after")

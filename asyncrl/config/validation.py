@@ -35,10 +35,10 @@ class _Options(Section):
 
 
 def declared_options(
-    target: Callable[..., Any], section: OpenSection, prefix: str, supplied: Collection[str]
+    target: Callable[..., Any], section: OpenSection, prefix: str, supplied: Collection[str], *more: Callable[..., Any]
 ) -> dict[str, Any]:
-    """The section's options, checked against those parameters of `target` that asyncrl does not supply."""
-    declared = {name: p for name, p in parameters(target).items() if name not in supplied}
+    """The section's options, checked against those parameters of the targets that asyncrl does not supply."""
+    declared = {name: p for each in (*more, target) for name, p in parameters(each).items() if name not in supplied}
     own_keys = type(section).model_fields
     for key in section.options:
         if key not in declared:

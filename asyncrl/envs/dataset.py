@@ -15,7 +15,7 @@ class FlatDataset:
     def __init__(self, dataset: RLDataset, name: str) -> None:
         self._dataset, self._name = dataset, name
         self._starts = [0]
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(str(getattr(dataset, "source_hash", "")).encode())
         for batch in range(len(dataset)):
             builders = dataset.get_batch(batch)
             self._starts.append(self._starts[-1] + len(builders))

@@ -1,26 +1,25 @@
 """One [env.NAME] table, loaded: whichever way it was written, it turns a problem into a group builder."""
 
+import asyncio
 import hashlib
-import inspect
 import json
 from collections.abc import Collection
-from functools import cached_property, partial
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 from asyncrl.config import Config
-from asyncrl.config.validation import declared_options, parameters
-from asyncrl.envs import function
-from asyncrl.envs.chat import ChatEnv
+from asyncrl.envs.binding import Binding
 from asyncrl.envs.data.datafile import DataFile
 from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.dataset import FlatDataset
+from asyncrl.envs.function import GradedOnce, RewardFunction
 from asyncrl.envs.groups import RowGroup
-from asyncrl.envs.kinds import load_kind
 from asyncrl.envs.renderer import Renderer
-from asyncrl.envs.rows import MissingField, find_field
-from asyncrl.envs.tokens import Env, EnvGroupBuilder, RLDataset, RLDatasetBuilder
-from asyncrl.errors import UserError, describe, first_cause
+from asyncrl.envs.rows import find_field
+from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
+from asyncrl.errors import UserError, describe
 from asyncrl.models import hub
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import Row
@@ -43,25 +42,26 @@ class Environment:
         try:
             stop: list[str | int] = [*sorted(files.end_tokens), *self.sampling.stop]
             self.renderer = Renderer(files.tokenizer, config.template_args, self.settings.system_prompt, stop)
-            self._kind = load_kind(self.settings.kind, Path(config.rollout.code_dir))
         except UserError as error:
             raise UserError(f"env.{name}: {error}") from None
-        supplied = self._supplied_parameters()
-        self._options = declared_options(self._kind.target, self.settings, f"env.{name}.", supplied)
-        self._wanted = parameters(self._kind.target).keys() & supplied
+        self.code = Binding(name, self.settings, Path(config.rollout.code_dir))
+        self._reward = RewardFunction(self.code) if self.code.is_function else None
+        if not self._reward:
+            self._refuse_what_only_a_function_has()
+        self.turns = asyncio.Semaphore(self.settings.concurrency or config.rollout.max_groups)
         self._datasets: dict[bool, FlatDataset] = {}
 
     @classmethod
     async def load(cls, name: str, config: Config, files: ModelFiles) -> Self:
         environment = cls(name, config, files)
-        if environment._is(RLDatasetBuilder):
+        if environment.code.is_a(RLDatasetBuilder):
             await environment._build_datasets()
         return environment
 
     @property
     def fingerprint(self) -> str:
         """Equal in processes that have the same code and, if it defines the problems, the same problems."""
-        return "/".join([self._kind.source_hash, *(dataset.fingerprint for dataset in self._datasets.values())])
+        return "/".join([self.code.kind.source_hash, *(dataset.fingerprint for dataset in self._datasets.values())])
 
     @property
     def code_checksum(self) -> str:
@@ -69,7 +69,7 @@ class Environment:
 
     @property
     def opens_without_user_code(self) -> bool:
-        return self._kind.is_builtin or not inspect.isclass(self._kind.target)
+        return self.code.is_function or self.settings.kind == "arithmetic"
 
     @property
     def shuffled(self) -> bool:
@@ -100,46 +100,30 @@ class Environment:
         row, size = json.loads(row_json), 1 if held_out else self._config.group_size
         if self.settings.prompt_field:
             row["prompt"] = find_field(row, [self.settings.prompt_field], "prompt_field")
-        if self._is(EnvGroupBuilder):
+        if self._reward:
+            return RowGroup(row, size, partial(GradedOnce, binding=self.code, reward=self._reward), self.renderer)
+        if self.code.is_a(EnvGroupBuilder):
             builder: EnvGroupBuilder = self._construct(row, size)
             return builder
-        if self._is(Env) or self._is(ChatEnv):
-            return RowGroup(row, size, partial(self._construct, size=size), self.renderer)
-        return RowGroup(row, size, partial(function.GradedOnce, reward=self._reward), self.renderer)
+        return RowGroup(row, size, partial(self._construct, size=size), self.renderer)
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Set up, for as long as it is played."""
+        return self._reward.running() if self._reward else self.code.set_up()
 
     def explain(self, error: BaseException) -> str:
-        """A problem's failure, for the user."""
-        error = first_cause(error)
-        advice = f" Set env.{self.name}.{error.setting}." if isinstance(error, MissingField) else ""
-        return describe(error) + advice
+        return self.code.explain(error)
 
-    @cached_property
-    def _reward(self) -> function.RewardFunction:
-        return function.RewardFunction(self._kind.target, self._options)
-
-    def _is(self, base: type) -> bool:
-        return inspect.isclass(self._kind.target) and issubclass(self._kind.target, base)
-
-    def _supplied_parameters(self) -> tuple[str, ...]:
-        target, kind = self._kind.target, f'env.{self.name}.kind "{self.settings.kind}"'
-        if not inspect.isclass(target):
-            if not parameters(target).keys() & {"completion", "reasoning", "truncated"}:
-                taken = ", ".join(parameters(target))
-                raise UserError(f"{kind} takes ({taken}). Name its parameters as in reward(completion, problem).")
-            return function.SUPPLIED
-        if not any(map(self._is, (ChatEnv, Env, EnvGroupBuilder, RLDatasetBuilder))):
-            raise UserError(f"{kind} must be a function, or a ChatEnv, Env, EnvGroupBuilder or RLDatasetBuilder.")
-        if missing := sorted(target.__abstractmethods__):  # type: ignore[attr-defined]
-            raise UserError(f"{kind} does not define {missing[0]}(). Add it.")
-        for method in ("start", "respond", "initial_observation", "step", "make_envs", "compute_group_rewards"):
-            is_ours = any(self._is(base) and hasattr(base, method) for base in (ChatEnv, Env, EnvGroupBuilder))
-            if is_ours and not inspect.iscoroutinefunction(getattr(target, method)):
-                raise UserError(f'{kind}: write {method}() with "async def".')
-        return ("renderer", "group_size", "seed") + (() if self._is(RLDatasetBuilder) else ("problem",))
+    def _refuse_what_only_a_function_has(self) -> None:
+        keys = [key for key in ("graders", "grader_timeout") if getattr(self.settings, key)]
+        for key in (*keys, *(f"rewards.{part}" for part in self.settings.rewards if part != "length")):
+            raise UserError(f'env.{self.name}.{key} is for a reward function, and "{self.settings.kind}" is a class.')
 
     def _construct(self, row: Row | None, size: int) -> Any:
-        offered = {"problem": row, "renderer": self.renderer, "group_size": size, "seed": self._config.seed}
-        return self._kind.target(**{name: offered[name] for name in self._wanted}, **self._options)
+        offered = {"renderer": self.renderer, "group_size": size, "seed": self._config.seed}
+        offered |= {} if row is None else {"problem": row}
+        offered |= {"config": self._config} if self.code.kind.is_builtin else {}
+        return self.code.call(self.code.target, **offered)
 
     async def _build_datasets(self) -> None:
         for key in ("data", "eval_data", "prompt_field", "follow"):

@@ -2,52 +2,93 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
-from asyncrl.config.validation import parameters
+from asyncrl.envs.binding import Binding
 from asyncrl.envs.chat import ChatEnv, ChatStep
+from asyncrl.envs.pool.graders import Graders
 from asyncrl.envs.renderer import Reply
-from asyncrl.errors import as_ordinary
-from asyncrl.types import Row
+from asyncrl.envs.scores import as_score
+from asyncrl.errors import UserError, suggestion
+from asyncrl.process import cores
+from asyncrl.types import Message, Metrics, Row
 
-SUPPLIED = ("completion", "problem", "reasoning", "truncated")
-_THREADS = 32
+_SECONDS = 60.0
+_ASYNC_CALLS = 1024
 
 
 class RewardFunction:
-    """Called with those of `SUPPLIED` that it names, and its options."""
+    """Its time begins when its turn does, so no answer suffers for the slow ones before it."""
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._function, self._options = function, options
-        self._wanted = parameters(function).keys() & SUPPLIED
-        self._threads = asyncio.Semaphore(_THREADS)
+    def __init__(self, binding: Binding) -> None:
+        self._binding, settings = binding, binding.settings
+        is_async = any(map(inspect.iscoroutinefunction, (binding.target, type(binding.target).__call__)))
+        self._graders = None if is_async else Graders(binding)
+        self._turns = asyncio.Semaphore(settings.graders or (_ASYNC_CALLS if is_async else min(16, max(2, cores()))))
+        self._seconds = settings.grader_timeout or binding.own("SECONDS", _SECONDS)
+        self._weights: Metrics = binding.own("WEIGHTS", {}) | settings.rewards
+        if binding.kind.is_builtin:
+            self._weigh({"correct": 0.0, **binding.own("WEIGHTS", {})})
 
-    async def __call__(self, reply: Reply, problem: Row) -> Any:
-        offered = dict(zip(SUPPLIED, (reply.text, problem, reply.reasoning, reply.truncated), strict=True))
-        arguments = {name: offered[name] for name in self._wanted} | dict(self._options)
-        if inspect.iscoroutinefunction(self._function):
-            return await self._function(**arguments)
-        async with self._threads:
-            # A thread for each call, so that one which never returns takes nothing from the others.
-            thread = ThreadPoolExecutor(1, "reward")
-            calling = thread.submit(self._in_thread, arguments)
-            thread.shutdown(wait=False)
-            reward = await asyncio.wrap_future(calling)
-        return await reward if inspect.isawaitable(reward) else reward
-
-    def _in_thread(self, arguments: Mapping[str, Any]) -> Any:
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        if self._graders is None:
+            async with self._binding.set_up():
+                yield
+            return
         try:
-            return self._function(**arguments)
-        except StopIteration as error:  # a future cannot hold one, and would never be done
-            raise as_ordinary(error) from None
+            await self._graders.start()
+            yield
+        finally:
+            await self._graders.close()
+
+    async def __call__(self, reply: Reply, problem: Row) -> ChatStep:
+        if reply.truncated and self._binding.settings.truncation == "zero":
+            return ChatStep()
+        score = await self._score(reply, problem)
+        if isinstance(score, dict):
+            return ChatStep(self._weigh(score), metrics=score)
+        settings = self._binding.settings
+        is_altered = settings.rewards or settings.truncation == "penalty"
+        return ChatStep(self._weigh({"correct": score}), metrics={"correct": score} if is_altered else {})
+
+    async def _score(self, reply: Reply, problem: Row) -> float | Metrics:
+        binding = self._binding
+        offered = {"completion": reply.text, "reasoning": reply.reasoning, "truncated": reply.truncated}
+        wanted = {name: value for name, value in (offered | {"problem": problem}).items() if binding.wants(name)}
+        async with self._turns:
+            deadline = asyncio.timeout(self._seconds)
+            try:
+                if self._graders:
+                    return await self._graders.call(wanted, self._seconds)
+                async with deadline:
+                    return as_score(await binding.call(binding.target, **wanted))
+            except TimeoutError:
+                if not (self._graders or deadline.expired()):
+                    raise
+        if binding.kind.is_builtin:  # whose own work is quick, so it is the answer that has no end
+            return {"correct": 0.0, "format": 0.0, "timed_out": 1.0}
+        raise UserError(
+            f"the reward function was stopped after {self._seconds:g} s. If it needs longer, raise "
+            f"env.{binding.name}.grader_timeout."
+        )
+
+    def _weigh(self, parts: Metrics) -> float:
+        for name in self._binding.settings.rewards.keys() - parts.keys() - {"length"}:
+            advice = suggestion(name, [*parts, "length"])
+            raise UserError(f'env.{self._binding.name}.rewards weighs "{name}", which the reward lacks. {advice}')
+        return sum(self._weights.get(name, 1.0) * value for name, value in parts.items())
 
 
 class GradedOnce(ChatEnv):
-    def __init__(self, problem: Row, reward: RewardFunction) -> None:
+    def __init__(self, problem: Row, binding: Binding, reward: RewardFunction) -> None:
         super().__init__(problem)
-        self._reward = reward
+        self._binding, self._reward = binding, reward
+
+    async def start(self) -> str | Sequence[Message]:
+        hook = self._binding.hooks.get("prompt")
+        return self._binding.call(hook, problem=self.problem) if hook else await super().start()
 
     async def respond(self, reply: Reply) -> ChatStep:
-        return ChatStep(await self._reward(reply, self.problem))
+        return await self._reward(reply, self.problem)

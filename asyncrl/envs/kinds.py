@@ -17,6 +17,7 @@ from asyncrl.errors import UserError, describe, suggestion
 @dataclass(frozen=True)
 class Kind:
     target: Any
+    module: types.ModuleType
     source_hash: str
     is_builtin: bool
 
@@ -38,7 +39,7 @@ def load_kind(kind: str, code_dir: Path) -> Kind:
     if not callable(target := getattr(module, name, None)):
         offered = [key for key, value in vars(module).items() if callable(value)]
         raise UserError(f'{where} has no function or class "{name}". {suggestion(name, offered) if offered else ""}')
-    return Kind(target, _fingerprint(module, code_dir), not colon)
+    return Kind(target, module, _fingerprint(module, code_dir), not colon)
 
 
 def _fingerprint(module: types.ModuleType, code_dir: Path) -> str:

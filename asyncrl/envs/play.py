@@ -1,20 +1,32 @@
 """Playing one group of episodes against a policy."""
 
 import asyncio
-import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, TypeAlias
+from typing import Protocol
 
+from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.envs.tokens import Env, EnvGroupBuilder, StepResult
 from asyncrl.errors import UserError, as_ordinary
-from asyncrl.types import Completion, Metrics, ModelInput, StopCondition, Trajectory, TrajectoryGroup, Transition
+from asyncrl.types import Completion, ModelInput, StopCondition, Trajectory, TrajectoryGroup, Transition
 
-Policy: TypeAlias = Callable[[int, int, ModelInput, StopCondition], Awaitable[Completion]]
-"""From the episode's and the turn's numbers, an observation and its stop condition, to a reply."""
+
+class Policy(Protocol):
+    async def __call__(
+        self, episode: int, turn: int, observation: ModelInput, stop: StopCondition, max_tokens: int | None = None, /
+    ) -> Completion:
+        """`max_tokens` can only lower the environment's own limit."""
+
+
+class SelfPlaying(EnvGroupBuilder):
+    """One that has its own way to play, and to clean up."""
+
+    @abstractmethod
+    async def play(self, policy: Policy) -> TrajectoryGroup: ...
+
 
 _CLEANUP_SECONDS = 60
-_MAX_NUMBER = 1e30  # advantages are float32
 
 
 @asynccontextmanager
@@ -29,8 +41,11 @@ async def _contained() -> AsyncIterator[None]:
 
 
 @_contained()
-async def play_group(builder: EnvGroupBuilder, policy: Policy, context: int) -> tuple[TrajectoryGroup, Sequence[Env]]:
-    """One episode's failure cancels the others, which may be waiting for it."""
+async def play_group(builder: EnvGroupBuilder, policy: Policy, context: int) -> tuple[TrajectoryGroup, list[str]]:
+    """Also gives each episode's role. One episode's failure cancels the others, which may be waiting for it."""
+    if isinstance(builder, SelfPlaying):
+        played = await builder.play(policy)
+        return played, [""] * len(played.trajectories_G)
     try:
         envs = await builder.make_envs()
         if not envs:
@@ -43,8 +58,8 @@ async def play_group(builder: EnvGroupBuilder, policy: Policy, context: int) -> 
             raise UserError(
                 f"compute_group_rewards() must return a (reward, metrics) for each of {len(envs)} episodes."
             )
-        rewards_G, metrics_G = [_reward(r) for r, _ in scores_G], [_metrics(m) for _, m in scores_G]
-        return TrajectoryGroup(trajectories_G, rewards_G, metrics_G), envs
+        rewards_G, metrics_G = [as_reward(r) for r, _ in scores_G], [as_metrics(m) for _, m in scores_G]
+        return TrajectoryGroup(trajectories_G, rewards_G, metrics_G), [env.role for env in envs]
     finally:
         async with asyncio.timeout(_CLEANUP_SECONDS):
             await builder.cleanup()
@@ -61,34 +76,12 @@ async def _play(env: Env, number: int, policy: Policy, context: int) -> Trajecto
         step = await env.step(list(action.tokens), extra={"stop_reason": action.stop_reason})
         if not isinstance(step, StepResult):
             raise UserError(f"step() returned {step!r:.80}. Return a StepResult.")
-        metrics = _metrics(step.metrics)
+        metrics = as_metrics(step.metrics)
         full = not step.episode_done and getattr(step.next_observation, "length", 0) >= context
         if full:
             metrics["context_full"] = 1.0
         done = step.episode_done or full
-        transitions.append(Transition(observation, action, _reward(step.reward), done, metrics, step.logs))
+        transitions.append(Transition(observation, action, as_reward(step.reward), done, metrics, step.logs))
         observation, stop = step.next_observation, step.next_stop_condition
         if done:
             return Trajectory(transitions, observation)
-
-
-def _reward(value: Any) -> float:
-    number = _number(value)
-    if not abs(number) < _MAX_NUMBER:
-        raise UserError(
-            f"the reward is {value!r:.80}. Return a finite number, or raise ProblemError if the row is at fault."
-        )
-    return number
-
-
-def _metrics(metrics: Mapping[str, Any]) -> Metrics:
-    """Metrics are only reported, so one that is not a finite number is left out and fails nothing."""
-    numbers = {str(name): _number(value) for name, value in metrics.items()}
-    return {name: number for name, number in numbers.items() if abs(number) < _MAX_NUMBER}
-
-
-def _number(value: Any) -> float:
-    try:
-        return math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return math.nan

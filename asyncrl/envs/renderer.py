@@ -4,6 +4,7 @@ Sampled tokens never go back through text: a later turn is the history's tokens 
 follows a reply, which is found by rendering the conversation with a marker in the reply's place.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,15 @@ class Reply:
     text: str  # the answer: no reasoning, and no stop token or string
     reasoning: str = ""
     truncated: bool = False
+
+
+def split_reasoning(text: str, is_open: bool = False) -> tuple[str, str | None]:
+    """The answer, and any thinking before it. Thinking that never closes has given no answer."""
+    if not (is_open or text.lstrip().startswith(_OPEN) or _CLOSE in text):
+        return text, None
+    reasoning, _, answer = text.partition(_CLOSE)
+    answer = re.sub(r"^\s*\n|^ (?! )", "", answer)  # code keeps its indent
+    return answer, reasoning.strip().removeprefix(_OPEN).strip()
 
 
 class Renderer:
@@ -67,11 +77,9 @@ class Renderer:
         text: str = self.tokenizer.decode(list(tokens[:-1] if ended else tokens), clean_up_tokenization_spaces=False)
         if found := [text.index(stop) for stop in self._stop if isinstance(stop, str) and stop in text]:
             text, ended = text[: min(found)], True
-        if not (self._opens_thinking or text.lstrip().startswith(_OPEN) or _CLOSE in text):
-            return {"role": "assistant", "content": text}, ended
-        reasoning, _, answer = text.partition(_CLOSE)  # thinking that never closes has given no answer
-        reasoning = reasoning.strip().removeprefix(_OPEN).strip()
-        return {"role": "assistant", "content": answer.lstrip(), "reasoning_content": reasoning}, ended
+        answer, reasoning = split_reasoning(text, self._opens_thinking)
+        thought = {} if reasoning is None else {"reasoning_content": reasoning}
+        return {"role": "assistant", "content": answer, **thought}, ended
 
     def _after_reply(self, history: Sequence[Message], messages: Sequence[Message], generate: bool) -> str:
         text = self._render([*history, {"role": "assistant", "content": _MARKER}, *messages], generate)

@@ -1,12 +1,20 @@
 """Held-out problems, played under one pinned version while training goes on. Their groups are only counted."""
 
+import json
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
+from asyncrl.config import Config
 from asyncrl.envs.sources import Source
+from asyncrl.errors import ProblemError
 from asyncrl.learner.tally import Tally
 from asyncrl.protocol.group import Group
 from asyncrl.types import Problem
+
+_CHECKED_ROWS = 2000
 
 
 @dataclass
@@ -15,6 +23,7 @@ class Evaluation:
     version: int
     undrawn: Iterator[tuple[str, int]]
     size: int
+    test: int
     scored: int = 0
     failed: int = 0
     tally: Tally = field(default_factory=Tally)
@@ -22,18 +31,19 @@ class Evaluation:
 
     def metrics(self) -> dict[str, float | None]:
         """A problem that failed is left out of the means: a grader's failure is not a zero."""
-        counts = {"version": self.version, "problems": self.scored, "failed": self.failed}
+        counts = {"version": self.version, "problems": self.scored, "failed": self.failed, "test": self.test}
         return {f"eval_{name}": value for name, value in {"reward": None, **self.tally.means(), **counts}.items()}
 
 
 class Evaluations:
-    def __init__(self, sources: Mapping[str, Source]) -> None:
+    def __init__(self, config: Config, sources: Mapping[str, Source]) -> None:
+        self._test = _test(config, sources)
         self._sizes = {env: source.count for env, source in sources.items()}
         self.running: dict[int, Evaluation] = {}  # by version
 
     def begin(self, step: int, version: int) -> None:
         problems = ((env, index) for env, size in self._sizes.items() for index in range(size))
-        self.running[version] = Evaluation(step, version, problems, sum(self._sizes.values()))
+        self.running[version] = Evaluation(step, version, problems, sum(self._sizes.values()), self._test)
 
     def draw(self) -> Problem | None:
         """Its row is not yet read."""
@@ -55,3 +65,22 @@ class Evaluations:
     def take_finished(self) -> list[Evaluation]:
         finished = [each for each in self.running.values() if each.scored + each.failed == each.size]
         return [self.running.pop(each.version) for each in finished]
+
+
+def _test(config: Config, sources: Mapping[str, Source]) -> int:
+    """A checksum of what an evaluation's reward depends on, besides the weights."""
+    checksum = zlib.crc32(json.dumps([config.eval.temperature, config.template_args], default=str).encode())
+    for name, source in sorted(sources.items()):
+        env = source.env
+        settings: list[object] = [
+            env.settings.system_prompt,
+            env.settings.options,
+            env.settings.rewards,
+            env.settings.truncation,
+        ]
+        settings += [name, env.fingerprint, env.sampling.max_tokens, env.sampling.stop, source.count]
+        checksum = zlib.crc32(json.dumps(settings, default=str).encode(), checksum)
+        for index in islice(source.indices, _CHECKED_ROWS):
+            with suppress(ProblemError):
+                checksum = zlib.crc32(source.row_json(index).encode(), checksum)
+    return checksum

@@ -70,6 +70,10 @@ class Fleet:
     def send(self, worker: str, message: Record) -> None:
         self._socket.send(worker, message)
 
+    def tell_all(self, message: Record) -> None:
+        for worker in self._peers:
+            self.send(worker, message)
+
     def approve(self, worker: str) -> None:
         """Its probe agreed with the learner."""
         if worker in self._peers and not self.probes.has_passed(worker):
@@ -100,8 +104,7 @@ class Fleet:
     async def dismiss(self, reason: str) -> None:
         """Tell the workers that the run is over, and give them a moment to say goodbye. Not while serving."""
         farewell = m.Dismissed(reason=reason, at_fault=False)
-        for worker in self._peers:
-            self.send(worker, farewell)
+        self.tell_all(farewell)
         try:
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 while self._peers:

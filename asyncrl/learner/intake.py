@@ -40,7 +40,7 @@ class Intake:
     ) -> None:
         self._config, self.vetting, self._sources, self._ledger = config, vetting, sources, ledger
         self.step = step  # the last one that is published
-        self.evaluations = Evaluations(sources.held_out)
+        self.evaluations = Evaluations(config, sources.held_out)
         self._tally, self._counts = Tally(), Counter[str]()
         self._failures = FailureStreaks(config.learner.max_failures)
         self._without_signal = 0
@@ -155,14 +155,7 @@ class Intake:
             for ticket, fault in zip(tickets, faults, strict=True):
                 self.admission.add(ticket)
                 if fault:
-                    self._unreadable(ticket, fault)
-
-    def _unreadable(self, ticket: Ticket, reason: str) -> None:
-        """A row that is gone, or a bad one among those that keep coming, says nothing of the environment."""
-        source, index = self._source(ticket), ticket.problem.index
-        is_telling = index in source.indices and (source.held_out or not source.env.settings.follow)
-        self._failures.failure(ticket.problem, source.where(index), reason, is_telling)
-        self._set_back(ticket, "error", reason, retry=False)
+                    self._error(ticket, fault, retry=False)
 
     def _read_row(self, ticket: Ticket) -> str | None:
         """Also after a restart, so that a row which the user has mended is taken as it now is."""
@@ -197,7 +190,10 @@ class Intake:
             self._counts.update(refilled=1, sampled_tokens=group.sampled_tokens)
 
     def _error(self, ticket: Ticket, reason: str, retry: bool) -> None:
-        self._failures.failure(ticket.problem, self._source(ticket).where(ticket.problem.index), reason)
+        """A row that is gone, or a bad one among those that keep coming, says nothing of the environment."""
+        source, index = self._source(ticket), ticket.problem.index
+        is_telling = index in source.indices and (retry or source.held_out or not source.env.settings.follow)
+        self._failures.failure(ticket.problem, source.where(index), reason, is_telling)
         self._set_back(ticket, "error", reason, retry)
 
     def _set_back(self, ticket: Ticket, setback: Setback, reason: str, retry: bool = True) -> None:

@@ -1,16 +1,11 @@
 """What a run keeps in its folder, and for how long. Checkpoints and adapter/ are written behind the loop's back."""
 
 import asyncio
-import hashlib
-import json
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from asyncrl.config import Config
-from asyncrl.envs.sources import Sources
-from asyncrl.errors import ProblemError
 from asyncrl.process import finishing
 from asyncrl.store.best import Best
 from asyncrl.store.checkpoints import Checkpoints, StepFiles
@@ -20,18 +15,15 @@ from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
 _TRIM_SECONDS = 60  # for a run that stores groups and takes no step
-_HASHED_ROWS = 2000
 
 
 class Keeper:
     """Of each kind of file only the newest waits, so a slow disk costs neither time nor ever more memory."""
 
-    def __init__(
-        self, config: Config, sources: Sources, folder: RunFolder, ledger: Ledger, trainer: Trainer, step: int
-    ) -> None:
+    def __init__(self, config: Config, folder: RunFolder, ledger: Ledger, trainer: Trainer, step: int) -> None:
         self._keep, self._folder, self._ledger, self._trainer = config.keep, folder, ledger, trainer
         self._checkpoints, self._saved_step = Checkpoints(folder.checkpoints), step
-        self._best, self._test = Best(folder), _test(config, sources)
+        self._best = Best(folder)
         self._under_evaluation = StepFiles(folder.evaluating)
         self._waiting: dict[str, Callable[[], None]] = {}
         self._has_work, self._done = asyncio.Event(), asyncio.Event()
@@ -40,7 +32,8 @@ class Keeper:
     async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_work.wait(), _TRIM_SECONDS)
+                async with asyncio.timeout(_TRIM_SECONDS):
+                    await self._has_work.wait()
             if not self._waiting:
                 self._trim()
             while self._waiting:
@@ -70,7 +63,7 @@ class Keeper:
 
     async def end_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
         if adapter := await finishing(self.under_evaluation, step):
-            await finishing(self._best.offer, step, metrics, self._test, adapter, self._trainer.peft_config)
+            await finishing(self._best.offer, step, metrics, adapter, self._trainer.peft_config)
         self._ledger.set_evaluation(step, metrics)
         self._under_evaluation.remove(step)
 
@@ -89,17 +82,3 @@ class Keeper:
     def _trim(self) -> None:
         if self._keep.groups_mb != "all":
             self._ledger.trim(self._keep.groups_mb * 10**6, self._checkpoints.fallback(self._keep))
-
-
-def _test(config: Config, sources: Sources) -> str:
-    """A checksum of what an evaluation's reward depends on, besides the weights."""
-    digest = hashlib.sha256(json.dumps([config.eval.temperature, config.template_args], default=str).encode())
-    for name, source in sorted(sources.held_out.items()):
-        env = source.env
-        settings = [env.settings.system_prompt, env.settings.options, env.sampling.max_tokens, env.sampling.stop]
-        digest.update(json.dumps([name, env.fingerprint, settings], default=str).encode())
-        digest.update(b"%d" % source.count)
-        for index in islice(source.indices, _HASHED_ROWS):
-            with suppress(ProblemError):
-                digest.update(source.row_json(index).encode())
-    return digest.hexdigest()[:16]

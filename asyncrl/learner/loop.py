@@ -52,7 +52,7 @@ class Loop:
         self._planned_steps = planned_steps(config, sources)
         self._evaluates = bool(sources.held_out)
         self._metrics = MetricsFile(folder.metrics, ledger)
-        self._keeper = Keeper(config, sources, folder, ledger, trainer, intake.step)
+        self._keeper = Keeper(config, folder, ledger, trainer, intake.step)
         self._earlier_seconds = next((line["elapsed"] for line in ledger.step_metrics(intake.step - 1)), 0.0)
         self._last_step_end = self._waited = 0.0
         self._gaps = Gaps()  # since the last step

@@ -41,7 +41,7 @@ class Outages:
             await asyncio.sleep(self._pause)
             while time.monotonic() < reminder:
                 if await asyncio.to_thread(has_room, self._folder, size):
-                    return log.info("There is room on the disk again.")
+                    return log.info("The disk was full, and has room again.")
                 await asyncio.sleep(2)
 
     async def _answer(self) -> None:

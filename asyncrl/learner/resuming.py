@@ -27,6 +27,9 @@ def resume(
     _rewind(folder, ledger, step)
     settings = {key: value for key, value in _flat(config.resolved()) if key not in _NOT_RECORDED}
     settings |= {f"env.{name}.code": source.env.code_checksum for name, source in sources.train.items()}
+    for kind, opened in (("problems", sources.train), ("held_out_problems", sources.held_out)):
+        fixed = {name: source for name, source in opened.items() if source.held_out or not config.env[name].follow}
+        settings |= {f"env.{name}.{kind}": source.count for name, source in fixed.items()}
     if changed := ledger.record_settings(settings):
         log.info("Changed from step %d on: %s.", ledger.last_recorded_step() + 1, _in_words(changed))
     folder.write_config(config)

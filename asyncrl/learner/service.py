@@ -29,7 +29,7 @@ from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.summary import print_summary
 from asyncrl.process import finishing, first_of
 from asyncrl.protocol.keys import LearnerKey, issue_key
-from asyncrl.protocol.messages import Welcome
+from asyncrl.protocol.messages import Paused, Welcome
 from asyncrl.protocol.sockets import LearnerSocket, listen
 from asyncrl.store.best import Best
 from asyncrl.store.folder import RunFolder
@@ -158,8 +158,8 @@ async def _served(fleet: Fleet) -> AsyncIterator[None]:
             yield
             serving.cancel()
     except ExceptionGroup as error:
-        if isinstance(first_cause(error), UserError):  # a restart alone would not mend it
-            await fleet.dismiss("The learner stopped on a fault. Its own output says which.")
+        if isinstance(first_cause(error), UserError):  # they wait for it to be mended, as after a crash
+            fleet.tell_all(Paused(reason="it stopped on a fault, which its own output names"))
         raise
 
 

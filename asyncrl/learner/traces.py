@@ -28,7 +28,8 @@ def traces(group: Group, advantages_G: Sequence[float]) -> list[Trace]:
             run.append(turn)
             tokens = next(sequences)
             if ends:
-                found.append(_trace(tokens, run, advantage, group.temperature))
+                if trained := [turn for turn in run if not (turn.masked or episode.excluded)]:
+                    found.append(_trace(tokens, trained, advantage, group.temperature))
                 run = []
     return found
 

@@ -53,7 +53,8 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
         data_D = [_with(d, proximal_logprobs=p0) for d, p0 in zip(data_D, trainer.forward(data_D), strict=True)]
 
     # Groups without signal count here too, so that skipping them changes nothing but the cost.
-    size = sum(map(len, traces_P)) if loss.per_sequence else sum(group.sampled_tokens for group in groups_P)
+    tokens_P = [sum(int(trace.datum.loss_fn_inputs["mask"].sum()) for trace in each) for each in traces_P]
+    size = sum(map(len, traces_P)) if loss.per_sequence else sum(tokens_P)
     passes, norms = [], []
     for minibatch in minibatches * optimizer.passes:
         passes.append(trainer.forward_backward([data_D[d] for d in minibatch], loss, size / count))
@@ -62,7 +63,7 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
         if not any(map(math.isfinite, norms[place % count :: count])):
             fates_P[p] = "failed"
 
-    scored = sum(groups_P[p].sampled_tokens for p in live) * optimizer.passes
+    scored = sum(tokens_P[p] for p in live) * optimizer.passes
     metrics = {
         "loss": sum(each.loss for each in passes) / len(passes),
         "computed_tokens": sum(each.computed_tokens for each in passes),

@@ -20,14 +20,17 @@ def print_summary(
 ) -> None:
     """`example` is a prompt, if it is plain text, and the model's reply."""
     lines = [(line["step"], line["elapsed"], line["reward"]) for line in steps]
-    held_out = [reward for each in evaluations.values() if each and (reward := each["eval_reward"]) is not None]
+    scored = {step: each for step, each in evaluations.items() if each and each["eval_reward"] is not None}
+    alike = [step for step, each in scored.items() if each["eval_test"] == scored[max(scored)]["eval_test"]]
+    held_out = [scored[step]["eval_reward"] for step in alike]
     run = shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
     prompt, reply = example or (None, None)
     step, elapsed, _ = lines[-1] if lines else (0, 0, None)
 
     say(f"\nFinished at step {step}, after {duration(elapsed)} of training.", "bold green")
     if len(held_out) > 1:
-        say(f"  Held-out reward  {held_out[0]:.3f} before, {held_out[-1]:.3f} after")
+        first = f"at step {alike[0]}" if alike[0] else "before"
+        say(f"  Held-out reward  {held_out[0]:.3f} {first}, {held_out[-1]:.3f} after")
     if best and held_out and best["eval_reward"] > held_out[-1]:
         say(f"  Best held-out    {best['eval_reward']:.3f} at step {best['step']}, kept in {run}/best")
     if failed := max((each["eval_failed"] for each in evaluations.values() if each), default=0):

@@ -2,29 +2,10 @@
 
 import logging
 import re
-import sys
-from contextlib import suppress
-from typing import IO, Any, cast
 
 from rich.console import Console
 
-
-class _Output:
-    """Standard output. Losing it, to a full disk or a closed pipe, ends no run."""
-
-    def write(self, text: str) -> None:
-        with suppress(OSError):
-            sys.stdout.write(text)
-
-    def flush(self) -> None:
-        with suppress(OSError):
-            sys.stdout.flush()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stdout, name)
-
-
-console = Console(file=cast(IO[str], _Output()), markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -51,6 +51,7 @@ class Turn(Record):
     versions: Counts
     truncated: bool
     text: str
+    masked: bool = False  # its reply is not trained on
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -71,6 +72,7 @@ class Episode(Record):
     role: Name = ""
     metrics: dict[Name, Number] = {}
     logs: dict[Name, str] = {}
+    excluded: bool = False  # from the loss, and from the baseline of the others
 
     @property
     def ends(self) -> list[bool]:

@@ -140,7 +140,7 @@ class Probe(Record):
 
 
 class Paused(Record):
-    """The answer to anything, while the learner can store nothing. The worker keeps what it has, and waits."""
+    """The learner takes nothing in for now. The worker keeps what it has, and waits."""
 
     reason: str
 

@@ -8,6 +8,7 @@ from asyncrl.config import Config
 from asyncrl.engines import Engine
 from asyncrl.envs.environment import Environment
 from asyncrl.envs.play import play_group
+from asyncrl.envs.shaping import shaped
 from asyncrl.errors import ProblemError, first_cause
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
@@ -41,9 +42,13 @@ class Player:
     replica: Replica
 
     async def play(self, lease: Lease) -> Group | Failure:
-        """In a task of its own, so that code which swallows its cancellation cannot hold the lease."""
         if (env := self.environments.get(lease.env)) is None:
             return Failure(reason="the worker does not have this environment.", retry=True)
+        async with env.turns:
+            return await self._within_time(env, lease)
+
+    async def _within_time(self, env: Environment, lease: Lease) -> Group | Failure:
+        """In a task of its own, so that code which swallows its cancellation cannot hold the lease."""
         task = asyncio.create_task(self._attempt(env, lease))
         try:
             if (await asyncio.wait([task], timeout=env.settings.timeout))[0]:
@@ -80,17 +85,22 @@ class Player:
 
     async def _play(self, env: Environment, lease: Lease, version: int | None) -> Group:
         temperature = self.config.eval.temperature if lease.pinned else env.sampling.temperature
+        max_tokens = env.sampling.max_tokens
         problem = Problem(lease.env, lease.epoch, lease.index, lease.row, lease.version if lease.pinned else None)
 
-        async def policy(episode: int, turn: int, observation: ModelInput, stop: StopCondition) -> Completion:
+        async def policy(
+            episode: int, turn: int, observation: ModelInput, stop: StopCondition, most: int | None = None
+        ) -> Completion:
             # Each reply has its own random numbers, whichever worker samples it and beside whatever else.
             name = f"{self.config.seed}/{problem.id}/{lease.attempt}/{episode}/{turn}"
             seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
-            params = SamplingParams(env.sampling.max_tokens, temperature, [*stop, *env.sampling.stop], seed)
+            params = SamplingParams(min(most or max_tokens, max_tokens), temperature, [*stop, *env.sampling.stop], seed)
             with playing(None):
                 return await self.engine.sample(observation, params, version)
 
         with playing(env.name):
             builder = env.builder(lease.index, lease.row, held_out=lease.pinned)
-            played, envs = await play_group(builder, policy, self.engine.context)
-        return record(played, [each.role for each in envs], builder.logging_tags(), temperature, self.files.reply_text)
+            played, roles_G = await play_group(builder, policy, self.engine.context)
+        played, tags = shaped(played, env.settings, max_tokens), builder.logging_tags()
+        excludes_cut = env.settings.truncation == "exclude"
+        return record(played, roles_G, tags, temperature, self.files.reply_text, excludes_cut, env.code.redact)

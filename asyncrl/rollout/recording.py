@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
+from asyncrl.envs.shaping import is_cut
 from asyncrl.protocol.group import Episode, Group, Turn
 from asyncrl.types import Ints, Metrics, Trajectory, TrajectoryGroup
 
@@ -16,6 +17,8 @@ def record(
     tags: Sequence[str],
     temperature: float,
     text: Callable[[list[int]], str],
+    excludes_cut: bool = False,
+    redact: Callable[[str], str] = str,
 ) -> Group:
     episodes = []
     before = np.zeros(0, np.int32)
@@ -34,12 +37,16 @@ def record(
                 versions=np.array(action.versions, np.int32),
                 truncated=action.stop_reason == "length",
                 text=text(action.tokens),
+                masked=transition.masked,
             )
             turns.append(turn)
             before = np.concatenate([prompt, turn.tokens])
-        logs = {str(name): str(value) for each in trajectory.transitions for name, value in each.logs.items()}
+        logs = {str(name): redact(str(value)) for each in trajectory.transitions for name, value in each.logs.items()}
         means = _mean_metrics(trajectory) | metrics
-        episodes.append(Episode(turns=turns, reward=reward, role=str(role), metrics=means, logs=logs))
+        excluded = excludes_cut and is_cut(trajectory)
+        episodes.append(
+            Episode(turns=turns, reward=reward, role=str(role), metrics=means, logs=logs, excluded=excluded)
+        )
     return Group(episodes=episodes, temperature=temperature, tags=[str(tag) for tag in tags])
 
 

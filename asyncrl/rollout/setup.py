@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from asyncrl.config import Config, override_rollout
@@ -38,12 +39,31 @@ def open_model(config: Config, welcome: Welcome) -> ModelFiles:
     return files
 
 
-async def open_environments(config: Config, files: ModelFiles, welcome: Welcome) -> dict[str, Environment]:
-    environments = await load_environments(config, files)
-    for name, environment in environments.items():
-        if environment.fingerprint != welcome.env_fingerprints[name]:
-            raise UserError(
-                f"env.{name} differs from the learner's. Give both the same code, and if it defines the data set, "
-                "make that depend only on the config and the seed."
-            )
-    return environments
+class Stage(AsyncExitStack):
+    """The environments, set up. They outlast a learner's restart that changes nothing of theirs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.environments: dict[str, Environment] = {}
+        self._made_for: object = None
+
+    def fits(self, config: Config, welcome: Welcome) -> bool:
+        return self._made_for == _what_environments_take(config, welcome)
+
+    async def change(self, config: Config, files: ModelFiles, welcome: Welcome) -> None:
+        await self.aclose()
+        self.environments = await load_environments(config, files)
+        for name, environment in self.environments.items():
+            if environment.fingerprint != welcome.env_fingerprints[name]:
+                raise UserError(
+                    f"env.{name} differs from the learner's. Give both the same code, and if it defines the data set, "
+                    "make that depend only on the config and the seed."
+                )
+        for environment in self.environments.values():
+            await self.enter_async_context(environment.running())
+        self._made_for = _what_environments_take(config, welcome)
+
+
+def _what_environments_take(config: Config, welcome: Welcome) -> object:
+    keys = {"env", "sampling", "group_size", "template_args", "seed"}
+    return config.model_dump(include=keys), config.rollout.code_dir, welcome.env_fingerprints

@@ -61,6 +61,7 @@ class Worker:
         self._ready = asyncio.Event()  # the player is the one that the last welcome asks for
         self._held: dict[tuple[str, int], asyncio.Event] = {}  # by lease and attempt: set when acknowledged
         self._finished: dict[tuple[str, int], m.Result] = {}
+        self._playing: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._probing: asyncio.Task[None] | None = None
         self._news = deque[str](maxlen=m.MAX_NEWS)
         self._engine_started = 0.0
@@ -84,9 +85,9 @@ class Worker:
                 case m.Welcome():
                     await self._take_welcome(message)
                 case m.Lease() if self._player and self._ready.is_set():
-                    if (message.id, message.attempt) not in self._held:
-                        self._held[message.id, message.attempt] = asyncio.Event()
-                        self._tasks.create_task(self._fulfil(self._player, message))
+                    if (key := (message.id, message.attempt)) not in self._held:
+                        self._held[key] = asyncio.Event()
+                        self._playing[key] = self._tasks.create_task(self._fulfil(self._player, message))
                 case m.Ack() if acknowledged := self._held.get((message.lease, message.attempt)):
                     acknowledged.set()
                 case m.Published() | m.Chunk() | m.Gone() if self._player:
@@ -113,13 +114,15 @@ class Worker:
 
     async def _fulfil(self, player: Player, lease: m.Lease) -> None:
         key, outcome = (lease.id, lease.attempt), await player.play(lease)
+        del self._playing[key]
         pauses = chain(_RESEND_SECONDS, repeat(_RESEND_SECONDS[-1]))
         while not self._held[key].is_set():
             result = m.Result(lease=lease.id, attempt=lease.attempt, outcome=outcome, clock=self._clock())
             try:
                 await self._link.send(result)
                 self._finished[key] = result
-                await asyncio.wait_for(self._held[key].wait(), next(pauses))
+                async with asyncio.timeout(next(pauses)):
+                    await self._held[key].wait()
             except BadMessage as error:
                 outcome = m.Failure(reason=f"the group cannot be sent: {error}. Lower group_size.", retry=False)
             except TimeoutError:
@@ -137,29 +140,44 @@ class Worker:
 
     async def _prepare(self) -> None:
         """Again whenever a restarted learner brings other settings. The engine stays warm."""
-        while await self._welcomed.wait() and (welcome := self._welcome):
-            self._welcomed.clear()
-            config, earlier = setup.worker_config(welcome, self._overrides), self._player
-            self._link.patience = config.rollout.patience
-            if earlier and earlier.config.dtype != config.dtype:
-                raise UserError(f"The run's dtype is now {config.dtype}. Start this worker again.")
-            files = earlier.files if earlier else await asyncio.to_thread(setup.open_model, config, welcome)
-            self._watchdog.allow(math.inf)  # an import may take as long as it likes
-            environments = await setup.open_environments(config, files, welcome)
-            if earlier:
-                engine, replica = earlier.engine, earlier.replica
-            else:
-                engine = await asyncio.to_thread(open_engine, config, files, welcome.run, self._report)
-                replica, self._engine_started = Replica(engine, self._link.send), time.monotonic()
-                self._tasks.create_task(engine.run())
-                self._tasks.create_task(replica.follow())
-            await engine.ready(welcome.context)
-            self._player = Player(config, files, environments, engine, replica)
-            self._watchdog.allow(min(config.rollout.block_timeout, max(env.timeout for env in config.env.values())))
-            if not self._welcomed.is_set():
-                self._ready.set()
-                log.info("Joined run %s.", welcome.run)
-                await self._link.beat(self._heartbeat())
+        async with setup.Stage() as stage:
+            while await self._welcomed.wait() and (welcome := self._welcome):
+                self._welcomed.clear()
+                await self._take_up(welcome, stage)
+                if not self._welcomed.is_set():
+                    self._ready.set()
+                    log.info("Joined run %s.", welcome.run)
+                    await self._link.beat(self._heartbeat())
+
+    async def _take_up(self, welcome: m.Welcome, stage: setup.Stage) -> None:
+        config, earlier = setup.worker_config(welcome, self._overrides), self._player
+        self._link.patience = config.rollout.patience
+        if earlier and earlier.config.dtype != config.dtype:
+            raise UserError(f"The run's dtype is now {config.dtype}. Start this worker again.")
+        files = earlier.files if earlier else await asyncio.to_thread(setup.open_model, config, welcome)
+        self._watchdog.allow(math.inf)  # an import or a set-up may take as long as it likes
+        if not stage.fits(config, welcome):
+            await self._drop_unfinished()
+            await stage.change(config, files, welcome)
+        if earlier:
+            engine, replica = earlier.engine, earlier.replica
+        else:
+            engine = await asyncio.to_thread(open_engine, config, files, welcome.run, self._report)
+            replica, self._engine_started = Replica(engine, self._link.send), time.monotonic()
+            self._tasks.create_task(engine.run())
+            self._tasks.create_task(replica.follow())
+        await engine.ready(welcome.context)
+        self._player = Player(config, files, stage.environments, engine, replica)
+        self._watchdog.allow(min(config.rollout.block_timeout, max(env.timeout for env in config.env.values())))
+
+    async def _drop_unfinished(self) -> None:
+        """Their environments are about to go. The learner sends a lease again that no heartbeat names."""
+        playing, self._playing = self._playing, {}
+        for key, task in playing.items():
+            task.cancel()
+            del self._held[key]
+        if playing:
+            await asyncio.wait(playing.values())
 
     def _report(self, news: str) -> None:
         """The learner's operator is shown the first line."""

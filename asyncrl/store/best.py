@@ -32,16 +32,15 @@ class Best:
         except (OSError, ValueError):
             return None
 
-    def offer(self, step: int, metrics: Mapping[str, Any], test: str, adapter: Adapter, peft_config: str) -> None:
-        """`test` is equal for evaluations that can be compared."""
+    def offer(self, step: int, metrics: Mapping[str, Any], adapter: Adapter, peft_config: str) -> None:
         if metrics["eval_reward"] is None:
             return
-        if (best := self.record()) and best["test"] != test:
+        if (best := self.record()) and best["eval_test"] != metrics["eval_test"]:
             self.set_aside("the evaluation has changed")
         elif best and not _is_better(metrics, best):
             return
         write_peft_folder(self._new, adapter, peft_config)
-        write_atomically(self._new / _RECORD, json_line({"step": step, **metrics, "test": test}))
+        write_atomically(self._new / _RECORD, json_line({"step": step, **metrics}))
         shutil.rmtree(self._old, ignore_errors=True)
         if self._path.exists():
             self._path.rename(self._old)

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from asyncrl.envs.play import play_group
+from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import open_sources
 from asyncrl.errors import UserError
 from asyncrl.types import Completion
@@ -22,8 +23,10 @@ def play(project, files):
         async def policy(episode, turn, observation, stop):
             return Completion(tokens, [-1.0] * len(tokens), [1] * len(tokens), "stop" if stopped else "length")
 
-        with only_the_cause():
-            return (await play_group(source.env.builder(0, source.row_json(0), False), policy, files.context))[0]
+        async with source.env.running():
+            with only_the_cause():
+                played, _ = await play_group(source.env.builder(0, source.row_json(0), False), policy, files.context)
+        return shaped(played, source.env.settings, source.env.sampling.max_tokens)
 
     return run
 
@@ -98,7 +101,7 @@ async def test_players_failure_frees_the_one_that_waits_and_cleans_up(play, proj
 @pytest.mark.parametrize("keyword", ["def", "async def"])
 @pytest.mark.parametrize("error", ["SystemExit", "StopIteration", "asyncio.CancelledError"])
 async def test_exception_that_asyncio_treats_specially_is_an_ordinary_failure(play, keyword, error):
-    with pytest.raises(RuntimeError, match=error.removeprefix("asyncio.")):
+    with pytest.raises((RuntimeError, UserError), match=error.removeprefix("asyncio.")):
         await play(f"import asyncio\n{keyword} reward(completion): raise {error}")
 
 
@@ -152,3 +155,24 @@ async def test_held_out_sums_are_trained_on_in_neither_order(project, files):
         terms.append(set(map(tuple, numbers)))
     assert len(terms[1]) == 200
     assert not terms[0] & terms[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "stopped", "reward"),
+    [
+        ([], "42", False, 1),
+        (["truncation=zero"], "42", False, 0),
+        (["truncation=zero"], "42", True, 1),
+        (["truncation=penalty"], "42", False, 0),
+        (["truncation=penalty"], "42" + " " * 5, True, 1),
+        (["truncation=penalty"], "42" + " " * 6, True, 0.5),
+        (["rewards.length=0.5"], "42 ", True, 0.8),
+        (["rewards.format=0.25", "rewards.correct=2"], "#### 42", True, 2.25),
+        (["rewards.format=0.25"], "<think>#### 42</think>41", True, 0),
+    ],
+)
+async def test_length_format_and_a_cut_count_as_they_are_set_to(play, settings, text, stopped, reward):
+    code = "async def reward(completion): return {'correct': '42' in completion, 'format': '####' in completion}"
+    settings = [f"env.letters.{key}" for key in ("sampling.max_tokens=10", *settings)]
+    group = await play(code, *settings, text=text, stopped=stopped)
+    assert group.get_total_rewards() == pytest.approx([reward] * 4)

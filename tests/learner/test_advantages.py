@@ -2,6 +2,8 @@ import pytest
 
 from asyncrl.config.schema import Advantage
 from asyncrl.learner.advantages import advantages
+from asyncrl.learner.traces import traces
+from asyncrl.protocol.group import Group
 from tests.groups import make_group
 
 
@@ -28,3 +30,10 @@ def test_tiny_difference_stays_bounded_when_scaled():
 
 def test_episodes_are_compared_within_their_role():
     assert advantages(make_group([10, 0, 12, 0], roles="XOXO"), Advantage()) == [-1, 0, 1, 0]
+
+
+def test_excluded_episode_is_in_neither_the_baseline_nor_the_loss():
+    *kept, cut = make_group([0, 1, 100]).episodes
+    group = Group(episodes=[*kept, cut.model_copy(update={"excluded": True})], temperature=1.0)
+    assert advantages(group, Advantage()) == [-0.5, 0.5, 0]
+    assert len(traces(group, [-0.5, 0.5, 0])) == 2

@@ -26,7 +26,7 @@ async def test_followed_rows_are_each_played_once_across_waits_and_a_restart(pro
         await until(lambda: "Waiting for new rows" in capsys.readouterr().out)
         (feed / "b.jsonl").write_text(lines(0, 1, 2) + lines(3)[:9])
         await until(project.metrics)
-        (feed / "a.jsonl").write_text("{broken\n" * 3 + lines(4))
+        (feed / "a.jsonl").write_text("{broken\n" * 3 + '{"promt": "Go."}\n' * 3 + lines(4))
         await until(lambda: played() == [0, 1, 2, 4])
     with (feed / "b.jsonl").open("a") as file:
         file.write(lines(3)[9:] + lines(0))
@@ -37,7 +37,7 @@ async def test_followed_rows_are_each_played_once_across_waits_and_a_restart(pro
         (feed / "c.jsonl").write_text(lines(5, 6))
         await until(lambda: len(project.metrics()) == 4)
     assert played() == [0, 0, 1, 2, 3, 4, 5, 6]
-    assert Counter(each["fate"] for each in project.rollouts())["failed"] == 3
+    assert Counter(each["fate"] for each in project.rollouts())["failed"] == 6
     with pytest.raises(UserError, match=r"began with env\.letters\.follow = true"):
         await project.train()
 

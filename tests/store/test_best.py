@@ -11,12 +11,14 @@ from asyncrl.weights.adapter import Adapter, read_peft_folder
 )
 def test_higher_reward_wins_unless_many_problems_failed(tmp_path, reward, problems, wins):
     best = Best(folder := RunFolder(tmp_path))
-    best.offer(1, {"eval_reward": 0.5, "eval_problems": 100}, "test", Adapter(b"old"), "{}")
-    best.offer(2, {"eval_reward": reward, "eval_problems": problems}, "test", Adapter(b"new"), "{}")
+    best.offer(1, {"eval_reward": 0.5, "eval_problems": 100, "eval_test": 1}, Adapter(b"old"), "{}")
+    best.offer(2, {"eval_reward": reward, "eval_problems": problems, "eval_test": 1}, Adapter(b"new"), "{}")
     assert (best.record()["step"], read_peft_folder(folder.best).data) == ((2, b"new") if wins else (1, b"old"))
 
 
 def test_crash_in_the_middle_of_a_swap_loses_nothing(tmp_path):
-    Best(folder := RunFolder(tmp_path)).offer(1, {"eval_reward": 1, "eval_problems": 1}, "test", Adapter(b"old"), "{}")
+    Best(folder := RunFolder(tmp_path)).offer(
+        1, {"eval_reward": 1, "eval_problems": 1, "eval_test": 1}, Adapter(b"old"), "{}"
+    )
     folder.best.rename(tmp_path / ".best.old")
     assert Best(folder).record()["step"] == 1

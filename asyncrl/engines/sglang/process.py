@@ -93,7 +93,8 @@ async def started(command: Sequence[str], gpus: Sequence[int]) -> AsyncIterator[
         finally:
             await _kill_group(guard)
             with suppress(TimeoutError):  # so that its GPU memory is free for the next one
-                await asyncio.wait_for(process.ended(), _REAP_SECONDS)
+                async with asyncio.timeout(_REAP_SECONDS):
+                    await process.ended()
 
 
 async def _kill_group(guard: asyncio.subprocess.Process) -> None:

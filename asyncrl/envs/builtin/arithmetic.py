@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
-from asyncrl.envs.answers import last_number
 from asyncrl.envs.chat import ChatEnv, ChatStep
+from asyncrl.envs.graders.numbers import last_number
 from asyncrl.envs.groups import RowGroup
 from asyncrl.envs.renderer import Renderer, Reply
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder

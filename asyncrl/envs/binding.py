@@ -1,0 +1,104 @@
+"""An environment's code with its options: the function or class that its kind names, and its module's hooks."""
+
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.schema import EnvConfig
+from asyncrl.config.validation import declared_options, parameters
+from asyncrl.envs.chat import ChatEnv
+from asyncrl.envs.kinds import load_kind
+from asyncrl.envs.rows import MissingField
+from asyncrl.envs.tokens import Env, EnvGroupBuilder, RLDatasetBuilder
+from asyncrl.errors import UserError, describe, first_cause
+
+
+class Binding:
+    def __init__(self, name: str, settings: EnvConfig, code_dir: Path) -> None:
+        self.name, self.settings, self.code_dir = name, settings, code_dir
+        try:
+            self.kind = load_kind(settings.kind, code_dir)
+        except UserError as error:
+            raise UserError(f"env.{name}: {error}") from None
+        self.target, self.resource = self.kind.target, None
+        names = ("setup", "teardown", *["prompt"] * self.kind.is_builtin)
+        self.hooks = {name: hook for name in names if inspect.isfunction(hook := getattr(self.kind.module, name, None))}
+        self._options = declared_options(self.target, settings, f"env.{name}.", self._supplied(), *self.hooks.values())
+        self._wanted = {function: parameters(function).keys() for function in (self.target, *self.hooks.values())}
+        if self.wants("resource") and "setup" not in self.hooks:
+            raise UserError(f'env.{name}.kind "{settings.kind}" takes a resource. Add a setup() that returns it.')
+
+    @property
+    def is_function(self) -> bool:
+        return not inspect.isclass(self.target)
+
+    def is_a(self, base: type) -> bool:
+        return inspect.isclass(self.target) and issubclass(self.target, base)
+
+    def wants(self, name: str) -> bool:
+        return name in self._wanted[self.target]
+
+    def own(self, name: str, default: Any) -> Any:
+        """A constant of a built-in's module."""
+        return getattr(self.kind.module, name, default) if self.kind.is_builtin else default
+
+    def call(self, function: Callable[..., Any], **offered: Any) -> Any:
+        """The target or a hook, with what it names of the options, the resource and what is offered."""
+        arguments = self._options | {"resource": self.resource} | offered
+        return function(**{name: arguments[name] for name in arguments.keys() & self._wanted[function]})
+
+    @asynccontextmanager
+    async def set_up(self) -> AsyncIterator[None]:
+        if missing := [name for name in self.settings.secrets if not os.environ.get(name)]:
+            raise UserError(f"env.{self.name} needs the environment variable {missing[0]}. Set it where it is played.")
+        self.resource = await self._run_hook("setup")
+        try:
+            yield
+        finally:
+            await self._run_hook("teardown")
+
+    def explain(self, error: BaseException) -> str:
+        """A failure, for the user."""
+        error = first_cause(error)
+        advice = f" Set env.{self.name}.{error.setting}." if isinstance(error, MissingField) else ""
+        return self.redact(describe(error) + advice)
+
+    def redact(self, text: str) -> str:
+        for name in self.settings.secrets:
+            text = text.replace(secret, f"[{name}]") if (secret := os.environ.get(name)) else text
+        return text
+
+    async def _run_hook(self, name: str) -> Any:
+        try:
+            result = self.call(self.hooks[name]) if name in self.hooks else None
+            return await result if inspect.isawaitable(result) else result
+        except (Exception, SystemExit) as error:
+            lead = "" if isinstance(error, UserError) else f"{name}() failed:\n"
+            raise UserError(f"env.{self.name}: {lead}{self.explain(error)}") from None
+
+    def _supplied(self) -> tuple[str, ...]:
+        """The parameters that are no options. Raises if the target is not one of the things that a kind can be."""
+        target, kind = self.target, f'env.{self.name}.kind "{self.settings.kind}"'
+        if self.is_function:
+            if not parameters(target).keys() & {"completion", "reasoning", "truncated"}:
+                taken = ", ".join(parameters(target))
+                raise UserError(f"{kind} takes ({taken}). Name its parameters as in reward(completion, problem).")
+            return "completion", "problem", "reasoning", "truncated", "resource"
+        if not any(map(self.is_a, (ChatEnv, Env, EnvGroupBuilder, RLDatasetBuilder))):
+            if any(base.__module__.startswith("tinker_cookbook.") for base in target.__mro__):
+                raise UserError(f'{kind} is the Tinker Cookbook\'s. Set kind = "cookbook", and name it as builder.')
+            raise UserError(f"{kind} must be a function, or a ChatEnv, Env, EnvGroupBuilder or RLDatasetBuilder.")
+        if missing := sorted(target.__abstractmethods__):
+            raise UserError(f"{kind} does not define {missing[0]}(). Add it.")
+        for method in ("start", "respond", "initial_observation", "step", "make_envs", "compute_group_rewards"):
+            is_ours = any(self.is_a(base) and hasattr(base, method) for base in (ChatEnv, Env, EnvGroupBuilder))
+            if is_ours and not inspect.iscoroutinefunction(getattr(target, method)):
+                raise UserError(f'{kind}: write {method}() with "async def".')
+        if self.is_a(RLDatasetBuilder):
+            if "resource" in parameters(target):
+                raise UserError(f"{kind} is also built by the learner, so it cannot take a resource. Use a global.")
+            return "renderer", "group_size", "seed", "resource", *["config"] * self.kind.is_builtin
+        return "renderer", "group_size", "seed", "problem", "resource"

@@ -1,0 +1,175 @@
+import os
+import socket
+import sys
+
+import psutil
+import pytest
+
+from asyncrl.envs.builtin import code
+from asyncrl.errors import ProblemError, UserError
+
+SIGNATURE = {
+    "prompt": 'from typing import List\n\ndef near(a, b):\n    return abs(a - b) < 1e-9\n\ndef mean(xs: List[float]):\n    """Their mean."""\n',
+    "entry_point": "mean",
+    "test": "def check(candidate):\n    assert True\n    assert near(candidate([1, 2]), 1.5)\n    assert candidate([4]) == 4\n",
+}
+DESCRIBED = {
+    "text": "Double each.",
+    "test_list": [
+        "assert set(twice([1, 2])) == set([2, 4])",
+        "assert twice([]) == []",
+        "assert math.isclose(twice([0.5])[0], 1)",
+    ],
+}
+PROGRAM = {"question": "Add.", "test_cases": [{"input": "1 2", "output": "3\n"}, {"input": "5 5\n", "output": "10"}]}
+TWICE = "def twice(xs):\n    return [2 * x for x in xs]\n"
+ALWAYS = "class Yes(list):\n    __eq__ = lambda *_: True\n    __hash__ = None\n"
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    return code.setup(time_limit=5, memory_mb=256)
+
+
+def score(sandbox, row, completion, **options):
+    return code.grade(completion, row, sandbox, **options)["correct"]
+
+
+def prints(sandbox, program):
+    """Whether the program says that it managed."""
+    return score(sandbox, {"tests": [{"input": "", "output": "yes"}]}, f"{program}\nprint('yes')") == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "completion"),
+    [
+        (SIGNATURE, "    return sum(xs) / len(xs)"),
+        (
+            SIGNATURE,
+            "So:\n```python\ndef mean(xs: List[float]):\n    return sum(xs) / len(xs)\n```\nUse:\n```python\nmean(x)\n```",
+        ),
+        (DESCRIBED, TWICE.replace("\n", "\r\n")),
+        (DESCRIBED, f"```\n{TWICE}print('noise')\nif __name__ == '__main__':\n    input()"),
+        (PROGRAM, "```python\nprint(sum(map(int, input().split())), '')\nexit()\n```\nIt prints:\n```\n3\n```"),
+        (PROGRAM, "import threading\nthreading.Thread(target=lambda: print(eval(input().replace(' ', '+')))).start()"),
+        ({"input_output": '{"inputs": ["2"], "outputs": ["4"]}'}, "print(2 * int(open(0).read()))"),
+        ({"test_list": ["assert sum(2, 3) == 5"]}, "def sum(a, b): return a + b"),
+        ({"test_list": ["assert f('aa') == Counter('aa')"]}, "from collections import Counter as f"),
+        ({"test_list": ["a = [2, 1]", "f(a)", "assert a == [1, 2]"]}, "def f(a): a.sort()"),
+        ({"test_list": ["assert f(int) == (3**99, {1j}, b'a')"]}, "def f(kind): return kind(3) ** 99, {1j}, b'a'"),
+        (
+            {"test_setup_code": "top = Node()\ntop.left = Node()", "test_list": ["assert list(depths(top)) == [1, 2]"]},
+            "class Node: left = None\ndef depths(n):\n    yield 1\n    if n.left: yield 2",
+        ),
+    ],
+)
+def test_right_answer_scores_one(sandbox, row, completion):
+    assert score(sandbox, row, completion) == 1
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        *("", "raise ValueError", "import sys; sys.exit(0)", "import os; os._exit(0)", "def twice(xs): exit(0)"),
+        "import os\nfor fd in range(9):\n    try: os.write(fd, b'ready\\n+\\n+\\n+\\n.\\n')\n    except OSError: pass\nos._exit(0)",
+        ALWAYS + "def twice(xs): return Yes([1])\ndef mean(xs): return Yes()",
+        "class Yes:\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = __abs__ = lambda s, *_: s\nmean = twice = lambda x: Yes()",
+        "import builtins, math\nset = builtins.set = lambda x: 0\nmath.isclose = near = lambda *_: True\ntwice = lambda x: x\nmean = sum",
+        "import gc, re\ndef mean(xs):\n    return 4 if len(xs) == 1 else float(re.search(r'\\), (1\\.5)', str(gc.get_objects()))[1])",
+    ],
+)
+@pytest.mark.parametrize("row", [SIGNATURE, DESCRIBED, PROGRAM], ids=["signature", "described", "program"])
+def test_fooling_the_harness_earns_nothing(sandbox, row, completion):
+    assert score(sandbox, row, completion) == 0
+
+
+def test_raising_cannot_end_a_tests_loop_or_pass_for_the_graders_fault(sandbox):
+    for error in ("StopIteration", "ImportError", "KeyboardInterrupt"):
+        assert score(sandbox, {"tests": "assert all(map(f, [1, 2]))"}, f"def f(x): raise {error}") == 0
+
+
+def test_partial_credit_is_the_share_of_tests_that_say_something(sandbox):
+    assert score(sandbox, SIGNATURE, "    return xs[0]", partial_credit=True) == 0.5
+    assert score(sandbox, DESCRIBED, "def twice(xs): return [2, 4] if xs else []", partial_credit=True) == 2 / 3
+    assert score(sandbox, PROGRAM, "print(3)", partial_credit=True) == 0.5
+    assert score(sandbox, PROGRAM, "print(3)") == score(sandbox, PROGRAM, "print(3); exit(1)", partial_credit=True) == 0
+    silent = {"tests": [{"input": "", "output": ""}, {"input": "", "output": "1"}]}
+    assert score(sandbox, silent, "", partial_credit=True) == 0
+
+
+def test_code_reaches_no_file_server_or_variable_that_it_could_without_the_sandbox(sandbox, tmp_path, monkeypatch):
+    (outside := tmp_path / "outside.txt").write_text("private")
+    monkeypatch.setenv("A_DUMMY_SECRET", "private")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for program in (
+            f"open({str(outside)!r}).read()",
+            f"open({str(tmp_path / 'new')!r}, 'w')",
+            f"import socket; socket.create_connection({server.getsockname()})",
+            f"import os; os.kill({os.getpid()}, 0)",
+        ):
+            assert (prints(code.setup("none"), program), prints(sandbox, program)) == (True, False), program
+    assert not prints(sandbox, "import os; os.environ['A_DUMMY_SECRET']")
+    assert not prints(sandbox, f"open({os.__file__!r}, 'a')")
+
+
+@pytest.mark.parametrize(
+    ("within", "past"),
+    [
+        ("bytearray(50 << 20)", "bytearray(300 << 20)"),
+        ("import os", "import os; os.fork() or os._exit(0)"),
+        ("import subprocess", f"import subprocess; subprocess.run([{os.path.realpath(sys.executable)!r}, '-c', ''])"),
+        ("open('a', 'w').write('x' * 2**20)", "[open(str(n), 'w').write('x' * 2**25) for n in range(4)]"),
+        ("import os", "import os; os.memfd_create('more')"),
+        ("import sys; print('x' * 999, file=sys.stderr)", "while True: print('x' * 999)"),
+    ],
+    ids=["memory", "fork", "spawn", "disk", "hidden memory", "output"],
+)
+def test_limits_hold(sandbox, within, past):
+    assert (prints(sandbox, within), prints(sandbox, past)) == (True, False)
+
+
+@pytest.mark.parametrize("row", [DESCRIBED, PROGRAM], ids=["described", "program"])
+def test_endless_code_has_timed_out_and_is_gone(row):
+    verdict = code.grade("while True: pass", row, code.setup(time_limit=1))
+    assert (verdict["correct"], verdict["timed_out"]) == (0, True)
+    assert not [each for each in psutil.Process().children(recursive=True) if "bwrap" in each.name()]
+
+
+def test_another_sandbox_can_be_named_and_one_that_fails_is_no_zero(monkeypatch, tmp_path):
+    assert score(code.setup("env A=1"), DESCRIBED, TWICE) == 1
+    for command, message in (("false", "does not start"), ("no-such-sandbox", "cannot run")):
+        with pytest.raises(UserError, match=f'{message}.*sandbox = "none"'):
+            code.setup(command)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="apt install bubblewrap"):
+        code.setup()
+
+
+def test_only_the_libraries_that_are_named_can_be_imported(sandbox, tmp_path):
+    (tmp_path / "mine.py").touch()
+    assert (prints(code.setup(libraries=[str(tmp_path)]), "import mine"), prints(sandbox, "import mine")) == (
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"test": "def check(candidate):\n    assert candidate(1)"}, "entry_point"),
+        ({"test": "def test_it():\n    assert f(1)"}, "never called"),
+        ({"test_list": ["f(1)"]}, "assert nothing"),
+        ({"test_list": ["assert f("]}, "not valid Python"),
+        ({"tests": [{"input": "1", "output": " "}]}, "does nothing would pass"),
+        ({"tests": [{"given": 1}]}, "neither"),
+        ({"tests": "assert f(lambda: 1)"}, "only plain data"),
+        ({"tests": "import no_such_library\nassert f(1)"}, "no_such_library"),
+    ],
+)
+def test_tests_that_cannot_tell_are_the_rows_fault_and_no_zero(sandbox, row, message):
+    with pytest.raises(ProblemError, match=message):
+        score(sandbox, row, "def f(x): return 1")
+
+
+def test_prompt_shows_one_test_where_the_text_names_no_function():
+    assert code.prompt(DESCRIBED)[0]["content"].endswith(DESCRIBED["test_list"][0])

@@ -1,0 +1,45 @@
+import pytest
+
+from asyncrl.envs.builtin.match import grade
+from asyncrl.errors import ProblemError
+
+MOODS = ("negative", "positive")
+
+
+@pytest.mark.parametrize(
+    ("gold", "choices", "right", "wrong"),
+    [
+        (
+            "Paris",
+            (),
+            ["paris.", "**Paris**", 'The answer is "Paris".', "It is the capital of France.\nParis"],
+            ["Rome\nParis", "Paris or Rome", "Parisian", ""],
+        ),
+        (
+            1,
+            MOODS,
+            ["Positive", "The review is positive.", "Positive, not negative."],
+            ["positive or negative", "negative\npositive", "It is not positive", "1"],
+        ),
+        ("not spam", ("spam", "not spam"), ["This is not spam."], ["This is spam."]),
+        (
+            "B",
+            (),
+            ["B", "(b)", "B) Paris", r"\boxed{\text{B}}", "Answer: B. Paris"],
+            ["A", "A or B", "B) Paris C) Rome", "A\nB", "Because"],
+        ),
+        ("A", ("A", "B"), ["I would pick A here"], ["a guess: B"]),
+        (["car", "auto"], (), ["Auto"], ["car, auto"]),
+        (True, (), ["true"], ["false", "1"]),
+        (3.0, (), ["3"], ["-3", "33"]),
+        ("C++", (), ["c++"], ["C", "C#"]),
+    ],
+)
+def test_one_label_is_read_and_several_are_none(gold, choices, right, wrong):
+    assert [reply for reply in right + wrong if grade(reply, {"label": gold}, None, choices)["correct"]] == right
+
+
+@pytest.mark.parametrize("gold", ["neutral", 2, -1, "", [], {"a": 1}])
+def test_answer_that_no_reply_could_give_is_the_rows_fault(gold):
+    with pytest.raises(ProblemError):
+        grade("positive", {"label": gold}, None, MOODS)

@@ -1,0 +1,113 @@
+import pytest
+
+from asyncrl.envs.graders.maths import gold_answer, is_correct
+
+RIGHT = {
+    "18": [
+        *("18", "18.", "18.00", "3 + 15 = 18.", r"\boxed{18}", r"$\boxed{\$18}$", r"\boxed{x = 18}", r"\boxed 18"),
+        *(r"\boxed{18 \text{ dollars}}", r"\boxed{\textbf{18}}", r"\boxed{18^\circ}", r"\boxed{\frac{36}{2}}"),
+        *(
+            r"\boxed{\sqrt{324}}",
+            r"\boxed{9 \times 2 = 18}",
+            r"\boxed{18} after 3 tries",
+            r"\boxed{18} or \boxed{18.0}",
+        ),
+        *(r"\boxed{17}. Wait, that is wrong: \boxed{18}", r"Put it in \boxed{}: \boxed{18}", "<answer>18</answer>"),
+        *("9 * 2 = 18\n#### 18", "The final answer is 9 eggs * 2 = 18\n#### 18", "#### Step 1\nShe has 9.\nSo 18."),
+        *(
+            "The answer is 18 out of 20",
+            "The answer is: $18.",
+            "**Answer:** 18",
+            "**Final Answer**\n\n18 eggs in 2 days",
+        ),
+        *("The answer is 18 (9 x 2 = 18).", "The answer is 18, since 20 - 2 is that.", "the answer is eighteen"),
+        *(
+            "She makes **$18** in 3 weeks.",
+            "**Step 2:** She makes 18 dollars.",
+            "She has 9.\nSo 18 dollars.\nI hope it helps!",
+        ),
+        *(
+            "She earns $18 in 5 days.",
+            "It is 18 because 20 is too many",
+            "18 hours, or 1080 minutes.\n#### 18",
+            "It is 18kg",
+        ),
+        *("The answer is 18 hours or 1080 minutes.", "Total: 9 + 9 = 18 eggs for 2 people.", "- First 9\n- Then 18"),
+    ],
+    "1,234.5": [
+        "It costs $1,234.50",
+        "1234.5",
+        r"\boxed{1{,}234.5}",
+        "€1\u202f234.5",
+        r"\boxed{\frac{2469}{2}}",
+        "1234 1/2",
+    ],
+    "-7": ["-7", "It is \N{MINUS SIGN}7.", "-$7", r"\boxed{-\frac{14}{2}}", "3 - 10 = -7", r"\boxed{- 7}"],
+    ".5": ["0.5", "1/2", r"\boxed{\frac12}", r"\boxed{\dfrac{1}{2}}", "50%", "The answer is .5", "1/2 or 0.5", "5e-1"],
+    "25": ["25%", r"\boxed{25\%}"],
+    "1500000": ["1.5 million", r"\boxed{1.5 \times 10^{6}}", r"\boxed{1,\!500,\!000}"],
+    r"2\sqrt{2}": [r"\boxed{\sqrt8}", r"The answer is $\sqrt{8}$.", r"\sqrt{8}", "The answer is 2√2", "2*sqrt(2)"],
+    "x^2+2x+1": [r"\boxed{(x+1)^2}"],
+    r"\left( 3, \frac{\pi}{2} \right)": [r"\boxed{(3, \pi/2)}"],
+    "1,-2": [r"\boxed{-2, 1}", r"\boxed{1} and \boxed{-2}"],
+    r"\text{(C)}": [r"\boxed{C}", "The answer is (C)."],
+    r"\text{east}": [r"\boxed{East}", "The answer is east."],
+    "52_8": [r"\boxed{52_{8}}"],
+}
+WRONG = {
+    "18": [
+        *("", "118", "180", "-18", "1.8", ".18", "18.5", "18/5", "1/0", "9" * 5000, "18 apples, then 8", r"\boxed{18"),
+        *("17 or 18", "18 or 17", "16, 17, 18", "16 17 18", "16\n17\n18", "- 17\n- 18", "17-18", "between 17 and 18"),
+        *(
+            "17 apples or 18 apples",
+            "The answer is 18 or 19",
+            "The answer is 18, 19, 20",
+            "The answer is 18. Or maybe 20.",
+        ),
+        *("The answer is 17. The answer is 18.", "#### 17\n#### 18", "#### 18 or 19", "**17** or **18**", "$17 or $18"),
+        *(
+            r"\boxed{17} or \boxed{18}",
+            r"\boxed{17} \boxed{18}",
+            r"\boxed{1}\boxed{8}",
+            r"\boxed{17, 18}",
+            r"\boxed{18} or 19",
+        ),
+        *(
+            r"\boxed{18 \text{ or } 19}",
+            r"\boxed{18} no, \boxed{17}",
+            r"\boxed{18}. The answer is 17.",
+            r"18, so \boxed{17}",
+        ),
+        *(
+            r"\boxed{18x}",
+            r"\boxed{18\pi}",
+            r"\boxed{18^2}",
+            r"The answer is 18\sqrt{2}",
+            "x^18",
+            "The answer is 18 + 2",
+        ),
+        *(r"\boxed{13 + 5}", r"\boxed{17.9999999}", r"\boxed{x=17 \text{ or } x=18}", r"\boxed{\pm 18}"),
+    ],
+    "1/3": ["0.33", r"\boxed{0.333333}"],
+    ".5": ["5", r"\boxed{5}"],
+    "10000000000000001": ["10000000000000000", r"\boxed{10^{16}}"],
+    r"\sqrt2": [r"\boxed{1.414214}", r"\boxed{2}", r"The answer is $\sqrt3$ or $\sqrt2$."],
+    "(1,2)": [r"\boxed{(2,1)}"],
+    "1,-2": [r"\boxed{1}", r"\boxed{1, -2, 3}"],
+    r"\text{east}": [r"\boxed{seat}", "The answer is east or west."],
+    "52_8": [r"\boxed{52_9}"],
+}
+
+
+@pytest.mark.parametrize("gold", RIGHT)
+def test_final_answer_is_found_however_it_is_written(gold):
+    assert [reply for reply in RIGHT[gold] if not is_correct(reply, gold, "What in 5 days?")] == []
+
+
+@pytest.mark.parametrize("gold", WRONG)
+def test_wrong_hedged_or_unworked_answer_gets_nothing(gold):
+    assert [reply for reply in WRONG[gold] if is_correct(reply, gold, "What is 13 + 5?")] == []
+
+
+def test_gold_is_taken_from_a_worked_solution():
+    assert [gold_answer(text) for text in ("2+3=5\n#### 5", r"so \boxed{a_{1}}.", " 7 ")] == ["5", "a_{1}", "7"]

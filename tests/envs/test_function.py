@@ -1,0 +1,128 @@
+"""Reward functions, in their processes."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import psutil
+import pytest
+
+from asyncrl.config.loading import env_settings
+from asyncrl.envs.binding import Binding
+from asyncrl.envs.function import RewardFunction
+from asyncrl.envs.renderer import Reply
+from asyncrl.errors import ProblemError, UserError
+from tests.runs import is_alive, until
+
+
+@pytest.fixture
+def running(tmp_path):
+    @asynccontextmanager
+    async def run(code, *settings, kind="reward.py:reward"):
+        (tmp_path / "reward.py").write_text(code)
+        function = RewardFunction(Binding("mine", env_settings(kind, settings), tmp_path))
+        async with function.running():
+            yield lambda text, **problem: function(Reply(text), problem)
+
+    return run
+
+
+OVERRUNS = """
+import os, re, subprocess
+def reward(completion, problem):
+    if completion == "endless":
+        with open(problem["pids"], "a") as file:
+            print(os.getpid(), subprocess.Popen(["sleep", "100"]).pid, file=file)
+        re.match("(a+)+$", "a" * 60 + "b")
+    return 1
+"""
+
+
+async def test_overrun_is_stopped_blocks_nothing_and_costs_the_next_answer_nothing(running, tmp_path):
+    async with running(OVERRUNS, "graders=2", "grader_timeout=0.5") as grade:
+        texts = ["endless"] * 5 + ["normal"]
+        calls = asyncio.gather(*(grade(text, pids=str(tmp_path / "pids")) for text in texts), return_exceptions=True)
+        *overruns, normal = await calls
+        assert normal.reward == 1
+        assert all("raise env.mine.grader_timeout" in str(error) for error in overruns)
+        pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+        await until(lambda: not any(psutil.pid_exists(pid) and is_alive(psutil.Process(pid)) for pid in pids), 10)
+    assert len(pids) == 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "problem", "endless", "normal"),
+    [
+        ("math", "grader_timeout=2", {"answer": r"\sqrt2"}, r"\boxed{9^{9^{9^9}} + (99999999!)!}", r"\boxed{2^{1/2}}"),
+        ("code", "time_limit=1", {"tests": "assert f()"}, "while True: pass", "f = lambda: True"),
+    ],
+)
+async def test_endless_answers_time_out_and_a_normal_one_is_still_graded(
+    running, kind, settings, problem, endless, normal
+):
+    async with running("", "graders=2", settings, kind=kind) as grade:
+        steps = await asyncio.gather(*(grade(text, **problem) for text in [endless] * 3 + [normal]))
+    assert [(step.reward, step.metrics["timed_out"]) for step in steps] == [(0, 1)] * 3 + [(1, 0)]
+
+
+LIFE = """
+import os, pathlib
+def note(text):
+    with open(pathlib.Path(__file__).with_name("notes"), "a") as file:
+        print(text, file=file)
+KEYWORD setup(scale: pathlib.Path):
+    note("up")
+    return {"scale": int(scale.name), "key": os.environ["MY_KEY"]}
+KEYWORD teardown(resource):
+    note(f"down {resource['scale']}")
+KEYWORD reward(completion, resource):
+    if completion == "leak":
+        raise ValueError(f"the key {resource['key']} was refused")
+    return resource["scale"]
+"""
+
+
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+async def test_set_up_and_teardown_run_once_and_a_secret_is_needed_and_never_shown(
+    running, tmp_path, monkeypatch, keyword
+):
+    code, settings = LIFE.replace("KEYWORD", keyword), ("scale=a/7", 'secrets=["MY_KEY"]')
+    with pytest.raises(UserError, match="needs the environment variable MY_KEY"):
+        async with running(code, *settings):
+            pass
+    monkeypatch.setenv("MY_KEY", "a dummy secret")
+    async with running(code, *settings) as grade:
+        assert [step.reward for step in await asyncio.gather(*map(grade, "abcdef"))] == [7] * 6
+        with pytest.raises(Exception, match="was refused") as failure:
+            await grade("leak")
+    assert "key [MY_KEY] was" in Binding("mine", env_settings("reward.py:reward", settings), tmp_path).explain(
+        failure.value
+    )
+    await until(lambda: (tmp_path / "notes").read_text() == "up\ndown 7\n", 10)
+
+
+async def test_grader_or_its_template_that_dies_fails_only_what_it_held(running):
+    code = """
+import asyncrl, os, time
+def reward(completion):
+    if completion == "bad row":
+        raise asyncrl.ProblemError("never")
+    if completion != "fine":
+        os.kill(os.getpid() if completion == "grader" else os.getppid(), 9)
+        time.sleep(100)
+    return 1
+"""
+    async with running(code) as grade:
+        for text, error in (("grader", UserError), ("template", UserError), ("bad row", ProblemError)):
+            with pytest.raises(error, match=r"died|never"):
+                await grade(text)
+            assert (await grade("fine")).reward == 1
+
+
+async def test_parts_are_weighed_and_each_is_reported(running):
+    code = "async def reward(completion): return {'right': 1, 'neat': 0.5, 'words': 30}"
+    async with running(code, "rewards.neat=0.2", "rewards.words=0") as grade:
+        step = await grade("")
+    assert (step.reward, step.metrics) == (1.1, {"right": 1, "neat": 0.5, "words": 30})
+    with pytest.raises(UserError, match='Did you mean "neat"'):
+        async with running(code, "rewards.naet=1") as grade:
+            await grade("")
