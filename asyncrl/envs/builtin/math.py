@@ -2,6 +2,7 @@
 
 from decimal import Decimal
 
+from asyncrl.envs.data.cells import MISSING
 from asyncrl.envs.graders.maths import gold_answer, is_correct, is_marked
 from asyncrl.envs.rows import ANSWER_FIELDS, find_field, prompt_of
 from asyncrl.errors import ProblemError
@@ -33,7 +34,7 @@ def grade(completion: str, problem: Row, answer_field: str | None = None) -> Met
 
 def _gold(problem: Row, field: str | None) -> str:
     answer = find_field(problem, [field] if field else ANSWER_FIELDS, "answer_field")
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float):
+    if isinstance(answer, bool) or not isinstance(answer, str | int | float) or MISSING.fullmatch(str(answer)):
         raise ProblemError(f"the answer is {answer!r:.60}. Give it as text or a number.")
     if not (gold := gold_answer(answer) if isinstance(answer, str) else f"{Decimal(str(answer)):f}"):
         raise ProblemError("the answer is empty.")

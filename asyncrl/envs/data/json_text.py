@@ -30,7 +30,7 @@ def lines(text: IO[str], growing_from: Mark | None, has_offsets: bool) -> Iterat
                 piece = text.readline(MAX_ROW_BYTES + 1)
                 offset += len(piece.encode(errors="surrogateescape"))
         else:  # files that were joined end to end keep their byte order marks
-            line = Line(number, data.removeprefix(b"\xef\xbb\xbf").strip())
+            line = Line(number, data.removeprefix(b"\xef\xbb\xbf").strip().removesuffix(b","))
         if piece.endswith(("\n", "\r")):
             line.following = offset if has_offsets else None
         elif growing_from and not _is_whole(line):

@@ -10,6 +10,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
+from asyncrl.envs.data.cells import Ambiguous, cell_reader
 from asyncrl.envs.data.lines import MAX_ROW_BYTES, TOO_LARGE, Line
 from asyncrl.envs.rows import ANSWER_FIELDS, PROMPT_FIELDS
 from asyncrl.errors import UserError
@@ -17,15 +18,8 @@ from asyncrl.errors import UserError
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN, _TYPED_BY = 30, 1000  # rows
 _USUAL_NAMES = {*PROMPT_FIELDS, *ANSWER_FIELDS, "completion"}
-_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,30})(?:\.\d+)?(?:[eE][-+]?\d{1,2})?", re.ASCII)
-_DECIMAL_COMMA = re.compile(r"-?(?:0|[1-9]\d{0,30}),\d+", re.ASCII)
-_EITHER = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")  # where a comma may be the decimal mark
 
 Record = tuple[int, list[str]]
-
-
-class _Ambiguous(Exception):
-    pass
 
 
 def lines(text: IO[str], path: Path, is_growing: bool) -> Iterator[Line]:
@@ -40,7 +34,7 @@ def lines(text: IO[str], path: Path, is_growing: bool) -> Iterator[Line]:
     names = _names(header, f"{path} line {header_at}")
     sample = list(islice(records, _TYPED_BY))
     columns = zip_longest(names, *(cells for _, cells in sample), fillvalue="")
-    readers = [_reader(list(cells), delimiter) for _, *cells in columns]
+    readers = [cell_reader(list(cells), delimiter) for _, *cells in columns]
     for number, cells in chain(sample, records):
         if cells != header:  # as in files that were joined end to end
             line = _line(number, cells, names, readers, delimiter)
@@ -56,8 +50,8 @@ def _line(number: int, cells: list[str], names: list[str], readers: list[Callabl
     try:
         for name, read, cell in zip(names, readers, cells, strict=False):
             row[name] = read(cell) if cell and not cell.isspace() else None
-    except _Ambiguous as error:
-        return Line.faulty(number, f'"{error}" may have thousands or decimals. Save it with commas between the cells.')
+    except Ambiguous as error:
+        return Line.faulty(number, str(error))
     return Line.of(number, row)
 
 
@@ -114,40 +108,3 @@ def _names(header: list[str], where: str) -> list[str]:
             f'{where}: two columns are named "{twice[0]:.60}". Rename one, or add the header if it has none.'
         )
     return names
-
-
-def _reader(cells: list[str], delimiter: str) -> Callable[[str], Any]:
-    """A column is of numbers, of true and false, or of JSON if all of it is, and else of text."""
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    if delimiter == ";" and all(_NUMBER.fullmatch(cell) or _DECIMAL_COMMA.fullmatch(cell) for cell in filled):
-        marks = {mark for cell in filled for mark in ",." if mark in cell and not _EITHER.fullmatch(cell)}
-        return lambda cell: _local_number(cell, marks)
-    for read in (_number, _truth, _structure):
-        if filled and not any(isinstance(read(cell), str) for cell in filled):
-            return read
-    return str
-
-
-def _number(cell: str) -> Any:
-    if not _NUMBER.fullmatch(text := cell.strip()):
-        return cell
-    return int(text) if text.lstrip("-").isdigit() else float(text)
-
-
-def _local_number(cell: str, marks: set[str]) -> Any:
-    """`marks` are those that the column's other cells show to be decimal."""
-    if _EITHER.fullmatch(text := cell.strip()) and marks != {text[-4]}:
-        raise _Ambiguous(text)
-    return _number(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else cell)
-
-
-def _truth(cell: str) -> Any:
-    return {"true": True, "false": False}.get(cell.strip().lower(), cell)
-
-
-def _structure(cell: str) -> Any:
-    """Not a list of numbers, which is how an interval is written too."""
-    with suppress(ValueError, RecursionError):
-        if re.match(r'\s*(?:\{\s*"|\[\s*["{])', cell):
-            return json.loads(cell)
-    return cell

@@ -82,6 +82,26 @@ def test_table_with_names_of_its_own_is_read_below_its_title(tmp_path):
     assert (DataFile(path).row(1), DataFile(path).where(1)) == ({"task": "Three, four", "gold": 2}, "a.csv line 4")
 
 
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "values"),
+    [
+        (",", ["1", "1,234.5", "\N{MINUS SIGN}7", "n/a", "about 4", "2²"], [1, 1234.5, -7, None, "about 4", "2²"]),
+        (",", ["1", "2", "3,5", "1,234"], [1, 2, "3,5", 1234]),
+        (",", ["1", "x", "n/a", "y"], ["1", "x", "n/a", "y"]),
+        (";", ["1.234,5", "1.234", "1\xa0000"], [1234.5, 1234, 1000]),
+        (";", ["0.5", "1.234"], [0.5, 1.234]),
+        ("\t", ["0,5", "1,234"], [0.5, 1.234]),
+        ("\t", ["5", "1,234"], [5, 1234]),
+    ],
+)
+def test_numbers_are_read_as_their_column_writes_them(tmp_path, delimiter, cells, values):
+    (path := tmp_path / "a.csv").write_text(
+        f"prompt{delimiter}answer\n" + "".join(f'a{delimiter}"{c}"\n' for c in cells)
+    )
+    data = DataFile(path)
+    assert [data.row(index)["answer"] for index in data.indices] == values
+
+
 def test_long_array_is_read_in_pieces_and_keeps_its_line_numbers(path):
     path.write_text(json.dumps(rows := [{"n": n, "text": "]}" * (n % 50)} for n in range(5000)], indent=1))
     data = DataFile(path)
@@ -103,6 +123,7 @@ def test_long_array_is_read_in_pieces_and_keeps_its_line_numbers(path):
         ("a.csv", "prompt,Prompt\na,b", 'two columns are named "prompt"'),
         ("a.csv", "prompt,answer\nOne, two,3\n", "3 cells, where the header has 2"),
         ("a.csv", "prompt;answer\na;1,234\nb;5\n", '"1,234" may have thousands or decimals'),
+        ("a.csv", "prompt,answer\na,(7)\nb,5\nc,6", "may be a negative number"),
         ("a.xlsx", "PK", "spreadsheet"),
         ("a.jsonl.gz", "\x1f\x8b\x08", "not a whole gzip"),
     ],
