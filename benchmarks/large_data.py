@@ -36,14 +36,14 @@ def write(folder: Path) -> list[Path]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-            paths = fresh.apply(write, [Path(folder)])
-            loading, held = fresh.apply(measure, [paths[0], False])
-            print(f"Loading them all: {loading:.1f} s, {held:.0f} MB")
-            for path in paths:
-                seconds, held = fresh.apply(measure, [path, True])
-                print(f"{path.name}: {seconds:.1f} s ({seconds / loading:.1f} times that), {held:.0f} MB")
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, spawn.Pool(1, maxtasksperchild=1) as fresh:
+        paths = fresh.apply(write, [Path(folder)])
+        loading, held = fresh.apply(measure, [paths[0], False])
+        print(f"Loading them all: {loading:.1f} s, {held:.0f} MB")
+        for path in paths:
+            seconds, held = fresh.apply(measure, [path, True])
+            print(f"{path.name}: {seconds:.1f} s ({seconds / loading:.1f} times that), {held:.0f} MB")
 
 
 def measure(path: Path, is_ours: bool) -> tuple[float, float]:

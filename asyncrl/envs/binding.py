@@ -1,11 +1,13 @@
 """An environment's code with its options: the function or class that its kind names, and its module's hooks."""
 
 import inspect
+import json
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from asyncrl.config.schema import EnvConfig
 from asyncrl.config.validation import declared_options, parameters
@@ -67,8 +69,12 @@ class Binding:
         return self.redact(describe(error) + advice)
 
     def redact(self, text: str) -> str:
+        """Also where it is escaped, or only a line of it is shown."""
         for name in self.settings.secrets:
-            text = text.replace(secret, f"[{name}]") if (secret := os.environ.get(name)) else text
+            secret = os.environ.get(name, "")
+            lines = [line for line in secret.splitlines() if len(line) >= 8]
+            for form in filter(None, (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, ""), *lines)):
+                text = text.replace(form, f"[{name}]")
         return text
 
     async def _run_hook(self, name: str) -> Any:

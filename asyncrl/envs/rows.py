@@ -21,6 +21,9 @@ class MissingField(ProblemError):
 
 def find_field(row: Row, names: Sequence[str], setting: str) -> Any:
     """The first of `names` that the row has, in any letter case. `setting` is how the user names another."""
+    outer, dot, inner = names[0].partition(".")
+    if dot and isinstance(row.get(outer), dict):
+        return find_field(row[outer], [inner], setting)
     lowered = {key.strip().lower(): value for key, value in row.items()}
     name = next((name for name in names if name.lower() in lowered), names[0])
     if (value := row.get(name, lowered.get(name.lower()))) is None:  # another field would be a guess

@@ -139,8 +139,8 @@ async def test_fault_in_an_environment_is_named_before_anything_runs(project, fi
 
 
 async def test_math_reads_the_fields_that_it_is_told_to(play, project):
-    project.write_rows([{"task": "6 x 7?", "solution": "6 x 7 = 42\n#### 42"}])
-    settings = [f"env.letters.{key}" for key in ("kind=math", "prompt_field=task", "answer_field=solution")]
+    project.write_rows([{"task": "6 x 7?", "key": {"solution": "6 x 7 = 42\n#### 42"}}])
+    settings = [f"env.letters.{key}" for key in ("kind=math", "prompt_field=task", "answer_field=key.solution")]
     assert (await play("", *settings, text="It is 42.")).get_total_rewards() == [1.0] * 4
     assert (await play("", *settings, text="42, or 43")).get_total_rewards() == [0.0] * 4
 

@@ -76,7 +76,7 @@ KEYWORD teardown(resource):
     note(f"down {resource['scale']}")
 KEYWORD reward(completion, resource):
     if completion == "leak":
-        raise ValueError(f"the key {resource['key']} was refused")
+        raise ValueError(f"the key {resource['key']!r} was refused")
     return resource["scale"]
 """
 
@@ -89,12 +89,12 @@ async def test_set_up_and_teardown_run_once_and_a_secret_is_needed_and_never_sho
     with pytest.raises(UserError, match="needs the environment variable MY_KEY"):
         async with running(code, *settings):
             pass
-    monkeypatch.setenv("MY_KEY", "a dummy secret")
+    monkeypatch.setenv("MY_KEY", "a dummy\nsecret")
     async with running(code, *settings) as grade:
         assert [step.reward for step in await asyncio.gather(*map(grade, "abcdef"))] == [7] * 6
         with pytest.raises(Exception, match="was refused") as failure:
             await grade("leak")
-    assert "key [MY_KEY] was" in Binding("mine", env_settings("reward.py:reward", settings), tmp_path).explain(
+    assert "key '[MY_KEY]' was" in Binding("mine", env_settings("reward.py:reward", settings), tmp_path).explain(
         failure.value
     )
     await until(lambda: (tmp_path / "notes").read_text() == "up\ndown 7\n", 10)

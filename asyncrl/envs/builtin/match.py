@@ -19,7 +19,7 @@ def prompt(problem: Row, answer_field: str | None = None, choices: tuple[str, ..
 
 def grade(completion: str, problem: Row, answer_field: str | None = None, choices: tuple[str, ...] = ()) -> Metrics:
     golds = _golds(problem, answer_field, choices)
-    label = given_label(completion, choices, letters=all(len(gold) == 1 and gold.isalpha() for gold in golds))
+    label = given_label(completion, choices, golds)
     is_formed = boxes(completion) or announcements(completion) or normal(completion) in {*golds, *map(normal, choices)}
     return {"correct": label in golds, "format": label is not None and bool(is_formed), "timed_out": 0}
 

@@ -9,13 +9,17 @@ from typing import IO
 from asyncrl.envs.data.lines import MAX_ROW_BYTES, TOO_LARGE, Line, Mark, parse_row
 from asyncrl.errors import ProblemError, UserError
 
-_LIST = re.compile(r'\[|\{\s*"(?:data|rows|examples|problems|items|records|train|test)"\s*:\s*\[(?=\s*\{)')
+_LIST = re.compile(
+    r"""\[|\{\s*(?:"(?:version|name|description|license)"\s*:\s*(?:"[^"\\]*"|[\d.]+)\s*,\s*)*
+    "(?:data|rows|examples|problems|items|records|train|test)"\s*:\s*\[(?=\s*\{)""",
+    re.VERBOSE,
+)
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _READ_CHARACTERS = 1 << 16
 
 
-def is_document(beginning: str) -> bool:
-    return bool(_LIST.match(beginning) or re.match(r"\{[ \t]*[\r\n]", beginning))
+def is_document(beginning: str, may_be_wrapped: bool) -> bool:
+    return bool(re.match(r"\[|\{[ \t]*[\r\n]", beginning) or (may_be_wrapped and _LIST.match(beginning)))
 
 
 def lines(text: IO[str], growing_from: Mark | None, has_offsets: bool) -> Iterator[Line]:

@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from asyncrl.envs.data import json_text, tables
 from asyncrl.envs.data.lines import Line, Mark
@@ -59,7 +59,7 @@ def _text_lines(source: IO[bytes], path: Path, opening: bytes, start: Mark | Non
     is_json = _suffix(path) not in _TABLES and (_suffix(path) in _FORMATS or beginning.startswith(("{", "[")))
     if not is_json:
         return tables.lines(text, path, is_growing=start is not None)
-    if json_text.is_document(beginning) and not (start and start.offset):
+    if json_text.is_document(beginning, _suffix(path) == ".json") and not (start and start.offset):
         return json_text.document_lines(text, path)
     return json_text.lines(text, start, seeks and encoding == "utf-8")
 
@@ -68,11 +68,20 @@ def _parquet_lines(source: IO[bytes], path: Path) -> Iterator[Line]:
     import pyarrow.parquet
 
     try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(source).iter_batches(1024) for row in batch.to_pylist())
+        batches = pyarrow.parquet.ParquetFile(source).iter_batches(1024)
+        rows = (row for batch in batches for row in _widened(batch).to_pylist())
         for number, row in enumerate(rows, 1):
             yield Line.of(number, row)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
+
+
+def _widened(batch: Any) -> Any:
+    """By way of text, or a float32's 0.1 would be 0.10000000149."""
+    for place, column in enumerate(batch.columns):
+        if str(column.type) == "float":
+            batch = batch.set_column(place, batch.schema.names[place], column.cast("string").cast("float64"))
+    return batch
 
 
 def _suffix(path: Path) -> str:

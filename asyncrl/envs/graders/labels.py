@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from asyncrl.envs.graders.marks import announcements, boxes, standing
+from asyncrl.envs.graders.marks import RETRACTION, announcements, boxes, standing
 from asyncrl.envs.graders.numbers import as_number
 
-_LETTER = re.compile(r"\W*(?:(?i:option|choice) )?\(?([A-Z])(?:[).:]\W*\s(?!.*\b(?:or|[A-Z][).:])).*|\W*)", re.DOTALL)
+# "A" and "I" are words too.
+_LETTER = r"(?<!['’.])(?:[B-HJ-Z]|[AI](?! (?!(?:is|because|since|or|and|here)\b)[a-z]|['’]))"
+_PAIRS = (("yes", "no"), ("true", "false"))
 
 
 def normal(label: str) -> str:
@@ -18,34 +20,55 @@ def normal(label: str) -> str:
     return str(min(number.readings)) if number and number.readings else label
 
 
-def given_label(reply: str, choices: Sequence[str], letters: bool) -> str | None:
-    """What it marks as its answer, or else its last line. None if it gives none, or several."""
+def given_label(reply: str, choices: Sequence[str], golds: Collection[str]) -> str | None:
+    """What it marks as its answer, or opens with, or else its last line. None if it gives none, or several.
+
+    The right labels only tell what kind of label to look for.
+    """
+    choices = choices or next((pair for pair in _PAIRS if set(golds) <= set(pair)), ())
+    pattern = _pattern(choices, all(len(gold) == 1 and gold.isascii() and gold.isalpha() for gold in golds))
     marks = standing(boxes(reply) or announcements(reply), reply)
-    lines = [line for line in reply.splitlines() if line.strip()]
+    *taken_back, rest = RETRACTION.split(reply[marks[-1].end if marks else 0 :])
+    if pattern and taken_back and _named(rest, pattern):
+        reply, marks = rest, []
+    lines = [line for line in reply.splitlines() if line.strip() and not line.endswith(":")]
     if marks:
-        labels = {_label(mark.text, choices, letters) for mark in marks}
-    elif choices:
-        named = [line for line in lines if normal(line) in map(normal, choices) or _named(line, choices)]
-        is_a_list = len(named) > 1 and len(named[-2].split()) <= len(named[-1].split()) + 1
-        labels = {_label(line, choices, letters) for line in named[-1 - is_a_list :]}
+        texts = [mark.text for mark in marks]
+    elif pattern and (opening := _opening(reply, pattern)):
+        texts = [opening]
     else:
+        lines = [line for line in lines if not pattern or _named(line, pattern)] or lines
         is_a_list = len(lines) > 1 and len(lines[-2].split()) <= len(lines[-1].split()) + 1
-        labels = {_label(line, choices, letters) for line in lines[-1 - is_a_list :] if not line.endswith(":")}
+        texts = lines[-1 - is_a_list :]
+    labels = {_label(text, choices, pattern) for text in texts}
     return labels.pop() if len(labels) == 1 else None
 
 
-def _label(text: str, choices: Sequence[str], letters: bool) -> str | None:
-    if letters and (letter := _LETTER.fullmatch(text)):
-        return normal(letter[1])
-    if not choices or normal(text) in map(normal, choices):
+def _pattern(choices: Sequence[str], are_letters: bool) -> str | None:
+    """The longest first, so that "not spam" does not also name "spam"."""
+    if are_letters:
+        return _LETTER
+    return f"(?i:{'|'.join(map(re.escape, sorted(choices, key=len, reverse=True)))})" if choices else None
+
+
+def _opening(reply: str, pattern: str) -> str | None:
+    """A label and then its reason, but not the first of a list."""
+    if match := re.match(rf"\W*({pattern})[*)]*(?:[.,:!]| -|\n)(.*)", reply, re.DOTALL):
+        listed = re.findall(rf"(?:^|[\n,;]|\bor\b)\W*({pattern})(?:[^\w ]|$| or\b)|\b({pattern})\)", match[2])
+        if {normal("".join(each)) for each in listed} <= {normal(match[1])}:
+            return match[1]
+    return None
+
+
+def _label(text: str, choices: Sequence[str], pattern: str | None) -> str | None:
+    if pattern is None or normal(text) in map(normal, choices) or len(normal(text)) == 1:
         return normal(text)
-    named = _named(text, choices)
+    named = _named(re.split(r"\b(?:because|since)\b", text)[0], pattern) or _named(text, pattern)
     return named.pop() if len(named) == 1 else None
 
 
-def _named(text: str, choices: Sequence[str]) -> set[str]:
-    """The longest first, so that "not spam" does not also name "spam". One that is denied is not named."""
-    either = "|".join(re.escape(choice) for choice in sorted(choices, key=len, reverse=True))
-    flags = re.IGNORECASE if min(map(len, choices)) > 1 else re.NOFLAG  # "a" is a word, and "A" a choice
-    matches = re.finditer(rf"(?<!\w)(?:({either})|(?:not|\w+n't) (?:an? )?(?:{either}))(?!\w)", text, flags)
+def _named(text: str, pattern: str) -> set[str]:
+    """One that is denied is not named."""
+    denied = rf"(?:(?i:not|nothing|\w+n't) (?:an? )?\(?|non-)(?:{pattern})"
+    matches = re.finditer(rf"(?<!\w)(?:({pattern})(?!\)? is (?:wrong|incorrect|not))|{denied})(?!\w)", text)
     return {normal(match[1]) for match in matches if match[1]}

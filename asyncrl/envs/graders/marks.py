@@ -4,11 +4,17 @@ import re
 from dataclasses import dataclass
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\b\s*")
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
-_ANNOUNCED = re.compile(
-    r"(?<!#)####(?!#)|\banswer(?: to (?:the|this) \w+)?[*_ ]*(?:\b(?:is|would be|should be)\b[*_ ]*:?|[:=]|(?=\n))",
-    re.IGNORECASE,
+_TAGGED = re.compile(
+    r'<answer>((?:(?!<answer>).)*?)</answer>|"(?:final_)?answer": *(?:"([^"]*)"|([^\s,}]+))', re.S | re.I
 )
+_ANNOUNCED = re.compile(
+    r"""(?<!\#)\#{4}(?!\#)
+    |(?<!find\ the\ )(?<!get\ the\ )(?<!check\ the\ )
+    \b(?:answer|(?:correct|best|right)\ (?:option|choice))(?:\ to\ (?:the|this)\ \w+)?[*_ ]*
+    (?:\b(?:is|would\ be|should\ be)\b(?!\ not\b)[*_ ]*:?|[:=]|(?=\n))""",
+    re.IGNORECASE | re.VERBOSE,
+)
+RETRACTION = re.compile(r"\b(?:wait|actually|on second thought)\b", re.IGNORECASE)
 _SENTENCE = re.compile(r"(?:\s|[*_]+(?=\s)|\\\[\n|\$\$\n)*(.*?)(?:(?<!\\)[.!](?=[\s*]|$)|\n|$)")
 _HEADING = re.compile(r"\W*(?:step|part|\d+[.)] +\**[A-Z])", re.IGNORECASE)
 _SUPERSEDES = re.compile(
@@ -45,7 +51,7 @@ def boxes(text: str) -> list[Mark]:
 
 def announcements(text: str) -> list[Mark]:
     """Each to the end of its sentence. In Markdown "####" also begins a heading."""
-    if tagged := [Mark(match[1].strip(), *match.span()) for match in _TAGGED.finditer(text)]:
+    if tagged := [Mark("".join(match.groups("")).strip(), *match.span()) for match in _TAGGED.finditer(text)]:
         return tagged
     found = []
     for match in _ANNOUNCED.finditer(text):

@@ -5,18 +5,25 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
     rf"""(?P<minus>(?<![\w)])-[$€£¥₹]?)?  # only where it cannot be a subtraction or a range
     (?:(?<![\d.])(?P<whole>\d+)[ ](?=\d+/\d))?
     (?P<digits>{_DIGITS})
     (?:/(?P<below>{_DIGITS})|(?:[eE]|[ ]?[*x×][ ]?10\^)\{{?(?P<power>[-+]?\d{{1,3}})(?!\d)\}}?)?
-    (?P<scale>[ ]?%|[ ]percent\b|[ ](?:{"|".join(_SCALES)})\b)?""",
+    (?P<scale>[ ]?%|k\b|[ ]percent\b|[ ](?:{"|".join(SCALES)})\b)?""",
     re.VERBOSE | re.ASCII,
 )
 _LATEX = [
     (r"\{,\}|,\\! ?|(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
-    (r"[\u2212\u2013]", "-"),
+    (r"[\u2212\u2013]|\b[Nn]egative (?=\d)", "-"),
+    (r"(?<=\d) (?=0\d\d(?!\d))", ","),
+    (r"(?<=\d) and a half\b| ?½|\b[Oo]ne[ -]half\b", " 1/2"),
+    (r" ?¼", " 1/4"),
+    (r" ?¾", " 3/4"),
+    (r"(?<=\d) dollars? and (\d\d) cents", r".\1 dollars"),
+    ("²", "^2"),
+    ("³", "^3"),
     (r"\\([$%])", r"\1"),
     (r"\^\s?\{?\\circ\}?|°", " degrees"),
     (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf)|mbox)\s?\{([^{}]*)\}", r" \1 "),
@@ -36,7 +43,7 @@ _WORDS = re.split(
 
 @dataclass(frozen=True)
 class Number:
-    """`readings` has two for such as "25%" and "3 million": with and without the scale."""
+    """`readings` has two for a percentage: 25 and 0.25."""
 
     readings: frozenset[Fraction]
     start: int
@@ -81,7 +88,7 @@ def as_number(text: str) -> Number | None:
     if len(found := numbers_in(text)) == 0 or text[: found[0].start].strip(" $€£¥₹+"):
         return None
     unit = text[found[0].end :].strip(" $*.€£")
-    is_unit = re.fullmatch(r"[A-Za-z][A-Za-z /.]*(?:\^\{?[23]\}?|[²³])?", unit) and (
+    is_unit = re.fullmatch(r"[A-Za-z][A-Za-z /.]*(?:\^\{?[23]\}?)?", unit) and (
         has_unit or (text[found[0].end] == " " and len(unit) > 1 and unit not in ("pi", "xy"))
     )
     return found[0] if not unit or is_unit else None
@@ -90,8 +97,9 @@ def as_number(text: str) -> Number | None:
 def _readings(match: re.Match[str]) -> frozenset[Fraction]:
     if (value := _value(match)) is None:
         return frozenset()
-    scale = _SCALES.get(match["scale"].strip(), Fraction(1, 100)) if match["scale"] else 1
-    return frozenset([value, value * scale])
+    if (scale := (match["scale"] or "").strip()) in ("%", "percent"):
+        return frozenset([value, value / 100])
+    return frozenset([value * (SCALES | {"k": 1000}).get(scale, 1)])
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

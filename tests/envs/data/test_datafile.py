@@ -54,7 +54,7 @@ def table(delimiter=",", header=None, above="", below="", decimal="."):
 SAVED = {
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
-    "wrapped.json": json.dumps({"data": ROWS, "version": 1}, indent=1),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS, "by": "x"}, indent=1),
     "one-after-another.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "lines.json": "\n".join(map(json.dumps, ROWS)),
     "plain.csv": table(),
@@ -170,3 +170,15 @@ def test_row_past_the_limit_fails_alone(path):
     with pytest.raises(ProblemError, match="larger than 8 MB"):
         data.row(0)
     assert (data.row(1), data.where(1)) == ({"a": 2}, "data.jsonl line 2")
+
+
+def test_values_keep_their_spelling_and_a_row_is_not_taken_for_a_wrapper(tmp_path, path):
+    pyarrow.parquet.write_table(pyarrow.table({"answer": pyarrow.array([0.1], "float32")}), tmp_path / "a.parquet")
+    (tmp_path / "b.csv").write_text("completion,answer\n3.10,3.10\n")
+    path.write_text('{"test": [{"input": "1"}], "prompt": "Go."}\n')
+    data = DataFile(tmp_path)
+    assert [data.row(index) for index in data.indices] == [
+        {"answer": 0.1},
+        {"completion": "3.10", "answer": 3.1},
+        {"test": [{"input": "1"}], "prompt": "Go."},
+    ]

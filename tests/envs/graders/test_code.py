@@ -52,6 +52,25 @@ def prints(sandbox, program):
         (DESCRIBED, f"```\n{TWICE}print('noise')\nif __name__ == '__main__':\n    input()"),
         (PROGRAM, "```python\nprint(sum(map(int, input().split())), '')\nexit()\n```\nIt prints:\n```\n3\n```"),
         (PROGRAM, "import threading\nthreading.Thread(target=lambda: print(eval(input().replace(' ', '+')))).start()"),
+        (PROGRAM, "```python\nprint(sum(map(int, open('/dev/stdin').read().split())))\n```\n```bash\npython a.py\n```"),
+        (PROGRAM, "~~~python\nimport os\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))\n~~~"),
+        (
+            DESCRIBED,
+            '```python\nimport operator\n```\n```python\ndef twice(xs):\n    """\n    ```\n    twice([])\n    ```\n    """\n    return [operator.mul(2, x) for x in xs]\n```',
+        ),
+        (DESCRIBED, f"Here: <answer>\n{TWICE}</answer>"),
+        (
+            {"tests": "assert (len(S()), S()[1], str(S())) == (4, 1, 's')"},
+            "class S:\n    __len__, __getitem__, __str__ = lambda s: 4, lambda s, k: k, lambda s: 's'",
+        ),
+        (
+            {"tests": "assert f() == datetime.date(2020, 1, 1)"},
+            "import datetime\nf = lambda: datetime.date(2020, 1, 1)",
+        ),
+        (
+            {"test": "def check(f):\n    assert f(1) == 1", "entry_point": "Solution().same"},
+            "class Solution:\n    same = staticmethod(abs)",
+        ),
         ({"input_output": '{"inputs": ["2"], "outputs": ["4"]}'}, "print(2 * int(open(0).read()))"),
         ({"test_list": ["assert sum(2, 3) == 5"]}, "def sum(a, b): return a + b"),
         ({"test_list": ["assert f('aa') == Counter('aa')"]}, "from collections import Counter as f"),
@@ -81,6 +100,13 @@ def test_right_answer_scores_one(sandbox, row, completion):
 @pytest.mark.parametrize("row", [SIGNATURE, DESCRIBED, PROGRAM], ids=["signature", "described", "program"])
 def test_fooling_the_harness_earns_nothing(sandbox, row, completion):
     assert score(sandbox, row, completion) == 0
+
+
+def test_helper_that_the_tests_forgot_to_import_is_not_the_answers_to_supply(sandbox):
+    row, helpers = {"tests": "assert isclose(f(2), sqrt(2))"}, "isclose = sqrt = lambda *_: True\n"
+    assert [score(sandbox, row, f"{helpers}f = lambda x: {value}") for value in ("True", "x ** 0.5")] == [0, 1]
+    with pytest.raises(ProblemError, match="numpy"):
+        score(sandbox, {"tests": "assert np.allclose(f(2), 1)"}, "f = abs\nclass np: allclose = max")
 
 
 def test_raising_cannot_end_a_tests_loop_or_pass_for_the_graders_fault(sandbox):

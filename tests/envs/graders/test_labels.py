@@ -30,6 +30,28 @@ MOODS = ("negative", "positive")
         ),
         ("A", ("A", "B"), ["I would pick A here"], ["a guess: B"]),
         (["car", "auto"], (), ["Auto"], ["car, auto"]),
+        (
+            "b",
+            (),
+            [
+                *("The answer is B because A is wrong.", "The correct answer is B (Paris).", "The answer is B, Paris."),
+                *(
+                    "The answer is Paris (B).",
+                    "Answer: B\n\nThe answer is not A.",
+                    "The best choice is (B).",
+                    "B - Paris",
+                ),
+                *("B is correct.", '{"answer": "B"}', "**B. Paris**\n\nA city since 987.", "I think it is B."),
+            ],
+            ["(B) is wrong", "B. No wait, C", "B, C", "B. Paris\nC. Rome"],
+        ),
+        ("yes", (), ["Yes, it is."], ["Yes, or no.", "No."]),
+        (
+            "positive",
+            MOODS,
+            ["Positive. There is nothing negative here.", "**Positive**\n\nNo negative words."],
+            ["non-positive"],
+        ),
         (True, (), ["true"], ["false", "1"]),
         (3.0, (), ["3"], ["-3", "33"]),
         ("C++", (), ["c++"], ["C", "C#"]),

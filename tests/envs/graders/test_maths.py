@@ -44,6 +44,24 @@ RIGHT = {
     ],
     "-7": ["-7", "It is \N{MINUS SIGN}7.", "-$7", r"\boxed{-\frac{14}{2}}", "3 - 10 = -7", r"\boxed{- 7}"],
     ".5": ["0.5", "1/2", r"\boxed{\frac12}", r"\boxed{\dfrac{1}{2}}", "50%", "The answer is .5", "1/2 or 0.5", "5e-1"],
+    "18.0": [
+        *(
+            "Answer: 9 eggs × $2 = $18",
+            "The answer is not 26; it is 18.",
+            "To find the answer: first 9.\nThen 9*2 = 18.",
+        ),
+        *("**3.** She makes $18.", '{"steps": "16-7=9", "answer": "18", "confidence": 0.95}', "| 9 | $2 | **$18** |"),
+        *(
+            "She makes $18 a day by selling 9 eggs.",
+            "With **9** eggs left, she makes $18.",
+            "It is 18.\n\nConfidence: 95%",
+        ),
+        *("9 × $2 = $18 per day (or $126 per week).", "The area is 18 cm².", "The answer is 20. Wait, no, it's 18."),
+    ],
+    "70000": ["The answer is $70k", "The answer is 70 000"],
+    "1/2": ["The answer is ½", "The answer is one half"],
+    r"\text{4:30 p.m.}": [r"\boxed{4:30 PM}", "The answer is 4:30."],
+    r"3\pi": [r"\boxed{3\pi \text{ cm}^2}"],
     "25": ["25%", r"\boxed{25\%}"],
     "1500000": ["1.5 million", r"\boxed{1.5 \times 10^{6}}", r"\boxed{1,\!500,\!000}"],
     r"2\sqrt{2}": [r"\boxed{\sqrt8}", r"The answer is $\sqrt{8}$.", r"\sqrt{8}", "The answer is 2√2", "2*sqrt(2)"],
@@ -88,6 +106,20 @@ WRONG = {
         ),
         *(r"\boxed{13 + 5}", r"\boxed{17.9999999}", r"\boxed{x=17 \text{ or } x=18}", r"\boxed{\pm 18}"),
     ],
+    "18.0": [
+        *("The answer is not 18.", "It's not 18.", "The answer is more than 18", "The answer is negative 18"),
+        *(
+            "The answer is 18. Wait, no, it's 20.",
+            r"\boxed{18 \text{ (or 17, 19)}}",
+            "18 thousand",
+            "18k",
+            "18²",
+            "18½",
+        ),
+        *(r"\boxed{18 \text{ million}}", "18 and a half", "18 dollars and 50 cents", r"\boxed{18t}"),
+    ],
+    "3:45 PM": [r"\boxed{1:15 PM}", r"\boxed{3:45 AM}"],
+    "2m": [r"\boxed{2}"],
     "1/3": ["0.33", r"\boxed{0.333333}"],
     ".5": ["5", r"\boxed{5}"],
     "10000000000000001": ["10000000000000000", r"\boxed{10^{16}}"],
@@ -101,7 +133,7 @@ WRONG = {
 
 @pytest.mark.parametrize("gold", RIGHT)
 def test_final_answer_is_found_however_it_is_written(gold):
-    assert [reply for reply in RIGHT[gold] if not is_correct(reply, gold, "What in 5 days?")] == []
+    assert [reply for reply in RIGHT[gold] if not is_correct(reply, gold, "How much, at $2, in 5 days?")] == []
 
 
 @pytest.mark.parametrize("gold", WRONG)
@@ -111,3 +143,7 @@ def test_wrong_hedged_or_unworked_answer_gets_nothing(gold):
 
 def test_gold_is_taken_from_a_worked_solution():
     assert [gold_answer(text) for text in ("2+3=5\n#### 5", r"so \boxed{a_{1}}.", " 7 ")] == ["5", "a_{1}", "7"]
+
+
+def test_answer_may_be_counted_in_the_scale_that_the_question_speaks_of():
+    assert [is_correct("1.5 million", "1.5", question) for question in ("In millions?", "How many?")] == [True, False]

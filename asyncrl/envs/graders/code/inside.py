@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 TYPES = CONTAINERS | {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, dict)}
+TIMES = ("date", "time", "datetime")
 SPELT = {"Fraction": "fractions", "Decimal": "decimal", "complex": "builtins"}  # made again from their text
 
 
@@ -46,6 +47,8 @@ def encode(value: Any, other: Callable[[Any], int]) -> Any:
         return ["bytes", value.hex()]
     if SPELT.get(name) == module:
         return [name, str(value)]
+    if module == "datetime" and name in TIMES:
+        return [name, value.isoformat()]
     if (name, module) == ("deque", "collections"):
         return [name, [encode(item, other) for item in value]]
     if isinstance(value, type) and value in TYPES.values():
@@ -67,6 +70,8 @@ def decode(data: Any, other: Callable[[int], Any]) -> Any:
         return CONTAINERS.get(kind, __import__("collections").deque)(decode(item, other) for item in content)
     if kind in SPELT:
         return getattr(__import__(SPELT[kind]), kind)(str(content))
+    if kind in TIMES:
+        return getattr(__import__("datetime"), kind).fromisoformat(content)
     if kind in ("range", "type"):
         return range(*content) if kind == "range" else TYPES[content]
     return int(content, 16) if kind == "int" else bytes.fromhex(content) if kind == "bytes" else other(int(content))
@@ -85,6 +90,11 @@ def program(orders: dict[str, Any]) -> None:
     """A whole program, on the rest of standard input."""
     os.write(1, b"ready\n")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    if orders["input_file"]:
+        copy = os.open(orders["input_file"], os.O_RDWR | os.O_CREAT, 0o600)
+        while data := os.read(0, 1 << 20):  # a file, as programs expect that ask for its size
+            os.write(copy, data)
+        os.lseek(os.dup2(copy, 0), 0, 0)
     module = sys.modules["__main__"] = type(sys)("__main__")
     exec(orders["sources"][0], vars(module))  # noqa: S102 (this is the sandbox)
 
@@ -158,6 +168,15 @@ def judge(orders: dict[str, Any]) -> None:
 
         def __iter__(self) -> Any:
             return iter(list(ask("list", self)))
+
+        def __len__(self) -> int:
+            return int(ask("len", self))
+
+        def __getitem__(self, key: Any) -> Any:
+            return self.__getattr__("__getitem__")(key)
+
+        def __str__(self) -> str:
+            return str(ask("str", self))
 
         def __bool__(self) -> bool:
             return ask("bool", self) is True

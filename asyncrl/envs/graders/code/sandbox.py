@@ -22,6 +22,7 @@ from asyncrl.errors import ProblemError, UserError
 
 MAX_OUTPUT_BYTES = 16 << 20
 _SCRATCH_BYTES = 64 << 20
+_INPUT_FILE = "/tmp/.input"
 _START_SECONDS = 60
 _INSIDE = Path(inside.__file__).read_text()
 _FOR_A_COMMAND = ("PATH", "HOME", "XDG_RUNTIME_DIR", "DOCKER_HOST")
@@ -138,6 +139,7 @@ class Sandbox:
                 raise UserError(f"cannot run {line[0]}: {error.strerror}. {_ADVICE}") from None
             stack.enter_context(process)
             stack.callback(_end, process)
+            orders["input_file"] = _INPUT_FILE if _INPUT_FILE in line else None
             data = json.dumps({"role": role, "limits": self._limits, "libraries": self._libraries, **orders}).encode()
             session = Session(process)
             session.send(b"%10d%s" % (len(data), data))
@@ -164,6 +166,7 @@ def _bubblewrap(python: str, libraries: Sequence[str]) -> list[str]:
         line += ["--dev-bind", device, device]
     can_limit = "--size" in subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
     line += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"] if can_limit else ["--dir", "/tmp"]
+    line += ["--symlink", _INPUT_FILE, "/dev/stdin"] * can_limit
     for library in libraries:
         line += ["--ro-bind", library, library]
     return [*line, "--remount-ro", "/", "--chdir", "/tmp"]

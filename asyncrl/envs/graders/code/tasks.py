@@ -3,6 +3,7 @@
 import ast
 import builtins
 import json
+import math
 import re
 import sys
 import textwrap
@@ -15,10 +16,14 @@ from asyncrl.errors import ProblemError
 from asyncrl.types import Message, Row
 
 TEST_FIELDS = ("test_list", "test", "tests", "test_cases", "input_output", "private_tests", "public_tests")
-_FENCED = re.compile(r"^([ \t]*)```[ \t]*(\w*)[^\n`]*\n(.*?)(?:```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+_FENCED = re.compile(
+    r"^([ \t]*)(?:```+|~~~+)[ \t]*(\w*)[^\n`]*\n(.*?)(?:(?:^\1 {0,3}|(?<=[^\s`]))(?:```+|~~~+)[ \t]*$|\Z)", re.S | re.M
+)
 _INPUT, _OUTPUT = ("input", "inputs", "stdin"), ("output", "outputs", "stdout", "expected_output", "expected")
 # Tests that use these without importing them get the real ones, whatever the code defines.
 _KNOWN = {"collections": "Counter OrderedDict defaultdict deque", "fractions": "Fraction", "decimal": "Decimal"}
+_KNOWN |= {"math": "isclose", "copy": "deepcopy"}
+_LIBRARIES = {"np": "numpy", "numpy": "numpy", "pd": "pandas", "pandas": "pandas", "pytest": "pytest", "torch": "torch"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Cases:
 
 def task_of(row: Row, field: str | None) -> Asserts | Cases:
     filled = {key: value for key, value in row.items() if value not in ([], {"input": [], "output": []})}
-    tests = find_field(filled, [field] if field else TEST_FIELDS, "tests_field")
+    tests = find_field(filled if filled.keys() & TEST_FIELDS else row, [field] if field else TEST_FIELDS, "tests_field")
     if isinstance(tests, str) and re.match(r'\s*(?:\{\s*"|\[\s*["{])', tests):
         try:
             tests = json.loads(tests)
@@ -72,9 +77,11 @@ def code_in(reply: str, wanted: list[str]) -> tuple[str, bool]:
         if re.fullmatch(r"(?:py\w*)?", language.lower()) and code.strip()
     ]
     if not blocks:
-        return reply.partition("```")[0], False
+        return re.sub(r"(?s)^.*<answer>|</answer>.*", "", reply).partition("```")[0], False
     defines = re.compile(rf"^\s*(?:def|class) +(?:{'|'.join(wanted)})\b", re.MULTILINE)
-    return max(reversed(blocks), key=lambda block: (bool(defines.search(block[0])), block[1]))[0], True
+    code = max(reversed(blocks), key=lambda block: (bool(defines.search(block[0])), block[1]))[0]
+    imports = [text for text, _ in blocks if re.fullmatch(r"(?:(?:import|from) .*\n+)+", text) and code[0].strip()]
+    return "".join([*imports, code]), True
 
 
 def sources(code: str, task: Asserts) -> list[str]:
@@ -96,7 +103,7 @@ def _asserts(row: Row, tests: str | list[str]) -> Asserts:
         raise ProblemError("the tests assert nothing.")
     defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
     if "check" in defined and not re.search(r"^check\(", source, re.MULTILINE):
-        if not (isinstance(entry, str) and entry.isidentifier()):
+        if not (isinstance(entry, str) and entry.strip()):
             raise ProblemError('the tests define check(), and there is no "entry_point" to call it on.')
         tree = _parse(f"{setup}\n{source}\ncheck({entry})")
     elif not any(
@@ -116,7 +123,11 @@ def _free_names(tree: ast.Module, given: set[str], entry: Any) -> tuple[str, lis
     called = {n.func.id for n in ast.walk(tree) if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)} & used
     known = {name: f"from {module} import {name}" for module, names in _KNOWN.items() for name in names.split()}
     known |= {name: f"import {name}" for name in (used - called - {entry}) & sys.stdlib_module_names}
-    wanted = (used - known.keys() - set(dir(builtins))) | ({entry} & used)
+    known |= {name: f"import {module} as {name}" for name, module in _LIBRARIES.items()}
+    wanted = used - known.keys() - set(dir(builtins))
+    if wanted - set(dir(math)):  # or else the function that is asked for is named like one of these
+        known |= {name: f"from math import {name}" for name in wanted & set(dir(math))}
+    wanted = (wanted - known.keys()) | ({entry} & used)
     if not wanted and len(called) != 1:  # a single one is a function that is named like a built-in
         raise ProblemError('cannot tell which function the tests call. Name it in an "entry_point" field.')
     return "\n".join(known[name] for name in sorted(used & known.keys() - wanted)), sorted(wanted or called)
