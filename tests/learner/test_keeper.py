@@ -1,3 +1,5 @@
+import asyncio
+import errno
 import json
 
 from asyncrl.store.checkpoints import Checkpoints
@@ -37,3 +39,17 @@ def reward(completion, problem):
         assert read_peft_folder(project.run / "best").checksum == ledger.version(kept["eval_version"]).checksum
     await project.train("steps=17", project.with_eval, "eval.limit=2")
     assert (best(project.run / "best")["step"], best(project.run / "set-aside/best")) == (17, kept)
+
+
+async def test_disk_that_fills_just_as_a_file_is_handed_to_the_keeper_is_waited_out(project, monkeypatch, caplog):
+    add_version, faults = Ledger.add_version, [OSError(errno.ENOSPC, "No space left on device")]
+
+    def full_once(*arguments):
+        if faults:
+            raise faults.pop()
+        return add_version(*arguments)
+
+    monkeypatch.setattr(Ledger, "add_version", full_once)
+    async with asyncio.timeout(60):
+        assert len(await project.train()) == 3
+    assert "is full" in caplog.text

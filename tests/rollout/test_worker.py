@@ -123,3 +123,32 @@ async def test_keys_made_ahead_are_added_and_revoked_while_the_run_goes_on(proje
         await heir
     assert sum(line["lost"] + line["error"] for line in project.metrics()) == 0
     assert list(project.run.glob("*.key")) == []
+
+
+async def test_worker_waits_out_a_learners_fault_and_sets_up_again_only_for_other_environments(project):
+    project.write_code("""
+import pathlib
+notes = pathlib.Path(__file__).with_name("notes")
+def setup():
+    notes.write_text(notes.read_text() + "up ")
+def teardown():
+    notes.write_text(notes.read_text() + "down ")
+async def reward(completion):
+    assert notes.with_name("mended").exists()
+    return sum(map(ord, completion))
+""")
+    (notes := project.folder / "notes").touch()
+    stop = asyncio.Event()
+    async with asyncio.TaskGroup() as tasks:
+        with pytest.raises(UserError, match="all failed"):
+            async with project.learner("steps=") as learner:
+                tasks.create_task(learner.worker(stop=stop))
+                await asyncio.Event().wait()
+        (project.folder / "mended").touch()
+        for change, expected in (("optimizer.learning_rate=0.1", "up "), ("sampling.max_tokens=3", "up down up ")):
+            async with project.learner("steps=", change, f"learner.listen={learner.address.result()}"):
+                goal = len(project.metrics()) + 8
+                await until(lambda goal=goal: len(project.metrics()) >= goal)
+                assert notes.read_text() == expected
+        stop.set()
+    assert notes.read_text() == "up down up down "
