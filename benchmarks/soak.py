@@ -40,18 +40,18 @@ def soak(project: Project, steps: int) -> str:
 
 
 def _measure(project: Project, running: list, log: Path, step: int) -> dict[str, float]:
-    """Open files and the disk come and go with each checkpoint, so theirs is the least over 20 steps."""
+    """With child processes. Open files and the disk come and go with a checkpoint: theirs is the least of 20 steps."""
     files, disk = [], []
-    each = [psutil.Process(process.pid) for process in running]
     wait_until(lambda: f"step {step}/" in log.read_text(), 600 + step)
+    families = [[parent, *parent.children(recursive=True)] for parent in (psutil.Process(p.pid) for p in running)]
     while f"step {step + 20}/" not in log.read_text():
-        files.append([process.num_fds() for process in each])
+        files.append([sum(process.num_fds() for process in family) for family in families])
         with suppress(FileNotFoundError):
             disk.append(sum(file.stat().st_size for file in project.run.rglob("*") if _is_lasting(file)))
         time.sleep(0.01)
     figures = {"step": step, "disk": min(disk), "metric series": len({key for m in project.metrics() for key in m})}
-    for name, process, count in zip(("learner", "worker 1", "worker 2"), each, np.min(files, 0), strict=True):
-        figures |= {f"{name} MB": process.memory_info().rss / 1e6, f"{name} open files": count}
+    for name, family, count in zip(("learner", "worker 1", "worker 2"), families, np.min(files, 0), strict=True):
+        figures |= {f"{name} MB": sum(each.memory_info().rss for each in family) / 1e6, f"{name} open files": count}
     return figures
 
 

@@ -46,3 +46,17 @@ def test_damaged_group_is_never_taken_for_a_sound_one(tmp_path):
     damaged = entry.stored[:-9] + bytes([entry.stored[-9] ^ 1]) + entry.stored[-8:]
     with pytest.raises(UserError, match="env/0/0 is damaged"):
         _ = replace(entry, stored=damaged).group
+
+
+def test_rollback_keeps_a_late_problem_of_a_past_epoch_open_and_forgets_the_others(tmp_path):
+    with Ledger.open(tmp_path / "ledger") as ledger:
+        ledger.add_problems(
+            problems := [Problem("env", epoch, index, "{}") for epoch, index in ((0, 5), (1, 0), (1, 1))]
+        )
+        for step, problem in enumerate((problems[1], problems[0], problems[2]), 1):
+            ledger.add_group(problem.id, "worker", make_group())
+            ledger.record_step(step, [problem.id], "")
+            ledger.finish_step(step, {problem.id: "trained"}, {"step": step})
+        ledger.roll_back(1)
+        assert [(entry.problem.id, entry.group) for entry in ledger.unbatched()] == [("env/0/5", None)]
+        assert ledger.drawn("env") == (1, [0])
