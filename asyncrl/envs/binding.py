@@ -1,5 +1,6 @@
 """An environment's code with its options: the function or class that its kind names, and its module's hooks."""
 
+import asyncio
 import inspect
 import json
 import os
@@ -16,6 +17,8 @@ from asyncrl.envs.kinds import load_kind
 from asyncrl.envs.rows import MissingField
 from asyncrl.envs.tokens import Env, EnvGroupBuilder, RLDatasetBuilder
 from asyncrl.errors import UserError, describe, first_cause
+
+TEARDOWN_SECONDS = 30
 
 
 class Binding:
@@ -56,11 +59,15 @@ class Binding:
     async def set_up(self) -> AsyncIterator[None]:
         if missing := [name for name in self.settings.secrets if not os.environ.get(name)]:
             raise UserError(f"env.{self.name} needs the environment variable {missing[0]}. Set it where it is played.")
-        self.resource = await self._run_hook("setup")
+        self.resource = await self._run_hook("setup", self.settings.timeout)
         try:
             yield
         finally:
-            await self._run_hook("teardown")
+            await self._run_hook("teardown", TEARDOWN_SECONDS)
+
+    def overdue(self, hook: str, seconds: float) -> UserError:
+        advice = f" If it needs longer, raise env.{self.name}.timeout." * (hook == "setup")
+        return UserError(f"env.{self.name}: {hook}() was not done after {seconds:g} s.{advice}")
 
     def explain(self, error: BaseException) -> str:
         """A failure, for the user."""
@@ -77,11 +84,15 @@ class Binding:
                 text = text.replace(form, f"[{name}]")
         return text
 
-    async def _run_hook(self, name: str) -> Any:
+    async def _run_hook(self, name: str, seconds: float) -> Any:
+        deadline = asyncio.timeout(seconds)
         try:
-            result = self.call(self.hooks[name]) if name in self.hooks else None
-            return await result if inspect.isawaitable(result) else result
+            async with deadline:
+                result = self.call(self.hooks[name]) if name in self.hooks else None
+                return await result if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
+            if deadline.expired():
+                raise self.overdue(name, seconds) from None
             lead = "" if isinstance(error, UserError) else f"{name}() failed:\n"
             raise UserError(f"env.{self.name}: {lead}{self.explain(error)}") from None
 

@@ -126,3 +126,20 @@ async def test_parts_are_weighed_and_each_is_reported(running):
     with pytest.raises(UserError, match='Did you mean "neat"'):
         async with running(code, "rewards.naet=1") as grade:
             await grade("")
+
+
+@pytest.mark.parametrize(
+    ("hook", "keyword", "wait"),
+    [
+        ("setup", "def", "time.sleep(100)"),
+        ("setup", "async def", "await asyncio.sleep(100)"),
+        ("teardown", "async def", "await asyncio.sleep(100)"),
+    ],
+)
+async def test_hook_that_never_ends_is_given_up_and_named(running, monkeypatch, hook, keyword, wait):
+    monkeypatch.setattr("asyncrl.envs.pool.graders._IMPORT_SECONDS", 0)
+    monkeypatch.setattr("asyncrl.envs.binding.TEARDOWN_SECONDS", 1)
+    code = f"import asyncio, time\n{keyword} {hook}(): {wait}\n{keyword} reward(completion): return 1"
+    with pytest.raises(UserError, match=rf"{hook}\(\) was not done after 1 s"):
+        async with running(code, "timeout=1"):
+            pass

@@ -19,6 +19,7 @@ from asyncrl.errors import ProblemError, UserError
 from asyncrl.process import ending
 from asyncrl.types import Metrics
 
+_IMPORT_SECONDS = 120
 _TEARDOWN_SECONDS = 3  # that are waited for: a slower one goes on by itself
 
 
@@ -106,7 +107,11 @@ class Graders:
             with template.stdin, suppress(BrokenPipeError):
                 template.stdin.write(json.dumps(orders | {"code_dir": str(binding.code_dir)}).encode())
             self._control.setblocking(False)
-            said = await asyncio.get_running_loop().sock_recv(self._control, 1 << 16)
+            try:
+                async with asyncio.timeout(binding.settings.timeout + _IMPORT_SECONDS):
+                    said = await asyncio.get_running_loop().sock_recv(self._control, 1 << 16)
+            except TimeoutError:
+                raise binding.overdue("setup", binding.settings.timeout) from None
             self._control.setblocking(True)
             if said != b"ready":
                 status = ending(await asyncio.to_thread(template.wait))

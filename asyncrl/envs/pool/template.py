@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from asyncrl.config.schema import EnvConfig
-from asyncrl.envs.binding import Binding
+from asyncrl.envs.binding import TEARDOWN_SECONDS, Binding
 from asyncrl.envs.scores import as_score
 from asyncrl.errors import ProblemError, UserError, describe, first_cause
 from asyncrl.process import tolerate_lost_output
 
-_TEARDOWN_SECONDS = 30
 _REASON_LENGTH = 10_000
 
 
@@ -38,7 +37,7 @@ def main() -> None:
             return
         _die_with_parent(0)
         _fork_on_demand(control, binding)
-        signal.alarm(_TEARDOWN_SECONDS)
+        signal.alarm(TEARDOWN_SECONDS)
         try:
             runner.run(stack.aclose())
         except UserError as error:

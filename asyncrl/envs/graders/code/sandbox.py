@@ -164,7 +164,8 @@ def _bubblewrap(python: str, libraries: Sequence[str]) -> list[str]:
         line += ["--tmpfs", str(hidden), "--remount-ro", str(hidden)] * (hidden.is_dir() and not hidden.is_symlink())
     for device in ("/dev/null", "/dev/zero", "/dev/urandom"):
         line += ["--dev-bind", device, device]
-    can_limit = "--size" in subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
+    usage = subprocess.run([program, "--help"], capture_output=True, timeout=_START_SECONDS, check=False).stdout
+    can_limit = b"--size" in usage
     line += ["--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"] if can_limit else ["--dir", "/tmp"]
     line += ["--symlink", _INPUT_FILE, "/dev/stdin"] * can_limit
     for library in libraries:
