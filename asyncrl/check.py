@@ -16,10 +16,13 @@ from asyncrl.config.schema import SGLang
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
+from asyncrl.envs.budget import Budget
+from asyncrl.envs.numbered import Numbered
+from asyncrl.envs.others.host import NeedsWeights
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import Source
-from asyncrl.errors import UserError
+from asyncrl.errors import UserError, first_cause
 from asyncrl.learner.service import preflight
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
@@ -46,7 +49,7 @@ async def check(config: Config) -> None:
             longest = max(longest, min(files.context, max(map(len, prompts), default=1) + each.env.sampling.max_tokens))
             if not each.held_out:
                 trained = set(prompts)
-            elif shared := sum(prompt in trained for prompt in prompts):
+            elif not isinstance(each.problems, Numbered) and (shared := sum(prompt in trained for prompt in prompts)):
                 say(f"  warning: {shared} of these held-out prompts are also among the training problems.", "yellow")
     _show_engine(config, files)
     _show_needs(config, files, longest)
@@ -55,7 +58,7 @@ async def check(config: Config) -> None:
 
 async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, ...]], int]:
     """Gives the prompts, and the number of problems that have none."""
-    env, checked = source.env, min(source.count, _CHECKED)
+    env, checked = source.env, min(source.count, 100 if isinstance(source.problems, Numbered) else _CHECKED)
     extent = f", of which the first {checked} are checked" if checked < source.count else ""
     use = "held-out" if source.held_out else "training"
     say(f"\nenv.{env.name} ({env.settings.kind}): {source.count} {use} problems{extent}.", "bold")
@@ -100,7 +103,7 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
     try:
         async with env.running(), asyncio.timeout(min(env.settings.timeout, _TRIAL_SECONDS)):
             played, _ = await play_group(
-                env.builder(index, source.row_json(index), source.held_out), policy, files.context
+                env.builder(index, source.row_json(index), source.held_out), policy, Budget(env.sampling, files.context)
             )
         played = shaped(played, env.settings, env.sampling.max_tokens)
         steps = played.trajectories_G[0].transitions
@@ -108,6 +111,9 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
         details = f" over {len(steps)} turns" * (len(steps) > 1) + f" ({', '.join(parts)})" * bool(parts)
         say(f'  On {where}, the reply "{_TRIAL_REPLY}" scores {played.get_total_rewards()[0]:g}{details}.')
     except Exception as error:
+        if isinstance(first_cause(error), NeedsWeights):
+            say(f"  Scoring was not tried: {first_cause(error)}")
+            return
         reason = "it took too long." if isinstance(error, TimeoutError) else env.explain(error)
         say(f'  warning: on {where}, the reply "{_TRIAL_REPLY}" could not be scored: {reason}', "yellow")
 

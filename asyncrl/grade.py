@@ -8,13 +8,16 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from asyncrl.config.loading import env_settings
+from asyncrl.engines.hosting import Hosting
 from asyncrl.envs.binding import Binding
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.data.datafile import DataFile
 from asyncrl.envs.function import RewardFunction
+from asyncrl.envs.others.cast import Cast
+from asyncrl.envs.others.host import NeedsWeights
 from asyncrl.envs.renderer import Reply, split_reasoning
 from asyncrl.envs.rows import find_field
 from asyncrl.envs.scores import as_metrics, as_reward
@@ -44,7 +47,8 @@ async def _grade(kind: str, data: DataFile, overrides: Sequence[str], write: Cal
     function = RewardFunction(binding) if binding.is_function else None
     respond, waiting = function or _chat(binding), deque[asyncio.Task[Row]]()
     total, failed = 0.0, 0
-    async with function.running() if function else binding.set_up(), asyncio.TaskGroup() as tasks:
+    cast = Cast(binding, binding.settings.sampling, None).running(Hosting(_no_base))
+    async with cast, function.running() if function else binding.set_up(), asyncio.TaskGroup() as tasks:
         began = time.monotonic()
         for index in data.indices:
             waiting.append(tasks.create_task(_graded(binding, respond, data, index)))
@@ -82,7 +86,9 @@ async def _graded(
 
 def _chat(binding: Binding) -> Callable[[Reply, Row], Awaitable[ChatStep]]:
     if not binding.is_a(ChatEnv) or binding.wants("renderer"):
-        raise UserError(f'"{binding.settings.kind}" needs a model. Name math, match, code, a function or a ChatEnv.')
+        raise UserError(
+            f'"{binding.settings.kind}" needs a model. Name math, match, code, judged, a function or a ChatEnv.'
+        )
 
     async def respond(reply: Reply, problem: Row) -> ChatStep:
         chat: Any = binding.call(binding.target, problem=problem, group_size=1, seed=0)
@@ -91,6 +97,10 @@ def _chat(binding: Binding) -> Callable[[Reply, Row], Awaitable[ChatStep]]:
         return step
 
     return respond
+
+
+async def _no_base(*_: object) -> NoReturn:
+    raise NeedsWeights
 
 
 def _as_typed(message: str) -> str:

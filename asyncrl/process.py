@@ -5,6 +5,7 @@ asked for through an event, and enforced from a thread, because the user's code 
 """
 
 import asyncio
+import inspect
 import io
 import logging
 import os
@@ -13,10 +14,13 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
+
+from asyncrl.errors import as_ordinary
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +106,25 @@ async def finishing(function: Callable[..., T], *arguments: Any) -> T:
         with suppress(Exception):
             await running
         raise
+
+
+async def off_the_loop(function: Callable[..., Any], /, **arguments: Any) -> Any:
+    """A user's function, async or not. A plain one has a thread of its own, which no other waits for, nor the exit."""
+    if inspect.iscoroutinefunction(function):
+        return await function(**arguments)
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(**arguments))
+        except BaseException as error:
+            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            future.set_exception(error if is_ordinary else as_ordinary(error))
+
+    threading.Thread(target=run, daemon=True).start()
+    result = await asyncio.wrap_future(future)
+    return await result if inspect.isawaitable(result) else result
 
 
 def ending(status: int) -> str:

@@ -1,6 +1,6 @@
 """Plain data that every room shares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
@@ -21,6 +21,13 @@ Setback: TypeAlias = Literal["error", "stale", "lost"]
 
 BASE_VERSION = 0
 """The model without an adapter. Published versions count from 1."""
+
+
+def common_prefix(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> int:
+    """How many tokens the two begin alike with."""
+    size = min(len(first), len(second))
+    differing = np.flatnonzero(np.not_equal(first[:size], second[:size]))
+    return int(differing[0]) if len(differing) else size
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class SamplingParams:
     temperature: float = 1.0  # 0 is greedy, with the logprobs of temperature 1
     stop: StopCondition = ()  # beside the model's own end tokens
     seed: int | None = None
+    watched: Sequence[int] = ()  # tokens whose logprobs, as the reply's first, are wanted
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,10 @@ class Completion:
     logprobs: list[float]
     versions: list[int]
     stop_reason: StopReason
+    watched: Sequence[float] = ()
+
+
+Sampler: TypeAlias = Callable[[ModelInput, SamplingParams], Awaitable[Completion]]
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,7 @@ class Transition:
 class Trajectory:
     transitions: list[Transition]
     final_ob: ModelInput
+    out_of_budget: bool = False  # it had no turns, tokens or context left to go on with
 
 
 @dataclass(frozen=True)

@@ -34,3 +34,14 @@ def project(tmp_path, files):
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def roomy_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("roomy"), max_position_embeddings=4096)
+
+
+@pytest.fixture
+def roomy(tmp_path, roomy_model):
+    """A project whose model has the context for tools and briefs."""
+    return Project(tmp_path, roomy_model)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from asyncrl.config import Config
-from asyncrl.config.schema import EnvConfig, Section
+from asyncrl.config.schema import EnvConfig, JudgeConfig, Section
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -17,6 +17,8 @@ def settings(schema, prefix=""):
     for name, field in schema.model_fields.items():
         if name == "env":
             yield from settings(EnvConfig, "env.NAME.")
+        elif name == "judge":
+            yield from settings(JudgeConfig, "env.NAME.judge.")
         elif isinstance(field.default, Section) and prefix != "env.NAME.":
             yield from settings(type(field.default), f"{prefix}{name}.")
         else:
@@ -50,7 +52,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("examples/*/config.toml")), ids=lambda config: config.parent.name)
-async def test_example_runs(project, files, config):
+async def test_example_runs(project, roomy_model, config):
     project.config = config
-    await project.train(f"model={files.name}", f"run_dir={project.run}", "steps=1", "learner.listen=tcp://127.0.0.1:*")
-    assert [len(each["rewards"]) for each in project.rollouts()] == [8] * 8
+    overrides = f"run_dir={project.run}", "steps=1", "learner.listen=tcp://127.0.0.1:*", "groups_per_step=2"
+    last = (await project.train(f"model={roomy_model}", *overrides))[-1]
+    assert [len(each["rewards"]) >= 8 for each in project.rollouts()] == [True] * 2
+    assert (last["error"], last.get("eval_failed", 0)) == (0, 0)

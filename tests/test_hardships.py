@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chaos, flood, soak
+from benchmarks import chaos, flood, soak, waiting
 from benchmarks.processes import processes
 from tests.audit import audit
 from tests.runs import wait_until
@@ -49,3 +49,8 @@ def test_worker_whose_block_cannot_be_interrupted_ends_and_names_the_place(proje
         wait_until(lambda: not worker.is_alive())
     assert worker.exitcode < 0
     assert 'reward.py", line 3 in reward' in start.log.read_text()
+
+
+@pytest.mark.system
+def test_one_worker_holds_a_thousand_episodes_that_wait_on_a_tool_and_goes_on_with_others(project):
+    assert "1000 episodes waited" in waiting.hold(project, "plain", 10)

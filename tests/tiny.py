@@ -60,6 +60,18 @@ def save_model(folder, architecture="llama", seed=0, **changes):
     return folder
 
 
+def save_classifier(folder, labels=("NEGATIVE", "POSITIVE"), template=None):
+    """A decoder whose pad token is its end token, so that it is easy to read at the wrong place."""
+    tokenizer = make_tokenizer(template)
+    settings = {"vocab_size": len(tokenizer), "max_position_embeddings": 64, "initializer_range": 0.2}
+    settings |= {"pad_token_id": END, "id2label": dict(enumerate(labels))}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**settings | ARCHITECTURES["llama"])
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def make_trainer(files, seed=0, spread=0.05, device=CPU, dtype="float32", lora=LORA, **options):
     """A fresh adapter is zero and hides faults, so this one is not."""
     trainer = Trainer(files, lora, dtype, device, 0, **options)

@@ -14,17 +14,19 @@ from asyncrl.errors import UserError
 from asyncrl.files import text_encoding
 
 RECIPES = Path(__file__).parent.parent / "recipes"
+_NAMING_CODE = ("kind", "tools", "judge", "opponents", "eval_opponents", "seats")
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
-    """Paths in a file are relative to that file; those in a recipe or an override, to the current folder."""
+    """Paths in a file are relative to that file; those in an override, and a recipe's own folders, to the current."""
     file = _find(source)
-    home = Path.cwd() if file.parent == RECIPES else file.absolute().parent
     tree = _read(file)
     tree.setdefault("run_dir", f"runs/{file.stem}")
     if isinstance(tree.setdefault("rollout", {}), dict):
         tree["rollout"].setdefault("code_dir", ".")
-    _anchor(tree, (), home)
+    if file.parent == RECIPES:
+        _anchor(tree["env"], ("env",), RECIPES)
+    _anchor(tree, (), Path.cwd() if file.parent == RECIPES else file.absolute().parent)
     for override in overrides:
         _apply(tree, override)
     return validate(Config, tree)
@@ -45,6 +47,7 @@ def env_settings(kind: str, overrides: Sequence[str]) -> EnvConfig:
     table: dict[str, Any] = {}
     for override in overrides:
         _apply(table, override)
+    _anchor(table.get("judge"), ("env", "", "judge"), Path.cwd())
     return validate(EnvConfig, table | {"kind": kind})
 
 
@@ -93,8 +96,17 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     if path in (("run_dir",), ("revision",)) and not isinstance(value, str):  # these may look like a number or a date
         value = text
     table[path[-1]] = _anchor(value, path, Path.cwd())
-    if path[0] == "env" and path[2:] == ("kind",) and isinstance(value, str) and ".py:" in value:
-        table["kind"] = _absolute(value, Path.cwd())  # in a file it stays as written, and is found in code_dir
+    if path[0] == "env" and path[2:3] and path[2] in _NAMING_CODE:
+        table[path[-1]] = _code_here(table[path[-1]])
+
+
+def _code_here(value: Any) -> Any:
+    """In a file "file.py:name" stays as written, and is found in code_dir."""
+    if isinstance(value, dict):
+        return {key: _code_here(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_code_here, value))
+    return _absolute(value, Path.cwd()) if isinstance(value, str) and re.fullmatch(r".+\.py:\w+", value) else value
 
 
 def _anchor(value: Any, path: tuple[str, ...], home: Path) -> Any:
@@ -114,8 +126,10 @@ def _anchor(value: Any, path: tuple[str, ...], home: Path) -> Any:
                 | ("env", _, "data" | "eval_data")
             ):
                 return _absolute(value, home)
-            case ("model",) if value.startswith((".", "~")) or (home / value).is_dir():
-                return _absolute(value, home)
+            case ("model",) | ("env", _, "judge", "model" | "classifier") | ("env", _, "players", _, "model"):
+                is_named = path != ("model",) and value == "base"
+                if value.startswith((".", "~")) or ((home / value).is_dir() and not is_named):
+                    return _absolute(value, home)
     return value
 
 

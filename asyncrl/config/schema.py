@@ -48,6 +48,9 @@ Address = Annotated[str, AfterValidator(_address)]
 Words = Annotated[str, AfterValidator(_words)]
 Url = Annotated[str, _matching(r"https?://[^\s@/?#]+(/[^\s?#]*)?", "write it as http://HOST:PORT, with no key in it")]
 EnvName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "name an environment with letters, digits, _ and -")]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "give a variable's name, never its value")]
+Code = Annotated[str, _matching(r".+:\w+", 'write it as "file.py:name" or "package.module:name"')]
+Device = Literal["auto", "cpu", "cuda"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -77,6 +80,9 @@ class Sampling(Section):
     max_tokens: PositiveInt = 256
     temperature: PositiveFloat = 1.0
     stop: list[Text] = []
+    max_turns: PositiveInt | None = None
+    episode_tokens: PositiveInt | None = None
+    history: Literal["exact", "template"] = "exact"
 
     @model_validator(mode="before")
     @classmethod
@@ -88,6 +94,55 @@ class Sampling(Section):
                     "gradient. Remove it, and lower the temperature for less variety"
                 )
         return table
+
+
+class OtherModel(Section):
+    """A language model that is not trained: at an endpoint, or else on the worker."""
+
+    model: Text | None = None
+    url: Url | None = None
+    secret: Variable | None = None
+    args: dict[str, Any] = {}
+    max_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    concurrency: PositiveInt = 16
+    requests_per_minute: PositiveFloat | None = None
+    timeout: PositiveFloat = 120.0
+    attempts: PositiveInt = 5
+    device: Device = "auto"
+
+    @model_validator(mode="after")
+    def _is_somewhere(self) -> Self:
+        if not (self.url or self.model):
+            raise ValueError("it names no model. Set model, or url")
+        self._refuse_unless(self.url, "an endpoint's url", "secret", "args", "requests_per_minute")
+        return self
+
+    def _refuse_unless(self, given: object, needed: str, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) and not given:
+                raise ValueError(f"{key} has no effect without {needed}. Remove it")
+
+
+class JudgeConfig(OtherModel):
+    function: Code | None = None
+    classifier: Text | None = None
+    label: Text | None = None
+    reads: Literal["reply", "pair", "chat"] | None = None
+    rubric: Text | None = None
+    principles: list[Text] = []
+    reference_field: Text | None = None
+
+    @model_validator(mode="after")
+    def _is_somewhere(self) -> Self:
+        if sum(map(bool, (self.function, self.classifier, self.url or self.model))) != 1:
+            raise ValueError("set one of function, classifier, model and url (which may come with model)")
+        endpoints = "secret", "args", "requests_per_minute", "max_tokens", "temperature"
+        self._refuse_unless(self.url, "an endpoint's url", *endpoints)
+        self._refuse_unless(self.classifier, "a classifier", "label", "reads")
+        self._refuse_unless(not self.classifier, "a judge that reads instructions", "rubric", "principles")
+        self._refuse_unless(self.url or self.model, "a language model", "reference_field")
+        return self
 
 
 class EnvConfig(OpenSection):
@@ -106,8 +161,31 @@ class EnvConfig(OpenSection):
     concurrency: PositiveInt | None = None
     graders: PositiveInt | None = None
     grader_timeout: PositiveFloat | None = None
-    secrets: list[Annotated[str, _matching(r"[A-Za-z_]\w*", "give a variable's name, never its value")]] = []
+    secrets: list[Variable] = []
     sampling: Sampling = Sampling()
+    tools: list[Text] = []
+    judge: JudgeConfig | None = None
+    opponents: Annotated[list[Text], Field(min_length=1)] = ["self"]
+    eval_opponents: list[Text] = []
+    seats: dict[str, Text] = {}
+    players: dict[EnvName, OtherModel] = {}
+
+    @property
+    def named_code(self) -> list[str]:
+        """The user's functions that it names beside its kind."""
+        judge = [self.judge.function or ""] if self.judge else []
+        names = [*self.tools, *judge, *self.opponents, *self.eval_opponents, *self.seats.values()]
+        return sorted({name for name in names if ":" in name})
+
+    @property
+    def all_secrets(self) -> list[str]:
+        return [*self.secrets, *(each.secret for each in (self.judge, *self.players.values()) if each and each.secret)]
+
+    @model_validator(mode="after")
+    def _players_have_their_own_names(self) -> Self:
+        for name in self.players.keys() & {"self", "base"}:
+            raise ValueError(f'"{name}" is a player already. Give players.{name} another name')
+        return self
 
     @model_validator(mode="after")
     def _rests_need_passes(self) -> Self:
@@ -190,7 +268,7 @@ class Keep(Section):
 class Placed(Section):
     """Where a process computes."""
 
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
     gpus: list[NonNegativeInt] = []
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
 
@@ -290,5 +368,5 @@ class Config(Section):
         """Every setting spelled out, as plain data that validates to the same run."""
         tree = self.model_dump(mode="json", exclude_none=True)
         for name, table in tree["env"].items():
-            table["sampling"] = self.sampling_for(name).model_dump()
+            table["sampling"] = self.sampling_for(name).model_dump(exclude_none=True)
         return tree

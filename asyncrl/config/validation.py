@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
@@ -35,10 +36,14 @@ class _Options(Section):
 
 
 def declared_options(
-    target: Callable[..., Any], section: OpenSection, prefix: str, supplied: Collection[str], *more: Callable[..., Any]
+    target: Callable[..., Any],
+    section: OpenSection,
+    prefix: str,
+    supplied: Collection[str],
+    *more: Mapping[str, inspect.Parameter],
 ) -> dict[str, Any]:
-    """The section's options, checked against those parameters of the targets that asyncrl does not supply."""
-    declared = {name: p for each in (*more, target) for name, p in parameters(each).items() if name not in supplied}
+    """The section's options, checked against those of the target's parameters, and more, that are not supplied."""
+    declared = {name: p for each in (*more, parameters(target)) for name, p in each.items() if name not in supplied}
     own_keys = type(section).model_fields
     for key in section.options:
         if key not in declared:
@@ -66,7 +71,7 @@ def _explain(schema: type[BaseModel], fault: ErrorDetails, prefix: str) -> str:
             return "There is no environment. Add a table such as [env.mine], with a kind."
         case "missing":
             return f"{key} is not set, and has no default. Set it."
-        case "model_type" | "dict_type" if path[0] == "env":
+        case "model_type" | "dict_type" if path[0] == "env" and len(path) < 3:
             return f"{key} must be a table. Put an environment's keys under a name: [env.mine]."
         case "model_type" | "dict_type":
             return f"{key} must be a table: write [{key}] with keys below it, or {key}.KEY=VALUE."
@@ -97,6 +102,8 @@ def _keys(schema: type[BaseModel]) -> Iterator[tuple[str, ...]]:
         yield (name,)
         inner: Any = field.annotation
         path: tuple[str, ...] = (name,)
+        if get_origin(inner) is UnionType:
+            inner = get_args(inner)[0]
         if get_origin(inner) is dict:
             inner, path = get_args(inner)[1], (name, "NAME")
         if isinstance(inner, type) and issubclass(inner, BaseModel):

@@ -18,6 +18,8 @@ class Generation:
         self.random = random.Random(params.seed)
         self.stop_tokens = files.end_tokens | {stop for stop in params.stop if not isinstance(stop, str)}
         self.stop_strings = [stop for stop in params.stop if isinstance(stop, str)]
+        self.watched = list(params.watched)
+        self.watched_logprobs: list[float] = []
         self.stop_reason: StopReason | None = None
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
@@ -35,7 +37,9 @@ class Generation:
             self.stop_reason = "length"
 
     def completion(self) -> Completion:
-        return Completion(self.tokens, self._logprobs, self._versions, self.stop_reason or "length")
+        return Completion(
+            self.tokens, self._logprobs, self._versions, self.stop_reason or "length", self.watched_logprobs
+        )
 
     def _has_written(self, text: str) -> bool:
         # A token holds at least a byte. One more is decoded because some tokenizers drop a leading space.

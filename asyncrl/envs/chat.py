@@ -1,13 +1,16 @@
 """Environments that deal in messages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from asyncrl.envs.conversation import Conversation
 from asyncrl.envs.renderer import Renderer, Reply
-from asyncrl.envs.rows import as_messages, as_prompt, prompt_of
+from asyncrl.envs.rows import as_messages, prompt_of
 from asyncrl.envs.tokens import Env, StepResult
+from asyncrl.envs.tools.tool import Tool
+from asyncrl.envs.tools.toolbox import Toolbox
 from asyncrl.errors import UserError
 from asyncrl.types import Message, Metrics, ModelInput, Row, StopCondition
 
@@ -24,6 +27,9 @@ class ChatStep:
 class ChatEnv(ABC):
     """One episode, on one row."""
 
+    tools: Sequence[Callable[..., Any]] = ()
+    """A reply that calls any is answered with their results, and `respond` is given only the other replies."""
+
     def __init__(self, problem: Row) -> None:
         self.problem = problem
 
@@ -36,27 +42,34 @@ class ChatEnv(ABC):
 
 
 class RenderedChat(Env):
-    """A chat at the token level. Each observation extends the last, token for token."""
+    """A chat at the token level."""
 
-    def __init__(self, chat: ChatEnv, renderer: Renderer) -> None:
-        self._chat, self._renderer = chat, renderer
-        self._messages: list[Message] = []
-        self._prompt = ModelInput()
+    def __init__(self, chat: ChatEnv, renderer: Renderer, tools: Sequence[Tool] = ()) -> None:
+        self._chat, self._toolbox = chat, Toolbox(tools)
+        self._renderer = renderer.with_tools(self._toolbox.schemas)
+        self._conversation = Conversation(self._renderer)
+        self._has_answered = False
 
     async def initial_observation(self) -> tuple[ModelInput, StopCondition]:
-        self._messages = as_prompt(await self._chat.start())
-        self._prompt = self._renderer.build_generation_prompt(self._messages)
-        return self._prompt, self._renderer.get_stop_sequences()
+        return self._conversation.tell(await self._chat.start()), self._renderer.get_stop_sequences()
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any]) -> StepResult:
-        message, _ = self._renderer.parse_response(action)
-        reply = Reply(message["content"], message.get("reasoning_content", ""), extra["stop_reason"] == "length")
+        reply = self._conversation.hear(action, extra["stop_reason"] == "length")
+        calls = self._renderer.dialect.read(reply.text) if self._toolbox.schemas else []
+        self._has_answered = not calls
+        step = ChatStep(messages=await self._toolbox.answer(calls)) if calls else await self._respond(reply)
+        if step.messages is None or not (messages := as_messages(step.messages)):
+            return StepResult(step.reward, True, metrics=self._toolbox.metrics | step.metrics)
+        prompt = self._conversation.tell(messages)
+        return StepResult(step.reward, False, prompt, self._renderer.get_stop_sequences(), step.metrics)
+
+    async def cut_short(self) -> ChatStep:
+        """An episode that is stopped among its tool calls has given no answer, and is graded as such."""
+        step = ChatStep() if self._has_answered else await self._respond(Reply("", truncated=True))
+        return replace(step, metrics=self._toolbox.metrics | step.metrics)
+
+    async def _respond(self, reply: Reply) -> ChatStep:
         step = await self._chat.respond(reply)
         if not isinstance(step, ChatStep):
             raise UserError(f"respond() returned {step!r:.80}. Return a ChatStep.")
-        messages = [] if step.messages is None else as_messages(step.messages)
-        if not messages:
-            return StepResult(step.reward, True, metrics=step.metrics)
-        self._prompt = self._renderer.continue_prompt(self._prompt, action, self._messages, messages)
-        self._messages += [message, *messages]
-        return StepResult(step.reward, False, self._prompt, self._renderer.get_stop_sequences(), step.metrics)
+        return step

@@ -9,6 +9,7 @@ from typing import Any
 from tinker_cookbook.completers import TokensWithLogprobs
 from tinker_cookbook.rl.rollouts import do_group_rollout
 
+from asyncrl.envs.budget import Budget
 from asyncrl.envs.play import Policy, SelfPlaying
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.envs.tokens import Env
@@ -47,7 +48,7 @@ class CookbookGroup(SelfPlaying):
     def logging_tags(self) -> list[str]:
         return list(self.theirs.logging_tags())
 
-    async def play(self, policy: Policy) -> TrajectoryGroup:
+    async def play(self, policy: Policy, budget: Budget) -> tuple[TrajectoryGroup, list[str]]:
         turns = Counter[Any]()  # of each episode's task
 
         async def complete(prompt: Any, stop: StopCondition, *, max_tokens: int | None = None) -> _Sampled:
@@ -57,7 +58,8 @@ class CookbookGroup(SelfPlaying):
             return _Sampled(list(reply.tokens), list(reply.logprobs), reply.stop_reason, completion=reply)
 
         try:
-            return converted(await do_group_rollout(self.theirs, complete))
+            played = converted(await do_group_rollout(self.theirs, complete))
+            return played, [""] * len(played.trajectories_G)
         finally:
             for task in turns.keys() - {asyncio.current_task()}:  # they leave the others running when one fails
                 task.cancel()

@@ -3,8 +3,8 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Collection
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -15,7 +15,12 @@ from asyncrl.envs.data.datafile import DataFile
 from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.dataset import FlatDataset
 from asyncrl.envs.function import GradedOnce, RewardFunction
+from asyncrl.envs.games.game import Game
+from asyncrl.envs.games.group import GameGroup
 from asyncrl.envs.groups import RowGroup
+from asyncrl.envs.numbered import Numbered
+from asyncrl.envs.others.cast import Cast
+from asyncrl.envs.others.host import Host
 from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.rows import find_field
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
@@ -23,6 +28,8 @@ from asyncrl.errors import UserError, describe
 from asyncrl.models import hub
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import Row
+
+_NEEDING_EXTRAS = ("cookbook", "textarena")
 
 
 class Problems(Protocol):
@@ -41,10 +48,14 @@ class Environment:
         self.sampling = config.sampling_for(name)
         try:
             stop: list[str | int] = [*sorted(files.end_tokens), *self.sampling.stop]
-            self.renderer = Renderer(files.tokenizer, config.template_args, self.settings.system_prompt, stop)
+            self.renderer = Renderer(
+                files.tokenizer, config.template_args, self.settings.system_prompt, stop, self.sampling.history
+            )
         except UserError as error:
             raise UserError(f"env.{name}: {error}") from None
         self.code = Binding(name, self.settings, Path(config.rollout.code_dir))
+        self._cast = Cast(self.code, self.sampling, self.renderer)
+        self._base = self._cast.base(self.sampling.max_tokens, config.eval.temperature)
         self._reward = RewardFunction(self.code) if self.code.is_function else None
         if not self._reward:
             self._refuse_what_only_a_function_has()
@@ -61,7 +72,7 @@ class Environment:
     @property
     def fingerprint(self) -> str:
         """Equal in processes that have the same code and, if it defines the problems, the same problems."""
-        return "/".join([self.code.kind.source_hash, *(dataset.fingerprint for dataset in self._datasets.values())])
+        return "/".join([self.code.fingerprint, *(dataset.fingerprint for dataset in self._datasets.values())])
 
     @property
     def code_checksum(self) -> str:
@@ -69,7 +80,7 @@ class Environment:
 
     @property
     def opens_without_user_code(self) -> bool:
-        return self.code.is_function or self.settings.kind == "arithmetic"
+        return self.code.is_function or (self.code.kind.is_builtin and self.settings.kind not in _NEEDING_EXTRAS)
 
     @property
     def shuffled(self) -> bool:
@@ -81,6 +92,10 @@ class Environment:
             return self._datasets.get(held_out)
         key = "eval_data" if held_out else "data"
         path = getattr(self.settings, key)
+        if path is None and self.settings.data is None and (make := self._numbered_row()):
+            if self.settings.follow:
+                raise UserError(f"env.{self.name}.follow needs data. Name a folder, or remove it.")
+            return Numbered(make, held_out)
         if path is None and held_out:
             return None
         if path is None:
@@ -94,22 +109,29 @@ class Environment:
         except UserError as error:
             raise UserError(f"env.{self.name}.{key}: {error}") from None
 
-    def builder(self, index: int, row_json: str, held_out: bool) -> EnvGroupBuilder:
+    def builder(self, index: int, row_json: str, held_out: bool, draw: str = "") -> EnvGroupBuilder:
+        """`draw` tells apart the times that a problem is played."""
         if self._datasets:
             return self._datasets[held_out].builder(index)
         row, size = json.loads(row_json), 1 if held_out else self._config.group_size
         if self.settings.prompt_field:
             row["prompt"] = find_field(row, [self.settings.prompt_field], "prompt_field")
-        if self._reward:
-            return RowGroup(row, size, partial(GradedOnce, binding=self.code, reward=self._reward), self.renderer)
+        make = partial(self._construct, size=size)
         if self.code.is_a(EnvGroupBuilder):
-            builder: EnvGroupBuilder = self._construct(row, size)
+            builder: EnvGroupBuilder = make(row)
             return builder
-        return RowGroup(row, size, partial(self._construct, size=size), self.renderer)
+        if self.code.is_a(Game):
+            seed = f"held out/{index}" if held_out else f"{self._config.seed}/{index}/{draw}"
+            return GameGroup(row, size, make, self.code, self._cast.players, self.renderer, held_out, seed)
+        if self._reward:
+            make = partial(GradedOnce, binding=self.code, reward=self._reward)
+        return RowGroup(row, size, make, self.renderer, self.code.tools, self.code.options)
 
-    def running(self) -> AbstractAsyncContextManager[None]:
-        """Set up, for as long as it is played."""
-        return self._reward.running() if self._reward else self.code.set_up()
+    @asynccontextmanager
+    async def running(self, host: Host | None = None) -> AsyncIterator[None]:
+        """Set up, for as long as it is played. Without a host, what needs a model's weights fails when it is used."""
+        async with self._cast.running(host), self._reward.running() if self._reward else self.code.set_up():
+            yield
 
     def explain(self, error: BaseException) -> str:
         return self.code.explain(error)
@@ -119,10 +141,15 @@ class Environment:
         for key in (*keys, *(f"rewards.{part}" for part in self.settings.rewards if part != "length")):
             raise UserError(f'env.{self.name}.{key} is for a reward function, and "{self.settings.kind}" is a class.')
 
+    def _numbered_row(self) -> Callable[[int], Row] | None:
+        if hook := self.code.hooks.get("problem"):
+            return lambda number: self.code.call(hook, number=number)
+        return (lambda number: {"number": number}) if self.code.is_a(Game) and not self.code.wants("judge") else None
+
     def _construct(self, row: Row | None, size: int) -> Any:
         offered = {"renderer": self.renderer, "group_size": size, "seed": self._config.seed}
         offered |= {} if row is None else {"problem": row}
-        offered |= {"config": self._config} if self.code.kind.is_builtin else {}
+        offered |= {"config": self._config, "base": self._base} if self.code.kind.is_builtin else {}
         return self.code.call(self.code.target, **offered)
 
     async def _build_datasets(self) -> None:

@@ -1,7 +1,7 @@
 """A reward function as a chat of one turn."""
 
 import asyncio
-import inspect
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -23,7 +23,7 @@ class RewardFunction:
 
     def __init__(self, binding: Binding) -> None:
         self._binding, settings = binding, binding.settings
-        is_async = any(map(inspect.iscoroutinefunction, (binding.target, type(binding.target).__call__)))
+        is_async = binding.is_async
         self._graders = None if is_async else Graders(binding)
         self._turns = asyncio.Semaphore(settings.graders or (_ASYNC_CALLS if is_async else min(16, max(2, cores()))))
         self._seconds = settings.grader_timeout or binding.own("SECONDS", _SECONDS)
@@ -58,7 +58,7 @@ class RewardFunction:
         offered = {"completion": reply.text, "reasoning": reply.reasoning, "truncated": reply.truncated}
         wanted = {name: value for name, value in (offered | {"problem": problem}).items() if binding.wants(name)}
         async with self._turns:
-            deadline = asyncio.timeout(self._seconds)
+            deadline = asyncio.timeout(None if math.isinf(self._seconds) else self._seconds)
             try:
                 if self._graders:
                     return await self._graders.call(wanted, self._seconds)
@@ -67,7 +67,7 @@ class RewardFunction:
             except TimeoutError:
                 if not (self._graders or deadline.expired()):
                     raise
-        if binding.kind.is_builtin:  # whose own work is quick, so it is the answer that has no end
+        if binding.kind.is_builtin and self._graders:  # whose own work is quick, so it is the answer that has no end
             return {"correct": 0.0, "format": 0.0, "timed_out": 1.0}
         raise UserError(
             f"the reward function was stopped after {self._seconds:g} s. If it needs longer, raise "

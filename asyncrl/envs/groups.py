@@ -1,12 +1,14 @@
 """A group of like episodes on one row."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from asyncrl.envs.chat import ChatEnv, RenderedChat
 from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.tokens import Env, EnvGroupBuilder
+from asyncrl.envs.tools.tool import Tool
 from asyncrl.types import Row
 
 
@@ -18,6 +20,8 @@ class RowGroup(EnvGroupBuilder):
     size: int
     make: Callable[[Row], Env | ChatEnv]
     renderer: Renderer
+    tools: Sequence[Callable[..., Any]] = ()  # beside a chat's own
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     async def make_envs(self) -> Sequence[Env]:
         return [self._make(copy.deepcopy(self.problem)) for _ in range(self.size)]
@@ -28,4 +32,5 @@ class RowGroup(EnvGroupBuilder):
             return env
         if not hasattr(env, "problem"):  # its constructor need not call ChatEnv's
             env.problem = row
-        return RenderedChat(env, self.renderer)
+        supplied = {**self.options, "problem": env.problem}
+        return RenderedChat(env, self.renderer, [Tool(each, supplied) for each in (*env.tools, *self.tools)])

@@ -13,6 +13,8 @@ from asyncrl.envs import builtin
 from asyncrl.envs.fingerprint import code_fingerprint
 from asyncrl.errors import UserError, describe, suggestion
 
+_TOOLS = ("calculator", "python")
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -42,6 +44,12 @@ def load_kind(kind: str, code_dir: Path) -> Kind:
     return Kind(target, module, _fingerprint(module, code_dir), not colon)
 
 
+def load_tool(name: str) -> Any:
+    if name not in _TOOLS:
+        raise UserError(f'there is no tool "{name}". {suggestion(name, _TOOLS)} Write your own as "file.py:name".')
+    return getattr(importlib.import_module(f"asyncrl.envs.tools.{name}"), name)
+
+
 def _fingerprint(module: types.ModuleType, code_dir: Path) -> str:
     """Libraries are left out: only the folder or the package that the kind is from counts."""
     if module.__file__ is None:
@@ -59,7 +67,7 @@ def _fingerprint(module: types.ModuleType, code_dir: Path) -> str:
 def _run_file(file: Path) -> types.ModuleType:
     """Once for each content: a file that was edited is run afresh."""
     if not file.is_file():
-        raise UserError(f"there is no file {file}. Mend the kind, or set rollout.code_dir to the file's folder.")
+        raise UserError(f"there is no file {file}. Mend its name, or set rollout.code_dir to the file's folder.")
     source = file.read_bytes()
     name = f"asyncrl_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
     if name not in sys.modules:

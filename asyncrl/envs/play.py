@@ -2,10 +2,13 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Protocol
 
+from asyncrl.envs.budget import Budget
+from asyncrl.envs.chat import RenderedChat
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.envs.tokens import Env, EnvGroupBuilder, StepResult
 from asyncrl.errors import UserError, as_ordinary
@@ -22,15 +25,18 @@ class Policy(Protocol):
 class SelfPlaying(EnvGroupBuilder):
     """One that has its own way to play, and to clean up."""
 
+    async def make_envs(self) -> Sequence[Env]:
+        return []
+
     @abstractmethod
-    async def play(self, policy: Policy) -> TrajectoryGroup: ...
+    async def play(self, policy: Policy, budget: Budget) -> tuple[TrajectoryGroup, list[str]]: ...
 
 
 _CLEANUP_SECONDS = 60
 
 
 @asynccontextmanager
-async def _contained() -> AsyncIterator[None]:
+async def contained() -> AsyncIterator[None]:
     """From the user's code, an exit would end the worker, and a stray cancellation would strand the lease."""
     try:
         yield
@@ -40,18 +46,17 @@ async def _contained() -> AsyncIterator[None]:
         raise as_ordinary(error) from None
 
 
-@_contained()
-async def play_group(builder: EnvGroupBuilder, policy: Policy, context: int) -> tuple[TrajectoryGroup, list[str]]:
+@contained()
+async def play_group(builder: EnvGroupBuilder, policy: Policy, budget: Budget) -> tuple[TrajectoryGroup, list[str]]:
     """Also gives each episode's role. One episode's failure cancels the others, which may be waiting for it."""
     if isinstance(builder, SelfPlaying):
-        played = await builder.play(policy)
-        return played, [""] * len(played.trajectories_G)
+        return await builder.play(policy, budget)
     try:
         envs = await builder.make_envs()
         if not envs:
             raise UserError("make_envs() returned no environments. Return at least one.")
         async with asyncio.TaskGroup() as tasks:
-            episodes = [tasks.create_task(_play(env, number, policy, context)) for number, env in enumerate(envs)]
+            episodes = [tasks.create_task(_play(env, number, policy, budget)) for number, env in enumerate(envs)]
         trajectories_G = [episode.result() for episode in episodes]
         scores_G = await builder.compute_group_rewards(trajectories_G, envs)
         if len(scores_G) != len(envs) or not all(isinstance(score, tuple | list) for score in scores_G):
@@ -65,23 +70,28 @@ async def play_group(builder: EnvGroupBuilder, policy: Policy, context: int) -> 
             await builder.cleanup()
 
 
-@_contained()
-async def _play(env: Env, number: int, policy: Policy, context: int) -> Trajectory:
+@contained()
+async def _play(env: Env, number: int, policy: Policy, budget: Budget) -> Trajectory:
     transitions: list[Transition] = []
     observation, stop = await env.initial_observation()
     while True:
         if not isinstance(observation, ModelInput):
             raise UserError(f"an observation is {observation!r:.80}. Use ModelInput.from_ints(tokens).")
-        action = await policy(number, len(transitions), observation, [stop] if isinstance(stop, str) else stop)
+        if not (most := budget.next_reply(transitions, observation)):
+            return Trajectory([*transitions[:-1], await _cut_short(env, transitions[-1])], observation, True)
+        action = await policy(number, len(transitions), observation, [stop] if isinstance(stop, str) else stop, most)
         step = await env.step(list(action.tokens), extra={"stop_reason": action.stop_reason})
         if not isinstance(step, StepResult):
             raise UserError(f"step() returned {step!r:.80}. Return a StepResult.")
-        metrics = as_metrics(step.metrics)
-        full = not step.episode_done and getattr(step.next_observation, "length", 0) >= context
-        if full:
-            metrics["context_full"] = 1.0
-        done = step.episode_done or full
-        transitions.append(Transition(observation, action, as_reward(step.reward), done, metrics, step.logs))
+        reward, metrics = as_reward(step.reward), as_metrics(step.metrics)
+        transitions.append(Transition(observation, action, reward, step.episode_done, metrics, step.logs))
         observation, stop = step.next_observation, step.next_stop_condition
-        if done:
+        if step.episode_done:
             return Trajectory(transitions, observation)
+
+
+async def _cut_short(env: Env, last: Transition) -> Transition:
+    if isinstance(env, RenderedChat):
+        end = await env.cut_short()
+        last = replace(last, reward=last.reward + as_reward(end.reward), metrics=last.metrics | as_metrics(end.metrics))
+    return replace(last, episode_done=True)

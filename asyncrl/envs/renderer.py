@@ -4,17 +4,18 @@ Sampled tokens never go back through text: a later turn is the history's tokens 
 follows a reply, which is found by rendering the conversation with a marker in the reply's place.
 """
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
-import jinja2
-
-from asyncrl.errors import ProblemError
+from asyncrl.envs.template import ANY_REPLY, QUESTION, Template
+from asyncrl.envs.tools.dialect import Dialect
+from asyncrl.models.control_tokens import ControlTokens
 from asyncrl.types import Message, ModelInput, StopCondition
 
-_MARKER = "ASYNCRL7REPLY7MARKER"
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
@@ -35,7 +36,7 @@ def split_reasoning(text: str, is_open: bool = False) -> tuple[str, str | None]:
 
 
 class Renderer:
-    """For a model with no template, a conversation is its messages' text with blank lines between."""
+    """What a user's or a tool's message says is only ever text: it cannot spell the template's own tokens."""
 
     def __init__(
         self,
@@ -43,63 +44,82 @@ class Renderer:
         template_args: Mapping[str, Any] | None = None,
         system_prompt: str | None = None,
         stop: StopCondition = (),
+        history: str = "exact",
     ) -> None:
-        self.tokenizer = tokenizer
-        self._template_args = dict(template_args or {})
+        self.tokenizer, self.history = tokenizer, history
+        self._template, self._controls = Template(tokenizer, dict(template_args or {})), ControlTokens(tokenizer)
         self._system_prompt = system_prompt
-        question = {"role": "user", "content": "Hello."}
-        self._opens_thinking = self._render([question]).rstrip().endswith(_OPEN)
-        closing = self._encode(self._after_reply([question], [], generate=False).strip())[:1]
-        self._turn_end = closing[0] if closing and closing[0] in tokenizer.added_tokens_decoder else None
+        self._tools: Sequence[Message] = ()
+        self._usual_prompt = self.build_generation_prompt([QUESTION])
+        closing = self._controls.encode(self._template.around_reply([QUESTION, ANY_REPLY], generate=False)[1].strip())
+        added, source = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
+        self._turn_end = closing[0] if closing and closing[0] in added else None
         self._stop = [
             each for each in dict.fromkeys([self._turn_end, tokenizer.eos_token_id, *stop]) if each is not None
         ]
+        # Llama 3 ends a tool call with another token than a turn.
+        self._closers = {self._turn_end, *(id for id in self._stop if id in added and added[id].content in source)}
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect.of(self._template)
+
+    def with_tools(self, schemas: Sequence[Message]) -> Self:
+        if not schemas:
+            return self
+        dialect, other = self.dialect, copy.copy(self)
+        other.dialect, other._tools = dialect, schemas
+        return other
+
+    def for_judging(self) -> "Renderer":
+        """Without the environment's own prompt and stops, and with no thinking where the template can do without."""
+        return Renderer(self.tokenizer, {**self._template.arguments, "enable_thinking": False})
 
     def get_stop_sequences(self) -> list[str | int]:
         return list(self._stop)
 
     def build_generation_prompt(self, messages: Sequence[Message]) -> ModelInput:
         # A template writes its own opening tokens; plain text gets the tokenizer's.
-        return ModelInput.from_ints(self._encode(self._render(messages), not self.tokenizer.chat_template))
+        text = self._template.render(*self._arranged(messages))
+        return ModelInput.from_ints(self._controls.encode(text, not self.tokenizer.chat_template))
 
     def continue_prompt(
         self, prompt: ModelInput, action: Sequence[int], history: Sequence[Message], messages: Sequence[Message]
     ) -> ModelInput:
         """The next turn's prompt: `prompt` (which rendered `history`), the reply as sampled, and then `messages`."""
-        bridge = self._encode(self._after_reply(history, messages, generate=True))
-        if action and action[-1] == self._turn_end and self._turn_end in bridge:
-            bridge = bridge[bridge.index(self._turn_end) + 1 :]
+        _, text = self._template.around_reply(*self._arranged([*history, ANY_REPLY, *messages]))
+        bridge = self._controls.encode(text)
+        if action and action[-1] in self._closers:  # which must not be written twice
+            closed = [place for place, token in enumerate(bridge[:2], 1) if token in (action[-1], self._turn_end)]
+            bridge = bridge[min(closed, default=0) :]
         return ModelInput.from_ints([*prompt.to_ints(), *action, *bridge])
 
-    def parse_response(self, tokens: Sequence[int]) -> tuple[Message, bool]:
+    def parse_response(self, tokens: Sequence[int], prompt: ModelInput | None = None) -> tuple[Message, bool]:
         """The assistant's message, with any reasoning under `reasoning_content`, and whether it reached a stop."""
         ended = len(tokens) > 0 and tokens[-1] in self._stop
         text: str = self.tokenizer.decode(list(tokens[:-1] if ended else tokens), clean_up_tokenization_spaces=False)
         if found := [text.index(stop) for stop in self._stop if isinstance(stop, str) and stop in text]:
             text, ended = text[: min(found)], True
-        answer, reasoning = split_reasoning(text, self._opens_thinking)
+        answer, reasoning = split_reasoning(text, self.opens_thinking(prompt or self._usual_prompt))
         thought = {} if reasoning is None else {"reasoning_content": reasoning}
         return {"role": "assistant", "content": answer, **thought}, ended
 
-    def _after_reply(self, history: Sequence[Message], messages: Sequence[Message], generate: bool) -> str:
-        text = self._render([*history, {"role": "assistant", "content": _MARKER}, *messages], generate)
-        if _MARKER not in text:
-            raise ProblemError("the model's chat template drops the assistant's replies. Mend the template.")
-        return text.partition(_MARKER)[2]
+    def opens_thinking(self, prompt: ModelInput) -> bool:
+        """It may differ from turn to turn: DeepSeek-R1's template opens none after a tool's result."""
+        return bool(self.tokenizer.decode(prompt.to_ints()[-16:]).rstrip().endswith(_OPEN))
 
-    def _render(self, messages: Sequence[Message], generate: bool = True) -> str:
+    def _arranged(self, messages: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
         if self._system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        if not self.tokenizer.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=generate, **self._template_args
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ProblemError(f"the model's chat template refuses these messages: {error}") from None
-        return text
+        guarded = list(map(self._guarded, messages))
+        if self._tools or any(message["role"] == "tool" or message.get("tool_calls") for message in guarded):
+            return self.dialect.arrange(guarded, self._tools)
+        return guarded, ()
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        return tokens
+    def _guarded(self, message: Message) -> Message:
+        """A prompt may name the thinking tags. With no template, it has to write every such token itself."""
+        if message["role"] == "tool":
+            return message | {key: self._controls.guard(message[key]) for key in message.keys() & {"name", "content"}}
+        if message["role"] in ("system", "assistant") or not self.tokenizer.chat_template:
+            return message
+        return message | {"content": self._controls.guard(message["content"], (_OPEN, _CLOSE))}

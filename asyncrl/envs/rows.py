@@ -45,7 +45,7 @@ def as_messages(value: Any) -> list[Message]:
         return [{"role": "user", "content": value}]
     if not isinstance(value, list | tuple) or not all(map(_is_message, value)):
         raise ProblemError(f'expected text, or a list of messages with a "role" and text "content": got {value!r:.80}.')
-    return list(value)
+    return [message | {"content": message.get("content") or ""} for message in value]
 
 
 def as_prompt(value: Any) -> list[Message]:
@@ -58,4 +58,6 @@ def as_prompt(value: Any) -> list[Message]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
+    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
+        return False
+    return isinstance(value.get("content"), str) or (value.get("content") is None and bool(value.get("tool_calls")))

@@ -28,4 +28,4 @@ def shaped(played: TrajectoryGroup, settings: EnvConfig, max_tokens: int) -> Tra
 
 
 def is_cut(trajectory: Trajectory) -> bool:
-    return any(step.ac.stop_reason == "length" for step in trajectory.transitions)
+    return trajectory.out_of_budget or any(step.ac.stop_reason == "length" for step in trajectory.transitions)

@@ -8,7 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from asyncrl.config import Config
+from asyncrl.envs.budget import Budget
 from asyncrl.envs.environment import Environment, Problems, load_environments
+from asyncrl.envs.opening import opening
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.models.files import ModelFiles
 
@@ -43,21 +45,8 @@ class Source:
     async def first_prompt(self, index: int, files: ModelFiles) -> list[int]:
         """What the model would be asked. Raises whatever would make the problem fail before that."""
         builder = self.env.builder(index, self.row_json(index), self.held_out)
-        try:
-            async with asyncio.timeout(self.env.settings.timeout), asyncio.TaskGroup() as tasks:
-                # Players wait for each other, and any of them may be the one to open.
-                openings = []
-                for env in await builder.make_envs():
-                    openings.append(tasks.create_task(env.initial_observation()))
-                    await asyncio.sleep(0)
-                    if openings[-1].done():
-                        break
-                done, waiting = await asyncio.wait(openings, return_when=asyncio.FIRST_COMPLETED)
-                for opening in waiting:
-                    opening.cancel()
-            tokens = min(done, key=openings.index).result()[0].to_ints()
-        finally:
-            await builder.cleanup()
+        async with asyncio.timeout(self.env.settings.timeout):
+            tokens = (await opening(builder, Budget(self.env.sampling, files.context))).to_ints()
         if fault := files.prompt_fault(tokens, files.context):
             raise ProblemError(fault)
         return tokens

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.envs.sources import Source
@@ -15,6 +16,12 @@ from asyncrl.protocol.group import Group
 from asyncrl.types import Problem
 
 _CHECKED_ROWS = 2000
+_OF_A_MODEL = {"model", "args", "max_tokens", "temperature"}
+_MEASURED: dict[str, Any] = {
+    **dict.fromkeys(("system_prompt", "rewards", "truncation", "tools", "opponents", "eval_opponents", "seats"), True),
+    "judge": _OF_A_MODEL | {"function", "classifier", "label", "reads", "rubric", "principles", "reference_field"},
+    "players": {"__all__": _OF_A_MODEL},
+}
 
 
 @dataclass
@@ -72,13 +79,8 @@ def _test(config: Config, sources: Mapping[str, Source]) -> int:
     checksum = zlib.crc32(json.dumps([config.eval.temperature, config.template_args], default=str).encode())
     for name, source in sorted(sources.items()):
         env = source.env
-        settings: list[object] = [
-            env.settings.system_prompt,
-            env.settings.options,
-            env.settings.rewards,
-            env.settings.truncation,
-        ]
-        settings += [name, env.fingerprint, env.sampling.max_tokens, env.sampling.stop, source.count]
+        settings: list[object] = [name, env.fingerprint, source.count, env.settings.options]
+        settings += [env.settings.model_dump(include=_MEASURED), env.sampling.model_dump(exclude={"temperature"})]
         checksum = zlib.crc32(json.dumps(settings, default=str).encode(), checksum)
         for index in islice(source.indices, _CHECKED_ROWS):
             with suppress(ProblemError):

@@ -19,7 +19,11 @@ class Tally:
             self.add("reward", episode.reward)
             for name, value in episode.metrics.items():
                 self.add(f"env/{env}/metrics/{name}", value)
-            for name in (f"env/{env}", *(f"env/{env}/tag/{tag}" for tag in group.tags)):
+            self.add(f"env/{env}/turns", len(episode.turns))
+            self.add(f"env/{env}/sequences", sum(episode.ends))
+            self.add(f"env/{env}/out_of_budget", episode.out_of_budget)
+            roles = [f"env/{env}/role/{episode.role}"] * bool(episode.role)
+            for name in (f"env/{env}", *roles, *(f"env/{env}/tag/{tag}" for tag in group.tags)):
                 self.add(f"{name}/reward", episode.reward)
         for turn in group.turns:
             self.add("reply_tokens", len(turn.tokens))

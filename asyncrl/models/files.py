@@ -17,7 +17,7 @@ _WEIGHT_FILES = ["model*.safetensors"]
 _UNBOUNDED_CONTEXT = 1 << 20
 
 
-class ModelFiles:
+class PretrainedFiles:
     """A hub model or a folder. Its weights are downloaded only when `weights_folder` is asked for."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
@@ -37,13 +37,29 @@ class ModelFiles:
             ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
         except Exception as error:  # transformers raises many kinds for a damaged or foreign folder
             raise UserError(f'Cannot read model "{name}": {first_line(error)}') from None
-        if self.config.is_encoder_decoder or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise UserError(f'"{name}" is a {self.config.model_type} model. Set model to a causal language model.')
-        text = self.config.get_text_config()
-        self.vocab_size: int = text.vocab_size
-        self.context: int = getattr(text, "max_position_embeddings", None) or _UNBOUNDED_CONTEXT
+        self.context: int = (
+            getattr(self.config.get_text_config(), "max_position_embeddings", None) or _UNBOUNDED_CONTEXT
+        )
         ends = ends if isinstance(ends, list) else [ends]
         self.end_tokens: frozenset[int] = frozenset({*ends, self.tokenizer.eos_token_id} - {None})
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        patterns = _SMALL_FILES + _WEIGHT_FILES
+        folder = Path(self.name) if self.is_folder else hub.model_folder(self.name, self.commit, patterns, _has_weights)
+        if not _has_weights(folder):
+            raise UserError(f'Model "{self.name}" lacks its model.safetensors files. Other formats are not read.')
+        return folder
+
+
+class ModelFiles(PretrainedFiles):
+    """Of a causal language model."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        super().__init__(name, revision)
+        if self.config.is_encoder_decoder or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UserError(f'"{name}" is a {self.config.model_type} model. Set model to a causal language model.')
+        self.vocab_size: int = self.config.get_text_config().vocab_size
 
     def prompt_fault(self, tokens: Sequence[int], context: int) -> str | None:
         """Why the model cannot reply to this prompt, if it cannot."""
@@ -62,14 +78,6 @@ class ModelFiles:
         """All of a reply but its end token."""
         shown = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
-
-    @cached_property
-    def weights_folder(self) -> Path:
-        patterns = _SMALL_FILES + _WEIGHT_FILES
-        folder = Path(self.name) if self.is_folder else hub.model_folder(self.name, self.commit, patterns, _has_weights)
-        if not _has_weights(folder):
-            raise UserError(f'Model "{self.name}" lacks its model.safetensors files. Other formats are not read.')
-        return folder
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:

@@ -73,6 +73,7 @@ class Episode(Record):
     metrics: dict[Name, Number] = {}
     logs: dict[Name, str] = {}
     excluded: bool = False  # from the loss, and from the baseline of the others
+    out_of_budget: bool = False
 
     @property
     def ends(self) -> list[bool]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from asyncrl.config import Config
 from asyncrl.engines import Engine
+from asyncrl.envs.budget import Budget
 from asyncrl.envs.environment import Environment
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
@@ -99,8 +100,8 @@ class Player:
                 return await self.engine.sample(observation, params, version)
 
         with playing(env.name):
-            builder = env.builder(lease.index, lease.row, held_out=lease.pinned)
-            played, roles_G = await play_group(builder, policy, self.engine.context)
+            builder = env.builder(lease.index, lease.row, lease.pinned, f"{lease.epoch}/{lease.attempt}")
+            played, roles_G = await play_group(builder, policy, Budget(env.sampling, self.engine.context))
         played, tags = shaped(played, env.settings, max_tokens), builder.logging_tags()
         excludes_cut = env.settings.truncation == "exclude"
         return record(played, roles_G, tags, temperature, self.files.reply_text, excludes_cut, env.code.redact)

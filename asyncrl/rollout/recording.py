@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncrl.envs.shaping import is_cut
 from asyncrl.protocol.group import Episode, Group, Turn
-from asyncrl.types import Ints, Metrics, Trajectory, TrajectoryGroup
+from asyncrl.types import Metrics, Trajectory, TrajectoryGroup, common_prefix
 
 
 def record(
@@ -28,7 +28,7 @@ def record(
         turns = []
         for transition in trajectory.transitions:
             prompt, action = np.array(transition.ob.to_ints(), np.int32), transition.ac
-            kept = _common_prefix(before, prompt)
+            kept = common_prefix(before, prompt)
             turn = Turn(
                 kept=kept,
                 observed=prompt[kept:],
@@ -45,7 +45,15 @@ def record(
         means = _mean_metrics(trajectory) | metrics
         excluded = excludes_cut and is_cut(trajectory)
         episodes.append(
-            Episode(turns=turns, reward=reward, role=str(role), metrics=means, logs=logs, excluded=excluded)
+            Episode(
+                turns=turns,
+                reward=reward,
+                role=str(role),
+                metrics=means,
+                logs=logs,
+                excluded=excluded,
+                out_of_budget=trajectory.out_of_budget,
+            )
         )
     return Group(episodes=episodes, temperature=temperature, tags=[str(tag) for tag in tags])
 
@@ -56,9 +64,3 @@ def _mean_metrics(trajectory: Trajectory) -> Metrics:
         for name, value in transition.metrics.items():
             values[name].append(value)
     return {name: fmean(each) for name, each in values.items()}
-
-
-def _common_prefix(first: Ints, second: Ints) -> int:
-    size = min(len(first), len(second))
-    differing = np.flatnonzero(first[:size] != second[:size])
-    return int(differing[0]) if len(differing) else size

@@ -8,6 +8,7 @@ from pathlib import Path
 from asyncrl.config import Config, override_rollout
 from asyncrl.config.validation import validate
 from asyncrl.envs.environment import Environment, load_environments
+from asyncrl.envs.others.host import Host
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.messages import Welcome
@@ -16,7 +17,8 @@ from asyncrl.protocol.messages import Welcome
 def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
     config = validate(Config, json.loads(welcome.config))
     rollout = config.rollout.model_copy(update={"gpus": []})  # those are the ones that `train` divides
-    files = [where for env in config.env.values() if (where := env.kind.rpartition(":")[0]).endswith(".py")]
+    named = [name for env in config.env.values() for name in (env.kind, *env.named_code)]
+    files = [where for name in named if (where := name.rpartition(":")[0]).endswith(".py")]
     if not all(Path(rollout.code_dir, file).exists() for file in [".", *files]):  # it is the learner's machine's
         rollout = rollout.model_copy(update={"code_dir": str(Path.cwd())})
     return config.model_copy(update={"rollout": override_rollout(rollout, overrides)})
@@ -42,8 +44,9 @@ def open_model(config: Config, welcome: Welcome) -> ModelFiles:
 class Stage(AsyncExitStack):
     """The environments, set up. They outlast a learner's restart that changes nothing of theirs."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: Host) -> None:
         super().__init__()
+        self._host = host
         self.environments: dict[str, Environment] = {}
         self._made_for: object = None
 
@@ -60,10 +63,10 @@ class Stage(AsyncExitStack):
                     "make that depend only on the config and the seed."
                 )
         for environment in self.environments.values():
-            await self.enter_async_context(environment.running())
+            await self.enter_async_context(environment.running(self._host))
         self._made_for = _what_environments_take(config, welcome)
 
 
 def _what_environments_take(config: Config, welcome: Welcome) -> object:
     keys = {"env", "sampling", "group_size", "template_args", "seed"}
-    return config.model_dump(include=keys), config.rollout.code_dir, welcome.env_fingerprints
+    return config.model_dump(include=keys), config.eval.temperature, config.rollout.code_dir, welcome.env_fingerprints

@@ -12,6 +12,7 @@ from itertools import chain, repeat
 from asyncrl.config import override_rollout
 from asyncrl.config.schema import Rollout
 from asyncrl.engines.choice import open_engine
+from asyncrl.engines.hosting import Hosting
 from asyncrl.errors import UserError, first_cause
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.codec import MAX_LENGTH, BadMessage
@@ -21,7 +22,8 @@ from asyncrl.rollout import setup
 from asyncrl.rollout.link import Link
 from asyncrl.rollout.player import Player
 from asyncrl.rollout.replica import Replica
-from asyncrl.rollout.watchdog import Watchdog
+from asyncrl.rollout.watchdog import Watchdog, playing
+from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +142,7 @@ class Worker:
 
     async def _prepare(self) -> None:
         """Again whenever a restarted learner brings other settings. The engine stays warm."""
-        async with setup.Stage() as stage:
+        async with setup.Stage(Hosting(self._sample_base)) as stage:
             while await self._welcomed.wait() and (welcome := self._welcome):
                 self._welcomed.clear()
                 await self._take_up(welcome, stage)
@@ -170,14 +172,19 @@ class Worker:
         self._player = Player(config, files, stage.environments, engine, replica)
         self._watchdog.allow(min(config.rollout.block_timeout, max(env.timeout for env in config.env.values())))
 
+    async def _sample_base(self, prompt: ModelInput, params: SamplingParams) -> Completion:
+        assert self._player
+        with playing(None):
+            return await self._player.engine.sample(prompt, params, BASE_VERSION)
+
     async def _drop_unfinished(self) -> None:
         """Their environments are about to go. The learner sends a lease again that no heartbeat names."""
-        playing, self._playing = self._playing, {}
-        for key, task in playing.items():
+        dropped, self._playing = self._playing, {}
+        for key, task in dropped.items():
             task.cancel()
             del self._held[key]
-        if playing:
-            await asyncio.wait(playing.values())
+        if dropped:
+            await asyncio.wait(dropped.values())
 
     def _report(self, news: str) -> None:
         """The learner's operator is shown the first line."""

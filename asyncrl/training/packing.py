@@ -7,6 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncrl.types import common_prefix
+
 Indices: TypeAlias = NDArray[np.int64]
 
 
@@ -29,7 +31,7 @@ def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
     previous, size = 0, 0
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         tokens = sequences[index]
-        shared = _common_prefix(sequences[previous], tokens) if places else 0
+        shared = common_prefix(sequences[previous], tokens) if places else 0
         if places and len(tokens) > shared and size + len(tokens) - shared > budget:
             yield _tree(sequences, places, size)
             places, shared, size = {}, 0, 0
@@ -67,9 +69,3 @@ def _scatter(sequences: Sequence[list[int]], places: dict[int, Indices], size: i
     for index, nodes in places.items():
         tokens[nodes] = sequences[index]
     return tokens
-
-
-def _common_prefix(first: list[int], second: list[int]) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )

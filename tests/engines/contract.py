@@ -126,3 +126,11 @@ class EngineContract:
         assert gap(reference_model(files, adapters[2]), TOKENS, await other) < 1e-4
         with pytest.raises(LookupError):
             await engine.sample(PROMPT, SamplingParams(1), 1)
+
+    async def test_watched_tokens_have_the_base_models_logprobs_as_the_replys_first(self, engine, files, adapters):
+        await engine.load(1, adapters[1])
+        requests = [SamplingParams(2, 0, watched=watched) for watched in ([70, 5, 200], [], [9])]
+        replies = await asyncio.gather(*(engine.sample(PROMPT, each, BASE_VERSION) for each in requests))
+        for request, reply in zip(requests, replies, strict=True):
+            expected = [reference_logprobs(reference_model(files), TOKENS, [token]).item() for token in request.watched]
+            assert list(reply.watched) == pytest.approx(expected, abs=1e-4)

@@ -10,10 +10,12 @@ from asyncrl.learner.advantages import advantages
 from asyncrl.learner.traces import traces
 from asyncrl.rollout.recording import record
 from asyncrl.types import Completion
+from tests.envs.scripted import by_episode, play, table
 from tests.tiny import END
 
 ARITHMETIC = "tinker_cookbook.recipes.math_rl.arithmetic_env:ArithmeticDatasetBuilder"
 GUESSING = "tinker_cookbook.recipes.multiplayer_rl.guess_number.env:GuessNumberDatasetBuilder"
+TICTACTOE = "tinker_cookbook.recipes.multiplayer_rl.text_arena.env:TwoPlayerTextArenaDatasetBuilder"
 
 
 def settings(builder, *args):
@@ -44,7 +46,7 @@ async def test_advantages_and_data_equal_the_cookbooks(project, files, monkeypat
         return convert(played)
 
     monkeypatch.setattr(cookbook_group, "converted", keep)
-    ours = record(await group.play(policy), [""] * 4, [], 1.0, files.reply_text)
+    ours = record(*await group.play(policy, None), [], 1.0, files.reply_text)
     expected_G = data_processing.compute_advantages(theirs)
     expected_D = data_processing.assemble_training_data(theirs, expected_G)[0]
     expected_D = [datum for datum in expected_D if datum.loss_fn_inputs["mask"].to_numpy().any()]
@@ -69,3 +71,21 @@ async def test_cookbook_builder_is_trained_on(project):
 async def test_builders_missing_or_misspelt_argument_is_named(project, files, args, message):
     with pytest.raises(UserError, match=message):
         await open_sources(project.load(*settings(ARITHMETIC, *args)), files)
+
+
+GAME = "game_name=TicTacToe-v0", "num_train_datapoints=8", "num_test_datapoints=2", "test_opponent=random"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [("012", "34", [("", 1, 1), ("", -1, -1)]), ("01", "33", [("", 0, 1), ("", -2, -1)])],
+    ids=["a win", "an illegal move"],
+)
+async def test_cookbooks_tictactoe_has_its_rewards_and_its_one_baseline_for_both_seats(roomy, first, second, expected):
+    say = by_episode(*([f"[{square}]" for square in moves] for moves in (first, second)))
+    assert table(await play(roomy, say, *settings(TICTACTOE, *(f"args.{each}" for each in GAME)))) == expected
+
+
+async def test_cookbooks_tictactoe_is_trained_on(roomy):
+    last = (await roomy.train("steps=1", *settings(TICTACTOE, *(f"args.{each}" for each in GAME))))[-1]
+    assert (last["trained"], last["failed"], last["eval_failed"]) == (2, 0, 0)

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from asyncrl.envs.budget import Budget
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import open_sources
@@ -20,12 +21,14 @@ def play(project, files):
         source = (await open_sources(project.load(*overrides), files)).train["letters"]
         tokens = files.tokenizer.encode(text) + [END] * stopped
 
-        async def policy(episode, turn, observation, stop):
+        async def policy(episode, turn, observation, stop, most):
             return Completion(tokens, [-1.0] * len(tokens), [1] * len(tokens), "stop" if stopped else "length")
 
         async with source.env.running():
             with only_the_cause():
-                played, _ = await play_group(source.env.builder(0, source.row_json(0), False), policy, files.context)
+                played, _ = await play_group(
+                    source.env.builder(0, source.row_json(0), False), policy, Budget(source.env.sampling, files.context)
+                )
         return shaped(played, source.env.settings, source.env.sampling.max_tokens)
 
     return run
@@ -60,8 +63,8 @@ async def test_chat_sums_its_turns_rewards_and_keeps_its_history(play, files):
 
 
 async def test_endless_chat_ends_when_the_context_is_full(play):
-    last = (await play(CHAT.replace("LAST", "0"))).trajectories_G[0].transitions[-1]
-    assert (last.episode_done, last.metrics) == (True, {"context_full": 1.0})
+    episode = (await play(CHAT.replace("LAST", "0"))).trajectories_G[0]
+    assert (episode.transitions[-1].episode_done, episode.out_of_budget) == (True, True)
 
 
 PLAYERS = """

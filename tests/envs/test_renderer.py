@@ -64,7 +64,7 @@ def test_rows_own_system_message_wins():
 
 def test_templates_refusal_is_a_problem_error():
     renderer = Renderer(
-        make_tokenizer("{% if messages[0].role == 'tool' %}{{ raise_exception('no') }}{% endif %}" + CHATML)
+        make_tokenizer("{% if messages[0].role == 'critic' %}{{ raise_exception('no') }}{% endif %}" + CHATML)
     )
     with pytest.raises(ProblemError, match="refuses"):
-        renderer.build_generation_prompt([{"role": "tool", "content": "x"}])
+        renderer.build_generation_prompt([{"role": "critic", "content": "x"}])

@@ -16,6 +16,9 @@ def draw(logits_R_V: Tensor, rows: Sequence[int], generations: Sequence[Generati
     order, tokens, logprobs = [], [], []
     for (row, temperature), indices in sharing.items():
         logprobs_V = torch.log_softmax(logits_R_V[row] / (temperature or 1.0), dim=0)
+        for generation in (generations[index] for index in indices):
+            if generation.watched and not generation.tokens:
+                generation.watched_logprobs = logprobs_V[generation.watched].tolist()
         if temperature == 0:
             chosen = logprobs_V.argmax().expand(len(indices))
         else:

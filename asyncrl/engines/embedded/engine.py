@@ -24,11 +24,14 @@ from asyncrl.weights.adapter import Adapter
 
 
 class EmbeddedEngine:
-    def __init__(self, files: ModelFiles, dtype: str, device: torch.device, lora: Lora, max_sequences: int) -> None:
+    def __init__(
+        self, files: ModelFiles, dtype: str, device: torch.device, lora: Lora | None, max_sequences: int
+    ) -> None:
+        """Without `lora` it has only the base model."""
         self._files, self._max_sequences, self.context = files, max_sequences, files.context
         self._network = Network(files, dtype, device)
         self._cache = choose_cache(self._network)
-        self._lora = LoraSwitch(self._network, Fit(files, lora))
+        self._lora = LoraSwitch(self._network, Fit(files, lora) if lora else None)
         self._versions: dict[int, Factors] = {BASE_VERSION: {}}
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # oldest first
         self._has_work = asyncio.Event()

@@ -16,13 +16,14 @@ Factors: TypeAlias = Mapping[str, tuple[Tensor, Tensor]]
 
 
 class LoraSwitch:
-    def __init__(self, network: Network, fit: Fit) -> None:
+    def __init__(self, network: Network, fit: Fit | None) -> None:
         self._network, self._fit = network, fit
         self._active: Factors = {}
-        for name in fit.layers:
+        for name in fit.layers if fit else ():
             network.model.get_submodule(name).register_forward_hook(partial(self._add, name))
 
     def prepare(self, adapter: Adapter) -> Factors:
+        assert self._fit
         tensors, dtype = self._fit.tensors(adapter), self._network.dtype
         factors = {}
         for layer in self._fit.layers:

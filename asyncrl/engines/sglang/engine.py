@@ -128,6 +128,8 @@ class SGLangEngine:
             "skip_special_tokens": False,
         }
         body = {"input_ids": generation.prompt + generation.tokens, "sampling_params": params, "return_logprob": True}
+        if is_watching := bool(generation.watched and not generation.tokens):
+            body["token_ids_logprob"] = generation.watched
         async with self._adapters.using(connection, version) as name:
             answer = await connection.client.call(
                 "/generate", body | {"lora_path": name}, seconds=self._request_seconds
@@ -139,6 +141,11 @@ class SGLangEngine:
             )
         if not all(logprob is not None and math.isfinite(logprob) for logprob, *_ in sampled):
             raise Unavailable("a reply's logprobs are not finite")
+        if is_watching:
+            first = (answer["meta_info"].get("output_token_ids_logprobs") or [[]])[0]
+            if [token for logprob, token, *_ in first if logprob is not None] != generation.watched:
+                raise Unavailable("a reply came without the logprobs that were asked for")
+            generation.watched_logprobs = [logprob for logprob, *_ in first]
         self._server.replied()
         for logprob, token, *_ in sampled:
             if not generation.stop_reason:  # the server misses a stop string that began in the segment before

@@ -2,4 +2,5 @@
 
 A function's module may also have what a user's cannot: `prompt`, which checks a row and gives its opening messages;
 `WEIGHTS`, for the parts that do not count by default; and `SECONDS`, after which the answer has timed out.
+Any module may have `problem`, which makes the row of a given number where the config names no data.
 """

@@ -8,12 +8,14 @@ import pytest
 
 from asyncrl.config.schema import Lora
 from asyncrl.engines.sglang.client import Client
+from asyncrl.envs.judges import briefs
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import ModelInput, SamplingParams
 from tests.engines.contract import PROMPT, TOKENS, EngineContract, gap
 from tests.engines.sglang.servers import ADMIN_KEY, API_KEY, running, serving
+from tests.envs.scripted import by_episode, env_keys, play
 from tests.runs import Project, only_the_cause, until
 from tests.tiny import make_trainer, reference_logprobs, reference_model, save_model
 
@@ -194,3 +196,20 @@ async def test_server_that_comes_back_with_other_weights_gives_no_reply(project,
             servers.enter_context(other)
             replies.append(await engine.sample(PROMPT, SamplingParams(2)))
     assert replies == []
+
+
+async def test_endpoint_judge_reads_the_servers_chat_route(server, project, files, monkeypatch):
+    """A random model gives a verdict only when it is pushed to."""
+    monkeypatch.setenv("JUDGE_KEY", API_KEY)
+    judge = f"url={server.url}/v1", "secret=JUDGE_KEY", "max_tokens=1", "attempts=2", "rubric=Be brief."
+    keys = "group_size=2", *env_keys("kind=pairwise", *(f"judge.{key}" for key in judge))
+    monkeypatch.setattr(briefs, "_brief", lambda *_: [{"role": "user", "content": "Which?"}])  # its context is 256
+    for verdict, bias in (("A", 1), ("B", -1)):
+        pushed = f"env.letters.judge.args.logit_bias.{files.tokenizer.encode(verdict)[0]}=100"
+        group = await play(project, by_episode("x", "y"), *keys, pushed)
+        assert [(each.reward, each.metrics["position_bias"]) for each in group.episodes] == [(0.5, bias)] * 2
+    with pytest.raises(UserError, match="its reply cannot be read"):
+        await play(project, by_episode("x", "y"), *keys)
+    monkeypatch.setenv("JUDGE_KEY", "wrong")
+    with pytest.raises(UserError, match=r"(?s)answered 401.*judge.secret"):
+        await play(project, by_episode("x", "y"), *keys)

@@ -1,4 +1,4 @@
-"""The program that runs inside a sandbox, in one of three roles. It has only the standard library, of any Python 3.9+.
+"""The program that runs inside a sandbox, in one of four roles. It has only the standard library, of any Python 3.9+.
 
 It reads one line of JSON with its orders, limits itself, and says "ready". Until then, a failure is not the answer's.
 """
@@ -99,13 +99,40 @@ def program(orders: dict[str, Any]) -> None:
     exec(orders["sources"][0], vars(module))  # noqa: S102 (this is the sandbox)
 
 
+def script(orders: dict[str, Any]) -> None:
+    """A program whose errors, and the value of whose last expression, are printed as at Python's prompt."""
+    import ast
+    import linecache
+    import traceback
+
+    os.write(1, b"ready\n")
+    os.dup2(1, 2)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    source, module = orders["sources"][0], type(sys)("__main__")
+    sys.modules["__main__"], linecache.cache["main.py"] = module, (0, None, source.splitlines(True), "main.py")
+    try:
+        body = ast.parse(source, "main.py").body
+        last = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
+        exec(compile(ast.Module(body, []), "main.py", "exec"), vars(module))  # noqa: S102 (this is the sandbox)
+        if last:
+            exec(compile(ast.Interactive(last), "main.py", "single"), vars(module))  # noqa: S102
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "main.py"]
+        print(*traceback.format_list(frames[-5:]), *traceback.format_exception_only(type(error), error), sep="")
+
+
 def answer(orders: dict[str, Any]) -> None:
     """The answer's code, which then does what it is asked with its functions and objects."""
     (requests, replies), module = private_channel(), type(sys)("solution")
     objects: list[Any] = [sys.modules.setdefault("solution", module)]
     replies.write("ready\n")
-    for source in orders["sources"]:
-        exec(source, vars(module))  # noqa: S102 (this is the sandbox)
+    try:
+        for source in orders["sources"]:
+            exec(source, vars(module))  # noqa: S102 (this is the sandbox)
+    except Exception as error:  # it answers the first request, which is for one of its names
+        requests.readline()
+        replies.write(json.dumps(encode([[], f"{type(error).__name__}: {error}"[:200], []], id)) + "\n")
+        return
 
     def keep(value: Any) -> int:
         objects.append(value)
@@ -124,7 +151,10 @@ def answer(orders: dict[str, Any]) -> None:
 
 
 def judge(orders: dict[str, Any]) -> None:
-    """The tests. It writes "?" and a request for the answer, "+" or "-" for each test, and "." at the end."""
+    """The tests. It writes "?" and a request for the answer, "+" or "-" for each test, and "." at the end.
+
+    A failure is first put into words, after a "#".
+    """
     (replies, out), is_gone = private_channel(), False
 
     def number_of(value: Any) -> int:
@@ -181,13 +211,22 @@ def judge(orders: dict[str, Any]) -> None:
         def __bool__(self) -> bool:
             return ask("bool", self) is True
 
+    def tell(test: str, error: BaseException | None) -> None:
+        cause = "the program broke off" if is_gone else f"{type(error).__name__}: {error}"[:300].rstrip(": ")
+        out.write("#" + json.dumps(f"{test}\n{cause}".strip()) + "\n")
+
     class Test:
+        def __init__(self, source: str) -> None:
+            self.source = source
+
         def __enter__(self) -> None:
             pass
 
-        def __exit__(self, kind: Any, *details: Any) -> bool:
+        def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
             if kind and issubclass(kind, (Untestable, ImportError)):
                 return False
+            if kind or is_gone:
+                tell(self.source, error)
             out.write("-\n" if kind or is_gone else "+\n")
             return bool(kind and issubclass(kind, Exception))
 
@@ -203,6 +242,8 @@ def judge(orders: dict[str, Any]) -> None:
         exec(orders["tests"], scope)  # noqa: S102 (this is the sandbox)
     except (Untestable, ImportError) as error:
         out.write(f"!{error}\n")
+    except (Exception, Gone) as error:
+        tell("", error)
     else:
         out.write("-\n" if is_gone else ".\n")
 
@@ -221,7 +262,7 @@ def main() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     sys.path += orders["libraries"]
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
-    {"program": program, "answer": answer, "judge": judge}[orders["role"]](orders)
+    {"program": program, "script": script, "answer": answer, "judge": judge}[orders["role"]](orders)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,23 @@
-"""One answer against its task's tests."""
+"""Running one answer: against its task's tests, or for what it prints."""
 
 import ast
+import asyncio
+import json
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
 
 from asyncrl.envs.graders.code.sandbox import Sandbox, TimedOut, TooMuchOutput
 from asyncrl.envs.graders.code.tasks import Asserts, Cases, sources
-from asyncrl.errors import ProblemError
+from asyncrl.errors import ProblemError, UserError
+from asyncrl.process import cores
+
+T = TypeVar("T")
+
+_threads = ThreadPoolExecutor(cores(), "sandbox")
 
 
 @dataclass
@@ -15,6 +26,44 @@ class Verdict:
     passed: int = 0
     is_whole: bool = False
     timed_out: bool = False
+    failure: str = ""  # the first, in words
+
+    @property
+    def share(self) -> float:
+        """Only an answer that is whole has all of it."""
+        return 1.0 if self.is_whole else max(0, min(self.passed, self.tests - 1)) / max(1, self.tests)
+
+
+async def in_turn(run: Callable[[], T]) -> T:
+    """From the event loop. No more run at once than there are cores, so that each has its whole time limit."""
+    return await asyncio.wrap_future(_threads.submit(run))
+
+
+@cache
+def proven_sandbox(command: str, seconds: float, memory_mb: int, libraries: tuple[str, ...]) -> Sandbox:
+    """A sandbox that cannot run a right answer would score every answer 0."""
+    sandbox = Sandbox(command, seconds, memory_mb, libraries)
+    if not run_cases(sandbox, "print(int(input()) + 1)", Cases([("1", "2")]), False).is_whole:
+        raise UserError("a trivial program fails in the sandbox. Check its command, time_limit and memory_mb.")
+    return sandbox
+
+
+def run_script(sandbox: Sandbox, code: str) -> str:
+    """What it prints, with the value of its last expression or its error."""
+    with sandbox.start("script", sources=[code]) as session:
+        session.wait_until_ready()
+        session.send(b"", is_last=True)
+        try:
+            status, output = session.finish(time.monotonic() + sandbox.seconds)
+        except (TimedOut, TooMuchOutput) as error:
+            return _stopped(error, sandbox)
+    return output.decode(errors="replace") + f"\nIt ended with status {status}." * (status != 0)
+
+
+def run_tests(sandbox: Sandbox, code: str, task: Asserts | Cases, to_the_end: bool) -> Verdict:
+    if isinstance(task, Cases):
+        return run_cases(sandbox, code, task, to_the_end)
+    return run_asserts(sandbox, code, task, to_the_end)
 
 
 def run_cases(sandbox: Sandbox, code: str, task: Cases, to_the_end: bool) -> Verdict:
@@ -28,11 +77,16 @@ def run_cases(sandbox: Sandbox, code: str, task: Cases, to_the_end: bool) -> Ver
                 status, output = session.finish(time.monotonic() + sandbox.seconds)
             except (TimedOut, TooMuchOutput) as error:
                 verdict.timed_out = isinstance(error, TimedOut)
+                verdict.failure = verdict.failure or f"On the input {given!r:.200}: {_stopped(error, sandbox)}"
                 break
-        if status == 0 and _lines(output.decode(errors="replace")) == _lines(expected):
+        printed = output.decode(errors="replace")
+        if status == 0 and _lines(printed) == _lines(expected):
             verdict.passed += 1
             has_printed |= bool(expected.strip())
-        elif not to_the_end:
+            continue
+        outcome = f"ends with status {status}" if status else f"prints {printed!r:.200}, not {expected!r:.200}"
+        verdict.failure = verdict.failure or f"On the input {given!r:.200} it {outcome}."
+        if not to_the_end:
             break
     verdict.passed *= has_printed
     verdict.is_whole = verdict.passed == verdict.tests
@@ -56,12 +110,19 @@ def run_asserts(sandbox: Sandbox, code: str, task: Asserts, to_the_end: bool) ->
                     judge.send(answer.line(deadline) or b"\n")
                 elif line.startswith(b"!"):
                     raise ProblemError(f"the tests cannot be run: {line[1:].decode(errors='replace').strip()}.")
+                elif line.startswith(b"#"):
+                    verdict.failure = verdict.failure or json.loads(line[1:])
                 verdict.passed += line == b"+\n"
                 has_failed |= line == b"-\n"
                 verdict.is_whole = line == b".\n" and not has_failed
         except (TimedOut, TooMuchOutput) as error:
             verdict.timed_out = isinstance(error, TimedOut)
+            verdict.failure = verdict.failure or _stopped(error, sandbox)
     return verdict
+
+
+def _stopped(error: Exception, sandbox: Sandbox) -> str:
+    return f"It was stopped after {sandbox.seconds:g} s." if isinstance(error, TimedOut) else "It printed too much."
 
 
 def _counted(source: str) -> tuple[str, int]:
@@ -73,7 +134,8 @@ def _counted(source: str) -> tuple[str, int]:
             asserts = [node.test for node in ast.walk(statement) if isinstance(node, ast.Assert)]
             is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
             if not is_definition and not all(isinstance(test, ast.Constant) for test in asserts):
-                body[place] = ast.With([ast.withitem(ast.Name("__test__()"))], [statement], lineno=0)
+                test = ast.Name(f"__test__({ast.unparse(statement)[:500]!r})")
+                body[place] = ast.With([ast.withitem(test)], [statement], lineno=0)
                 count += 1
     return ast.unparse(tree), count
 

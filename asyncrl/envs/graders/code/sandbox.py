@@ -15,10 +15,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from asyncrl.envs.graders.code import inside, seccomp
 from asyncrl.errors import ProblemError, UserError
+
+Command = Annotated[str, Field(min_length=1)]
+Seconds = Annotated[float, Field(gt=0)]
+Megabytes = Annotated[int, Field(ge=64)]
 
 MAX_OUTPUT_BYTES = 16 << 20
 _SCRATCH_BYTES = 64 << 20

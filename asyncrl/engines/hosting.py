@@ -1,0 +1,36 @@
+"""The models that a process runs for its environments: judges, and other players."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from asyncrl.config.schema import OtherModel, Placed
+from asyncrl.models.files import ModelFiles
+from asyncrl.types import BASE_VERSION, Sampler
+
+
+@dataclass(frozen=True)
+class Hosting:
+    base: Sampler
+
+    @asynccontextmanager
+    async def serve(self, files: ModelFiles, settings: OtherModel) -> AsyncIterator[Sampler]:
+        """On an embedded engine of its own."""
+        from asyncrl.engines.embedded import EmbeddedEngine
+        from asyncrl.models.network import pick_device, pick_dtype
+
+        device = pick_device(Placed(device=settings.device))
+        arguments = files, pick_dtype("auto", device), device, None, settings.concurrency
+        engine = await asyncio.to_thread(EmbeddedEngine, *arguments)
+        failure: BaseException | None = None
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(engine.run())
+            try:
+                yield partial(engine.sample, version=BASE_VERSION)
+            except Exception as error:  # raised as it is, and not in a group
+                failure = error
+            running.cancel()
+        if failure:
+            raise failure

@@ -1,0 +1,21 @@
+"""How long an episode may go on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from asyncrl.config.schema import Sampling
+from asyncrl.types import ModelInput, Transition
+
+
+@dataclass(frozen=True)
+class Budget:
+    sampling: Sampling
+    context: int
+
+    def next_reply(self, so_far: Sequence[Transition], observation: ModelInput) -> int:
+        """The most tokens that it may have: 0 once the budget is spent. Only sampled tokens are counted."""
+        turns, tokens, most = self.sampling.max_turns, self.sampling.episode_tokens, self.sampling.max_tokens
+        # An opening prompt that fills the context is a fault of the problem's, which the engine reports.
+        if so_far and (len(so_far) == turns or observation.length >= self.context):
+            return 0
+        return most if tokens is None else min(most, tokens - sum(len(step.ac.tokens) for step in so_far))

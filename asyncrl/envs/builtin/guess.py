@@ -1,0 +1,42 @@
+"""Guess a number, with a hint after each miss. The reward is 1 for finding it, less a little for each miss."""
+
+import re
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
+
+from asyncrl.envs.chat import ChatEnv, ChatStep
+from asyncrl.envs.renderer import Reply
+from asyncrl.errors import ProblemError
+from asyncrl.types import Row
+
+Highest = Annotated[int, Field(ge=2)]
+
+
+def problem(number: int, highest: Highest = 100) -> Row:
+    return {"secret": 1 + number * (2**31 - 1) % highest}  # a prime, so that every secret comes round in turn
+
+
+class Guess(ChatEnv):
+    def __init__(self, problem: Row, highest: Highest = 100, tries: PositiveInt | None = None) -> None:
+        super().__init__(problem)
+        self._highest, self._tries, self._misses = highest, tries or highest.bit_length(), 0
+        if type(secret := problem.get("secret")) is not int or not 1 <= secret <= highest:
+            raise ProblemError(f'"secret" is {secret!r:.40}. Give a whole number from 1 to highest = {highest}.')
+
+    async def start(self) -> str:
+        return f"Guess my number, from 1 to {self._highest}, in {self._tries} tries. Reply with only a number."
+
+    async def respond(self, reply: Reply) -> ChatStep:
+        numbers = re.findall(r"\d{1,18}", reply.text)
+        if numbers and int(numbers[-1]) == self.problem["secret"]:
+            return ChatStep(1 - 0.5 * self._misses / self._tries, metrics={"found": 1.0})
+        self._misses += 1
+        if self._misses == self._tries:
+            return ChatStep(metrics={"found": 0.0})
+        if not numbers:
+            return ChatStep(messages="Reply with only a number.")
+        return ChatStep(messages="Higher." if int(numbers[-1]) < self.problem["secret"] else "Lower.")
+
+
+KIND = Guess

@@ -1,0 +1,57 @@
+"""One player describes a word without saying it, and the other picks it from a list. They share the reward."""
+
+import random
+import re
+from collections.abc import Mapping
+
+from pydantic import PositiveInt
+
+from asyncrl.envs.games.game import Game, Seat
+from asyncrl.errors import ProblemError
+from asyncrl.types import Row
+
+_WORDS = (
+    "apple banana bicycle bridge camera candle castle chair clock cloud coffee desert doctor dragon drum eagle forest "
+    "garden guitar hammer honey horse island ladder lemon library mirror moon mountain ocean pencil piano pillow "
+    "rabbit river rocket shark snow spider spoon tiger train umbrella volcano whale window"
+)
+
+
+def problem(number: int) -> Row:
+    chance = random.Random(number)
+    choices = chance.sample(_WORDS.split(), 4)
+    return {"word": chance.choice(choices), "choices": choices}
+
+
+class Taboo(Game):
+    roles = ("describer", "guesser")
+
+    def __init__(self, problem: Row, rounds: PositiveInt = 1) -> None:
+        super().__init__(problem)
+        choices = problem.get("choices")
+        self._choices = list(map(str, choices)) if isinstance(choices, list) else []
+        self._rounds, self._word = rounds, str(problem.get("word"))
+        if self._word not in self._choices:
+            raise ProblemError('a row needs a "word", and a list of "choices" that holds it.')
+
+    async def play(self, seats: Mapping[str, Seat]) -> float:
+        describer, guesser = seats["describer"], seats["guesser"]
+        request, is_right = f'Describe "{self._word}" in a few words, without saying it.', False
+        for _ in range(self._rounds):
+            clue = (await describer.ask(request)).text
+            describer.metrics["said_it"] = has_said = _letters(self._word) in _letters(clue)  # also if it is spelt out
+            if has_said:
+                break
+            guess = await guesser.ask(f"Clue: {clue}\n\nWhich is meant: {', '.join(self._choices)}? Name only one.")
+            named = [each for each in self._choices if re.search(rf"\b{re.escape(each)}", guess.text, re.IGNORECASE)]
+            if is_right := named == [self._word]:
+                break
+            request = "Your partner did not get it. Describe it in another way."
+        return float(is_right)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.casefold())
+
+
+KIND = Taboo

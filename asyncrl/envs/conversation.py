@@ -1,0 +1,33 @@
+"""One agent's messages, and the tokens that it sees them as."""
+
+from collections.abc import Sequence
+
+from asyncrl.envs.renderer import Renderer, Reply
+from asyncrl.envs.rows import as_messages, as_prompt
+from asyncrl.types import Message, ModelInput
+
+
+class Conversation:
+    """`tell` and `hear` alternate."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._messages: list[Message] = []
+        self._prompt = ModelInput()
+        self._action: Sequence[int] = ()
+
+    def tell(self, messages: str | Sequence[Message]) -> ModelInput:
+        """The prompt for the next reply."""
+        news = as_messages(messages) if self._messages else as_prompt(messages)
+        if self._messages and self._renderer.history == "exact":
+            self._prompt = self._renderer.continue_prompt(self._prompt, self._action, self._messages[:-1], news)
+        else:
+            self._prompt = self._renderer.build_generation_prompt([*self._messages, *news])
+        self._messages += news
+        return self._prompt
+
+    def hear(self, action: Sequence[int], is_cut: bool) -> Reply:
+        message, _ = self._renderer.parse_response(action, self._prompt)
+        self._action = action
+        self._messages.append(message)
+        return Reply(message["content"], message.get("reasoning_content", ""), is_cut)

@@ -1,0 +1,47 @@
+"""A sequence classifier, such as a reward model, as a judge."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from asyncrl.config.schema import JudgeConfig
+from asyncrl.envs.judges.judge import Judge
+from asyncrl.envs.others.host import Host, NeedsWeights
+from asyncrl.envs.rows import prompt_of
+from asyncrl.envs.scores import as_reward
+from asyncrl.types import Row
+
+if TYPE_CHECKING:
+    from asyncrl.models.classifier import Classifier
+
+
+class ClassifierJudge(Judge):
+    sees_pairs = False
+
+    def __init__(self, settings: JudgeConfig) -> None:
+        self._settings = settings
+        self._loaded: tuple[Classifier, ThreadPoolExecutor] | None = None
+
+    @asynccontextmanager
+    async def running(self, host: Host | None) -> AsyncIterator[None]:
+        from asyncrl.models.classifier import Classifier
+
+        classifier = await asyncio.to_thread(Classifier, self._settings)
+        thread = ThreadPoolExecutor(1, "classifier")
+        try:
+            if host:
+                await asyncio.wrap_future(thread.submit(classifier.load))
+                self._loaded = classifier, thread
+            yield
+        finally:
+            self._loaded = None
+            thread.shutdown(wait=False, cancel_futures=True)
+
+    async def score(self, completion: str, problem: Row) -> float:
+        if self._loaded is None:
+            raise NeedsWeights
+        classifier, thread = self._loaded
+        prompt = [] if classifier.reads == "reply" else prompt_of(problem)
+        return as_reward(await asyncio.wrap_future(thread.submit(classifier.score, prompt, completion)))

@@ -1,0 +1,95 @@
+"""All who take part in an environment beside the policy: its judge, and the models that may hold a seat."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from asyncrl.config.schema import JudgeConfig, OtherModel, Sampling
+from asyncrl.envs.binding import Binding
+from asyncrl.envs.judges.classifier import ClassifierJudge
+from asyncrl.envs.judges.function import FunctionJudge
+from asyncrl.envs.judges.judge import Judge
+from asyncrl.envs.judges.prompted import EndpointJudge, LogprobJudge
+from asyncrl.envs.others.endpoint import Endpoint
+from asyncrl.envs.others.host import Host, Speaker
+from asyncrl.envs.others.local import LocalModel
+from asyncrl.envs.renderer import Renderer
+from asyncrl.errors import UserError
+from asyncrl.models.files import ModelFiles
+
+_JUDGES_TOKENS = 1024
+
+
+class Cast:
+    """Made without a download or a connection, since the learner has one too. `running` brings it to life."""
+
+    def __init__(self, code: Binding, sampling: Sampling, renderer: Renderer | None) -> None:
+        """`renderer` is the policy's, and None where there is no run."""
+        self._code, self._renderer = code, renderer
+        self._parts: list[Callable[[Host | None], AbstractAsyncContextManager[None]]] = []
+        self._base: list[LocalModel] = []
+        self.players: dict[str, Speaker] = {}
+        for name, settings in code.settings.players.items():
+            temperature = sampling.temperature if settings.temperature is None else settings.temperature
+            self.players[name] = self._model(settings, f"players.{name}", sampling.max_tokens, temperature, renderer)
+        if renderer:
+            self.players["base"] = self.base(sampling.max_tokens, sampling.temperature)
+        if code.settings.judge:
+            try:
+                code.supplies["judge"] = self._judge(code.settings.judge)
+            except UserError as error:
+                raise UserError(f"env.{code.name}: {error}") from None
+
+    def base(self, max_tokens: int, temperature: float, renderer: Renderer | None = None) -> LocalModel:
+        if not (renderer := renderer or self._renderer):
+            raise UserError('there is no "base" model outside a run. Name the model.')
+        self._base.append(model := LocalModel(max_tokens, temperature, renderer))
+        return model
+
+    @asynccontextmanager
+    async def running(self, host: Host | None) -> AsyncIterator[None]:
+        self._code.require_secrets()
+        async with AsyncExitStack() as stack:
+            for model in self._base:
+                model.sampler = host.base if host else None
+            for part in self._parts:
+                try:
+                    await stack.enter_async_context(part(host))
+                except UserError as error:
+                    raise UserError(f"env.{self._code.name}: {error}") from None
+            yield
+
+    def _judge(self, settings: JudgeConfig) -> Judge:
+        if settings.function:
+            return FunctionJudge(self._code.named[settings.function].target, settings)
+        if settings.classifier:
+            self._parts.append((classifier := ClassifierJudge(settings)).running)
+            return classifier
+        renderer = self._renderer and self._renderer.for_judging()
+        model = self._model(settings, "judge", _JUDGES_TOKENS, settings.temperature or 0.0, renderer)
+        return EndpointJudge(model, settings) if isinstance(model, Endpoint) else LogprobJudge(model, settings)
+
+    def _model(
+        self, settings: OtherModel, key: str, max_tokens: int, temperature: float, base: Renderer | None
+    ) -> Endpoint | LocalModel:
+        max_tokens = settings.max_tokens or max_tokens
+        if settings.url:
+            endpoint = Endpoint(settings, f"env.{self._code.name}.{key}", max_tokens, temperature)
+            self._parts.append(lambda host: endpoint.running())
+            return endpoint
+        if settings.model == "base":
+            return self.base(max_tokens, temperature, base)
+        model = LocalModel(max_tokens, temperature)
+        self._parts.append(partial(_served, model, settings, key == "judge"))
+        return model
+
+
+@asynccontextmanager
+async def _served(model: LocalModel, settings: OtherModel, judges: bool, host: Host | None) -> AsyncIterator[None]:
+    files = await asyncio.to_thread(ModelFiles, str(settings.model))
+    renderer = Renderer(files.tokenizer, stop=sorted(files.end_tokens))
+    model.renderer = renderer.for_judging() if judges else renderer
+    async with AsyncExitStack() as stack:
+        model.sampler = await stack.enter_async_context(host.serve(files, settings)) if host else None
+        yield

@@ -1,0 +1,120 @@
+"""A model behind an OpenAI-compatible chat route, asked within its rate limits, and again when it fails."""
+
+import asyncio
+import json
+import math
+import os
+import random
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import aiohttp
+
+from asyncrl.config.schema import OtherModel
+from asyncrl.envs.others.host import NoAnswer
+from asyncrl.envs.renderer import Reply, split_reasoning
+from asyncrl.errors import UserError
+from asyncrl.types import Message
+
+T = TypeVar("T")
+
+FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
+_LARGEST_ANSWER = 16 << 20
+# The server tokenises what it is sent, with a tokenizer that is not known here. These are the families' forms.
+_CONTROL = re.compile(
+    r"<(?=[|\uff5c]|/?s>|(?:start|end)_of_turn>|[be]os>|\w+\|>)|\[(?=/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]+|gMASK)\])"
+)
+
+
+class _Again(Exception):
+    pass
+
+
+class Endpoint:
+    def __init__(self, settings: OtherModel, key: str, max_tokens: int, temperature: float) -> None:
+        """`key` is the name of its table in the config."""
+        self._settings, self._key = settings, key
+        self._url = str(settings.url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        self._body: dict[str, Any] = {"model": settings.model or "default", "temperature": temperature}
+        self._body |= ({} if "max_completion_tokens" in settings.args else {"max_tokens": max_tokens}) | settings.args
+        self._seats, self._gate = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
+        self._not_before = 0.0
+        self._session: aiohttp.ClientSession | None = None
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        secret = self._settings.secret
+        headers = {"Authorization": f"Bearer {os.environ[secret].strip()}"} if secret else {}
+        timeout = aiohttp.ClientTimeout(total=self._settings.timeout)
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as self._session:
+            yield
+
+    async def reply(self, messages: Sequence[Message], seed: int | None = None) -> Reply:
+        return await self.ask(messages, lambda reply: reply)
+
+    async def ask(self, messages: Sequence[Message], read: Callable[[Reply], T | None]) -> T:
+        """`read` gives None for a reply that makes no sense, which is asked for again."""
+        sent = [{"role": each["role"], "content": _CONTROL.sub(r"\g<0> ", each["content"])} for each in messages]
+        fault = ""
+        async with self._seats:
+            for attempt in range(self._settings.attempts):
+                try:
+                    if (value := read(reply := await self._request(sent))) is not None:
+                        return value
+                    cut = f" It was cut: raise {self._key}.max_tokens." * reply.truncated
+                    fault = f"its reply cannot be read: {reply.text[-100:]!r}.{cut}"
+                except _Again as error:
+                    fault = str(error)
+                    if attempt + 1 < self._settings.attempts:
+                        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS)
+                        await asyncio.sleep(pause * random.uniform(0.5, 1))
+        raise NoAnswer(f"{self._key} gave no answer in {self._settings.attempts} attempts. In the last, {fault}")
+
+    async def _request(self, messages: Sequence[Message]) -> Reply:
+        assert self._session
+        await self._keep_pace()
+        try:
+            body = self._body | {"messages": messages}
+            async with self._session.post(self._url, json=body, allow_redirects=False) as response:
+                content = b""
+                while len(content) <= _LARGEST_ANSWER and (chunk := await response.content.readany()):
+                    content += chunk
+        except TimeoutError:
+            raise _Again(f"it took more than {self._settings.timeout:g} s.") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise _Again(f"{self._url} could not be reached ({error}).") from None
+        said = f"{self._url} answered {response.status}: {content[:300].decode(errors='replace').strip()}"
+        if response.status in (408, 409, 429) or response.status >= 500:
+            self._hold_back(response.headers.get("Retry-After", ""))
+            raise _Again(said)
+        if response.status in (400, 413, 422):  # such as a text that is too long for it, which another may not be
+            raise NoAnswer(said)
+        if response.status != 200:
+            key = "secret, which names the variable with its key" if response.status in (401, 403) else "url and model"
+            raise UserError(f"{said}\nCheck {self._key}.{key}.")
+        return _reply(content, said)
+
+    async def _keep_pace(self) -> None:
+        async with self._gate:
+            while (wait := self._not_before - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            self._not_before = time.monotonic() + 60 / (self._settings.requests_per_minute or math.inf)
+
+    def _hold_back(self, retry_after: str) -> None:
+        """Every request, since the limit is on them all."""
+        with suppress(ValueError):
+            if (seconds := float(retry_after)) > 0:
+                self._not_before = max(self._not_before, time.monotonic() + min(seconds, _LONGEST_PAUSE_SECONDS))
+
+
+def _reply(content: bytes, said: str) -> Reply:
+    try:
+        choice = json.loads(content)["choices"][0]
+        answer, reasoning = split_reasoning(choice["message"]["content"] or "")
+        return Reply(answer, reasoning or "", choice.get("finish_reason") == "length")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise _Again(f"{said}, which is no chat completion.") from None

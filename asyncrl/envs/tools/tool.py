@@ -1,0 +1,100 @@
+"""A typed Python function as a tool: described to the model, and run on what the model asks."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from asyncrl.config.validation import parameters
+from asyncrl.errors import UserError
+from asyncrl.process import off_the_loop
+from asyncrl.types import Message
+
+_MODELS_FAULTS = (ValueError, LookupError, ArithmeticError)  # any other exception is the tool's own
+
+
+class Misuse(Exception):
+    """The model's call was wrong, and it is told why."""
+
+
+class Tool:
+    """The model gives the ordinary parameters. Those after `*` are taken from `supplied`."""
+
+    def __init__(self, function: Callable[..., Any], supplied: Mapping[str, Any]) -> None:
+        self._function = function
+        self._arguments, self.schema, own = _declared(
+            getattr(function, "__func__", function), inspect.ismethod(function)
+        )
+        self._supplied = {name: supplied[name] for name in own & supplied.keys()}
+        self.name: str = self.schema["function"]["name"]
+
+    async def __call__(self, arguments: Mapping[str, Any]) -> str:
+        checked = self._checked(arguments)
+        try:
+            result = await off_the_loop(self._function, **checked, **self._supplied)
+        except _MODELS_FAULTS as error:
+            raise Misuse(f"not found: {error}" if isinstance(error, KeyError) else str(error) or repr(error)) from None
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+    def _checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            try:
+                checked = self._arguments.model_validate(arguments)
+            except ValidationError as error:  # some families write every argument as text
+                refused = {str(fault["loc"][0]) for fault in error.errors() if fault["loc"]} & arguments.keys()
+                checked = self._arguments.model_validate({**arguments, **{k: _read(arguments[k]) for k in refused}})
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
+            raise Misuse(f"wrong arguments. {'; '.join(faults)}.") from None
+        return {name.removeprefix("a_"): getattr(checked, name) for name in checked.model_fields_set}
+
+
+def own_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return {name: each for name, each in parameters(function).items() if each.kind is each.KEYWORD_ONLY}
+
+
+def _read(value: Any) -> Any:
+    with suppress(ValueError, TypeError, RecursionError):
+        return json.loads(value)
+    return value
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _declared(function: Callable[..., Any], is_method: bool) -> tuple[type[BaseModel], Message, set[str]]:
+    from transformers.utils.chat_template_utils import parse_google_format_docstring
+
+    name = getattr(function, "__name__", "")
+    if not inspect.isroutine(function) or not re.fullmatch(r"\w+", name):
+        raise UserError(f"a tool is {function!r:.80}. Write it with def, so that it has a name.")
+    description, notes, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
+    own, fields = set(own_parameters(function)), dict[str, Any]()
+    for key, each in list(parameters(function).items())[is_method:]:
+        if key in own:
+            continue
+        if each.annotation is each.empty or isinstance(each.annotation, str) or each.kind is each.POSITIONAL_ONLY:
+            raise UserError(f'the tool {name}() does not say what "{key}" is. Give it a type, such as "{key}: str".')
+        # The prefix frees names such as "schema" and "json", which are pydantic's own.
+        note: dict[str, Any] = {"description": notes[key]} if key in (notes or {}) else {}
+        fields[f"a_{key}"] = (
+            each.annotation,
+            Field(... if each.default is each.empty else each.default, alias=key, **note),
+        )
+    try:
+        model = create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+        schema = model.model_json_schema(schema_generator=_Untitled)
+    except PydanticUserError:
+        raise UserError(f"the tool {name}() takes a type that JSON cannot hold. Move that parameter after *.") from None
+    shown = {"type": "object"} | {key: schema[key] for key in ("properties", "required", "$defs") if key in schema}
+    described = {"name": name, "description": description or "", "parameters": shown}
+    return model, {"type": "function", "function": described}, own

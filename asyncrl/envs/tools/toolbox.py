@@ -1,0 +1,38 @@
+"""One episode's tools."""
+
+from collections.abc import Sequence
+
+from asyncrl.envs.tools.calls import Call
+from asyncrl.envs.tools.dialect import result_message
+from asyncrl.envs.tools.tool import Misuse, Tool
+from asyncrl.errors import UserError
+from asyncrl.types import Message, Metrics
+
+_LONGEST_RESULT = 1 << 20  # characters. It is tokenised on the event loop.
+
+
+class Toolbox:
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        if len(self._tools) < len(tools):
+            raise UserError(f"two tools have the same name ({', '.join(tool.name for tool in tools)}). Rename one.")
+        self.schemas = [tool.schema for tool in tools]
+        self.metrics: Metrics = {"tool_calls": 0.0, "tool_errors": 0.0} if tools else {}
+
+    async def answer(self, calls: Sequence[Call]) -> list[Message]:
+        """In order, because a call may depend on what the one before it did."""
+        return [result_message(call.name, await self._run(call), number) for number, call in enumerate(calls)]
+
+    async def _run(self, call: Call) -> str:
+        self.metrics["tool_calls"] += 1
+        try:
+            if call.fault or call.name not in self._tools:
+                raise Misuse(call.fault or f'there is no tool "{call.name}". There are: {", ".join(self._tools)}.')
+            return shortened(await self._tools[call.name](call.arguments), _LONGEST_RESULT)
+        except Misuse as error:
+            self.metrics["tool_errors"] += 1
+            return shortened(f"Error: {error}", _LONGEST_RESULT)
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
