@@ -1,5 +1,9 @@
 """Products that are too large for a small model to guess, with the tool `calculator`. The last number must be right."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.graders.numbers import last_number
 from asyncrl.envs.renderer import Reply
@@ -9,12 +13,7 @@ from asyncrl.errors import ProblemError
 from asyncrl.types import Message, Row
 
 _QUESTIONS = ("What is {} times {}?", "A crate holds {} nails. How many are in {} crates?", "Multiply {} by {}.")
-_EXAMPLE: list[Message] = [
-    {"role": "user", "content": "What is 12 times 34?"},
-    {"role": "assistant", "tool_calls": [{"name": "calculator", "arguments": {"expression": "12*34"}}]},
-    {"role": "tool", "name": "calculator", "tool_call_id": "call00000", "content": "408"},
-    {"role": "assistant", "content": "408"},
-]
+_EXAMPLES = ((12, 34), (250, 7), (61, 803), (45, 19))
 
 
 def problem(number: int) -> Row:
@@ -22,12 +21,22 @@ def problem(number: int) -> Row:
     return {"question": _QUESTIONS[number % 3].format(a + 100, b + 100), "answer": (a + 100) * (b + 100)}
 
 
+def _worked(number: int) -> list[Message]:
+    a, b = _EXAMPLES[number]
+    return [
+        {"role": "user", "content": _QUESTIONS[number % 3].format(a, b)},
+        {"role": "assistant", "tool_calls": [{"name": "calculator", "arguments": {"expression": f"{a}*{b}"}}]},
+        {"role": "tool", "name": "calculator", "content": str(a * b)},
+        {"role": "assistant", "content": str(a * b)},
+    ]
+
+
 class Product(ChatEnv):
     tools = (calculator,)
 
-    def __init__(self, problem: Row, example: bool = False) -> None:
+    def __init__(self, problem: Row, examples: Annotated[int, Field(ge=0, le=len(_EXAMPLES))] = 0) -> None:
         super().__init__(problem)
-        self._example = example
+        self._examples = [message for number in range(examples) for message in _worked(number)]
         if type(problem.get("answer")) is not int:
             raise ProblemError(
                 '"answer" is no whole number. For others, use kind = "math" with tools = ["calculator"].'
@@ -35,7 +44,7 @@ class Product(ChatEnv):
 
     async def start(self) -> list[Message]:
         *earlier, question = prompt_of(self.problem)
-        return [*earlier, *_EXAMPLE * self._example, question]
+        return [*earlier, *self._examples, question]
 
     async def respond(self, reply: Reply) -> ChatStep:
         return ChatStep(float(last_number(reply.text) == self.problem["answer"]))

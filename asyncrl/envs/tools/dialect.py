@@ -54,6 +54,7 @@ class Dialect:
     def arrange(self, messages: Sequence[Message], tools: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
         """The messages and the tools that the template is given."""
         arranged = [self._with_calls(message) if message.get("tool_calls") else message for message in messages]
+        arranged = [{"tool_call_id": _id(0)} | each if each["role"] == "tool" else each for each in arranged]
         if not self.is_native:
             arranged = _results_as_users(arranged)
         if self.lists_tools or not tools:
