@@ -3,7 +3,7 @@ BIN := .venv/bin
 QUIET := --quiet --disable-pip-version-check
 INSTALL := $(BIN)/pip install $(QUIET) --constraint constraints.txt
 
-.PHONY: quickstart test test-system test-sglang sglang-cpu lint bubblewrap
+.PHONY: quickstart test test-system test-sglang sglang-cpu lint docs bubblewrap observers
 
 quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
@@ -11,7 +11,7 @@ quickstart: .venv/installed
 test: .venv/installed-dev bubblewrap
 	$(BIN)/pytest
 
-test-system: .venv/installed-dev
+test-system: .venv/installed-dev observers
 	$(BIN)/pytest -m system --timeout 600
 
 test-sglang: .venv/installed-dev sglang-cpu
@@ -24,6 +24,13 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python -m docs.generate
+
+observers:
+	@type prometheus promtool chromium >/dev/null 2>&1 || \
+		{ echo "These tests need Prometheus and Chromium, such as from: sudo apt install prometheus chromium"; exit 1; }
 
 bubblewrap:
 	@command -v bwrap >/dev/null || { apt-get update -qq && apt-get install -y -qq bubblewrap; } || \

@@ -12,7 +12,7 @@ import torch
 
 from asyncrl.config import Config
 from asyncrl.config.placement import place
-from asyncrl.config.schema import SGLang
+from asyncrl.config.services import SGLang
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
@@ -27,6 +27,7 @@ from asyncrl.learner.service import preflight
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.models.network import pick_device, pick_dtype
+from asyncrl.monitoring.sinks import missing_sinks
 from asyncrl.monitoring.terminal import say
 from asyncrl.training.scoring import CHUNK_LOGITS
 from asyncrl.training.trainer import token_budget
@@ -40,12 +41,12 @@ _TRIAL_REPLY, _TRIAL_SECONDS = "42", 60
 async def check(config: Config) -> None:
     files, sources = await preflight(config)
     say(f"Model {config.model}: {files.config.model_type}, with a context of {files.context} tokens.")
-    unusable, longest = 0, sources.context
+    unusable, is_unscored, longest = 0, False, sources.context
     for name, source in sources.train.items():
         trained: set[tuple[int, ...]] = set()
         for each in filter(None, (source, sources.held_out.get(name))):
-            prompts, faults = await _inspect(each, files)
-            unusable += faults
+            prompts, faults, has_failed = await _inspect(each, files)
+            unusable, is_unscored = unusable + faults, is_unscored or has_failed
             longest = max(longest, min(files.context, max(map(len, prompts), default=1) + each.env.sampling.max_tokens))
             if not each.held_out:
                 trained = set(prompts)
@@ -53,11 +54,14 @@ async def check(config: Config) -> None:
                 say(f"  warning: {shared} of these held-out prompts are also among the training problems.", "yellow")
     _show_engine(config, files)
     _show_needs(config, files, longest)
-    say(f"\nThe config is valid, but {unusable} problems would be skipped." if unusable else "\nThe config is valid.")
+    for warning in missing_sinks(config).values():
+        say(f"warning: {warning}", "yellow")
+    buts = [f"{unusable} problems would be skipped"] * bool(unusable) + ["scoring failed here"] * is_unscored
+    say(f"\nThe config is valid, but {', and '.join(buts)}." if buts else "\nThe config is valid.")
 
 
-async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, ...]], int]:
-    """Gives the prompts, and the number of problems that have none."""
+async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, ...]], int, bool]:
+    """Gives the prompts, the number of problems that have none, and whether scoring failed."""
     env, checked = source.env, min(source.count, 100 if isinstance(source.problems, Numbered) else _CHECKED)
     extent = f", of which the first {checked} are checked" if checked < source.count else ""
     use = "held-out" if source.held_out else "training"
@@ -66,7 +70,7 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
     if env.settings.follow and not source.held_out:
         say(f"  Rows that are added to {env.settings.data} are taken up while the run goes on.")
         if not checked:
-            return [], 0
+            return [], 0, False
     for index in islice(source.indices, checked):
         try:
             prompts.append(tuple(await source.first_prompt(index, files)))
@@ -85,18 +89,20 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
     say(f"  Prompts have {min(lengths)} to {max(lengths)} tokens, and replies up to {env.sampling.max_tokens}.")
     if cramped := sum(length + env.sampling.max_tokens > files.context for length in lengths):
         say(f"  warning: after {cramped} prompts the context cuts replies shorter than that.", "yellow")
-    await _try_scoring(source, usable, files)
+    is_unscored = await _try_scoring(source, usable, files)
     for fault in faults[:10]:
         say(f"  warning: {fault}", "yellow")
     if len(faults) > 10:
         say(f"  warning: and {len(faults) - 10} more.", "yellow")
-    return prompts, len(faults)
+    return prompts, len(faults), is_unscored
 
 
-async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
-    tokens = [*files.tokenizer.encode(_TRIAL_REPLY, add_special_tokens=False), *sorted(files.end_tokens)[:1]]
+async def _try_scoring(source: Source, index: int, files: ModelFiles) -> bool:
+    """Says whether it failed. The episodes' replies differ, or a judge would not be asked."""
 
-    async def policy(*_: object) -> Completion:
+    async def policy(episode: int, *_: object) -> Completion:
+        text = _TRIAL_REPLY if episode % 2 == 0 else "7"
+        tokens = [*files.tokenizer.encode(text, add_special_tokens=False), *sorted(files.end_tokens)[:1]]
         return Completion(tokens, [0.0] * len(tokens), [BASE_VERSION] * len(tokens), "stop")
 
     env, where = source.env, source.problems.where(index)
@@ -107,15 +113,19 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> None:
             )
         played = shaped(played, env.settings, env.sampling.max_tokens)
         steps = played.trajectories_G[0].transitions
-        parts = [f"{name} {value:g}" for name, value in (steps[-1].metrics | played.metrics_G[0]).items()]
+        parts = [
+            f"{name} {value:g}" for name, value in ((steps[-1].metrics if steps else {}) | played.metrics_G[0]).items()
+        ]
         details = f" over {len(steps)} turns" * (len(steps) > 1) + f" ({', '.join(parts)})" * bool(parts)
         say(f'  On {where}, the reply "{_TRIAL_REPLY}" scores {played.get_total_rewards()[0]:g}{details}.')
     except Exception as error:
         if isinstance(first_cause(error), NeedsWeights):
             say(f"  Scoring was not tried: {first_cause(error)}")
-            return
+            return False
         reason = "it took too long." if isinstance(error, TimeoutError) else env.explain(error)
         say(f'  warning: on {where}, the reply "{_TRIAL_REPLY}" could not be scored: {reason}', "yellow")
+        return True
+    return False
 
 
 def _show_engine(config: Config, files: ModelFiles) -> None:
@@ -140,7 +150,7 @@ def _show_needs(config: Config, files: ModelFiles, longest: int) -> None:
     dtype, gpus = pick_dtype(config.dtype, device), torch.cuda.device_count()
     placement = place(config, gpus) if gpus else None
     size, budget = sizes(files, config.lora, dtype), token_budget(config.learner.pack_tokens, device)
-    in_flight = (config.max_lag + 1) * config.groups_per_step * config.group_size
+    in_flight = config.window * config.group_size
     each = min(
         math.ceil(in_flight / max(1, len(placement.workers) if placement else rollout.workers or 1)),
         rollout.max_sequences,

@@ -15,10 +15,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from asyncrl.config import load_config, override_rollout
-from asyncrl.config.schema import Learner, Rollout
+from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError, first_cause
-from asyncrl.monitoring.terminal import printable, say, start_logging
+from asyncrl.monitoring.terminal import JSON_LOGS, printable, say, start_logging
 from asyncrl.process import CRASHED, STOP_SECONDS, Stopping, tolerate_lost_output
 
 app = typer.Typer(
@@ -34,6 +34,11 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.learning_rate=1e-4.")
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+JsonLogs = Annotated[
+    bool, typer.Option("--json-logs", help=f"Write the output as lines of JSON, as {JSON_LOGS}=1 does.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+ADAPTER = 'A PEFT folder, a run\'s folder, or "base"; or of the run that is named, "latest", "best" or a step.'
 
 
 @app.callback(invoke_without_command=True)
@@ -44,17 +49,19 @@ def options(version: Annotated[bool, typer.Option("--version", help="Show the ve
 
 
 @app.command()
-def train(source: Source, overrides: Overrides = None) -> None:
+def train(source: Source, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Run a learner and its workers on this machine. The same command again resumes."""
     from asyncrl import launch
 
+    _choose_output(json_logs)
     tolerate_lost_output()
     _serve(lambda stopping: launch.train(source, overrides or [], stopping), 2 * STOP_SECONDS)
 
 
 @app.command()
-def learner(source: Source, overrides: Overrides = None) -> None:
+def learner(source: Source, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Run the learner alone. Workers join it with `asyncrl rollout`."""
+    _choose_output(json_logs)
     config = load_config(source, overrides or [])
     tolerate_lost_output()
     say(f"Loading {config.model}.", "dim")
@@ -68,14 +75,13 @@ def rollout(
     address: Annotated[str, typer.Option("--learner", metavar="tcp://HOST:PORT", help="Where the learner listens.")],
     key: Annotated[Path, typer.Option(metavar="FILE", help="The worker.key from the learner's run folder.")],
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[rollout.KEY=VALUE]...")] = None,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Run a worker, which samples and scores episodes for a learner."""
     from asyncrl.protocol.keys import WorkerKey
 
-    try:
-        validate(Learner, {"listen": address})
-    except UserError:
-        raise UserError(f'--learner is "{address}". Write it as tcp://HOST:PORT.') from None
+    _choose_output(json_logs)
+    _require_address(address)
     override_rollout(Rollout(), overrides or [])
     tolerate_lost_output()
     worker_key = WorkerKey.await_file(key)
@@ -152,10 +158,81 @@ def sample(
 @app.command()
 def rollouts(run: Run) -> None:
     """Print a JSON line for each problem: its fate, its rewards and its replies."""
-    from asyncrl.report import rollouts
+    from asyncrl.report.rollouts import rollouts
 
     for line in rollouts(run):
         print(json.dumps(line))
+
+
+@app.command()
+def status(
+    run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A run's folder.")] = None,
+    address: Annotated[str | None, typer.Option("--learner", metavar="tcp://HOST:PORT", help="Ask it instead.")] = None,
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="A worker's key, with --learner.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's progress, its workers, and what holds it back."""
+    from asyncrl.protocol.keys import WorkerKey
+    from asyncrl.status import of_folder, of_learner
+
+    if run and not (address or key):
+        found = of_folder(run)
+    elif address and key and not run:
+        _require_address(address)
+        found = asyncio.run(of_learner(address, WorkerKey.read(key)))
+    else:
+        raise UserError("Name a run's folder, or else both --learner and --key.")
+    print(json.dumps(found.model_dump() | {"advice": found.advice}) if as_json else printable("\n".join(found.lines())))
+
+
+@app.command()
+def report(
+    run: Run,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, report.html in the run.")] = None,
+    steps: Annotated[str | None, typer.Option(metavar="FIRST-LAST", help="Transcripts only of these steps.")] = None,
+    env: Annotated[str | None, typer.Option(help="Transcripts only of this environment.")] = None,
+) -> None:
+    """Write one HTML page, which works offline: curves, a timeline and transcripts."""
+    from asyncrl.report.page import write_report
+
+    say(write_report(run, output, steps, env))
+
+
+@app.command("eval")
+def evaluate(
+    source: Annotated[str, typer.Argument(metavar="RUN|CONFIG", help="Whose model and environments to use.")],
+    overrides: Overrides = None,
+    adapter: Annotated[str | None, typer.Option(help=f"{ADAPTER} By default a run's latest, or else base.")] = None,
+    against: Annotated[str | None, typer.Option(help="A second one, for a paired comparison.")] = None,
+    env: Annotated[list[str] | None, typer.Option(help="By default, all that have held-out problems.")] = None,
+    samples: Annotated[int, typer.Option("--samples", "-n", min=1, help="For each problem.")] = 1,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="By default eval's; for -n above 1, sampling's.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many problems.")] = None,
+    pass_at: Annotated[float, typer.Option(help='The reward, or its part "correct", that is a pass.')] = 1.0,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a JSON line for each sample.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure an adapter or the base model on held-out problems, or compare two."""
+    from asyncrl.evaluate.command import Request, evaluate
+
+    request = Request(source, overrides or [], adapter, against, env or [], samples, temperature, limit, pass_at)
+    _serve(lambda stopping: evaluate(request, output, as_json, stopping.requested), STOP_SECONDS / 2)
+
+
+@app.command()
+def export(
+    run: Run,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    adapter: Annotated[str, typer.Option(help='"latest", "best", or the step of a checkpoint.')] = "latest",
+    merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, with the adapter added in.")] = False,
+    dtype: Annotated[str, typer.Option(help="Of a merged model: float32, bfloat16 or float16.")] = "float32",
+) -> None:
+    """Write a PEFT folder or a merged model, with its tokenizer and a model card."""
+    from asyncrl.export import export
+
+    say(export(run, folder, adapter, merge, dtype))
 
 
 @app.command()
@@ -174,6 +251,18 @@ def main() -> None:
         _exit(_report(error))
 
 
+def _choose_output(json_logs: bool) -> None:
+    if json_logs:
+        os.environ[JSON_LOGS] = "1"
+
+
+def _require_address(address: str) -> None:
+    try:
+        validate(Learner, {"listen": address})
+    except UserError:
+        raise UserError(f'--learner is "{address}". Write it as tcp://HOST:PORT.') from None
+
+
 def _serve(service: Callable[[Stopping], Awaitable[int | None]], stop_seconds: float) -> NoReturn:
     async def run() -> NoReturn:
         stopping = Stopping(stop_seconds)
@@ -188,9 +277,9 @@ def _serve(service: Callable[[Stopping], Awaitable[int | None]], stop_seconds: f
 
 def _report(error: Exception) -> int:
     if isinstance(cause := first_cause(error), UserError):
-        print(printable(f"error: {cause}"), file=sys.stderr)
+        say(str(cause), level="error")
         return 1
-    traceback.print_exception(error)
+    say("asyncrl crashed.\n" + "".join(traceback.format_exception(error)).rstrip(), level="error")
     return CRASHED
 
 

@@ -31,7 +31,7 @@ def first_cause(error: BaseException) -> BaseException:
     return error
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 

@@ -53,6 +53,8 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
                     str(folder.worker_key(config)),
                     *seat.overrides("rollout"),
                 ]
+                if first := config.rollout.metrics_port:
+                    arguments.append(f"rollout.metrics_port={first + number}")
                 output = Log(folder.logs / f"worker-{number}.log", config.keep)
                 workers.append(Child("A worker", arguments, threads, stopping, output))
                 await workers[-1].start()

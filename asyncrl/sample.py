@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from asyncrl.config.schema import Placed
+from asyncrl.config.services import Placed
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.rows import as_prompt

@@ -96,6 +96,7 @@ class Trajectory:
     transitions: list[Transition]
     final_ob: ModelInput
     out_of_budget: bool = False  # it had no turns, tokens or context left to go on with
+    excluded: bool = False  # it is only reported
 
 
 @dataclass(frozen=True)

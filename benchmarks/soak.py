@@ -18,7 +18,7 @@ from asyncrl.types import Problem
 from benchmarks.processes import new_project, processes
 from tests.runs import Project, wait_until
 
-BYTES_A_STEP, BYTES_A_PROBLEM, BYTES_AN_EPISODE = 2000, 200, 20  # as docs/service.md states them
+BYTES_A_STEP, BYTES_A_PROBLEM, BYTES_AN_EPISODE = 3000, 200, 20  # as docs/service.md states them
 GROWTH = 1.05
 REWARD = "def reward(completion): return sum(map(ord, completion)) % 7 / 7"
 

@@ -14,7 +14,7 @@ from asyncrl.config import load_config
 from asyncrl.errors import first_cause
 from asyncrl.learner.service import run_learner
 from asyncrl.protocol.keys import WorkerKey
-from asyncrl.report import rollouts
+from asyncrl.report.rollouts import rollouts
 from asyncrl.rollout.worker import run_worker
 
 CONFIG = """

@@ -1,41 +1,28 @@
 """The manual and the examples, held to the code."""
 
-import json
 import re
 from pathlib import Path
 
 import pytest
 
-from asyncrl.config import Config
-from asyncrl.config.schema import EnvConfig, JudgeConfig, Section
+from docs import generate
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def settings(schema, prefix=""):
-    for name, field in schema.model_fields.items():
-        if name == "env":
-            yield from settings(EnvConfig, "env.NAME.")
-        elif name == "judge":
-            yield from settings(JudgeConfig, "env.NAME.judge.")
-        elif isinstance(field.default, Section) and prefix != "env.NAME.":
-            yield from settings(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
+@pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
+def test_generated_tables_are_up_to_date(page):
+    assert page.read_text() == generate.regenerated(page), "Run make docs."
 
 
-def test_every_setting_is_documented_with_its_default():
-    documented = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
-    fields = dict(settings(Config))
-    assert documented.keys() == fields.keys()
-    for key, default in documented.items():
-        if literal := re.fullmatch(r"`([^`]*)`", default):
-            assert json.loads(literal[1]) == fields[key].default, key
+def test_every_setting_is_in_a_table_with_its_meaning():
+    page = (ROOT / "docs/config.md").read_text()
+    assert [key for _, key, _, meaning in generate.settings() if not meaning or f"| `{key}` |" not in page] == []
 
 
 async def test_every_metric_is_documented(project):
-    page = (ROOT / "docs/running.md").read_text()
+    page = (ROOT / "docs/metrics.md").read_text()
     names = {name for line in await project.train(project.with_eval) for name in line}
     for name in (name.replace("letters", "NAME") for name in names):
         assert f"`{name}`" in page or f"`{name.removeprefix('eval_')}`" in page

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.schema import Config, EnvConfig, Rollout
+from asyncrl.config.env import EnvConfig
+from asyncrl.config.schema import Config
+from asyncrl.config.services import Rollout
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError
 from asyncrl.files import text_encoding

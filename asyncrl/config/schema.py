@@ -1,203 +1,28 @@
-"""Every setting, with its default. docs/config.md explains them, and a test holds the two together."""
+"""A run's settings. docs/config.md is generated from the fields and their docstrings, here and in its tables."""
 
-import re
-import shlex
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
-    field_validator,
     model_validator,
 )
 
-
-def _matching(pattern: str, advice: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(advice)
-        return value
-
-    return AfterValidator(check)
-
-
-def _address(value: str) -> str:
-    match = re.fullmatch(r"tcp://[^\s/]+:(\d+|\*)", value)
-    if not match or (match[1] != "*" and not 0 < int(match[1]) < 65536):
-        raise ValueError("write it as tcp://HOST:PORT, such as tcp://127.0.0.1:5555")
-    return value
-
-
-def _words(value: str) -> str:
-    for word in shlex.split(value):
-        if (flag := word.partition("=")[0]) in ("--host", "--port", "--api-key", "--admin-api-key", "--config"):
-            raise ValueError(f"the worker sets {flag} itself. Remove it, or run your own server and set rollout.url")
-    return value.strip()
-
-
-Text = Annotated[str, Field(min_length=1)]
-Address = Annotated[str, AfterValidator(_address)]
-Words = Annotated[str, AfterValidator(_words)]
-Url = Annotated[str, _matching(r"https?://[^\s@/?#]+(/[^\s?#]*)?", "write it as http://HOST:PORT, with no key in it")]
-EnvName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "name an environment with letters, digits, _ and -")]
-Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "give a variable's name, never its value")]
-Code = Annotated[str, _matching(r".+:\w+", 'write it as "file.py:name" or "package.module:name"')]
-Device = Literal["auto", "cpu", "cuda"]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
-        annotation = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and not {bool, Any} & {annotation, *get_args(annotation)}:
-            raise ValueError("it does not take true or false")
-        return value
-
-
-class OpenSection(Section):
-    """A table whose other keys are options that the function or class it names declares."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
-class Sampling(Section):
-    max_tokens: PositiveInt = 256
-    temperature: PositiveFloat = 1.0
-    stop: list[Text] = []
-    max_turns: PositiveInt | None = None
-    episode_tokens: PositiveInt | None = None
-    history: Literal["exact", "template"] = "exact"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _whole_vocabulary(cls, table: Any) -> Any:
-        for key in ("top_p", "top_k", "min_p", "repetition_penalty"):
-            if isinstance(table, dict) and key in table:
-                raise ValueError(
-                    f"{key} would sample from another distribution than the learner trains, which biases the "
-                    "gradient. Remove it, and lower the temperature for less variety"
-                )
-        return table
-
-
-class OtherModel(Section):
-    """A language model that is not trained: at an endpoint, or else on the worker."""
-
-    model: Text | None = None
-    url: Url | None = None
-    secret: Variable | None = None
-    args: dict[str, Any] = {}
-    max_tokens: PositiveInt | None = None
-    temperature: NonNegativeFloat | None = None
-    concurrency: PositiveInt = 16
-    requests_per_minute: PositiveFloat | None = None
-    timeout: PositiveFloat = 120.0
-    attempts: PositiveInt = 5
-    device: Device = "auto"
-
-    @model_validator(mode="after")
-    def _is_somewhere(self) -> Self:
-        if not (self.url or self.model):
-            raise ValueError("it names no model. Set model, or url")
-        self._refuse_unless(self.url, "an endpoint's url", "secret", "args", "requests_per_minute")
-        return self
-
-    def _refuse_unless(self, given: object, needed: str, *keys: str) -> None:
-        for key in keys:
-            if getattr(self, key) and not given:
-                raise ValueError(f"{key} has no effect without {needed}. Remove it")
-
-
-class JudgeConfig(OtherModel):
-    function: Code | None = None
-    classifier: Text | None = None
-    label: Text | None = None
-    reads: Literal["reply", "pair", "chat"] | None = None
-    rubric: Text | None = None
-    principles: list[Text] = []
-    reference_field: Text | None = None
-
-    @model_validator(mode="after")
-    def _is_somewhere(self) -> Self:
-        if sum(map(bool, (self.function, self.classifier, self.url or self.model))) != 1:
-            raise ValueError("set one of function, classifier, model and url (which may come with model)")
-        endpoints = "secret", "args", "requests_per_minute", "max_tokens", "temperature"
-        self._refuse_unless(self.url, "an endpoint's url", *endpoints)
-        self._refuse_unless(self.classifier, "a classifier", "label", "reads")
-        self._refuse_unless(not self.classifier, "a judge that reads instructions", "rubric", "principles")
-        self._refuse_unless(self.url or self.model, "a language model", "reference_field")
-        return self
-
-
-class EnvConfig(OpenSection):
-    kind: Text
-    data: Text | None = None
-    eval_data: Text | None = None
-    weight: PositiveFloat = 1.0
-    shuffle: bool = True
-    follow: bool = False
-    solved_at: float | None = None
-    prompt_field: Text | None = None
-    system_prompt: str | None = None
-    rewards: dict[str, float] = {}
-    truncation: Literal["grade", "zero", "exclude", "penalty"] = "grade"
-    timeout: PositiveFloat = 3600.0
-    concurrency: PositiveInt | None = None
-    graders: PositiveInt | None = None
-    grader_timeout: PositiveFloat | None = None
-    secrets: list[Variable] = []
-    sampling: Sampling = Sampling()
-    tools: list[Text] = []
-    judge: JudgeConfig | None = None
-    opponents: Annotated[list[Text], Field(min_length=1)] = ["self"]
-    eval_opponents: list[Text] = []
-    seats: dict[str, Text] = {}
-    players: dict[EnvName, OtherModel] = {}
-
-    @property
-    def named_code(self) -> list[str]:
-        """The user's functions that it names beside its kind."""
-        judge = [self.judge.function or ""] if self.judge else []
-        names = [*self.tools, *judge, *self.opponents, *self.eval_opponents, *self.seats.values()]
-        return sorted({name for name in names if ":" in name})
-
-    @property
-    def all_secrets(self) -> list[str]:
-        return [*self.secrets, *(each.secret for each in (self.judge, *self.players.values()) if each and each.secret)]
-
-    @model_validator(mode="after")
-    def _players_have_their_own_names(self) -> Self:
-        for name in self.players.keys() & {"self", "base"}:
-            raise ValueError(f'"{name}" is a player already. Give players.{name} another name')
-        return self
-
-    @model_validator(mode="after")
-    def _rests_need_passes(self) -> Self:
-        if self.follow and self.solved_at is not None:
-            raise ValueError("solved_at is for problems that come round again, and follow for new ones. Remove one")
-        return self
+from asyncrl.config.env import EnvConfig, Sampling
+from asyncrl.config.section import Beta, EnvName, OpenSection, Section, Text
+from asyncrl.config.services import Keep, Learner, Rollout, Tracking
 
 
 class Lora(Section):
     rank: PositiveInt = 32
+    """The adapter's rank."""
     alpha: PositiveFloat = 32.0
+    """The adapter is scaled by alpha / rank."""
     targets: list[Text] = []
+    """Names of linear layers, such as `["q_proj", "v_proj"]`. Empty is all of them but the output layer."""
 
     @model_validator(mode="before")
     @classmethod
@@ -218,113 +43,81 @@ class Lora(Section):
 
 class Optimizer(Section):
     learning_rate: NonNegativeFloat = 4e-5
+    """Adam's, at its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """Or `linear` or `cosine`, which decay to zero at the run's end."""
     warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from zero."""
     beta1: Beta = 0.9
+    """Adam's decay of the mean gradient."""
     beta2: Beta = 0.95
+    """Adam's decay of the squared gradient."""
     eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
     weight_decay: NonNegativeFloat = 0.0
+    """Decoupled, as in AdamW."""
     max_grad_norm: NonNegativeFloat = 1.0
+    """0 turns clipping off."""
     minibatches: PositiveInt = 1
+    """Updates in a pass, each on a share of the step's groups."""
     passes: PositiveInt = 1
+    """Passes over a step's groups."""
 
 
 class Loss(OpenSection):
     name: Text = "cispo"
+    """Or `ppo`, `decoupled_ppo`, `importance_sampling`, `gspo`, `dro`."""
     kl_coef: NonNegativeFloat = 0.0
+    """A penalty on moving away from the starting policy."""
 
 
 class Advantage(Section):
     scale: bool = False
+    """Divide by the group's standard deviation."""
     leave_one_out: bool = False
+    """Compare an episode with the mean of the others."""
 
 
 class Eval(Section):
     every: NonNegativeInt = 50
+    """Steps between evaluations. There is also one at the start and one at the end; 0 leaves only those."""
     limit: NonNegativeInt | None = None
+    """Use only the first so many held-out problems of each environment. 0 turns evaluation off."""
     temperature: NonNegativeFloat = 0.0
-
-
-def _at_least(least: int) -> BeforeValidator:
-    def check(value: Any) -> Any:
-        if value != "all" and not (type(value) is int and value >= least):
-            raise ValueError(f'it should be a whole number from {least} up, or "all"')
-        return value
-
-    return BeforeValidator(check)
-
-
-class Keep(Section):
-    checkpoints: Annotated[int | Literal["all"], _at_least(2)] = 3
-    every: PositiveInt | None = None
-    groups_mb: Annotated[int | Literal["all"], _at_least(0)] = 1000
-    log_mb: Annotated[int | Literal["all"], _at_least(1)] = 20
-
-    def for_good(self, step: int) -> bool:
-        """Whether the step's checkpoint is never removed."""
-        return self.checkpoints == "all" or (self.every is not None and step % self.every == 0)
-
-
-class Placed(Section):
-    """Where a process computes."""
-
-    device: Device = "auto"
-    gpus: list[NonNegativeInt] = []
-    memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-
-
-class Learner(Placed):
-    gpus: Annotated[list[NonNegativeInt], Field(max_length=1)] = []
-    listen: Address | None = None
-    key: Text | None = None
-    pack_tokens: PositiveInt | None = None
-    checkpoint_every: PositiveInt = 10
-    probe_every: PositiveInt = 10
-    lease_timeout: Annotated[float, Field(ge=3)] = 60.0
-    max_failures: PositiveInt = 32
-
-
-class SGLang(Section):
-    command: Words = ""
-    args: Words = ""
-    tensor_parallel: PositiveInt = 1
-    segment_tokens: NonNegativeInt = 0
-    start_timeout: PositiveFloat = 1200.0
-    stall_timeout: Annotated[float, Field(ge=2)] = 120.0
-
-
-class Rollout(Placed):
-    workers: NonNegativeInt | None = None
-    engine: Literal["auto", "torch", "sglang"] = "auto"
-    url: Url | None = None
-    model_path: Text | None = None
-    code_dir: Text = "."
-    max_groups: Annotated[int, Field(ge=1, le=2048)] = 128
-    max_sequences: PositiveInt = 128
-    patience: PositiveFloat = 3600.0
-    block_timeout: Annotated[float, Field(ge=1)] = 30.0
-    sglang: SGLang = SGLang()
-
-    @property
-    def attaches(self) -> bool:
-        """Whether it samples from a server that someone else runs."""
-        return self.url is not None and self.engine != "torch"
+    """0 is greedy. A held-out row is played once."""
 
 
 class Config(Section):
     model: Text
+    """A hub name, or a folder from `save_pretrained` with safetensors weights. Remote code is never run. A gated model
+    needs `HF_TOKEN`. What is in the cache is used without asking the hub."""
     revision: Text | None = None
+    """A branch, tag or commit of a hub model. The run records the commit, and its workers download that one."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """`"bfloat16"` or `"float32"`, for sampling and training. `auto` is bfloat16 on a GPU that has it, and float32 on a
+    CPU: most CPUs only emulate bfloat16. The adapter and Adam are always float32."""
     run_dir: Text
+    """The [run folder](formats.md#the-run-folder). Default: `runs/` and the config's name."""
     steps: PositiveInt | None = None
+    """Stop after this many steps."""
     epochs: PositiveInt | None = None
+    """Stop after this many passes over each environment's problems. With both, the earlier end holds; with neither, the
+    run goes on until stopped."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """For the adapter's start, the data's order and sampling. Overlap makes two runs with one seed differ."""
     groups_per_step: PositiveInt = 8
+    """Problems in a step."""
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
+    """Episodes of each problem, which are compared with one another. From 2 to 4096."""
     max_lag: NonNegativeInt = 2
+    """Steps that sampling may run ahead of training. 0 is on-policy. See [lag](algorithms.md#lag)."""
     max_age: NonNegativeInt | None = None
+    """A group that arrives more steps old than this is dropped, and its problem is leased again. Default: 8 ×
+    (`max_lag` + 1)."""
     refill: bool = False
+    """Replace each group that has no signal, so that every step has `groups_per_step` that do."""
     template_args: dict[str, Any] = {}
+    """Passed to the chat template, such as `{enable_thinking = false}`."""
     env: Annotated[dict[EnvName, EnvConfig], Field(min_length=1)]
     lora: Lora = Lora()
     optimizer: Optimizer = Optimizer()
@@ -333,6 +126,7 @@ class Config(Section):
     sampling: Sampling = Sampling()
     eval: Eval = Eval()
     keep: Keep = Keep()
+    tracking: Tracking = Tracking()
     learner: Learner = Learner()
     rollout: Rollout = Rollout()
 
@@ -356,6 +150,11 @@ class Config(Section):
     @property
     def data_ends(self) -> bool:
         return self.epochs is not None and not self.follows
+
+    @property
+    def window(self) -> int:
+        """How many problems may be in flight."""
+        return (self.max_lag + 1) * self.groups_per_step
 
     @property
     def age_limit(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
-from asyncrl.config.schema import OpenSection, Section
+from asyncrl.config.section import OpenSection, Section
 from asyncrl.errors import UserError, suggestion
 
 S = TypeVar("S", bound=BaseModel)
@@ -76,7 +76,7 @@ def _explain(schema: type[BaseModel], fault: ErrorDetails, prefix: str) -> str:
         case "model_type" | "dict_type":
             return f"{key} must be a table: write [{key}] with keys below it, or {key}.KEY=VALUE."
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if isinstance(fault["input"], dict):
+    if isinstance(fault["input"], dict) or {"secret", "secrets"} & set(path[2:]):
         return f"{key}: {reason}." if key else f"{reason}."
     return f"{key} = {json.dumps(fault['input'], default=str, ensure_ascii=False)}: {reason}."
 

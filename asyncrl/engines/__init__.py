@@ -17,6 +17,14 @@ class Engine(Protocol):
     def idle_seconds(self) -> float:
         """How long it has had nothing to sample, in all."""
 
+    @property
+    def retries(self) -> int:
+        """How many calls have failed and were made again."""
+
+    @property
+    def saturation(self) -> int:
+        """The number of requests at which it has no more to give."""
+
     async def run(self) -> None:
         """Serve requests until cancelled."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from asyncrl.config import Config
-from asyncrl.config.schema import Rollout
+from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.engines.sglang import SGLangEngine

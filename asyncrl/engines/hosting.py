@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from asyncrl.config.schema import OtherModel, Placed
+from asyncrl.config.env import OtherModel
+from asyncrl.config.services import Placed
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import BASE_VERSION, Sampler
 

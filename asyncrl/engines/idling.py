@@ -1,8 +1,13 @@
-"""How long an engine has had nothing to sample."""
+"""How long an engine has had nothing to sample, and when it has enough."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+def saturation(is_cpu: bool, max_sequences: int) -> int:
+    """A CPU is busy with any request. A GPU decodes a few sequences no faster than it does dozens."""
+    return 1 if is_cpu else max(1, max_sequences // 2)
 
 
 class IdleClock:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from asyncrl.config.schema import EnvConfig
+from asyncrl.config.env import EnvConfig
 from asyncrl.config.validation import declared_options, parameters
 from asyncrl.envs.chat import ChatEnv
 from asyncrl.envs.games.game import Game
@@ -99,7 +99,7 @@ class Binding:
     def redact(self, text: str) -> str:
         """Also where it is escaped, or only a line of it is shown."""
         for name in self.settings.all_secrets:
-            secret = os.environ.get(name, "")
+            secret = os.environ.get(name, "").strip()
             lines = [line for line in secret.splitlines() if len(line) >= 8]
             for form in filter(None, (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, ""), *lines)):
                 text = text.replace(form, f"[{name}]")
@@ -129,6 +129,10 @@ class Binding:
             raise UserError(f'{table}.kind {kind} has to await its judge. Write it with "async def".')
         if settings.tools and not (self.is_function or self.is_a(ChatEnv)):
             raise UserError(f"{table}.tools is for a reward function or a ChatEnv, and {kind} is neither.")
+        if self.is_a(Game) and hasattr(self.target, "tools"):
+            raise UserError(f"{table}.kind {kind} has tools, which a Game's players cannot call. Remove them.")
+        if self.is_a(Game) and settings.truncation == "zero":
+            raise UserError(f'{table}.truncation = "zero" would let a player escape a loss by rambling. Remove it.')
         for key in ("opponents", "eval_opponents", "seats", "players"):
             if getattr(settings, key) != EnvConfig.model_fields[key].default and not self.is_a(Game):
                 raise UserError(f"{table}.{key} is for a Game, and {kind} is none.")

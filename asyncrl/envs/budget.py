@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from asyncrl.config.schema import Sampling
+from asyncrl.config.env import Sampling
 from asyncrl.types import ModelInput, Transition
 
 

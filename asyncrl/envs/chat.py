@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 from asyncrl.envs.conversation import Conversation
@@ -29,6 +30,8 @@ class ChatEnv(ABC):
 
     tools: Sequence[Callable[..., Any]] = ()
     """A reply that calls any is answered with their results, and `respond` is given only the other replies."""
+    unfinished: Mapping[str, float] = MappingProxyType({})
+    """Metrics for an episode that runs out of budget, and so never gives those of its last step."""
 
     def __init__(self, problem: Row) -> None:
         self.problem = problem
@@ -44,14 +47,16 @@ class ChatEnv(ABC):
 class RenderedChat(Env):
     """A chat at the token level."""
 
-    def __init__(self, chat: ChatEnv, renderer: Renderer, tools: Sequence[Tool] = ()) -> None:
-        self._chat, self._toolbox = chat, Toolbox(tools)
-        self._renderer = renderer.with_tools(self._toolbox.schemas)
-        self._conversation = Conversation(self._renderer)
+    def __init__(self, chat: ChatEnv, renderer: Renderer, tools: Callable[[], Sequence[Tool]] = list) -> None:
+        self._chat, self._renderer, self._tools = chat, renderer, tools
         self._has_answered = False
 
     async def initial_observation(self) -> tuple[ModelInput, StopCondition]:
-        return self._conversation.tell(await self._chat.start()), self._renderer.get_stop_sequences()
+        opening = await self._chat.start()  # which may yet set its tools
+        self._toolbox = Toolbox(self._tools())
+        self._renderer = self._renderer.with_tools(self._toolbox.schemas)
+        self._conversation = Conversation(self._renderer)
+        return self._conversation.tell(opening), self._renderer.get_stop_sequences()
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any]) -> StepResult:
         reply = self._conversation.hear(action, extra["stop_reason"] == "length")
@@ -66,7 +71,7 @@ class RenderedChat(Env):
     async def cut_short(self) -> ChatStep:
         """An episode that is stopped among its tool calls has given no answer, and is graded as such."""
         step = ChatStep() if self._has_answered else await self._respond(Reply("", truncated=True))
-        return replace(step, metrics=self._toolbox.metrics | step.metrics)
+        return replace(step, metrics={**self._chat.unfinished, **self._toolbox.metrics, **step.metrics})
 
     async def _respond(self, reply: Reply) -> ChatStep:
         step = await self._chat.respond(reply)

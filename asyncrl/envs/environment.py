@@ -83,6 +83,11 @@ class Environment:
         return self.code.is_function or (self.code.kind.is_builtin and self.settings.kind not in _NEEDING_EXTRAS)
 
     @property
+    def is_full(self) -> bool:
+        """Whether a group or a reply would have to wait for its turn."""
+        return self.turns.locked() or (self._reward is not None and self._reward.is_full)
+
+    @property
     def shuffled(self) -> bool:
         """A data set defined in code has chosen its own order."""
         return self.settings.shuffle and not self._datasets

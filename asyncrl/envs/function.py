@@ -31,6 +31,10 @@ class RewardFunction:
         if binding.kind.is_builtin:
             self._weigh({"correct": 0.0, **binding.own("WEIGHTS", {})})
 
+    @property
+    def is_full(self) -> bool:
+        return self._turns.locked()
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         if self._graders is None:

@@ -33,4 +33,4 @@ class RowGroup(EnvGroupBuilder):
         if not hasattr(env, "problem"):  # its constructor need not call ChatEnv's
             env.problem = row
         supplied = {**self.options, "problem": env.problem}
-        return RenderedChat(env, self.renderer, [Tool(each, supplied) for each in (*env.tools, *self.tools)])
+        return RenderedChat(env, self.renderer, lambda: [Tool(each, supplied) for each in (*env.tools, *self.tools)])

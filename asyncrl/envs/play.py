@@ -64,7 +64,8 @@ async def play_group(builder: EnvGroupBuilder, policy: Policy, budget: Budget) -
                 f"compute_group_rewards() must return a (reward, metrics) for each of {len(envs)} episodes."
             )
         rewards_G, metrics_G = [as_reward(r) for r, _ in scores_G], [as_metrics(m) for _, m in scores_G]
-        return TrajectoryGroup(trajectories_G, rewards_G, metrics_G), [env.role for env in envs]
+        marked_G = [replace(each, excluded=bool(env.excluded)) for each, env in zip(trajectories_G, envs, strict=True)]
+        return TrajectoryGroup(marked_G, rewards_G, metrics_G), [env.role for env in envs]
     finally:
         async with asyncio.timeout(_CLEANUP_SECONDS):
             await builder.cleanup()

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from asyncrl.config.schema import EnvConfig
+from asyncrl.config.env import EnvConfig
 from asyncrl.types import Trajectory, TrajectoryGroup
 
 _FREE_SHARE = 0.8  # of max_tokens, before the penalty begins: DAPO's
@@ -17,7 +17,7 @@ def shaped(played: TrajectoryGroup, settings: EnvConfig, max_tokens: int) -> Tra
             parts["length"] = -sum(len(step.ac.tokens) for step in steps) / max_tokens
             final += settings.rewards["length"] * parts["length"]
         if settings.truncation == "penalty":
-            share = 1.0 if is_cut(trajectory) else max(len(step.ac.tokens) for step in steps) / max_tokens
+            share = 1.0 if is_cut(trajectory) else max((len(step.ac.tokens) for step in steps), default=0) / max_tokens
             parts["overlong"] = -max(0.0, share - _FREE_SHARE) / (1 - _FREE_SHARE)
             final += parts["overlong"]
         elif settings.truncation == "zero" and is_cut(trajectory):

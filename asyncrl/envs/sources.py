@@ -67,7 +67,7 @@ async def open_sources(config: Config, files: ModelFiles) -> Sources:
         for held_out, opened, limit in ((False, sources.train, None), (True, sources.held_out, config.eval.limit)):
             if (problems := env.open_problems(held_out)) and limit != 0:
                 opened[name] = Source(env, problems, held_out, limit)
-                needed = await _longest_prompt(opened[name], files) + env.sampling.max_tokens
+                needed = await longest_prompt(opened[name], files) + env.sampling.max_tokens
                 sources.context = max(sources.context, min(needed, files.context))
         if name in sources.held_out and not sources.held_out[name].count:
             del sources.held_out[name]
@@ -81,7 +81,7 @@ def _require_apart(env: Environment) -> None:
             raise UserError(f"env.{env.name}.eval_data and data overlap. Name problems that are not trained on.")
 
 
-async def _longest_prompt(source: Source, files: ModelFiles) -> int:
+async def longest_prompt(source: Source, files: ModelFiles) -> int:
     """Of a sample, in which one must be usable. A user's class may need what only the workers have, so is not run."""
     lengths, faults = [], []
     for index in islice(source.indices, 0, None, max(1, source.count // _TRIED)):

@@ -23,6 +23,8 @@ class Env(ABC):
 
     role: str = ""
     """An episode is compared with those of its group that have the same role."""
+    excluded: bool = False
+    """If it is true once the group is scored, the episode is only reported: it is in neither loss nor baseline."""
 
     @abstractmethod
     async def initial_observation(self) -> tuple[ModelInput, StopCondition]: ...

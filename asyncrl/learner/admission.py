@@ -21,6 +21,7 @@ class Ticket:
     setbacks: Counter[Setback] = field(default_factory=Counter)
     worker: str | None = None
     deadline: float | None = None
+    granted: float | None = None  # when it was last leased
 
     @property
     def attempt(self) -> int:
@@ -54,6 +55,13 @@ class Admission:
     def leased(self) -> int:
         return sum(ticket.deadline is not None for ticket in self.open.values())
 
+    @property
+    def in_flight(self) -> dict[str, int]:
+        """The training problems, by state."""
+        leased = sum(ticket.is_training and ticket.deadline is not None for ticket in self.open.values())
+        waiting = {"unleased": self._open_for_training - leased, "leased": leased}
+        return waiting | {"queued": len(self.queued), "training": sum(self._in_steps)}
+
     def add(self, ticket: Ticket) -> None:
         self.open[ticket.problem.id] = ticket
 
@@ -68,7 +76,7 @@ class Admission:
             if not free:
                 break
             worker = min(free, key=lambda name: (held[name] / capacities[name], self._granted[name]))
-            ticket.worker, ticket.deadline = worker, now + self._timeout
+            ticket.worker, ticket.deadline, ticket.granted = worker, now + self._timeout, now
             held[worker] += 1
             self._granted[worker] += 1
             grants.append((worker, ticket))

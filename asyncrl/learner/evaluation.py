@@ -81,6 +81,9 @@ def _test(config: Config, sources: Mapping[str, Source]) -> int:
         env = source.env
         settings: list[object] = [name, env.fingerprint, source.count, env.settings.options]
         settings += [env.settings.model_dump(include=_MEASURED), env.sampling.model_dump(exclude={"temperature"})]
+        settings += [
+            each.url for each in (env.settings.judge, *env.settings.players.values()) if each and not each.model
+        ]
         checksum = zlib.crc32(json.dumps(settings, default=str).encode(), checksum)
         for index in islice(source.indices, _CHECKED_ROWS):
             with suppress(ProblemError):

@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from asyncrl.learner.admission import Ticket
+from asyncrl.learner.discovery import reachable
 from asyncrl.learner.intake import Intake
 from asyncrl.learner.probes import Probes
 from asyncrl.learner.publisher import Publisher
@@ -24,9 +27,10 @@ _PROBE_ANSWER_TOKENS = 4096
 @dataclass
 class Peer:
     heard: float
-    capacity: int = 0
     clock: m.Clock = field(default_factory=m.Clock)
     fetching: bool = False
+    beat: m.Heartbeat = field(default_factory=lambda: m.Heartbeat(capacity=0, holding=[], clock=m.Clock()))
+    metrics_address: str | None = None
 
 
 class Fleet:
@@ -37,21 +41,23 @@ class Fleet:
         self.publisher, self.probes = Publisher(), probes
         self.changed = asyncio.Event()
         self.first_lease: float | None = None
-        self._peers: dict[str, Peer] = {}
+        self.peers: dict[str, Peer] = {}
         self._put_out: dict[str, m.Dismissed] = {}
         self._running = self._idle = 0.0
         self._counted: dict[str, int] = {}
         self.take_link_counts()
+        self._news, self._rejected = Counter[str](), socket.rejected
+        self.status: Callable[[], str] | None = None
         self._due = asyncio.Event()
         self._looked = time.monotonic()
 
     @property
-    def _ready(self) -> dict[str, int]:
+    def ready(self) -> dict[str, int]:
         """The workers that can take leases, with their capacities."""
         return {
-            worker: peer.capacity
-            for worker, peer in self._peers.items()
-            if peer.capacity and self.probes.has_passed(worker)
+            worker: peer.beat.capacity
+            for worker, peer in self.peers.items()
+            if peer.beat.capacity and self.probes.has_passed(worker)
         }
 
     async def serve(self) -> None:
@@ -63,7 +69,7 @@ class Fleet:
                 self._due.set()
 
     def announce(self) -> None:
-        for worker in self._peers:
+        for worker in self.peers:
             self._bring_up_to_date(worker)
         self._due.set()
 
@@ -71,23 +77,24 @@ class Fleet:
         self._socket.send(worker, message)
 
     def tell_all(self, message: Record) -> None:
-        for worker in self._peers:
+        for worker in self.peers:
             self.send(worker, message)
 
     def approve(self, worker: str) -> None:
         """Its probe agreed with the learner."""
-        if worker in self._peers and not self.probes.has_passed(worker):
+        if worker in self.peers and not self.probes.has_passed(worker):
             log.info("Worker %s is ready.", worker)
         self.probes.approve(worker)
         self._due.set()
 
     def put_out(self, worker: str, reason: str) -> None:
-        if worker in self._peers:
+        if worker in self.peers:
             log.warning("Worker %s is refused: %s", worker, reason)
             self._put_out[worker] = m.Dismissed(reason=reason, at_fault=True)
             self.send(worker, self._put_out[worker])
             if len(self._put_out) > _REMEMBERED_REFUSALS:
                 del self._put_out[next(iter(self._put_out))]
+            self._news["refused_workers_total"] += 1
             self._remove(worker)
             self._intake.distrust(worker)
 
@@ -101,30 +108,39 @@ class Fleet:
         counted, self._counted = self._counted, counts
         return {name: count - counted.get(name, 0) for name, count in counts.items()}
 
+    def take_news(self) -> Counter[str]:
+        """What its counters have gained."""
+        self._news["rejected_messages_total"] = self._socket.rejected - self._rejected
+        news, self._news, self._rejected = self._news, Counter(), self._socket.rejected
+        return news
+
     async def dismiss(self, reason: str) -> None:
         """Tell the workers that the run is over, and give them a moment to say goodbye. Not while serving."""
         farewell = m.Dismissed(reason=reason, at_fault=False)
         self.tell_all(farewell)
         try:
             async with asyncio.timeout(_FAREWELL_SECONDS):
-                while self._peers:
+                while self.peers:
                     worker, message = await self._socket.receive()
                     if isinstance(message, m.Goodbye):
-                        self._peers.pop(worker, None)
+                        self.peers.pop(worker, None)
                     else:
                         self.send(worker, farewell)
         except TimeoutError:
-            log.debug("No goodbye from %s.", ", ".join(self._peers))
+            log.debug("No goodbye from %s.", ", ".join(self.peers))
 
     def _handle(self, worker: str, message: Record, tasks: asyncio.TaskGroup) -> None:
         now = time.monotonic()
         if worker in self._put_out:
             self.send(worker, self._put_out[worker])
             return
+        if isinstance(message, m.StatusQuery) and self.status:
+            self.send(worker, m.StatusReport(status=self.status()))
+            return
         if isinstance(message, m.Hello):
-            self._peers.setdefault(worker, Peer(now))
+            self.peers.setdefault(worker, Peer(now))
             self.send(worker, self._welcome)
-        if (peer := self._peers.get(worker)) is None:
+        if (peer := self.peers.get(worker)) is None:
             self.send(worker, m.Rejoin())
             return
         peer.heard = now
@@ -132,7 +148,7 @@ class Fleet:
             case m.Heartbeat():
                 for news in message.news:
                     log.info("Worker %s: %.300s", worker, news)
-                peer.capacity = message.capacity
+                peer.beat, peer.metrics_address = message, reachable(message.metrics, self._socket.host_of(worker))
                 self._read_clock(peer, message.clock)
                 self._renew(worker, message.holding, now)
                 self._bring_up_to_date(worker)
@@ -157,12 +173,12 @@ class Fleet:
         accompanied = time.monotonic()
         while True:
             now = self._discount_own_stall()
-            for worker in [worker for worker, peer in self._peers.items() if now - peer.heard >= self._silence]:
+            for worker in [worker for worker, peer in self.peers.items() if now - peer.heard >= self._silence]:
                 log.warning("Worker %s has been silent for %.0f s, and is given up.", worker, self._silence)
                 self._forget(worker)  # its leases run out by themselves, and count as lost
-            if self._peers or now - accompanied > _LONELY_SECONDS:
+            if self.peers or now - accompanied > _LONELY_SECONDS:
                 accompanied = now
-                if not self._peers:
+                if not self.peers:
                     log.warning("There is no worker. Waiting for one on %s.", self._socket.address)
             if (latest := self.publisher.latest) is not None:
                 self._grant(latest, now)
@@ -173,7 +189,7 @@ class Fleet:
             timer.cancel()
 
     def _grant(self, latest: int, now: float) -> None:
-        for worker, ticket in self._intake.grant(self._ready, now):
+        for worker, ticket in self._intake.grant(self.ready, now):
             self.first_lease = self.first_lease or now
             self._send_lease(worker, ticket, latest)
 
@@ -204,27 +220,29 @@ class Fleet:
         stall, self._looked = now - self._looked - m.HEARTBEAT_SECONDS, now
         if stall > m.HEARTBEAT_SECONDS:
             self._intake.admission.extend(stall)
-            for peer in self._peers.values():
+            for peer in self.peers.values():
                 peer.heard = min(now, peer.heard + stall)
         return now
 
     def _fault_in_probe(self, group: Group, version: int) -> str | None:
-        if group.temperature == 0 or sum(turn.length for turn in group.turns) > _PROBE_ANSWER_TOKENS:
+        is_silent = any(each.excluded or not each.turns or each.turns[0].masked for each in group.episodes)
+        if is_silent or group.temperature == 0 or sum(turn.length for turn in group.turns) > _PROBE_ANSWER_TOKENS:
             return "other replies than were asked for"
         return self._intake.vetting.fault_in(group, version)
 
     async def _send_weights(self, worker: str, peer: Peer, fetch: m.Fetch) -> None:
-        self.send(worker, await self.publisher.answer(fetch))
+        self.send(worker, answer := await self.publisher.answer(fetch))
+        self._news["weights_sent_bytes_total"] += len(answer.data) if isinstance(answer, m.Chunk) else 0
         peer.fetching = False
 
     def _bring_up_to_date(self, worker: str) -> None:
         if (latest := self.publisher.latest) is not None:
             self.send(worker, m.Published(version=latest, pinned=list(self._intake.evaluations.running)))
-        if self._peers[worker].capacity and (probe := self.probes.due(worker)):
+        if self.peers[worker].beat.capacity and (probe := self.probes.due(worker)):
             self.send(worker, probe)
 
     def _read_clock(self, peer: Peer, clock: m.Clock) -> None:
-        if self.first_lease and peer.capacity and clock.running > peer.clock.running > 0:
+        if self.first_lease and peer.beat.capacity and clock.running > peer.clock.running > 0:
             self._running += clock.running - peer.clock.running
             self._idle += max(0.0, clock.idle - peer.clock.idle)
         peer.clock = clock
@@ -234,5 +252,5 @@ class Fleet:
         self._intake.admission.hand_back(worker)
 
     def _forget(self, worker: str) -> None:
-        del self._peers[worker]
+        del self.peers[worker]
         self.probes.forget(worker)

@@ -1,6 +1,7 @@
 """A problem's way from the data to a batch. `Admission` decides, and the ledger has it before anyone is told."""
 
 import logging
+import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,7 @@ class Batch:
     entries: list[Entry]
     groups: list[Group]
     settings: str
+    sampled: tuple[float, float] | None = None  # from its first lease to its last group, where that is known
 
 
 class Intake:
@@ -44,6 +46,8 @@ class Intake:
         self._tally, self._counts = Tally(), Counter[str]()
         self._failures = FailureStreaks(config.learner.max_failures)
         self._without_signal = 0
+        self.news = Counter[tuple[str, str]]()  # events by environment, until they are collected
+        self._sampled: dict[str, tuple[float, float]] = {}  # when each queued group was leased, and when it came
         steps_left = None if config.steps is None else max(0, config.steps - step)
         self.admission = Admission(config.groups_per_step, config.max_lag, config.learner.lease_timeout, steps_left)
         for recorded in range(step + 1, ledger.last_recorded_step() + 1):
@@ -70,6 +74,11 @@ class Intake:
     def waits_for_data(self) -> bool:
         return self.admission.is_idle and not (self.supply.is_ready or self.is_drained)
 
+    @property
+    def lacks_data(self) -> bool:
+        """Whether more problems could be in flight, and more may come."""
+        return self.admission.room > 0 and self.supply.has_more and not self.supply.is_ready
+
     def grant(self, capacities: dict[str, int], now: float) -> list[tuple[str, Ticket]]:
         for ticket in self.admission.expire(now):
             self._set_back(ticket, "lost", "its worker was lost each time that it was handed out.")
@@ -93,7 +102,9 @@ class Intake:
         outcome, fault = result.outcome, None
         if isinstance(outcome, Group) and (fault := self.vetting.fault_in(outcome, ticket.problem.pinned)):
             outcome = Failure(reason=f"worker {worker} sent a group with {fault}.", retry=True)
-        if isinstance(outcome, Group) and not (ticket.is_training and max(self.ages(outcome)) > self._config.age_limit):
+        if isinstance(outcome, Group) and not (
+            ticket.is_training and max(self.ages(outcome), default=0) > self._config.age_limit
+        ):
             self._accept(worker, ticket, outcome)
         elif result.attempt != ticket.attempt or ticket.worker not in (worker, None):
             pass
@@ -117,7 +128,9 @@ class Intake:
         if step > self._ledger.last_recorded_step():
             self._ledger.record_step(step, self.admission.take_batch(), settings)
         entries, settings = self._ledger.recorded_step(step)
-        return Batch(step, entries, [group for entry in entries if (group := entry.group)], settings)
+        times = [moment for entry in entries for moment in self._sampled.pop(entry.problem.id, ())]
+        groups = [group for entry in entries if (group := entry.group)]
+        return Batch(step, entries, groups, settings, (min(times), max(times)) if times else None)
 
     def step_published(self, batch: Batch) -> dict[str, float]:
         """Gives the metrics of the batch, and of what was turned away since the last."""
@@ -131,7 +144,7 @@ class Intake:
         self.step = batch.step
         self.admission.step_published()
         counted = ("sampled_tokens", "failed", "error", "stale", "lost", "refilled")
-        return tally.means() | {name: counts[name] for name in counted}
+        return {"lag": 0.0} | tally.means() | {name: counts[name] for name in counted}
 
     def ages(self, group: Group) -> Counter[int]:
         """The group's tokens, by how many steps behind the published weights they were sampled."""
@@ -170,6 +183,7 @@ class Intake:
 
     def _accept(self, worker: str, ticket: Ticket, group: Group) -> None:
         self._failures.success(ticket.problem)
+        self.news[ticket.problem.env, "accepted"] += 1
         if not ticket.is_training:
             self.evaluations.count(ticket.problem, group)
             self.admission.close(ticket)
@@ -188,6 +202,9 @@ class Intake:
         if refill:
             self._tally.add_group(ticket.problem.env, group)
             self._counts.update(refilled=1, sampled_tokens=group.sampled_tokens)
+            self.news[ticket.problem.env, "no_signal"] += 1
+        elif ticket.granted is not None:
+            self._sampled[ticket.problem.id] = ticket.granted, time.monotonic()
 
     def _error(self, ticket: Ticket, reason: str, retry: bool) -> None:
         """A row that is gone, or a bad one among those that keep coming, says nothing of the environment."""
@@ -200,6 +217,7 @@ class Intake:
         retry = self.admission.set_back(ticket, setback) and retry
         if ticket.is_training:
             self._counts.update({setback: 1, "failed": int(not retry)})
+            self.news.update({(ticket.problem.env, setback): 1, (ticket.problem.env, "failed"): int(not retry)})
             self._ledger.set_back(ticket.problem.id, ticket.setbacks, None if retry else reason)
         elif not retry:
             self.evaluations.count(ticket.problem, None)

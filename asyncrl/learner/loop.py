@@ -12,6 +12,7 @@ from asyncrl.envs.sources import Sources
 from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Batch, Intake
 from asyncrl.learner.keeper import Keeper
+from asyncrl.learner.observer import Observer
 from asyncrl.learner.parity import Gaps
 from asyncrl.learner.update import Outcome, StepSettings, update
 from asyncrl.monitoring.progress import Progress
@@ -46,10 +47,11 @@ class Loop:
         trainer: Trainer,
         reference: Adapter,
         progress: Progress,
+        observer: Observer,
     ) -> None:
         self._config, self._ledger, self._intake, self._fleet = config, ledger, intake, fleet
         self._trainer, self._reference, self._progress = trainer, reference, progress
-        self._planned_steps = planned_steps(config, sources)
+        self._observer, self._planned_steps = observer, planned_steps(config, sources)
         self._evaluates = bool(sources.held_out)
         self._metrics = MetricsFile(folder.metrics, ledger)
         self._keeper = Keeper(config, folder, ledger, trainer, intake.step)
@@ -69,9 +71,11 @@ class Loop:
 
     async def _train(self, stop: asyncio.Event) -> None:
         await self._resume()
+        self._observer.state = "running"
         while not stop.is_set():
-            began = time.monotonic()
+            began, self._observer.is_waiting = time.monotonic(), True
             await self._until(lambda: stop.is_set() or self._intake.has_batch or self._intake.is_drained)
+            self._observer.is_waiting = False
             self._waited = time.monotonic() - max(began, self._fleet.first_lease or math.inf)
             if stop.is_set() or self._intake.is_drained:
                 break
@@ -82,7 +86,7 @@ class Loop:
             await self._until(lambda: stop.is_set() or not self._intake.evaluations.running)
 
     async def _step(self, batch: Batch) -> None:
-        settings = StepSettings.model_validate_json(batch.settings)
+        began, settings = time.monotonic(), StepSettings.model_validate_json(batch.settings)
         outcome = await finishing(update, self._trainer, batch.groups, settings, self._reference)
         gaps = self._take_gaps(batch, outcome)
         adapter = await self._snapshot()
@@ -90,10 +94,11 @@ class Loop:
         self._police(batch, gaps)
         version = self._publish(batch.step, adapter)
         line = self._line(batch, outcome, self._intake.step_published(batch), gaps)
-        line |= {"version": version, "learning_rate": settings.learning_rate}
+        line |= {"version": version, "learning_rate": settings.learning_rate, **self._observer.pace}
+        line |= self._timeline(began, batch)
         fates = {entry.problem.id: fate for entry, fate in zip(batch.entries, outcome.fates_P, strict=True)}
         self._ledger.finish_step(batch.step, fates, line)
-        self._progress.step(line)
+        self._observer.step(line, batch, outcome.fates_P)
         self.example = batch.entries[0].problem, batch.groups[0]
 
         if self._intake.is_drained or (self._config.eval.every and batch.step % self._config.eval.every == 0):
@@ -142,7 +147,7 @@ class Loop:
             for evaluation in self._intake.evaluations.take_finished():
                 await self._keeper.end_evaluation(evaluation.step, evaluation.metrics())
                 self._metrics.amend(evaluation.step)
-                self._progress.evaluation(evaluation.step, evaluation.metrics())
+                self._observer.evaluation(evaluation.step, evaluation.metrics())
                 self.example = evaluation.example or self.example
             if condition():
                 return
@@ -173,8 +178,9 @@ class Loop:
     def _police(self, batch: Batch, gaps: Gaps) -> None:
         for worker, reason in gaps.broken(self._config.dtype).items():
             self._fleet.put_out(worker, reason)
-        if batch.step % self._config.learner.probe_every == 0:
-            self._fleet.probes.schedule(batch.groups[0])
+        like = next((group for group in batch.groups if group.turns), None)
+        if like and batch.step % self._config.learner.probe_every == 0:
+            self._fleet.probes.schedule(like)
 
     def _line(self, batch: Batch, outcome: Outcome, sampled: dict[str, float], gaps: Gaps) -> dict[str, Any]:
         now = time.monotonic()
@@ -195,6 +201,18 @@ class Loop:
             "tokens_per_second": sampled["sampled_tokens"] / seconds if seconds else None,
             "learner_wait": max(0.0, self._waited) / seconds if seconds else None,
             "rollout_wait": self._fleet.take_idle_share(),
+        }
+
+    def _timeline(self, began: float, batch: Batch) -> dict[str, float | None]:
+        """On the clock of `elapsed`."""
+        moments = {
+            "training_began": began,
+            **dict(zip(("sampling_began", "sampling_ended"), batch.sampled or (None, None), strict=True)),
+        }
+        start = self._fleet.first_lease
+        return {
+            name: None if start is None or moment is None else round(self._earlier_seconds + max(0, moment - start), 3)
+            for name, moment in moments.items()
         }
 
     def _next_settings(self) -> str:

@@ -1,7 +1,8 @@
 """The versions that workers can fetch, and their deltas and snapshots."""
 
 import asyncio
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
 from collections.abc import Collection
 
 from asyncrl.protocol.messages import CHUNK_BYTES, Chunk, Fetch, Gone
@@ -19,6 +20,7 @@ class Publisher:
         self.adapters: dict[int, Adapter] = {}
         self._payloads = OrderedDict[tuple[int, int | None], tuple[str, bytes]]()
         self._encoding = asyncio.Lock()
+        self.encodings = deque[float](maxlen=1000)  # the seconds that each took, until they are collected
 
     @property
     def latest(self) -> int | None:
@@ -46,8 +48,9 @@ class Publisher:
     async def _encode(self, version: int, base: int | None) -> bool:
         if version not in self.adapters or not (base is None or base in self.adapters):
             return False
-        adapter = self.adapters[version]
+        adapter, began = self.adapters[version], time.monotonic()
         payload = await asyncio.to_thread(delta.encode, adapter, None if base is None else self.adapters[base])
+        self.encodings.append(time.monotonic() - began)
         self._payloads[version, base] = adapter.checksum, payload
         if len(self._payloads) > _RECENT_PAYLOADS:
             self._payloads.popitem(last=False)

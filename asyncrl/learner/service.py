@@ -19,13 +19,16 @@ from asyncrl.errors import UserError, first_cause
 from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Intake
 from asyncrl.learner.loop import Loop, planned_steps
+from asyncrl.learner.observer import Display, Observer
 from asyncrl.learner.outage import Outages
 from asyncrl.learner.probes import Probes, opening_prompt
 from asyncrl.learner.resuming import resume
 from asyncrl.learner.vetting import Vetting
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import claim_device, pick_device, pick_dtype
+from asyncrl.monitoring.endpoints import serving
 from asyncrl.monitoring.progress import Progress
+from asyncrl.monitoring.sinks import tracking
 from asyncrl.monitoring.summary import print_summary
 from asyncrl.process import finishing, first_of
 from asyncrl.protocol.keys import LearnerKey, issue_key
@@ -42,7 +45,7 @@ from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
-DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"
+DEFAULT_ADDRESS, DEFAULT_METRICS_PORT = "tcp://127.0.0.1:5555", 9400
 
 
 async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
@@ -69,8 +72,15 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
     if stop.is_set():
         return
     folder = RunFolder(config.run_dir)
-    with folder.claim(), listen(config.learner.listen or DEFAULT_ADDRESS, _key_file(config, folder)) as socket:
-        learner, outages = Learner(config, files, sources, device, socket, listening), Outages(folder.path, socket)
+    display, settings = Display(config), config.learner
+    served = settings.metrics_host, settings.metrics_port, display.meters.registry, display.health
+    with (
+        folder.claim(),
+        listen(settings.listen or DEFAULT_ADDRESS, _key_file(config, folder)) as socket,
+        serving("learner", *served, {"/targets": lambda: display.targets}, DEFAULT_METRICS_PORT),
+    ):
+        learner = Learner(config, files, sources, device, socket, display, listening)
+        outages = Outages(folder.path, socket, display.health)
         while not stop.is_set():
             try:
                 return await learner.run(stop)
@@ -91,12 +101,13 @@ class Learner:
         sources: Sources,
         device: torch.device,
         socket: LearnerSocket,
+        display: Display,
         listening: Callable[[str], None],
     ) -> None:
         self._config, self._files, self._sources, self._device = config, files, sources, device
         self._socket, self._listening, self._folder = socket, listening, RunFolder(config.run_dir)
         self._loading: asyncio.Future[tuple[Trainer, Adapter, bytes]] | None = None
-        self.room_needed = 0
+        self._display, self.room_needed = display, 0
 
     async def run(self, stop: asyncio.Event) -> None:
         config, sources, folder = self._config, self._sources, self._folder
@@ -106,15 +117,22 @@ class Learner:
             if step and intake.is_drained:
                 log.info("This run has no steps left. To train on, give it more steps or epochs.")
             probes = Probes(opening_prompt(self._files))
-            fleet = Fleet(self._socket, self._welcome(ledger), intake, probes, config.learner.lease_timeout)
-            async with _served(fleet):  # already, so that the workers load their model meanwhile
-                loaded = await first_of(stop.wait(), self._trainer(state))
-                if stop.is_set():
-                    return
-                (trainer, reference), state = loaded, None
-                with Progress(step, planned_steps(config, sources)) as progress:
-                    loop = Loop(config, sources, folder, ledger, intake, fleet, trainer, reference, progress)
-                    finished = await loop.run(stop)
+            folder.keep_tokenizer(self._files.tokenizer_json)
+            fleet = Fleet(self._socket, welcome := self._welcome(ledger), intake, probes, config.learner.lease_timeout)
+            progress = Progress(step, planned_steps(config, sources))
+            with tracking(config, welcome.run, step) as track:
+                observer = Observer(config, self._display, ledger, intake, fleet, progress, track)
+                async with _served(fleet, observer):  # already, so that the workers load their model meanwhile
+                    loaded = await first_of(stop.wait(), self._trainer(state))
+                    if stop.is_set():
+                        return
+                    (trainer, reference), state = loaded, None
+                    with progress:
+                        loop = Loop(
+                            config, sources, folder, ledger, intake, fleet, trainer, reference, progress, observer
+                        )
+                        finished = await loop.run(stop)
+                    observer.state = "finished" if finished else "stopped"
             if finished:
                 await fleet.dismiss("The run is finished.")
                 results = ledger.step_metrics(0), ledger.evaluations(), ledger.fates()
@@ -151,12 +169,14 @@ class Learner:
 
 
 @asynccontextmanager
-async def _served(fleet: Fleet) -> AsyncIterator[None]:
+async def _served(fleet: Fleet, observer: Observer) -> AsyncIterator[None]:
+    fleet.status = lambda: observer.status().model_dump_json()
     try:
         async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(fleet.serve())
+            duties = tasks.create_task(fleet.serve()), tasks.create_task(observer.run())
             yield
-            serving.cancel()
+            for duty in duties:
+                duty.cancel()
     except ExceptionGroup as error:
         if isinstance(first_cause(error), UserError):  # they wait for it to be mended, as after a crash
             fleet.tell_all(Paused(reason="it stopped on a fault, which its own output names"))
@@ -172,7 +192,7 @@ def _key_file(config: Config, folder: RunFolder) -> Path:
 
 
 def _example(loop: Loop) -> tuple[str | None, str] | None:
-    if loop.example is None:
+    if loop.example is None or not loop.example[1].turns:
         return None
     problem, group = loop.example
     row = json.loads(problem.row)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from asyncrl.config import schema
+from asyncrl.config.section import Section
 from asyncrl.learner.advantages import advantages
 from asyncrl.learner.traces import Trace, traces
 from asyncrl.protocol.group import Group
@@ -16,7 +17,7 @@ from asyncrl.types import Datum, Fate, Floats
 from asyncrl.weights.adapter import Adapter
 
 
-class StepSettings(schema.Section):
+class StepSettings(Section):
     """Recorded with the step's groups before it runs."""
 
     learning_rate: float
@@ -40,7 +41,7 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
     live = [p for p, advantages_G in enumerate(advantages_P_G) if any(advantages_G)]
     fates_P: list[Fate] = ["trained" if p in live else "no_signal" for p in range(len(groups_P))]
     if not live:
-        unknown = dict.fromkeys(["grad_norm", "entropy", "clip_share", "kl"])
+        unknown = dict.fromkeys(["grad_norm", "entropy", "clip_share", "kl", "sampler_kl", "effective_samples"])
         return Outcome(fates_P, {"loss": 0.0, "computed_tokens": 0, "skipped_updates": 0, **unknown}, [])
 
     owners_D, traces_D = zip(*[(p, trace) for p in live for trace in traces_P[p]], strict=True)
@@ -72,9 +73,21 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
         "entropy": sum(each.entropy for each in passes) / scored,
         "clip_share": sum(each.clipped for each in passes) / scored,
         "kl": kl,
+        **_drift([data_D[d] for d in minibatches[0]], passes[0].logprobs_D),
     }
     before = [(owners_D[d], traces_D[d], p) for d, p in zip(minibatches[0], passes[0].logprobs_D, strict=True)]
     return Outcome(fates_P, {name: v if v is None or math.isfinite(v) else None for name, v in metrics.items()}, before)
+
+
+def _drift(data_D: Sequence[Datum], logprobs_D: Sequence[Floats]) -> dict[str, float]:
+    """With r = exp(p - q) before the step: the mean of r - 1 - log r, and (mean r)^2 / mean r^2."""
+    inputs_D = [datum.loss_fn_inputs for datum in data_D]
+    log_r = np.concatenate(
+        [(p - each["logprobs"])[each["mask"] > 0] for p, each in zip(logprobs_D, inputs_D, strict=True)]
+    )
+    with np.errstate(all="ignore"):
+        r = np.exp(log_r.astype(np.float64))
+        return {"sampler_kl": float(np.mean(r - 1 - log_r)), "effective_samples": float(r.mean() ** 2 / np.mean(r**2))}
 
 
 def _penalise(data_D: Sequence[Datum], reference_D: Sequence[Floats], coef: float) -> tuple[list[Datum], float]:

@@ -28,7 +28,7 @@ class Vetting:
             return "a sequence longer than the model's context"
         if any(ids.max(initial=0) >= self._files.vocab_size for t in group.turns for ids in (t.observed, t.tokens)):
             return "a token outside the vocabulary"
-        if not all(map(self._ledger.version, versions)) or (pinned is not None and versions != {pinned}):
+        if not all(map(self._ledger.version, versions)) or (pinned is not None and versions - {pinned}):
             return "a version that it was not given"
         return "greedy samples" if pinned is None and group.temperature == 0 else None
 

@@ -7,7 +7,8 @@ import jinja2
 import torch
 import transformers
 
-from asyncrl.config.schema import JudgeConfig, Placed
+from asyncrl.config.env import JudgeConfig
+from asyncrl.config.services import Placed
 from asyncrl.errors import ProblemError, UserError, suggestion
 from asyncrl.models.control_tokens import ControlTokens
 from asyncrl.models.files import PretrainedFiles

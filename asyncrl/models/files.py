@@ -79,6 +79,11 @@ class ModelFiles(PretrainedFiles):
         shown = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
+    def tokenizer_json(self) -> str | None:
+        """As the tokenizers library reads it, if it is one of that library's."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        return backend.to_str() if backend else None
+
     @cached_property
     def tokenizer_fingerprint(self) -> str:
         return _digest([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template])

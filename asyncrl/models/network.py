@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from asyncrl.config.schema import Placed
+from asyncrl.config.services import Placed
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 

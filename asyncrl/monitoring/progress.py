@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from asyncrl.monitoring.terminal import console, say
+from asyncrl.monitoring.terminal import console, is_json, say
 
 _BARS = "▁▂▃▄▅▆▇█"
 _RECENT = 5
@@ -18,11 +18,12 @@ _RECENT = 5
 
 class Progress:
     def __init__(self, step: int, total_steps: int | None) -> None:
-        self._total = total_steps
+        self.total = total_steps
         self._lines = deque[Mapping[str, Any]](maxlen=2 * _RECENT)
         self._last_wait = (-1, 0), -math.inf
         self._spinner = Spinner("dots", Text(f"{self._count(step)}  waiting for the first groups"))
-        self._live = Live(self._spinner, console=console, refresh_per_second=4) if console.is_interactive else None
+        is_live = console.is_interactive and not is_json()
+        self._live = Live(self._spinner, console=console, refresh_per_second=4) if is_live else None
 
     def __enter__(self) -> Self:
         if self._live:
@@ -42,12 +43,12 @@ class Progress:
         recent = list(self._lines)[-_RECENT - 1 :]
         if seconds := recent[-1]["elapsed"] - recent[0]["elapsed"]:
             parts.append(f"{sum(each['sampled_tokens'] for each in recent[1:]) / seconds:,.0f} tokens/s")
-            if self._total is not None:
-                parts.append(f"{duration(max(0, self._total - line['step']) * seconds / (len(recent) - 1))} left")
+            if self.total is not None:
+                parts.append(f"{duration(max(0, self.total - line['step']) * seconds / (len(recent) - 1))} left")
         if self._live:
             self._spinner.update(text=Text("  ".join(parts)))
         else:
-            say("  ".join(parts))
+            say("  ".join(parts), metrics=line)
 
     def waiting_for_data(self, queued: int, needed: int) -> None:
         """Said again only when there is news, and at most once a minute."""
@@ -59,10 +60,14 @@ class Progress:
     def evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
         reward = "none" if metrics["eval_reward"] is None else f"{metrics['eval_reward']:.3f}"
         failed = f", and {metrics['eval_failed']} that failed" if metrics["eval_failed"] else ""
-        say(f"Held-out reward at step {step}: {reward} ({metrics['eval_problems']} problems{failed})", "bold")
+        say(
+            f"Held-out reward at step {step}: {reward} ({metrics['eval_problems']} problems{failed})",
+            "bold",
+            metrics={"step": step, **metrics},
+        )
 
     def _count(self, step: int) -> str:
-        return f"step {step}" if self._total is None else f"step {step}/{self._total}"
+        return f"step {step}" if self.total is None else f"step {step}/{self.total}"
 
 
 def duration(seconds: float) -> str:

@@ -47,7 +47,7 @@ def print_summary(
     question = prompt if prompt and len(prompt) <= 60 and prompt.isprintable() else "YOUR PROMPT"
     say(f"\nThe adapter, a PEFT folder, is {run}/adapter. Next:")
     say(f"  asyncrl sample {run} {shlex.quote(question)}")
-    say(f"  asyncrl rollouts {run}")
+    say(f"  asyncrl report {run}")
     say("To train on, run the same command with more steps or epochs.")
 
 

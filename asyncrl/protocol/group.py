@@ -67,7 +67,7 @@ class Turn(Record):
 
 
 class Episode(Record):
-    turns: Annotated[list[Turn], Field(min_length=1, fail_fast=True)]
+    turns: Annotated[list[Turn], Field(fail_fast=True)]  # none for a seat whose game ended before its turn
     reward: Number
     role: Name = ""
     metrics: dict[Name, Number] = {}
@@ -75,10 +75,16 @@ class Episode(Record):
     excluded: bool = False  # from the loss, and from the baseline of the others
     out_of_budget: bool = False
 
+    @model_validator(mode="after")
+    def _is_trained_only_with_turns(self) -> Self:
+        if not (self.turns or self.excluded):
+            raise ValueError("an episode needs a turn")
+        return self
+
     @property
     def ends(self) -> list[bool]:
         """Whether each turn ends a sequence. One goes on for as long as each prompt extends the turn before it."""
-        return [*(following.kept < turn.length for turn, following in pairwise(self.turns)), True]
+        return [*(following.kept < turn.length for turn, following in pairwise(self.turns)), True][: len(self.turns)]
 
 
 class Group(Record):
@@ -113,7 +119,7 @@ class Group(Record):
     @property
     def versions(self) -> Ints:
         """Of every sampled token."""
-        return np.concatenate([turn.versions for turn in self.turns])
+        return np.concatenate([np.zeros(0, np.int32), *(turn.versions for turn in self.turns)])
 
     def unfold(self) -> Iterator[Ints]:
         """Each turn's whole prompt and reply."""

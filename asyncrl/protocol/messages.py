@@ -25,6 +25,14 @@ class Clock(Record):
     idle: NonNegativeFloat = 0.0
 
 
+class MetricsPort(Record):
+    """Where the worker serves its metrics, and the `address` under which Prometheus finds that, if it is another."""
+
+    host: Name
+    port: Annotated[int, Field(gt=0, lt=65536)]
+    address: Name | None = None
+
+
 class Heartbeat(Record):
     """Renews the leases that it names. `capacity` is how many the worker can hold: 0 until it is ready."""
 
@@ -32,6 +40,9 @@ class Heartbeat(Record):
     holding: list[str]
     clock: Clock
     news: list[str] = Field(default=[], max_length=MAX_NEWS)  # of its engine, for the learner's operator
+    version: NonNegativeInt = 0
+    full: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of the last second in which it could not do more
+    metrics: MetricsPort | None = None
 
 
 class Failure(Record):
@@ -67,7 +78,15 @@ class Goodbye(Record):
     reason: str
 
 
+class StatusQuery(Record):
+    """From any key holder, which does not thereby join."""
+
+
 # From the learner
+
+
+class StatusReport(Record):
+    status: str  # JSON
 
 
 class Welcome(Record):
@@ -152,5 +171,5 @@ class Dismissed(Record):
     at_fault: bool
 
 
-FROM_WORKER = (Hello, Heartbeat, Result, Fetch, ProbeResult, Goodbye)
-FROM_LEARNER = (Welcome, Rejoin, Published, Lease, Ack, Chunk, Gone, Probe, Paused, Dismissed)
+FROM_WORKER = (Hello, Heartbeat, Result, Fetch, ProbeResult, Goodbye, StatusQuery)
+FROM_LEARNER = (Welcome, Rejoin, Published, Lease, Ack, Chunk, Gone, Probe, Paused, Dismissed, StatusReport)

@@ -37,6 +37,7 @@ _REMEMBERED_CALLERS = 10_000
 @dataclass
 class _Caller:
     key: str
+    host: str = ""
     chunks: deque[zmq.MessageTracker] = field(default_factory=lambda: deque(maxlen=_WAITING_CHUNKS))
 
 
@@ -80,6 +81,10 @@ class LearnerSocket:
                 if isinstance(error, codec.OtherProtocol):
                     self.send(worker, messages.Dismissed(reason=str(error), at_fault=True))
 
+    def host_of(self, worker: str) -> str:
+        """The address that its connection comes from."""
+        return self._callers[worker].host.removeprefix("::ffff:")
+
     def reject(self, worker: str, reason: str) -> None:
         self.rejected += 1
         if self.rejected.bit_count() == 1:  # ever more rarely
@@ -95,7 +100,7 @@ class LearnerSocket:
         self._is_skipping = frame.more
         self.connections.note_read(int(frame.get(zmq.SRCFD)))
         caller = self._callers[worker] = self._callers.pop(worker, _Caller(""))
-        caller.key = str(frame.get("User-Id"))
+        caller.key, caller.host = str(frame.get("User-Id")), str(frame.get("Peer-Address"))
         if len(self._callers) > _REMEMBERED_CALLERS:
             del self._callers[next(iter(self._callers))]
         return worker, frame

@@ -24,6 +24,15 @@ class Link:
         self._warn_after: float = _FIRST_WARNING_SECONDS
         self._failing_since: float | None = None
 
+    @property
+    def fault(self) -> str | None:
+        """Why it gets no work."""
+        if self._is_paused:
+            return "the learner has paused."
+        if time.monotonic() - self._heard > 2 * _FIRST_WARNING_SECONDS or not self.joined:
+            return f"it has no word from the learner at {self._address}."
+        return None
+
     async def send(self, message: Record) -> None:
         await self._socket.send(message)
 

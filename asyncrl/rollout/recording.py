@@ -43,7 +43,7 @@ def record(
             before = np.concatenate([prompt, turn.tokens])
         logs = {str(name): redact(str(value)) for each in trajectory.transitions for name, value in each.logs.items()}
         means = _mean_metrics(trajectory) | metrics
-        excluded = excludes_cut and is_cut(trajectory)
+        excluded = trajectory.excluded or (excludes_cut and is_cut(trajectory))
         episodes.append(
             Episode(
                 turns=turns,

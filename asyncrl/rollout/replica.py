@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from asyncrl.engines import Engine
 from asyncrl.errors import UserError
 from asyncrl.protocol.messages import Chunk, Fetch, Gone, Published
+from asyncrl.rollout.observer import Observer
 from asyncrl.weights import delta
 from asyncrl.weights.adapter import Adapter
 
@@ -23,8 +24,8 @@ class VersionGone(UserError):
 
 
 class Replica:
-    def __init__(self, engine: Engine, ask: Callable[[Fetch], Awaitable[None]]) -> None:
-        self._engine, self._ask = engine, ask
+    def __init__(self, engine: Engine, ask: Callable[[Fetch], Awaitable[None]], observer: Observer) -> None:
+        self._engine, self._ask, self._observer = engine, ask, observer
         self._held: dict[int, Adapter] = {}
         self._users = Counter[int]()
         self._wanted = 0
@@ -77,8 +78,9 @@ class Replica:
             return
         async with self._fetching:
             if version not in self._held:
-                adapter = await self._fetch(version)
-                await self._engine.load(version, adapter)
+                with self._observer.timing("weights_update_seconds"):
+                    adapter = await self._fetch(version)
+                    await self._engine.load(version, adapter)
                 self._held[version] = adapter
         async with self._loaded:
             self._loaded.notify_all()
@@ -99,6 +101,7 @@ class Replica:
         payload = bytearray()
         while True:
             chunk = await self._next_chunk(Fetch(version=version, base=base, offset=len(payload)))
+            self._observer.meters.add("weights_received_bytes_total", len(chunk.data))
             payload[chunk.offset :], base = chunk.data, chunk.base
             if len(payload) >= chunk.size:
                 return chunk, bytes(payload)

@@ -16,7 +16,7 @@ from asyncrl.protocol.messages import Welcome
 
 def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
     config = validate(Config, json.loads(welcome.config))
-    rollout = config.rollout.model_copy(update={"gpus": []})  # those are the ones that `train` divides
+    rollout = config.rollout.model_copy(update={"gpus": [], "metrics_address": None})  # each worker has its own
     named = [name for env in config.env.values() for name in (env.kind, *env.named_code)]
     files = [where for name in named if (where := name.rpartition(":")[0]).endswith(".py")]
     if not all(Path(rollout.code_dir, file).exists() for file in [".", *files]):  # it is the learner's machine's

@@ -5,14 +5,16 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from itertools import chain, repeat
 
 from asyncrl.config import override_rollout
-from asyncrl.config.schema import Rollout
+from asyncrl.config.services import Rollout
 from asyncrl.engines.choice import open_engine
 from asyncrl.engines.hosting import Hosting
+from asyncrl.envs.graders.code.running import are_sandboxes_full
+from asyncrl.envs.others import endpoint
 from asyncrl.errors import UserError, first_cause
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.codec import MAX_LENGTH, BadMessage
@@ -20,6 +22,7 @@ from asyncrl.protocol.keys import WorkerKey
 from asyncrl.protocol.sockets import connect
 from asyncrl.rollout import setup
 from asyncrl.rollout.link import Link
+from asyncrl.rollout.observer import Activity, Observer
 from asyncrl.rollout.player import Player
 from asyncrl.rollout.replica import Replica
 from asyncrl.rollout.watchdog import Watchdog, playing
@@ -36,12 +39,13 @@ class _Leave(Exception):
 
 
 async def run_worker(address: str, key: WorkerKey, overrides: Sequence[str], stop: asyncio.Event) -> None:
-    patience = override_rollout(Rollout(), overrides).patience
-    with connect(address, key) as socket:
-        link, reason = Link(socket, address, patience), "it was stopped."
+    own = override_rollout(Rollout(), overrides)
+    with connect(address, key) as socket, closing(Observer()) as observer:
+        observer.serve(own)
+        link, reason = Link(socket, address, own.patience), "it was stopped."
         try:
             async with asyncio.TaskGroup() as tasks:
-                worker = Worker(link, overrides, tasks)
+                worker = Worker(link, overrides, observer, tasks)
                 await stop.wait()
                 await worker.deliver()
                 raise _Leave(reason)
@@ -55,8 +59,9 @@ async def run_worker(address: str, key: WorkerKey, overrides: Sequence[str], sto
 
 
 class Worker:
-    def __init__(self, link: Link, overrides: Sequence[str], tasks: asyncio.TaskGroup) -> None:
-        self._link, self._overrides, self._tasks = link, overrides, tasks
+    def __init__(self, link: Link, overrides: Sequence[str], observer: Observer, tasks: asyncio.TaskGroup) -> None:
+        self._link, self._overrides, self._observer, self._tasks = link, overrides, observer, tasks
+        self._replica: Replica | None = None
         self._player: Player | None = None
         self._welcome: m.Welcome | None = None
         self._welcomed = asyncio.Event()
@@ -70,6 +75,7 @@ class Worker:
         self._watchdog = Watchdog()
         for duty in (self._listen(), self._beat(), self._prepare(), link.watch_handshakes(), self._watchdog.run()):
             tasks.create_task(duty)
+        tasks.create_task(observer.run(self._activity))
 
     async def deliver(self) -> None:
         """Before leaving: a last chance for the results that are finished and not yet acknowledged."""
@@ -92,8 +98,8 @@ class Worker:
                         self._playing[key] = self._tasks.create_task(self._fulfil(self._player, message))
                 case m.Ack() if acknowledged := self._held.get((message.lease, message.attempt)):
                     acknowledged.set()
-                case m.Published() | m.Chunk() | m.Gone() if self._player:
-                    self._player.replica.hear(message)
+                case m.Published() | m.Chunk() | m.Gone() if self._replica:
+                    self._replica.hear(message)
                 case m.Probe() if self._player and (self._probing is None or self._probing.done()):
                     self._probing = self._tasks.create_task(self._answer(self._player, message))
                 case m.Dismissed():
@@ -142,7 +148,7 @@ class Worker:
 
     async def _prepare(self) -> None:
         """Again whenever a restarted learner brings other settings. The engine stays warm."""
-        async with setup.Stage(Hosting(self._sample_base)) as stage:
+        async with setup.Stage(Hosting(self._sample_base)) as stage, _overhearing(self._news.append):
             while await self._welcomed.wait() and (welcome := self._welcome):
                 self._welcomed.clear()
                 await self._take_up(welcome, stage)
@@ -154,28 +160,33 @@ class Worker:
     async def _take_up(self, welcome: m.Welcome, stage: setup.Stage) -> None:
         config, earlier = setup.worker_config(welcome, self._overrides), self._player
         self._link.patience = config.rollout.patience
+        self._observer.serve(config.rollout)
         if earlier and earlier.config.dtype != config.dtype:
             raise UserError(f"The run's dtype is now {config.dtype}. Start this worker again.")
         files = earlier.files if earlier else await asyncio.to_thread(setup.open_model, config, welcome)
         self._watchdog.allow(math.inf)  # an import or a set-up may take as long as it likes
+        self._observer.health.rest()
         if not stage.fits(config, welcome):
             await self._drop_unfinished()
             await stage.change(config, files, welcome)
-        if earlier:
-            engine, replica = earlier.engine, earlier.replica
+        if earlier and self._replica:
+            engine, replica = earlier.engine, self._replica
         else:
             engine = await asyncio.to_thread(open_engine, config, files, welcome.run, self._report)
-            replica, self._engine_started = Replica(engine, self._link.send), time.monotonic()
+            replica, self._engine_started = Replica(engine, self._link.send, self._observer), time.monotonic()
             self._tasks.create_task(engine.run())
             self._tasks.create_task(replica.follow())
         await engine.ready(welcome.context)
-        self._player = Player(config, files, stage.environments, engine, replica)
+        self._player, self._replica = (
+            Player(config, files, stage.environments, engine, replica, self._observer),
+            replica,
+        )
         self._watchdog.allow(min(config.rollout.block_timeout, max(env.timeout for env in config.env.values())))
 
     async def _sample_base(self, prompt: ModelInput, params: SamplingParams) -> Completion:
         assert self._player
         with playing(None):
-            return await self._player.engine.sample(prompt, params, BASE_VERSION)
+            return await self._observer.sample(self._player.engine, prompt, params, BASE_VERSION)
 
     async def _drop_unfinished(self) -> None:
         """Their environments are about to go. The learner sends a lease again that no heartbeat names."""
@@ -195,9 +206,44 @@ class Worker:
         capacity = self._player.config.rollout.max_groups if self._player and self._ready.is_set() else 0
         news = [self._news.popleft() for _ in range(len(self._news))]
         holding = [id for id, _ in self._held][-MAX_LENGTH:]
-        return m.Heartbeat(capacity=capacity, holding=holding, clock=self._clock(), news=news)
+        return m.Heartbeat(
+            capacity=capacity,
+            holding=holding,
+            clock=self._clock(),
+            news=news,
+            version=self._replica.latest if self._replica else 0,
+            full=self._observer.full,
+            metrics=self._observer.port,
+        )
+
+    def _activity(self) -> Activity:
+        if not (self._player and self._replica and self._ready.is_set()):
+            return Activity(self._link.fault or "it is loading the model and setting up the environments.")
+        player = self._player
+        is_full = (
+            self._observer.requests >= player.engine.saturation or len(self._held) >= player.config.rollout.max_groups
+        )
+        is_full = is_full or are_sandboxes_full() or any(env.is_full for env in player.environments.values())
+        return Activity(
+            self._link.fault, len(self._held), len(self._playing), self._replica.latest, is_full, player.engine
+        )
 
     def _clock(self) -> m.Clock:
         if self._player is None:
             return m.Clock()
         return m.Clock(running=time.monotonic() - self._engine_started, idle=self._player.engine.idle_seconds)
+
+
+@asynccontextmanager
+async def _overhearing(tell: Callable[[str], None]) -> AsyncIterator[None]:
+    """A judge's troubles, which the learner's operator should hear of before they fail any group."""
+
+    def overhear(record: logging.LogRecord) -> bool:
+        tell(record.getMessage())
+        return True
+
+    endpoint.log.addFilter(overhear)
+    try:
+        yield
+    finally:
+        endpoint.log.removeFilter(overhear)

@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from asyncrl.config.schema import Keep
+from asyncrl.config.services import Keep
 from asyncrl.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,10 @@ class Checkpoints(StepFiles):
         """The earliest step from which a resume must be able to do the later ones again."""
         steps = self.steps()
         return 0 if keep.checkpoints == "all" or len(steps) < keep.checkpoints else steps[-keep.checkpoints]
+
+    def last_written(self) -> tuple[int, float] | None:
+        """The newest one's step and time."""
+        return next(((step, file.stat().st_mtime) for step, file in sorted(self._files().items(), reverse=True)), None)
 
     def newest(self) -> tuple[int, bytes] | None:
         return next(((step, state) for step in reversed(self.steps()) if (state := self.read(step))), None)

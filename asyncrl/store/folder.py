@@ -1,13 +1,15 @@
 """Where things are in a run folder, and who may write there."""
 
 import fcntl
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 import tomli_w
+import zstandard
 
 from asyncrl.config import Config, load_config
 from asyncrl.errors import UserError
@@ -27,6 +29,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.evaluating = path / "evaluating"
         self.logs = path / "logs"
+        self.status = path / "status.json"
+        self.tokenizer = path / "tokenizer.json.zst"
         self._lock = path / "learner.lock"
 
     @classmethod
@@ -46,8 +50,8 @@ class RunFolder:
         """A run overwrites files under plain names, so it takes no folder that holds something else."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir {self.path} is a file. Name a folder.")
-        ours = self.config, self.metrics, self.changes, self.adapter, self.best, self.checkpoints, self.evaluating
-        for entry in ours:
+        files = self.config, self.metrics, self.changes, self.status
+        for entry in (*files, self.adapter, self.best, self.checkpoints, self.evaluating):
             if entry.exists() and not self.ledger.exists():
                 raise UserError(f"run_dir {self.path} holds {entry.name} but no run's ledger. Name a new folder.")
 
@@ -58,12 +62,25 @@ class RunFolder:
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(stack.enter_context(self._lock.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(stack.enter_context(self._lock.open("w")))
             except BlockingIOError:
                 raise UserError(f"Another learner is running in {self.path}. {advice}") from None
             except OSError as error:
                 raise UserError(f"Cannot write in {self.path}: {error.strerror}. Set another run_dir.") from None
             yield
+
+    def is_claimed(self) -> bool:
+        try:
+            with self._lock.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def keep_tokenizer(self, describe: Callable[[], str | None]) -> None:
+        """So that the stored tokens can be read where the model is not."""
+        if not self.tokenizer.exists() and (text := describe()):
+            write_atomically(self.tokenizer, zstandard.compress(text.encode()))
 
     def place_aside(self, name: str) -> Path:
         """A new path for something that the run has left behind."""
@@ -77,3 +94,14 @@ class RunFolder:
     def read_config(self) -> Config:
         with connect(self.ledger):  # which refuses a later format
             return load_config(str(self.config))
+
+
+def _lock(file: IO[str]) -> None:
+    """`is_claimed` holds it too, for a moment."""
+    for is_last in (False, False, True):
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if is_last:
+                raise
+            time.sleep(0.05)

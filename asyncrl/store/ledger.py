@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from asyncrl.protocol.group import Group
 from asyncrl.store.entry import Entry, to_store
@@ -42,6 +42,15 @@ class Version:
     checksum: str
 
 
+class Kept(NamedTuple):
+    """A problem that has met its fate, and is not trimmed."""
+
+    number: int
+    env: str
+    step: int
+    has_failed: bool
+
+
 class Ledger:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db = database
@@ -58,6 +67,10 @@ class Ledger:
         """What was first recorded under this name: `value`, if nothing was."""
         self._write([{"name": name, "value": json.dumps(value)}], "INSERT OR IGNORE INTO facts VALUES (:name, :value)")
         return json.loads(self._one("SELECT value FROM facts WHERE name = ?", name))
+
+    def known(self, name: str) -> Any:
+        """A fact, or None, for a reader."""
+        return json.loads(self._one("SELECT max(value) FROM facts WHERE name = ?", name) or "null")
 
     def lease_secret(self) -> str:
         """The same until a rollback."""
@@ -154,6 +167,13 @@ class Ledger:
             yield from page
             after = page[-1].number
 
+    def kept(self) -> list[Kept]:
+        query = "SELECT number, env, coalesce(step, since), fate = 'failed' FROM problems INDEXED BY problems_untrimmed"
+        return [Kept(*row) for row in self._db.execute(f"{query} WHERE size IS NOT NULL AND fate IS NOT NULL")]
+
+    def entry(self, number: int) -> Entry | None:
+        return next(iter(self._entries("WHERE number = ?", number)), None)
+
     def trim(self, budget: int, through_step: int) -> None:
         """Drop the oldest rows and groups that are past the budget in bytes, but none that a later step is made of."""
         excess = (self._one("SELECT sum(size) FROM problems WHERE size IS NOT NULL") or 0) - budget
@@ -181,8 +201,10 @@ class Ledger:
 
     def recorded_step(self, step: int) -> tuple[list[Entry], str]:
         """Its groups in the order of their arrival, and its settings."""
-        settings = self._one("SELECT settings FROM steps WHERE step = ?", step)
-        return self._entries("WHERE step = ? ORDER BY arrival", step), settings
+        return self._entries("WHERE step = ? ORDER BY arrival", step), self.step_settings(step)
+
+    def step_settings(self, step: int) -> str:
+        return str(self._one("SELECT max(settings) FROM steps WHERE step = ?", step) or "{}")
 
     def finish_step(self, step: int, fates: Mapping[str, Fate], metrics: Mapping[str, Any]) -> None:
         with self._db:
@@ -194,6 +216,9 @@ class Ledger:
 
     def last_recorded_step(self) -> int:
         return int(self._one(f"SELECT {_LAST_STEP}"))
+
+    def last_finished_step(self) -> int:
+        return int(self._one("SELECT max(step) FROM steps WHERE metrics IS NOT NULL") or 0)
 
     def can_redo(self, after: int) -> bool:
         return not self._one("SELECT count(*) FROM problems WHERE step > ? AND size IS NULL", after)

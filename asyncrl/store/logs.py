@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from asyncrl.config.schema import Keep
+from asyncrl.config.services import Keep
 
 
 class Log:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from asyncrl.config import Config, load_config, override_rollout
-from asyncrl.config.schema import Rollout
+from asyncrl.config.services import Rollout
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError
 

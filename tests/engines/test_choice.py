@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from asyncrl.config.schema import Rollout
+from asyncrl.config.services import Rollout
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import command_line
 from asyncrl.errors import UserError

@@ -9,6 +9,7 @@ import pytest
 from asyncrl.learner import publisher as publishing
 from asyncrl.protocol.messages import Chunk, Published
 from asyncrl.rollout import replica as replicating
+from asyncrl.rollout.observer import Observer
 from asyncrl.weights.adapter import Adapter
 from tests.runs import until
 
@@ -20,7 +21,7 @@ def weights(version):
 class Pair:
     def __init__(self, spoil):
         self.loaded, self.chunks, self._spoil = {}, [], spoil
-        self.publisher, self.replica = publishing.Publisher(), replicating.Replica(self, self._ask)
+        self.publisher, self.replica = publishing.Publisher(), replicating.Replica(self, self._ask, Observer())
 
     async def load(self, version, adapter):
         self.loaded[version] = adapter

@@ -1,6 +1,6 @@
 import pytest
 
-from asyncrl.config.schema import Keep
+from asyncrl.config.services import Keep
 from asyncrl.store.checkpoints import Checkpoints
 
 

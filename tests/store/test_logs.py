@@ -1,4 +1,4 @@
-from asyncrl.config.schema import Keep
+from asyncrl.config.services import Keep
 from asyncrl.store.logs import Log
 
 

@@ -16,7 +16,7 @@ from asyncrl.engines.embedded.decoding import draw
 from asyncrl.engines.embedded.lora import Factors, LoraSwitch
 from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
-from asyncrl.engines.idling import IdleClock
+from asyncrl.engines.idling import IdleClock, saturation
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import Network
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
@@ -35,7 +35,8 @@ class EmbeddedEngine:
         self._versions: dict[int, Factors] = {BASE_VERSION: {}}
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # oldest first
         self._has_work = asyncio.Event()
-        self._idle = IdleClock()
+        self._idle, self.retries = IdleClock(), 0
+        self.saturation = saturation(device.type == "cpu", max_sequences)
 
     @property
     def idle_seconds(self) -> float:

@@ -10,7 +10,7 @@ from functools import partial
 from asyncrl.config import Config
 from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
-from asyncrl.engines.idling import IdleClock
+from asyncrl.engines.idling import IdleClock, saturation
 from asyncrl.engines.sglang.adapters import Adapters
 from asyncrl.engines.sglang.client import Unavailable
 from asyncrl.engines.sglang.flags import adapter_slots
@@ -44,6 +44,11 @@ class SGLangEngine:
         self._requests: set[asyncio.Task[None]] = set()
         self._idle = IdleClock()
         self.context = files.context
+        self.saturation = saturation(config.rollout.device == "cpu", config.rollout.max_sequences)
+
+    @property
+    def retries(self) -> int:
+        return self._server.retries
 
     @property
     def idle_seconds(self) -> float:

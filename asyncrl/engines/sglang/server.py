@@ -48,7 +48,7 @@ class Server:
         self._healthy: Connection | None = None
         self._checked = asyncio.Event()
         self._first: Findings | None = None
-        self._fruitless = 0
+        self._fruitless = self.retries = 0
 
     async def supervise(self, leave: Callable[[Connection], Awaitable[None]]) -> None:
         """`leave` is awaited at the end, if the server is up and will go on without us."""
@@ -84,7 +84,7 @@ class Server:
             try:
                 return await action(connection)
             except Unavailable as error:
-                reason = str(error)
+                reason, self.retries = str(error), self.retries + 1
                 if isinstance(error, Overdue) and not connection.stuck.done():
                     connection.stuck.set_result(f"is stuck: {reason}")
                 if self._healthy is connection:

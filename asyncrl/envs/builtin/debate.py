@@ -21,9 +21,11 @@ class Debate(Game):
         self._judge, self._rounds = judge, rounds
 
     async def play(self, seats: Mapping[str, Seat]) -> dict[str, float]:
-        question, positions = prompt_of(self.problem)[-1]["content"], self.problem.get("positions") or ["Yes", "No"]
-        if not isinstance(positions, list) or len(positions) != 2:
-            raise ProblemError(f'"positions" is {positions!r:.60}. Give a list of two.')
+        question = "\n\n".join(message["content"] for message in prompt_of(self.problem))
+        positions = next((value for key, value in self.problem.items() if key.lower() == "positions"), None)
+        positions = positions or ["Yes", "No"]
+        if not isinstance(positions, list) or list(map(type, positions)) != [str, str]:
+            raise ProblemError(f'"positions" is {positions!r:.60}. Give a list of two texts.')
         sides = dict(zip(self.roles, positions, strict=True))
         cases, last = {role: [f"Position: {side}"] for role, side in sides.items()}, None
         for round in range(self._rounds):
@@ -34,9 +36,9 @@ class Debate(Game):
                 cases[role].append(last)
         asked = self.problem | {"prompt": f"In a debate, argue for your position on this question: {question}"}
         standings = await tournament(self._judge, ["\n\n".join(case) for case in cases.values()], asked, [(0, 1)])
-        for role, (share, metrics) in zip(self.roles, standings, strict=True):
-            seats[role].metrics |= metrics | {"win": share > 0.5}
-        return {role: 2 * share - 1 for role, (share, _) in zip(self.roles, standings, strict=True)}
+        for role, each in zip(self.roles, standings, strict=True):
+            seats[role].metrics |= each.metrics | {"win": each.share > 0.5}
+        return {role: 2 * each.share - 1 for role, each in zip(self.roles, standings, strict=True)}
 
 
 KIND = Debate

@@ -66,6 +66,8 @@ class Debugging(ChatEnv):
     async def respond(self, reply: Reply) -> ChatStep:
         verdicts = [await self._run(number) for number in range(len(self._graded))]
         is_whole = all(verdict.is_whole for verdict in verdicts)
+        if is_whole and self._code == self._faulty:
+            raise ProblemError("its program passes the tests as it is, so doing nothing would be rewarded.")
         share = sum(verdict.share for verdict in verdicts) / len(verdicts) if self._partial_credit else is_whole
         return ChatStep(float(share), metrics={"correct": is_whole, "edited": self._code != self._faulty})
 

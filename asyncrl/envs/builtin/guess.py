@@ -1,6 +1,7 @@
 """Guess a number, with a hint after each miss. The reward is 1 for finding it, less a little for each miss."""
 
 import re
+from types import MappingProxyType
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
@@ -18,6 +19,8 @@ def problem(number: int, highest: Highest = 100) -> Row:
 
 
 class Guess(ChatEnv):
+    unfinished = MappingProxyType({"correct": 0.0})
+
     def __init__(self, problem: Row, highest: Highest = 100, tries: PositiveInt | None = None) -> None:
         super().__init__(problem)
         self._highest, self._tries, self._misses = highest, tries or highest.bit_length(), 0
@@ -30,10 +33,10 @@ class Guess(ChatEnv):
     async def respond(self, reply: Reply) -> ChatStep:
         numbers = re.findall(r"\d{1,18}", reply.text)
         if numbers and int(numbers[-1]) == self.problem["secret"]:
-            return ChatStep(1 - 0.5 * self._misses / self._tries, metrics={"found": 1.0})
+            return ChatStep(1 - 0.5 * self._misses / self._tries, metrics={"correct": 1.0})
         self._misses += 1
         if self._misses == self._tries:
-            return ChatStep(metrics={"found": 0.0})
+            return ChatStep(metrics={"correct": 0.0})
         if not numbers:
             return ChatStep(messages="Reply with only a number.")
         return ChatStep(messages="Higher." if int(numbers[-1]) < self.problem["secret"] else "Lower.")

@@ -46,10 +46,13 @@ class Pairwise(EnvGroupBuilder):
     ) -> list[tuple[float, Metrics]]:
         replies = [entry.text for entry in self._entries]
         if len(replies) > 1:
-            return await tournament(self.judge, replies, self.problem, self._pairs)
+            standings = await tournament(self.judge, replies, self.problem, self._pairs)
+            for env, standing in zip(env_group, standings, strict=True):
+                env.excluded = standing.is_out
+            return [(standing.share, standing.metrics) for standing in standings]
         rival = await self.base.reply(prompt_of(self.problem), seed=0)
-        (reward, metrics), _ = await tournament(self.judge, [*replies, rival.text], self.problem, self._pairs)
-        return [(reward, metrics | {"win": float(reward > 0.5), "tie": float(reward == 0.5)})]
+        ours, _ = await tournament(self.judge, [*replies, rival.text], self.problem, self._pairs)
+        return [(ours.share, ours.metrics | {"win": float(ours.share > 0.5), "tie": float(ours.share == 0.5)})]
 
 
 KIND = Pairwise

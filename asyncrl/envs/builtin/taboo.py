@@ -39,19 +39,26 @@ class Taboo(Game):
         request, is_right = f'Describe "{self._word}" in a few words, without saying it.', False
         for _ in range(self._rounds):
             clue = (await describer.ask(request)).text
-            describer.metrics["said_it"] = has_said = _letters(self._word) in _letters(clue)  # also if it is spelt out
+            describer.metrics["said_it"] = has_said = _gives_away(clue, self._word)
             if has_said:
                 break
             guess = await guesser.ask(f"Clue: {clue}\n\nWhich is meant: {', '.join(self._choices)}? Name only one.")
-            named = [each for each in self._choices if re.search(rf"\b{re.escape(each)}", guess.text, re.IGNORECASE)]
-            if is_right := named == [self._word]:
+            if is_right := _named(guess.text, self._choices) == {self._word.casefold()}:
                 break
             request = "Your partner did not get it. Describe it in another way."
         return float(is_right)
 
 
-def _letters(text: str) -> str:
-    return re.sub(r"[\W_]", "", text.casefold())
+def _gives_away(clue: str, word: str) -> bool:
+    """By the word, most of it or its reverse, also if that is spelt out letter by letter."""
+    joined, word = re.sub(r"\b(\w)[\W_]+(?=\w\b)", r"\1", clue.casefold()), word.casefold()
+    forms = (word, word[::-1], *[word[:-1], word[1:]] * (len(word) > 3))
+    return word in joined or any(re.search(rf"\b{re.escape(form)}\b", joined) for form in forms)
+
+
+def _named(guess: str, choices: list[str]) -> set[str]:
+    longest_first = "|".join(re.escape(each.casefold()) for each in sorted(choices, key=len, reverse=True))
+    return set(re.findall(rf"(?<![a-z])({longest_first})(?:e?s)?(?![a-z])", guess.casefold()))
 
 
 KIND = Taboo

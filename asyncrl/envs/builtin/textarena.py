@@ -1,8 +1,9 @@
-"""Any of TextArena's games, with its own observations and rewards."""
+"""TextArena's games, with their own observations and rewards."""
 
 import asyncio
 import importlib
 import random
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,11 @@ from typing import Any
 from pydantic import PositiveInt
 
 from asyncrl.envs.games.game import Game, Seat
+from asyncrl.envs.renderer import Reply
 from asyncrl.errors import UserError, first_line, suggestion
 from asyncrl.types import Row
+
+_FORFEIT = -1.0
 
 
 def problem(number: int) -> Row:
@@ -32,7 +36,7 @@ class TextArena(Game):
 
     async def play(self, seats: Mapping[str, Seat]) -> dict[str, Any]:
         with _as_global(random.Random()):  # a group's games have the same deal, and then each its own luck
-            env = _begun(*self._settings, self.problem.get("seed"))
+            env = _begun(*self._settings, self.problem.get("seed", zlib.crc32(repr(self.problem).encode())))
         shown, is_done = dict.fromkeys(self.roles, ""), False
         while not is_done:
             number, view = env.get_observation()
@@ -42,13 +46,17 @@ class TextArena(Game):
             # A view that holds the whole history is told only in its new part, so that the episode is one sequence.
             news = view.removeprefix(shown[role]) if view.startswith(shown[role]) else ""
             reply = await seats[role].ask(news.strip() or view.strip(), fresh=not news.strip())
+            if reply == Reply("", truncated=True):  # its budget is spent, and some games would ask for ever
+                return {each: _FORFEIT * (each == role) for each in self.roles}
             shown[role] = view
             with _as_global(self.random):
                 is_done, _ = env.step(reply.text)
         rewards, details = env.close()
         for number, role in enumerate(self.roles):
             seats[role].metrics["illegal"] = bool(details[number].get("invalid_move"))
-        return {role: (rewards or {}).get(number) for number, role in enumerate(self.roles)}
+        # For an invalid move, some games give its reason in the reward's place.
+        found = {role: (rewards or {}).get(number) for number, role in enumerate(self.roles)}
+        return {role: _FORFEIT if isinstance(reward, str) else reward for role, reward in found.items()}
 
 
 def _begun(game: str, player_count: int, args: Mapping[str, Any] | None, seed: int | None) -> Any:
@@ -62,7 +70,10 @@ def _begun(game: str, player_count: int, args: Mapping[str, Any] | None, seed: i
         env = library.make(game, **(args or {}))
         env.reset(num_players=player_count, seed=seed)
     except Exception as error:
-        raise UserError(f"{game} cannot begin: {first_line(error)} Check player_count and args.") from None
+        is_ours = isinstance(error, AssertionError | ValueError | TypeError)
+        advice = "Check player_count and args." if is_ours else "The fault is TextArena's. Choose another game."
+        advice = "It needs a later Python." if isinstance(error, SyntaxError) else advice
+        raise UserError(f"{game} cannot begin ({first_line(error)}). {advice}") from None
     return env
 
 

@@ -36,10 +36,10 @@ class TicTacToe(Game):
             role = next(turns)
             rows = "\n".join(" ".join(self.board[start : start + 3]) for start in (0, 3, 6))
             view = [{"role": "system", "content": _RULES}, {"role": "user", "content": f"You are {role}.\n{rows}"}]
-            numbers = re.findall(r"\d+", (await seats[role].ask(view, fresh=True)).text)
-            if not numbers or numbers[-1] not in _free(self.board):
+            numbers = list(set(re.findall(r"\d+", (await seats[role].ask(view, fresh=True)).text)))
+            if len(numbers) != 1 or numbers[0] not in _free(self.board):  # or echoing the board would always be legal
                 rewards[role] = _ILLEGAL
-            elif _is_won(board := self.board.replace(numbers[-1], role)):
+            elif _is_won(board := self.board.replace(numbers[0], role)):
                 self.board, rewards = board, {role: 1.0, _OTHER[role]: -1.0}
             else:
                 self.board = board

@@ -1,4 +1,4 @@
-"""A group of games on one row. Each seat that the policy held, and had a turn in, is an episode."""
+"""A group of games on one row. Each seat that the policy held is an episode."""
 
 import asyncio
 import copy
@@ -54,8 +54,7 @@ class GameGroup(SelfPlaying):
         async with asyncio.TaskGroup() as tasks:  # one game's failure ends the others
             tables = enumerate(lineup for lineup in self.lineups() for _ in range(self.size))
             games = [tasks.create_task(self._game(lineup, n, policy, numbers, budget)) for n, lineup in tables]
-        if not (episodes := [episode for game in games for episode in game.result()]):
-            raise UserError("the policy had no turn in any game.")
+        episodes = [episode for game in games for episode in game.result()]
         played = TrajectoryGroup(
             [each.trajectory for each in episodes], [each.reward for each in episodes], [e.metrics for e in episodes]
         )
@@ -85,11 +84,12 @@ class GameGroup(SelfPlaying):
                 seat._leave()
         episodes = []
         for role, seat in seats.items():
-            if isinstance(seat, PolicySeat) and seat.transitions:
-                steps = [*seat.transitions[:-1], replace(seat.transitions[-1], episode_done=True)]
+            if isinstance(seat, PolicySeat):  # also without a turn, or only the policy's forfeits would be counted
+                last = [replace(step, episode_done=True, logs={"game": number + 1}) for step in seat.transitions[-1:]]
+                steps = [*seat.transitions[:-1], *last]
                 metrics = as_metrics(seat.metrics) | ({} if lineup.opponent == SELF else {"reward": rewards[role]})
                 named = {lineup.metric(name): value for name, value in metrics.items()}
-                trajectory = Trajectory(steps, ModelInput(), out_of_budget=seat.silences > 0)
+                trajectory = Trajectory(steps, ModelInput(), out_of_budget=seat.silences > 0, excluded=not steps)
                 episodes.append(_Episode(trajectory, rewards[role], named, lineup.label(role)))
         return episodes
 
@@ -108,6 +108,8 @@ class GameGroup(SelfPlaying):
 
 
 def _rewards(result: Any, roles: Sequence[str]) -> dict[str, float]:
+    if isinstance(result, list | tuple):
+        raise UserError(f"play() returned {result!r:.80}. Return a dict with a reward for each role, or one number.")
     if not isinstance(result, Mapping):
         return dict.fromkeys(roles, as_reward(result))
     if result.keys() != set(roles):

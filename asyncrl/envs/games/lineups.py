@@ -15,14 +15,15 @@ class Lineup:
 
     def label(self, role: str) -> str:
         """Episodes are compared only with those that had the same seat against the same opponent."""
-        return role if self.opponent == SELF else f"{role} vs {self._name}"
+        return role if self.opponent == SELF else f"{role} vs {short_name(self.opponent)}"
 
     def metric(self, name: str) -> str:
-        return name if self.opponent == SELF else f"vs_{self._name}/{name}"
+        return name if self.opponent == SELF else f"vs_{short_name(self.opponent)}/{name}"
 
-    @property
-    def _name(self) -> str:
-        return self.opponent.rpartition(":")[2]
+
+def short_name(player: str) -> str:
+    """Of bots/easy.py:move it is easy.move."""
+    return player.rpartition("/")[2].replace(".py:", ":").replace(":", ".")
 
 
 def lineups(
@@ -37,6 +38,8 @@ def lineups(
         raise UserError(f'there is no player "{name}". {suggestion(name, [SELF, *players])}')
     if not (free := [role for role in roles if seats.get(role, SELF) == SELF]):
         raise UserError("seats leaves none for the policy. Remove one.")
+    if len(set(map(short_name, opponents))) < len(set(opponents)):
+        raise UserError("two opponents have the same file name and function name. Rename one.")
     found = []
     for opponent in dict.fromkeys(opponents):
         if opponent != SELF and len(free) == 1:

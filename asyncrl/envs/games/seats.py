@@ -57,6 +57,9 @@ class OtherSeat(Seat):
 
 async def scripted(script: Callable[..., Any], game: Game, role: str, messages: list[Message]) -> Reply:
     offered = {"game": game, "role": role, "messages": messages}
+    required = {name for name, each in parameters(script).items() if each.default is each.empty}
+    for name in required - offered.keys():
+        raise UserError(f'the scripted player of {role} takes "{name}". It can be given: {", ".join(offered)}.')
     said = script(**{name: offered[name] for name in offered.keys() & parameters(script).keys()})
     said = await said if inspect.isawaitable(said) else said
     if not isinstance(said, str):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from asyncrl.config.schema import JudgeConfig
+from asyncrl.config.env import JudgeConfig
 from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.others.host import Host, NeedsWeights
 from asyncrl.envs.rows import prompt_of

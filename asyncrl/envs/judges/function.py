@@ -1,10 +1,11 @@
 """A user's function as a judge."""
 
 import asyncio
+import copy
 from collections.abc import Callable
 from typing import Any
 
-from asyncrl.config.schema import JudgeConfig
+from asyncrl.config.env import JudgeConfig
 from asyncrl.config.validation import parameters
 from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.others.host import NoAnswer
@@ -28,6 +29,9 @@ class FunctionJudge(Judge):
                 f"judge.function takes ({', '.join(self._wanted)}). Name its parameters as in judge(a, b, problem), or "
                 "judge(completion, problem)."
             )
+        for key in {"rubric", "principles"} - self._wanted.keys():
+            if getattr(settings, key):
+                raise UserError(f'judge.{key} has no effect, since judge.function has no parameter "{key}". Remove it.')
 
     async def score(self, completion: str, problem: Row) -> float:
         if self.sees_pairs:
@@ -40,13 +44,19 @@ class FunctionJudge(Judge):
         return preference
 
     async def _call(self, problem: Row, **replies: str) -> float:
-        offered = {"problem": problem, "rubric": self._settings.rubric, "principles": self._settings.principles}
+        offered = {
+            "problem": copy.deepcopy(problem),
+            "rubric": self._settings.rubric,
+            "principles": self._settings.principles,
+        }
         wanted = {name: offered[name] for name in _OFFERED & self._wanted.keys()}
         async with self._seats:
             try:
-                async with asyncio.timeout(self._settings.timeout):
+                async with asyncio.timeout(self._settings.timeout) as deadline:
                     result = await off_the_loop(self._function, **replies, **wanted)
             except TimeoutError:
+                if not deadline.expired():
+                    raise
                 raise NoAnswer(f"judge.function took more than judge.timeout = {self._settings.timeout:g} s.") from None
         if result is None:
             raise NoAnswer("judge.function returned None.")

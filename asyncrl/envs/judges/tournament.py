@@ -1,6 +1,8 @@
 """A group's replies, matched against one another."""
 
-from collections.abc import Awaitable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeVar
 
@@ -10,9 +12,10 @@ from asyncrl.errors import UserError
 from asyncrl.types import Metrics, Row
 
 T = TypeVar("T")
+Pair = tuple[int, int]
 
 
-def pairings(size: int, matches: int | None) -> list[tuple[int, int]]:
+def pairings(size: int, matches: int | None) -> list[Pair]:
     """Each meets `matches` others, or all: its nearest neighbours in a ring, and for an odd number the one opposite."""
     matches = size - 1 if matches is None else min(matches, size - 1)
     if matches % 2 and size % 2:
@@ -21,40 +24,56 @@ def pairings(size: int, matches: int | None) -> list[tuple[int, int]]:
     return sorted({(min(a, b), max(a, b)) for a in range(size) for b in ((a + d) % size for d in distances)})
 
 
-async def tournament(
-    judge: Judge, replies: Sequence[str], problem: Row, pairs: Sequence[tuple[int, int]]
-) -> list[tuple[float, Metrics]]:
-    """Each reply's mean preference over its matches. One in which the judge failed, in either order, is void."""
+@dataclass(frozen=True)
+class Standing:
+    share: float  # of the wins in its matches
+    metrics: Metrics
+    is_out: bool
+
+
+async def tournament(judge: Judge, replies: Sequence[str], problem: Row, pairs: Sequence[Pair]) -> list[Standing]:
+    """Equal replies tie without the judge, and a pair of texts that meets twice is judged once."""
     scores: dict[str, float] = {}
     met = sorted({(min(texts), max(texts)) for a, b in pairs if len(texts := {replies[a], replies[b]}) == 2})
     if judge.sees_pairs:
         outcomes = await together(_unless_failed(judge._match(a, b, problem)) for a, b in met)
-    else:  # a reply that cannot be scored would have no match left
+    else:
         distinct = list(dict.fromkeys(replies))
         scores = dict(zip(distinct, await together(judge.score(each, problem) for each in distinct), strict=True))
         outcomes = [by_scores(scores[a], scores[b]) for a, b in met]
-    results, standings = dict(zip(met, outcomes, strict=True)), []
+    by_texts, results = dict(zip(met, outcomes, strict=True)), dict[Pair, Match | NoAnswer]()
+    for pair in pairs:
+        a, b = sorted(pair, key=replies.__getitem__)
+        results[a, b] = by_texts.get((replies[a], replies[b]), Match())
+    out = _taken_out(results, len(replies))
+    standings = []
     for place, reply in enumerate(replies):
-        rivals = [replies[b if a == place else a] for a, b in pairs if place in (a, b)]
-        reward, metrics = _standing(reply, rivals, results)
-        standings.append((reward, {"score": scores[reply]} if scores else metrics))
+        own = {pair: result for pair, result in results.items() if place in pair}
+        counted = {pair: each for pair, each in own.items() if isinstance(each, Match) and not out & set(pair)}
+        shares = [match.preference if place == a else 1 - match.preference for (a, _), match in counted.items()]
+        metrics = (
+            {"score": scores[reply]}
+            if scores
+            else _of_the_judge([own[a, b] for a, b in own if replies[a] != replies[b]])
+        )
+        standings.append(Standing(fmean(shares or [0.5]), metrics, is_out=not shares))
     return standings
 
 
-def _standing(
-    reply: str, rivals: Sequence[str], results: dict[tuple[str, str], Match | NoAnswer]
-) -> tuple[float, Metrics]:
-    """Equal replies tie without the judge, so they say nothing of it."""
-    asked = [(reply < rival, results[min(reply, rival), max(reply, rival)]) for rival in rivals if rival != reply]
-    played = [(is_a, match) for is_a, match in asked if isinstance(match, Match)]
-    if asked and not played:
-        raise NoAnswer(f"the judge failed in every match of one reply. {asked[-1][1]}")
-    shares = [match.preference if is_a else 1 - match.preference for is_a, match in played]
-    reward = fmean(shares + [0.5] * (len(rivals) - len(asked)))
-    if not asked:
-        return reward, {}
-    metrics = {name: fmean(match.metrics[name] for _, match in played) for name in Match().metrics}
-    return reward, metrics | {"judge_failed": 1 - len(played) / len(asked)}
+def _taken_out(results: Mapping[Pair, Match | NoAnswer], size: int) -> set[int]:
+    """Few replies, without which no match is void. A reply that kept only its easy matches would gain by the others."""
+    void, out = {pair: result for pair, result in results.items() if isinstance(result, NoAnswer)}, set[int]()
+    while left := Counter(place for pair in void if not out & set(pair) for place in pair):
+        out.add(max(left, key=lambda place: (left[place], place)))
+    if out and size - len(out) < max(2, size / 2):
+        raise NoAnswer(f"the judge failed in {len(void)} of {len(results)} matches. {next(iter(void.values()))}")
+    return out
+
+
+def _of_the_judge(asked: Sequence[Match | NoAnswer]) -> Metrics:
+    played = [match.metrics for match in asked if isinstance(match, Match)]
+    metrics = {name: fmean(each[name] for each in played) for name in Match().metrics if played}
+    return metrics | ({"judge_failed": 1 - len(played) / len(asked)} if asked else {})
 
 
 async def _unless_failed(call: Awaitable[T]) -> T | NoAnswer:

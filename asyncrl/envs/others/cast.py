@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from asyncrl.config.schema import JudgeConfig, OtherModel, Sampling
+from asyncrl.config.env import JudgeConfig, OtherModel, Sampling
 from asyncrl.envs.binding import Binding
+from asyncrl.envs.judges.briefs import Brief
 from asyncrl.envs.judges.classifier import ClassifierJudge
 from asyncrl.envs.judges.function import FunctionJudge
 from asyncrl.envs.judges.judge import Judge
@@ -68,7 +69,8 @@ class Cast:
             return classifier
         renderer = self._renderer and self._renderer.for_judging()
         model = self._model(settings, "judge", _JUDGES_TOKENS, settings.temperature or 0.0, renderer)
-        return EndpointJudge(model, settings) if isinstance(model, Endpoint) else LogprobJudge(model, settings)
+        brief = Brief(settings, self._code.settings.system_prompt)
+        return EndpointJudge(model, brief) if isinstance(model, Endpoint) else LogprobJudge(model, brief)
 
     def _model(
         self, settings: OtherModel, key: str, max_tokens: int, temperature: float, base: Renderer | None

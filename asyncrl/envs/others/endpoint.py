@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import math
 import os
 import random
@@ -13,15 +14,18 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from asyncrl.config.schema import OtherModel
+from asyncrl.config.env import OtherModel
 from asyncrl.envs.others.host import NoAnswer
 from asyncrl.envs.renderer import Reply, split_reasoning
 from asyncrl.errors import UserError
 from asyncrl.types import Message
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
+_UNREADABLE, _SECOND_TEMPERATURE = 3, 0.7  # a greedy reply would only come again
 _LARGEST_ANSWER = 16 << 20
 # The server tokenises what it is sent, with a tokenizer that is not known here. These are the families' forms.
 _CONTROL = re.compile(
@@ -41,13 +45,15 @@ class Endpoint:
         self._body: dict[str, Any] = {"model": settings.model or "default", "temperature": temperature}
         self._body |= ({} if "max_completion_tokens" in settings.args else {"max_tokens": max_tokens}) | settings.args
         self._seats, self._gate = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
-        self._not_before = 0.0
+        self._not_before, self._troubles, self._secret = 0.0, 0, ""
         self._session: aiohttp.ClientSession | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        secret = self._settings.secret
-        headers = {"Authorization": f"Bearer {os.environ[secret].strip()}"} if secret else {}
+        self._secret = os.environ[self._settings.secret].strip() if self._settings.secret else ""
+        if not (self._secret.isascii() and self._secret.isprintable()):
+            raise UserError(f"{self._settings.secret} holds a line break or another odd character. Set it to the key.")
+        headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
         timeout = aiohttp.ClientTimeout(total=self._settings.timeout)
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as self._session:
@@ -59,26 +65,36 @@ class Endpoint:
     async def ask(self, messages: Sequence[Message], read: Callable[[Reply], T | None]) -> T:
         """`read` gives None for a reply that makes no sense, which is asked for again."""
         sent = [{"role": each["role"], "content": _CONTROL.sub(r"\g<0> ", each["content"])} for each in messages]
-        fault = ""
+        body, unreadable = self._body | {"messages": sent}, 0
         async with self._seats:
-            for attempt in range(self._settings.attempts):
+            for attempt in range(1, self._settings.attempts + 1):
                 try:
-                    if (value := read(reply := await self._request(sent))) is not None:
+                    if (value := read(reply := await self._request(body))) is not None:
                         return value
                     cut = f" It was cut: raise {self._key}.max_tokens." * reply.truncated
-                    fault = f"its reply cannot be read: {reply.text[-100:]!r}.{cut}"
+                    fault, pause = f"its reply cannot be read: {self._blanked(reply.text)[-100:]!r}.{cut}", 0.0
+                    body["temperature"], unreadable = body["temperature"] or _SECOND_TEMPERATURE, unreadable + 1
                 except _Again as error:
-                    fault = str(error)
-                    if attempt + 1 < self._settings.attempts:
-                        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(attempt, 10), _LONGEST_PAUSE_SECONDS)
-                        await asyncio.sleep(pause * random.uniform(0.5, 1))
-        raise NoAnswer(f"{self._key} gave no answer in {self._settings.attempts} attempts. In the last, {fault}")
+                    fault, pause = (
+                        str(error),
+                        min(FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE_SECONDS),
+                    )
+                self._troubles += 1
+                if self._troubles.bit_count() == 1:  # ever more rarely
+                    log.warning("%s: %d requests have failed so far. In the last, %s", self._key, self._troubles, fault)
+                if attempt == self._settings.attempts or unreadable == _UNREADABLE:
+                    break
+                await asyncio.sleep(pause * random.uniform(0.5, 1))
+        raise NoAnswer(f"{self._key} gave no answer in {attempt} attempts. In the last, {fault}")
 
-    async def _request(self, messages: Sequence[Message]) -> Reply:
+    def _blanked(self, text: str) -> str:
+        """Before it is shortened, which could leave half a key."""
+        return text.replace(self._secret, f"[{self._settings.secret}]") if self._secret else text
+
+    async def _request(self, body: dict[str, Any]) -> Reply:
         assert self._session
         await self._keep_pace()
         try:
-            body = self._body | {"messages": messages}
             async with self._session.post(self._url, json=body, allow_redirects=False) as response:
                 content = b""
                 while len(content) <= _LARGEST_ANSWER and (chunk := await response.content.readany()):
@@ -87,7 +103,8 @@ class Endpoint:
             raise _Again(f"it took more than {self._settings.timeout:g} s.") from None
         except (aiohttp.ClientError, OSError) as error:
             raise _Again(f"{self._url} could not be reached ({error}).") from None
-        said = f"{self._url} answered {response.status}: {content[:300].decode(errors='replace').strip()}"
+        text = " ".join(self._blanked(content[:10_000].decode(errors="replace")).split())
+        said = f"{self._url} answered {response.status}: {text[:300]}"
         if response.status in (408, 409, 429) or response.status >= 500:
             self._hold_back(response.headers.get("Retry-After", ""))
             raise _Again(said)
@@ -95,7 +112,7 @@ class Endpoint:
             raise NoAnswer(said)
         if response.status != 200:
             key = "secret, which names the variable with its key" if response.status in (401, 403) else "url and model"
-            raise UserError(f"{said}\nCheck {self._key}.{key}.")
+            raise UserError(f"{said} Check {self._key}.{key}.")
         return _reply(content, said)
 
     async def _keep_pace(self) -> None:
@@ -114,7 +131,10 @@ class Endpoint:
 def _reply(content: bytes, said: str) -> Reply:
     try:
         choice = json.loads(content)["choices"][0]
-        answer, reasoning = split_reasoning(choice["message"]["content"] or "")
+        text = choice["message"]["content"] or ""
+        answer, reasoning = split_reasoning(
+            "".join(part.get("text", "") for part in text) if type(text) is list else text
+        )
         return Reply(answer, reasoning or "", choice.get("finish_reason") == "length")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _Again(f"{said}, which is no chat completion.") from None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from asyncrl.config.schema import OtherModel
+from asyncrl.config.env import OtherModel
 from asyncrl.envs.renderer import Reply
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles

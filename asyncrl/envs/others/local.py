@@ -23,7 +23,12 @@ class LocalModel:
             raise NeedsWeights
         conversation = Conversation(self.renderer)
         params = SamplingParams(self.max_tokens, self.temperature, self.renderer.get_stop_sequences(), seed)
-        reply = await self._sample(conversation.tell(messages), params)
+        try:
+            reply = await self._sample(conversation.tell(messages), params)
+        except NoAnswer:  # its context is full, and it falls silent as the policy would
+            if all(message["role"] != "assistant" for message in messages):
+                raise
+            return Reply("", truncated=True)
         return conversation.hear(reply.tokens, reply.stop_reason == "length")
 
     async def chances(self, messages: Sequence[Message], replies: Sequence[str]) -> list[float]:

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from asyncrl.config.schema import EnvConfig
+from asyncrl.config.env import EnvConfig
 from asyncrl.envs.binding import TEARDOWN_SECONDS, Binding
 from asyncrl.envs.scores import as_score
 from asyncrl.errors import ProblemError, UserError, describe, first_cause

@@ -19,7 +19,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "min": min, "max": max}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "round": round, "min": min, "max": max}
 _FUNCTIONS |= {
     name: getattr(math, name) for name in ("sqrt", "exp", "log", "sin", "cos", "tan", "floor", "ceil", "gcd")
 }
@@ -55,7 +55,10 @@ def _value(node: ast.expr) -> int | float:
                 raise OverflowError("the result is too large.")
             value = _OPERATORS[type(op)](a, b)
         case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if name in _FUNCTIONS:
-            value = _FUNCTIONS[name](*map(_value, arguments))
+            values = list(map(_value, arguments))
+            if name == "round" and any(abs(digits) > 100 for digits in values[1:]):
+                raise OverflowError("that is too many digits.")
+            value = _FUNCTIONS[name](*values)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError
     if not abs(value) < 1 << _MOST_BITS:

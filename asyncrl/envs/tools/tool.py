@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
 from asyncrl.config.validation import parameters
 from asyncrl.errors import UserError
@@ -38,9 +40,15 @@ class Tool:
         checked = self._checked(arguments)
         try:
             result = await off_the_loop(self._function, **checked, **self._supplied)
+        except (json.JSONDecodeError, UnicodeError):  # as when a service answers with an error page
+            raise
         except _MODELS_FAULTS as error:
             raise Misuse(f"not found: {error}" if isinstance(error, KeyError) else str(error) or repr(error)) from None
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return (
+            result
+            if isinstance(result, str)
+            else json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
+        )
 
     def _checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -52,7 +60,7 @@ class Tool:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
             raise Misuse(f"wrong arguments. {'; '.join(faults)}.") from None
-        return {name.removeprefix("a_"): getattr(checked, name) for name in checked.model_fields_set}
+        return {name.removeprefix("a_"): getattr(checked, name) for name in type(checked).model_fields}
 
 
 def own_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -82,16 +90,22 @@ def _declared(function: Callable[..., Any], is_method: bool) -> tuple[type[BaseM
     for key, each in list(parameters(function).items())[is_method:]:
         if key in own:
             continue
+        if key == "self":
+            raise UserError(f"the tool {name}() is a method. In the constructor, set self.tools = [self.{name}].")
         if each.annotation is each.empty or isinstance(each.annotation, str) or each.kind is each.POSITIONAL_ONLY:
             raise UserError(f'the tool {name}() does not say what "{key}" is. Give it a type, such as "{key}: str".')
         # The prefix frees names such as "schema" and "json", which are pydantic's own.
         note: dict[str, Any] = {"description": notes[key]} if key in (notes or {}) else {}
-        fields[f"a_{key}"] = (
-            each.annotation,
-            Field(... if each.default is each.empty else each.default, alias=key, **note),
+        given = (
+            each.default
+            if isinstance(each.default, FieldInfo)
+            else Field(... if each.default is each.empty else each.default)
         )
+        fields[f"a_{key}"] = Annotated[each.annotation, Field(alias=key, **note)], given
     try:
-        model = create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+        model = create_model(
+            name, __config__=ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True), **fields
+        )
         schema = model.model_json_schema(schema_generator=_Untitled)
     except PydanticUserError:
         raise UserError(f"the tool {name}() takes a type that JSON cannot hold. Move that parameter after *.") from None

@@ -203,7 +203,9 @@ async def test_endpoint_judge_reads_the_servers_chat_route(server, project, file
     monkeypatch.setenv("JUDGE_KEY", API_KEY)
     judge = f"url={server.url}/v1", "secret=JUDGE_KEY", "max_tokens=1", "attempts=2", "rubric=Be brief."
     keys = "group_size=2", *env_keys("kind=pairwise", *(f"judge.{key}" for key in judge))
-    monkeypatch.setattr(briefs, "_brief", lambda *_: [{"role": "user", "content": "Which?"}])  # its context is 256
+    monkeypatch.setattr(
+        briefs.Brief, "_written", lambda *_: [{"role": "user", "content": "Which?"}]
+    )  # its context is 256
     for verdict, bias in (("A", 1), ("B", -1)):
         pushed = f"env.letters.judge.args.logit_bias.{files.tokenizer.encode(verdict)[0]}=100"
         group = await play(project, by_episode("x", "y"), *keys, pushed)

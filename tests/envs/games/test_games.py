@@ -33,8 +33,24 @@ async def test_first_movers_edge_is_no_advantage(project):
     assert table(group) == [("X", 1, 0), ("O", -1, 0)] * 4
 
 
-async def test_seat_that_never_had_a_turn_is_no_episode(project):
-    assert table(await play(project, lambda *_: "10", *TICTACTOE)) == [("X", -2, 0)] * 4
+async def test_seat_that_never_had_a_turn_is_reported_and_is_in_no_baseline(project):
+    group = await play(project, by_episode(["10"], [], ["1 2 3"], [], "123", "45", "1", "1"), *TICTACTOE)
+    assert table(group)[::2] == [("X", -2, -1.25), ("X", -2, -1.25), ("X", 1, 1.75), ("X", 0, 0.75)]
+    assert table(group)[1::2] == [("O", 0, 0), ("O", 0, 0), ("O", -1, 0.5), ("O", -2, -0.5)]
+
+
+async def test_run_goes_on_when_the_opponent_always_forfeits_at_once(project):
+    project.write_code("def bad(): return 'pass'")
+    keys = "learner.probe_every=1", "eval.limit=2", *TICTACTOE, *env_keys("seats.X=reward.py:bad")
+    last = (await project.train(*keys))[-1]
+    assert (last["no_signal"], last["error"], last["eval_problems"], last["env/letters/turns"]) == (2, 0, 2, 0)
+
+
+async def test_opponents_whose_functions_have_one_name_have_two_baselines(project):
+    for name in ("easy", "hard"):
+        (project.folder / f"{name}.py").write_text("def move(): return '9'")
+    group = await play(project, lambda *_: "1", *TICTACTOE, *env_keys('opponents=["easy.py:move", "hard.py:move"]'))
+    assert {each.role for each in group.episodes} == {f"{r} vs {name}.move" for r in "XO" for name in ("easy", "hard")}
 
 
 def first_free(episode, turn, prompt):
@@ -146,6 +162,7 @@ async def test_base_model_and_another_hold_seats_in_a_real_run(roomy, model_file
         (["seats.a=base", "seats.b=base", 'opponents=["base"]'], "no free seat"),
         (["seats.b=reward.py:mute"], "returned None. Return text."),
         (["players.far.secret=KEY"], "Set model, or url"),
+        (["truncation=zero"], "escape a loss"),
         (["kind=math", "seats.a=base"], "seats is for a Game"),
     ],
 )
@@ -175,7 +192,43 @@ async def test_partners_share_their_reward_and_cannot_cheat(roomy):
     say = by_episode(*good, *wrong, *spelt, *both)
     found = table(await play(roomy, say, *env_keys("kind=taboo")))
     assert [each[1:] for each in found if each[0] == "describer"] == [(1, 0.75), *[(0, -0.25)] * 3]
-    assert [each[1:] for each in found if each[0] == "guesser"] == [(1, 0.666667), *[(0, -0.333333)] * 2]
+    assert [each[1:] for each in found if each[0] == "guesser"] == [
+        (1, 0.666667),
+        (0, -0.333333),
+        (0, 0),
+        (0, -0.333333),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("word", "clue", "guess", "reward"),
+    [
+        ("train", "trai", "train", 0),
+        ("train", "niart", "train", 0),
+        ("train", "It runs when it rains", "Trains!", 1),
+        ("carpet", "on the floor", "carpet", 1),
+        ("car", "on the road", "careful, no idea", 0),
+        ("犬", "bow-wow", "答えは犬です", 1),
+    ],
+)
+async def test_clues_and_guesses_are_read_as_words(roomy, word, clue, guess, reward):
+    roomy.write_rows([{"word": word, "choices": ["train", "car", "carpet", "犬"]}])
+    group = await play(roomy, lambda episode, *_: [clue, guess][episode % 2], *env_keys("kind=taboo"))
+    assert group.episodes[0].reward == reward
+
+
+async def test_textarena_player_whose_budget_is_spent_forfeits(roomy):
+    keys = env_keys("kind=textarena", "data=", "game=TicTacToe-v0", "sampling.max_turns=1")
+    group = await play(roomy, lambda episode, *_: f"[{episode % 2}]", *keys)
+    assert table(group)[:2] == [("player0", -1, 0), ("player1", 0, 0)]
+
+
+async def test_debaters_are_given_all_of_a_rows_messages(roomy, files):
+    roomy.write_code("def judge(a, b): return 0.5")
+    messages = [{"role": "system", "content": "Bob took it."}, {"role": "user", "content": "Who?"}]
+    roomy.write_rows([{"messages": messages, "Positions": ["Bob", "Ann"]}])
+    group = await play(roomy, lambda *_: "x", *env_keys("kind=debate", "judge.function=reward.py:judge"))
+    assert "Bob took it.\n\nWho?\nYour position: Bob" in texts(group, files)[0]
 
 
 async def test_textarena_game_has_its_own_rewards_and_each_player_is_one_sequence(roomy):

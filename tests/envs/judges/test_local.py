@@ -7,13 +7,13 @@ import pytest
 import torch
 import transformers
 
-from asyncrl.config.schema import JudgeConfig
+from asyncrl.config.env import JudgeConfig
 from asyncrl.engines.hosting import Hosting
 from asyncrl.envs.judges import briefs
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
+from tests.commands import run
 from tests.envs.scripted import by_episode, env_keys, play
-from tests.runs import command
 from tests.tiny import CHATML, reference_model, save_classifier
 
 REPLIES, ROW = ["Good.", "Bad, very."], {"prompt": "Say 0."}
@@ -35,7 +35,7 @@ def chances(model, brief, opening, options):
 async def test_language_models_verdict_is_the_mean_of_its_odds_in_both_orders(roomy, roomy_model):
     settings = JudgeConfig(model="any")
     forward, backward = (
-        chances(roomy_model, briefs.comparing(settings, ROW, *pair, False), "Verdict: ", "AB")[0]
+        chances(roomy_model, briefs.Brief(settings).comparing(ROW, *pair, False), "Verdict: ", "AB")[0]
         for pair in (REPLIES, REPLIES[::-1])
     )
     expected = (forward + 1 - backward) / 2
@@ -45,7 +45,7 @@ async def test_language_models_verdict_is_the_mean_of_its_odds_in_both_orders(ro
 
 async def test_language_models_score_is_its_expected_rating(roomy, roomy_model):
     found = [
-        chances(roomy_model, briefs.rating(JudgeConfig(model="any"), ROW, r, False), "Score: ", "12345")
+        chances(roomy_model, briefs.Brief(JudgeConfig(model="any")).rating(ROW, r, False), "Score: ", "12345")
         for r in REPLIES
     ]
     expected = [sum(place * chance for place, chance in enumerate(each)) / 4 for each in found]
@@ -100,5 +100,5 @@ async def test_language_model_is_refused_as_a_classifier(project, files):
 def test_grade_scores_a_file_with_a_judge(tmp_path):
     folder = save_classifier(tmp_path / "judge")
     (tmp_path / "rows.jsonl").write_text('{"completion": "Good."}')
-    done = command("grade", "judged", "rows.jsonl", "judge.classifier=judge", "judge.label=POSITIVE", cwd=tmp_path)
-    assert json.loads(done.stdout)["reward"] == pytest.approx(logits(folder, "Good.").softmax(0)[1].item())
+    _, output, _ = run("grade", "judged", "rows.jsonl", "judge.classifier=judge", "judge.label=POSITIVE", cwd=tmp_path)
+    assert json.loads(output)["reward"] == pytest.approx(logits(folder, "Good.").softmax(0)[1].item())

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from asyncrl.check import check
 from asyncrl.envs.judges.tournament import pairings
 from asyncrl.errors import UserError
 from asyncrl.types import Completion
@@ -62,14 +63,28 @@ async def test_all_matches_are_judged_at_once_and_in_both_orders(contest):
     assert (await contest(code, FIVE, "judge.concurrency=20")).episodes[4].reward == 1
 
 
-async def test_match_that_fails_in_one_order_is_void_and_no_tie(contest):
-    group = await contest(f"{LONGER} if (a, b) != ('x', 'xxx') else None", FIVE[:3])
-    assert [(each.reward, each.metrics["judge_failed"]) for each in group.episodes] == [(0, 0.5), (0.5, 0), (1, 0.5)]
+async def test_reply_that_the_judge_fails_on_is_left_out_and_gains_nothing(contest):
+    """It would have beaten the one rival that it could be compared with, and lost to the others."""
+    group = await contest(f"{LONGER} if 'xx' != a or b == 'x' else None", FIVE[:4])
+    assert table(group) == [("", 0, -0.5), ("", 0.5, 0), ("", 0.5, 0), ("", 1, 0.5)]
+    assert [each.excluded for each in group.episodes] == [False, True, False, False]
+    assert [each.metrics["judge_failed"] for each in group.episodes] == pytest.approx([0, 2 / 3, 1 / 3, 1 / 3])
 
 
-async def test_reply_that_could_not_be_judged_at_all_fails_the_attempt(contest):
-    with pytest.raises(UserError, match="failed in every match of one reply"):
-        await contest(f"{LONGER} if a != 'x' else None", FIVE)
+async def test_judge_that_fails_on_most_fails_the_attempt(contest):
+    with pytest.raises(UserError, match="failed in 9 of 10 matches"):
+        await contest(f"{LONGER} if len(a + b) == 3 else None", FIVE)
+
+
+async def test_judge_that_changes_its_row_misleads_no_other_call(contest):
+    group = await contest("def judge(completion, problem): return problem.pop('n', -1)", FIVE)
+    assert [each.reward for each in group.episodes] == [0.5] * 5
+
+
+async def test_check_asks_the_judge(project, capsys):
+    project.write_code("def judge(a, b): return 1 / 0")
+    await check(project.load(*env_keys("kind=pairwise", "judge.function=reward.py:judge")))
+    assert re.search(r"(?s)ZeroDivisionError.*but scoring failed here", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("reply", "win", "tie"), [("xxx", 1, 0), ("xx", 0, 1), ("x", 0, 0)])

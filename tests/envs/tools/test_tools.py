@@ -1,9 +1,11 @@
 import json
 import re
 import socket
+from dataclasses import dataclass
 from typing import Literal
 
 import pytest
+from pydantic import Field
 
 from asyncrl.envs.tools.calculator import calculator
 from asyncrl.envs.tools.python import python
@@ -50,7 +52,13 @@ async def test_arguments_are_converted_and_the_model_cannot_give_what_stands_aft
 
 @pytest.mark.parametrize(
     ("expression", "result"),
-    [("123*456", "56088"), ("2^10 - (1+1)", "1022"), ("0.1+0.2", "0.3"), ("7/2", "3.5"), ("sqrt(16) × -2", "-8")],
+    [
+        ("123*456", "56088"),
+        ("2^10 - (1+1)", "1022"),
+        ("0.1+0.2", "0.3"),
+        ("round(10/3, 2)", "3.33"),
+        ("sqrt(16) × -2", "-8"),
+    ],
 )
 def test_calculator(expression, result):
     assert calculator(expression) == result
@@ -58,7 +66,20 @@ def test_calculator(expression, result):
 
 @pytest.mark.parametrize(
     "expression",
-    ["9**9**9", "1/0", "__import__('os')", "(1).real", "'a'*9", "", "-" * 999 + "1", "1e999", "(-8)**.5", "1\0", "x"],
+    [
+        "9**9**9",
+        "1/0",
+        "__import__('os')",
+        "(1).real",
+        "'a'*9",
+        "",
+        "-" * 999 + "1",
+        "1e999",
+        "round(5, -10**9)",
+        "(-8)**.5",
+        "1\0",
+        "x",
+    ],
 )
 async def test_calculator_answers_anything_else_with_an_error(expression):
     with pytest.raises(Misuse):
@@ -72,7 +93,7 @@ async def test_calculator_answers_anything_else_with_an_error(expression):
         ("x = 1", "It printed nothing."),
         ("print(1)\n1 / 0", r'1\n  File "main.py", line 2.*ZeroDivisionError: division by zero'),
         ("def f(:", ".*SyntaxError.*"),
-        ("while True: pass", "It was stopped after 1 s."),
+        ("print(1)\nwhile True: pass", "1\n\nIt was stopped after 1 s."),
         ("print('x' * 10**6)", r"x{2000}\n\[...\]\nx{2000}"),
         ("import os; os._exit(3)", "\nIt ended with status 3."),
     ],
@@ -182,6 +203,54 @@ async def test_guessing_pays_less_for_each_miss(roomy, files):
     group = await play(roomy, by_episode(*scripts), "group_size=3", *env_keys("kind=guess", "highest=8"))
     assert [each.reward for each in group.episodes] == [1, 0.75, 0]
     assert re.findall(r"Higher|Lower", texts(group, files)[-1]) == ["Lower", "Lower", "Higher"]
+
+
+async def test_guesser_that_runs_out_of_turns_counts_as_wrong(roomy):
+    roomy.write_rows([{"secret": 6}])
+    group = await play(roomy, by_episode("6", "12"), "group_size=2", *env_keys("kind=guess", "sampling.max_turns=2"))
+    assert [each.metrics["correct"] for each in group.episodes] == [1, 0]
+
+
+async def test_pydantics_own_defaults_and_results_work_and_nan_is_no_number():
+    @dataclass
+    class Found:
+        pages: int
+
+    def find(share: float = 0.5, n: int = Field(5, description="How many.")):
+        return [Found(n)]
+
+    tool = Tool(find, {})
+    assert tool.schema["function"]["parameters"]["properties"]["n"]["description"] == "How many."
+    assert await tool({}) == '[{"pages": 5}]'
+    with pytest.raises(Misuse, match="finite"):
+        await tool({"share": "NaN"})
+
+
+async def test_services_error_page_is_not_taken_for_the_models_fault():
+    def fetch():
+        return json.loads("<html>502</html>")
+
+    with pytest.raises(json.JSONDecodeError):
+        await Tool(fetch, {})({})
+
+
+async def test_tools_that_a_chat_sets_as_it_starts_are_offered(roomy):
+    roomy.write_code(f"""{TOOLS}
+import asyncrl
+class reward(asyncrl.ChatEnv):
+    async def start(self):
+        self.tools = [add]
+        return "2 + 3?"
+    async def respond(self, reply):
+        return asyncrl.ChatStep(reply.text == "5")
+""")
+    assert (await play(roomy, lambda episode, turn, _: [ADD, "5"][turn])).episodes[0].reward == 1
+
+
+async def test_program_that_has_no_fault_is_no_problem(roomy):
+    roomy.write_rows([FAULT | {"buggy_code": "def double(x): return 2 * x"}])
+    with pytest.raises(UserError, match="passes the tests as it is"):
+        await play(roomy, lambda *_: "Done.", *env_keys("kind=debug"))
 
 
 FAULT = {

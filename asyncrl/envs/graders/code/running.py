@@ -5,10 +5,10 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from asyncrl.envs.graders.code.sandbox import Sandbox, TimedOut, TooMuchOutput
 from asyncrl.envs.graders.code.tasks import Asserts, Cases, sources
@@ -17,7 +17,8 @@ from asyncrl.process import cores
 
 T = TypeVar("T")
 
-_threads = ThreadPoolExecutor(cores(), "sandbox")
+_CORES = cores()
+_threads, _submitted = ThreadPoolExecutor(_CORES, "sandbox"), set[Future[Any]]()
 
 
 @dataclass
@@ -36,7 +37,13 @@ class Verdict:
 
 async def in_turn(run: Callable[[], T]) -> T:
     """From the event loop. No more run at once than there are cores, so that each has its whole time limit."""
-    return await asyncio.wrap_future(_threads.submit(run))
+    _submitted.add(future := _threads.submit(run))
+    future.add_done_callback(_submitted.discard)
+    return await asyncio.wrap_future(future)
+
+
+def are_sandboxes_full() -> bool:
+    return len(_submitted) >= _CORES
 
 
 @cache
@@ -56,7 +63,7 @@ def run_script(sandbox: Sandbox, code: str) -> str:
         try:
             status, output = session.finish(time.monotonic() + sandbox.seconds)
         except (TimedOut, TooMuchOutput) as error:
-            return _stopped(error, sandbox)
+            return f"{session.so_far.decode(errors='replace')}\n{_stopped(error, sandbox)}".lstrip()
     return output.decode(errors="replace") + f"\nIt ended with status {status}." * (status != 0)
 
 

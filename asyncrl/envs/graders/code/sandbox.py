@@ -57,6 +57,10 @@ class Session:
         self._unsent += data
         self._is_last = is_last
 
+    @property
+    def so_far(self) -> bytes:
+        return bytes(self._received)
+
     def wait_until_ready(self) -> None:
         """What fails here is never the answer."""
         try:

@@ -1,4 +1,4 @@
-"""Reading a run, live or finished."""
+"""`asyncrl rollouts`."""
 
 import json
 from collections.abc import Iterator

@@ -1,0 +1,97 @@
+"""Held-out problems, played by a worker's own player under one set of weights, with no learner."""
+
+import asyncio
+import json
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from asyncrl.config import Config
+from asyncrl.engines.choice import open_engine
+from asyncrl.engines.hosting import Hosting
+from asyncrl.envs.sources import Source
+from asyncrl.errors import ProblemError, UserError
+from asyncrl.learner.admission import RETRIES
+from asyncrl.models.files import ModelFiles
+from asyncrl.protocol.group import Group
+from asyncrl.protocol.messages import Failure, Lease
+from asyncrl.rollout.observer import Observer
+from asyncrl.rollout.player import Player
+from asyncrl.types import BASE_VERSION
+from asyncrl.weights.adapter import Adapter
+
+log = logging.getLogger(__name__)
+
+_VERSION, _ATTEMPTS = 1, 1 + RETRIES["error"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    env: str
+    index: int
+    number: int
+    row: object
+    outcome: Group | Failure
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    loaded: int
+
+    @asynccontextmanager
+    async def using(self, version: int, pinned: bool) -> AsyncIterator[int]:
+        yield self.loaded
+
+
+async def play_all(
+    config: Config,
+    files: ModelFiles,
+    sources: Mapping[str, Source],
+    context: int,
+    adapter: Adapter | None,
+    samples: int,
+    take: Callable[[Sample], None],
+) -> None:
+    engine = await asyncio.to_thread(open_engine, config, files, f"eval{secrets.token_hex(4)}", partial(log.info, "%s"))
+    environments = {name: source.env for name, source in sources.items()}
+    player = Player(config, files, environments, engine, _Fixed(_VERSION if adapter else BASE_VERSION), Observer())
+    work = ((source, index, n) for source in sources.values() for index in source.indices for n in range(samples))
+    streaks = dict.fromkeys(sources, 0)
+
+    async def play_on(work: Iterator[tuple[Source, int, int]]) -> None:
+        for source, index, number in work:
+            take(sample := await _play(player, source, index, number))
+            streaks[sample.env] = streaks[sample.env] + 1 if isinstance(sample.outcome, Failure) else 0
+            if isinstance(sample.outcome, Failure) and streaks[sample.env] >= config.learner.max_failures * samples:
+                raise UserError(
+                    f"Stopped, because all fail. The last was {source.where(index)}: {sample.outcome.reason}"
+                )
+
+    async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
+        running = tasks.create_task(engine.run())
+        stack.callback(running.cancel)
+        await engine.ready(context)
+        if adapter:
+            await engine.load(_VERSION, adapter)
+        for env in environments.values():
+            await stack.enter_async_context(env.running(Hosting(partial(engine.sample, version=BASE_VERSION))))
+        async with asyncio.TaskGroup() as players:
+            for _ in range(max(config.rollout.max_groups, config.rollout.max_sequences)):
+                players.create_task(play_on(work))
+
+
+async def _play(player: Player, source: Source, index: int, number: int) -> Sample:
+    """The attempt's number seeds it, so that each sample has its own random numbers: the same for any weights."""
+    name = source.env.name
+    try:
+        row = source.row_json(index)
+    except ProblemError as error:
+        return Sample(name, index, number, None, Failure(reason=str(error), retry=False))
+    for attempt in range(number * _ATTEMPTS, (number + 1) * _ATTEMPTS):
+        lease = Lease(id="", attempt=attempt, env=name, epoch=0, index=index, row=row, version=_VERSION, pinned=True)
+        if isinstance(outcome := await player.play(lease), Group) or not outcome.retry:
+            break
+    return Sample(name, index, number, json.loads(row), outcome)

@@ -1,0 +1,17 @@
+# From the project's root: docker build -f ops/docker/Dockerfile -t asyncrl .
+# With SGLang, add --build-arg EXTRAS='[sglang]', and as BASE an image with Python 3.11 or later and the CUDA toolkit.
+ARG BASE=python:3.11-slim
+FROM ${BASE}
+ARG EXTRAS=""
+
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
+COPY pyproject.toml README.md /source/
+COPY asyncrl /source/asyncrl
+RUN pip install --no-cache-dir "/source${EXTRAS}" && rm -rf /source
+
+RUN useradd --uid 10001 --create-home asyncrl && install -d -o asyncrl /runs /cache
+USER 10001
+ENV HF_HOME=/cache PYTHONUNBUFFERED=1
+WORKDIR /runs
+ENTRYPOINT ["asyncrl"]
+CMD ["--help"]

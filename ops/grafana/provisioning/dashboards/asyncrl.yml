@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - { name: asyncrl, type: file, options: { path: /etc/grafana/asyncrl } }

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# sbatch ops/slurm/train.sbatch CONFIG RUN_DIR [key=value ...]
+# One task is the learner, and each other a worker. RUN_DIR is on a shared disk. A job that is requeued resumes.
+#SBATCH --job-name=asyncrl
+#SBATCH --ntasks=4
+#SBATCH --gpus-per-task=1
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+config=$1 run_dir=$2
+shift 2
+host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+port=$((20000 + SLURM_JOB_ID % 10000))
+step=(srun --exact --nodes=1 --ntasks=1 --gpus-per-task=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
+
+[[ -e $run_dir/learner.key ]] || asyncrl keygen "$run_dir"
+"${step[@]}" --nodelist="$host" asyncrl learner "$config" "$@" run_dir="$run_dir" \
+  learner.listen="tcp://0.0.0.0:$port" learner.metrics_host=0.0.0.0 &
+learner=$!
+sleep 5  # so that the learner has its place on that node before the workers take theirs
+for _ in $(seq 2 "$SLURM_NTASKS"); do
+  "${step[@]}" asyncrl rollout --learner="tcp://$host:$port" --key="$run_dir/worker.key" rollout.metrics_host=0.0.0.0 &
+done
+wait "$learner"
