@@ -46,11 +46,17 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
             files.tokenizer.save_pretrained(made)
             card = _card(config, files, chosen, evaluations, merge)
             (made / "README.md").write_text(card, "utf-8")
+            for weights in made.glob("*.safetensors"):  # which its library makes private
+                shutil.copymode(made / "README.md", weights)
             made.rename(target)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror or error}.") from None
-    rounded = f" Rounding to {dtype} loses part of a small update: check it with `asyncrl eval`." * (dtype != "float32")
-    return f"Wrote {target}: {'a merged model' if merge else 'a PEFT adapter'}, from step {chosen.step}.{rounded}"
+    notes = [f"Wrote {target}: {'a merged model' if merge else 'a PEFT adapter'}, from step {chosen.step}."]
+    notes += ["No training is in it."] * (chosen.step == 0)
+    if dtype != "float32":
+        check = f"asyncrl eval {run} model={target} --adapter base"
+        notes.append(f"Rounding to {dtype} loses part of a small update. Measure what is left with: {check}")
+    return " ".join(notes)
 
 
 def _merge(files: ModelFiles, adapter: Path, target: Path, dtype: str) -> None:
@@ -73,7 +79,7 @@ def _card(config: Config, files: ModelFiles, chosen: Chosen, evaluations: Mappin
     head += [f"base_model: {base}"] * (not files.is_folder) + ["tags: [asyncrl, reinforcement-learning, lora]"]
     last = evaluations.get(chosen.step or 0) or {}
     first = evaluations.get(0) or {}
-    first = first if first.get("eval_test") == last.get("eval_test") else {}
+    first = first if not last or first.get("eval_test") == last["eval_test"] else {}
     rows, prompts = [], []
     for name, env in config.env.items():
         rewards = [each.get(f"eval_env/{name}/reward") for each in (first, last)]

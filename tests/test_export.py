@@ -35,6 +35,7 @@ async def test_merged_model_and_peft_folder_give_the_learners_logprobs(tmp_path,
         expected = trainer.forward([datum], of_run(RunFolder(project.run), which).adapter)[0][-len(REPLY) :]
         found[which] = reference_logprobs(loader.from_pretrained(folder).eval(), PROMPT, REPLY).detach()
         assert found[which].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+        assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
         assert (folder / "adapter_config.json").exists() != merge
         assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == files.tokenizer.chat_template
     for other in (found["2"], reference_logprobs(reference_model(files), PROMPT, REPLY)):

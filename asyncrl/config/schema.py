@@ -164,8 +164,8 @@ class Config(Section):
         return self.sampling.model_copy(update=self.env[env].sampling.model_dump(exclude_unset=True))
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting spelled out, as plain data that validates to the same run."""
+        """The settings spelled out, as plain data that validates to the same run."""
         tree = self.model_dump(mode="json", exclude_none=True)
         for name, table in tree["env"].items():
-            table["sampling"] = self.sampling_for(name).model_dump(exclude_none=True)
+            table["sampling"] = self.env[name].sampling.model_dump(exclude_unset=True)  # the rest follow [sampling]
         return tree

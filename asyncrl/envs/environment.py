@@ -85,7 +85,7 @@ class Environment:
     @property
     def is_full(self) -> bool:
         """Whether a group or a reply would have to wait for its turn."""
-        return self.turns.locked() or (self._reward is not None and self._reward.is_full)
+        return self.turns.locked() or self._cast.is_full or (self._reward is not None and self._reward.is_full)
 
     @property
     def shuffled(self) -> bool:

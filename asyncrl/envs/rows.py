@@ -1,6 +1,8 @@
 """Finding things in a row of the user's data."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from asyncrl.errors import ProblemError
@@ -29,6 +31,15 @@ def find_field(row: Row, names: Sequence[str], setting: str) -> Any:
     if (value := row.get(name, lowered.get(name.lower()))) is None:  # another field would be a guess
         raise MissingField(row, name, setting)
     return value
+
+
+def whole_number(row: Row, name: str) -> int:
+    """Also as a spreadsheet writes one: 6.0."""
+    value = next((value for key, value in row.items() if key.strip().lower() == name), None)
+    with suppress(TypeError, ValueError, ArithmeticError):
+        if (number := Decimal(str(value))).adjusted() < 100 and number == int(number):
+            return int(number)
+    raise ProblemError(f'"{name}" is {value!r:.40}. Give a whole number.')
 
 
 def prompt_of(row: Row) -> list[Message]:

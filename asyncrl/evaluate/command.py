@@ -59,6 +59,10 @@ async def evaluate(request: Request, output: Path | None, as_json: bool, stop: a
 
 async def _evaluate(request: Request, output: Path | None, stack: ExitStack) -> dict[str, Any]:
     run = RunFolder.existing(Path(request.source)) if RunFolder(request.source).ledger.exists() else None
+    if not run and Path(request.source).is_dir():
+        raise UserError(
+            f"{request.source} is no run's folder. Name a run or a config, and other weights with --adapter."
+        )
     config = load_config(str(run.config) if run else request.source, request.overrides)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, pick_device(config.rollout))})
     names = [request.adapter or ("latest" if run else "base"), *filter(None, [request.against])]

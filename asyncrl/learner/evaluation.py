@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from statistics import fmean, stdev
 from typing import Any
 
 from asyncrl.config import Config
@@ -34,12 +35,15 @@ class Evaluation:
     scored: int = 0
     failed: int = 0
     tally: Tally = field(default_factory=Tally)
+    rewards: dict[str, list[float]] = field(default_factory=dict)  # of each problem, by environment
     example: tuple[Problem, Group] | None = None
 
     def metrics(self) -> dict[str, float | None]:
         """A problem that failed is left out of the means: a grader's failure is not a zero."""
         counts = {"version": self.version, "problems": self.scored, "failed": self.failed, "test": self.test}
-        return {f"eval_{name}": value for name, value in {"reward": None, **self.tally.means(), **counts}.items()}
+        errors = {f"env/{env}/reward_error": stdev(r) / len(r) ** 0.5 for env, r in self.rewards.items() if len(r) > 1}
+        means = {"reward": None, **self.tally.means(), **errors}
+        return {f"eval_{name}": value for name, value in (means | counts).items()}
 
 
 class Evaluations:
@@ -66,6 +70,7 @@ class Evaluations:
             return
         evaluation.scored += 1
         evaluation.tally.add_group(problem.env, group)
+        evaluation.rewards.setdefault(problem.env, []).append(fmean(each.reward for each in group.episodes))
         if evaluation.example is None or problem.index < evaluation.example[0].index:
             evaluation.example = problem, group
 

@@ -75,9 +75,14 @@ class Intake:
         return self.admission.is_idle and not (self.supply.is_ready or self.is_drained)
 
     @property
+    def has_no_signal(self) -> bool:
+        return self._without_signal >= 32
+
+    @property
     def lacks_data(self) -> bool:
-        """Whether more problems could be in flight, and more may come."""
-        return self.admission.room > 0 and self.supply.has_more and not self.supply.is_ready
+        """Whether more problems could be in flight and more may come, or none that comes can fill a step."""
+        is_dry = self.admission.room > 0 and self.supply.has_more and not self.supply.is_ready
+        return is_dry or (self._config.refill and self.has_no_signal)
 
     def grant(self, capacities: dict[str, int], now: float) -> list[tuple[str, Ticket]]:
         for ticket in self.admission.expire(now):
@@ -189,7 +194,7 @@ class Intake:
             self.admission.close(ticket)
             return
         self._without_signal = 0 if has_signal(group) else self._without_signal + 1
-        if self._without_signal >= 32 and self._without_signal.bit_count() == 1:
+        if self.has_no_signal and self._without_signal.bit_count() == 1:
             log.warning(
                 "No signal: in each of the last %d groups every episode got the same reward, so nothing is learnt. "
                 "Check the reward with `asyncrl rollouts`, and that the problems are neither too hard nor too easy.",

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import product
@@ -28,7 +28,7 @@ from asyncrl.types import Fate, Setback
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS, _RECENT_STEPS = 0.1, 20
 _GAUGES = {"step": "step", "grad_norm": "gradient_norm", "clip_share": "clip_ratio", "lag": "lag_steps"}
 _GAUGES |= {"effective_samples": "effective_sample_ratio"}
 _GAUGES |= {name: name for name in ("loss", "entropy", "kl", "sampler_kl", "learning_rate", "logprob_gap")}
@@ -68,7 +68,7 @@ class Observer:
         self._meters, self._progress, self._track = display.meters, progress, track
         self._folder, self._pace = RunFolder(config.run_dir), Pace(config.window)
         self._fates, self._results = Counter[str](ledger.fates()), last_results(ledger)
-        self._checkpoint_step = 0
+        self._checkpoint_step, self._recent, self._last_group = 0, deque[float](maxlen=_RECENT_STEPS), time.monotonic()
         self.state: State = "loading"
         self.is_waiting = False  # for a step's groups
         self._meters.set("step", intake.step)
@@ -102,7 +102,9 @@ class Observer:
         }
 
     def step(self, line: Mapping[str, Any], batch: Batch, fates_P: list[Fate]) -> None:
-        meters, self._pace.step_seconds = self._meters, line["elapsed"] - self._results.get("elapsed", 0.0)
+        meters, seconds = self._meters, line["elapsed"] - self._results.get("elapsed", 0.0)
+        self._recent.append(seconds)
+        self._pace.step_seconds = fmean(self._recent)
         self._results |= {"elapsed": line["elapsed"], "reward": line["reward"]}
         self._display.health.progressed()
         meters.set("step_seconds", self._pace.step_seconds)
@@ -163,6 +165,8 @@ class Observer:
             learner_wait=self._pace.shares.waiting if is_paced else None,
             rollout_full=self._pace.shares.full if is_paced else None,
             bottleneck=self._pace.bottleneck(len(ready)) if is_paced else None,
+            no_signal=self._intake.has_no_signal,
+            seconds_without_group=now - self._last_group,
             fault=self._display.health.fault(),
             **self._results,
         )
@@ -182,6 +186,8 @@ class Observer:
             full = fmean(fleet.peers[name].beat.full for name in ready) if ready else 0.0
             self._pace.note(seconds, Shares(self.is_waiting, lacks_data, full))
         meters.add("learner_wait_seconds_total", seconds * self.is_waiting)
+        if not (ready and self._intake.admission.leased):
+            self._last_group = time.monotonic()
         self._take_news()
         for cause in get_args(Bottleneck):
             meters.set("bottleneck", self.state == "running" and cause == self._pace.bottleneck(len(ready)), cause)
@@ -210,6 +216,7 @@ class Observer:
         for (env, event), count in intake.news.items():
             if event == "accepted":
                 self._display.health.progressed()
+                self._last_group = time.monotonic()
             elif event in get_args(Setback):
                 self._meters.add("setbacks_total", count, env, event)
             else:
@@ -229,6 +236,7 @@ class Observer:
         self._meters.set("eval_step", step)
         for env in self._config.env:
             self._meters.set("eval_reward", metrics.get(f"eval_env/{env}/reward"), env)
+            self._meters.set("eval_reward_error", metrics.get(f"eval_env/{env}/reward_error"), env)
 
     def _write_status(self) -> None:
         with suppress(OSError):  # such as a full disk, which the ledger will meet too

@@ -23,6 +23,14 @@ class Shares:
     without_data: float = 0.0
     full: float = 0.0
 
+    def bottleneck(self, could_use_more: bool) -> Bottleneck:
+        """`could_use_more` is whether another worker would get a problem."""
+        if self.without_data > max(_HARDLY, self.waiting / 2):
+            return "data"
+        if self.waiting < _HARDLY:
+            return "learner"
+        return "workers" if self.full >= _FULL and could_use_more else "max_lag"
+
 
 class Pace:
     """The shares over about the last few steps."""
@@ -41,14 +49,8 @@ class Pace:
         self.shares = Shares(*(old + weight * (new - old) for old, new in pairs))
 
     def bottleneck(self, workers: int) -> Bottleneck:
-        shares = self.shares
-        if shares.without_data > max(_HARDLY, shares.waiting / 2):
-            return "data"
-        if not workers:
-            return "workers"
-        if shares.waiting < _HARDLY:
-            return "learner"
-        return "workers" if shares.full >= _FULL and workers < self._window else "max_lag"
+        cause = self.shares.bottleneck(workers < self._window)
+        return cause if workers or cause == "data" else "workers"
 
     def workers_wanted(self, workers: int) -> int:
         """At most twice as many at a time, since a new one takes a while to show its effect."""

@@ -8,7 +8,9 @@ from asyncrl.monitoring.pace import Bottleneck
 from asyncrl.monitoring.progress import duration
 from asyncrl.types import Fate
 
-State = Literal["loading", "running", "finished", "stopped"]
+_OVERDUE_SECONDS = 30
+
+State = Literal["loading", "running", "finished", "stopped", "killed"]
 
 
 class WorkerStatus(BaseModel):
@@ -38,6 +40,8 @@ class Status(BaseModel):
     learner_wait: float | None = None
     rollout_full: float | None = None
     bottleneck: Bottleneck | None = None
+    no_signal: bool = False  # in any of the latest groups
+    seconds_without_group: float = 0.0  # while some were leased
     fault: str | None = None
 
     @property
@@ -46,30 +50,36 @@ class Status(BaseModel):
 
     @property
     def advice(self) -> str:
-        waits, verb = f"{self.learner_wait or 0:.0%} of the time", "is" if self.is_live else "was"
+        waits = f"{self.learner_wait or 0:.0%} of the time"
+        lead = f"The bottleneck {'is' if self.is_live else 'was'} the"
         match self.bottleneck:
             case None:
-                return "It is too early to name a bottleneck."
+                return "No bottleneck can be named" + (" while it is unhealthy." if self.fault else " yet.")
             case "workers" if self.is_live and not any(worker.ready for worker in self.workers):
-                return "The bottleneck is the workers: none is ready. Start one."
+                return f"{lead} workers: none is ready. Start one."
             case "workers":
-                return f"The bottleneck {verb} the workers: they are full while the learner waits {waits}. Add workers."
+                return f"{lead} workers: full, with the learner waiting {waits}. Add workers."
             case "learner":
-                return (
-                    f"The bottleneck {verb} the learner: it waits only {waits}. Give it a faster GPU, not more workers."
-                )
+                return f"{lead} learner, waiting only {waits}. Give it faster hardware, not more workers."
+            case "data" if self.no_signal:
+                return f"{lead} data: no group has signal, so no step fills. Check the reward, and add no workers."
             case "data":
-                return f"The bottleneck {verb} the data: there are too few problems to hand out. Add rows, not workers."
+                return f"{lead} data: too few problems to hand out. Add rows, not workers."
+            case "max_lag" if self.seconds_without_group > max(_OVERDUE_SECONDS, 3 * (self.step_seconds or 0)):
+                return (
+                    f"No group has come back for {duration(self.seconds_without_group)}, and the workers are not busy. "
+                    "An environment or its grader is slow, failing or hung. If it is only slow, raise max_lag."
+                )
             case "max_lag":
                 return (
-                    f"The bottleneck {verb} the max_lag cap: the learner waits {waits}, with too few problems in "
-                    "flight to fill the workers. Raise max_lag or groups_per_step. More workers would add nothing."
+                    f"{lead} max_lag cap: too few problems in flight to fill the workers, with the learner waiting "
+                    f"{waits}. Raise max_lag or groups_per_step. More workers would add nothing."
                 )
 
     def facts(self) -> dict[str, str]:
         total = f" of {self.planned_steps}" if self.planned_steps else ""
         progress = f"step {self.step}{total}, after {duration(self.elapsed)}"
-        if self.is_live and self.planned_steps and self.step_seconds:
+        if self.is_live and self.planned_steps and self.step_seconds and self.bottleneck != "data":
             progress += f", about {duration(max(0, self.planned_steps - self.step) * self.step_seconds)} left"
         rewards = [] if self.reward is None else [f"{self.reward:.3f} in the last step"]
         rewards += [] if self.eval_reward is None else [f"{self.eval_reward:.3f} held out at step {self.eval_step}"]
@@ -77,6 +87,7 @@ class Status(BaseModel):
             "State": self.state + (f", but unhealthy: {self.fault}" if self.fault else ""),
             "Progress": progress,
             "Reward": ", ".join(rewards),
+            "Warning": "the latest groups' rewards were all equal, so nothing is learnt" * self.no_signal,
             "Problems": ", ".join(f"{self.fates.get(fate, 0)} {fate}" for fate in get_args(Fate)),
             "In flight": ", ".join(f"{count} {state}" for state, count in self.in_flight.items()),
             "Checkpoint": f"step {self.checkpoint_step}" if self.checkpoint_step else "none yet",

@@ -3,7 +3,7 @@
 function scale(values, from, to, whole) {
   let low = Math.min(...values), high = Math.max(...values);
   if (low === high) [low, high] = [low - (Math.abs(low) || 1) / 2, high + (Math.abs(high) || 1) / 2];
-  const rough = (high - low) / Math.max(4, Math.abs(to - from) / 100), power = 10 ** Math.floor(Math.log10(rough));
+  const rough = (high - low) / Math.max(whole ? 6 : 4, Math.abs(to - from) / 100), power = 10 ** Math.floor(Math.log10(rough));
   const gap = Math.max(whole ? 1 : 0, power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999));
   if (!whole) [low, high] = [Math.floor(low / gap) * gap, Math.ceil(high / gap) * gap];
   const place = (value) => from + ((value - low) / (high - low)) * (to - from);
@@ -12,6 +12,8 @@ function scale(values, from, to, whole) {
   return place;
 }
 
+const compact = (tick) => (String(tick).length > 6 ? tick.toExponential() : String(tick));
+
 function chart({ title, series }) {
   const [width, height, left, bottom] = [300, 150, 42, 132], all = series.flatMap((each) => each.points);
   const x = scale(all.map((point) => point[0]), left, width - 14, true);
@@ -19,7 +21,7 @@ function chart({ title, series }) {
   const through = (points, column) => points.map((point) => `${x(point[0])},${y(point[column])}`).join(" ");
   const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title },
     y.ticks.map((tick) => svg("line", { x1: left, x2: width - 14, y1: y(tick), y2: y(tick) })),
-    y.ticks.map((tick) => svg("text", { x: left - 5, y: y(tick) + 3, "text-anchor": "end" }, String(tick))),
+    y.ticks.map((tick) => svg("text", { x: left - 5, y: y(tick) + 3, "text-anchor": "end" }, compact(tick))),
     x.ticks.map((tick) => svg("text", { x: x(tick), y: height - 4, "text-anchor": "middle" }, String(tick))),
     series.map(({ points }, n) => svg("g", { class: `s${n % 6}` },
       svg("polygon", { points: `${through(points, 2)} ${through([...points].reverse(), 3)}` }),

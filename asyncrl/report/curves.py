@@ -51,7 +51,8 @@ def timeline(lines: Sequence[Mapping[str, Any]]) -> list[list[float | None]]:
 
 def _thinned(points: Sequence[tuple[int, float]]) -> list[list[float]]:
     """Each a step, and the mean, the least and the most of the values about it: a spike is not averaged away."""
-    buckets = np.array_split(np.array(points, np.float64), min(len(points), _POINTS))
+    width = -(-len(points) // _POINTS)  # the same for all, or the noise would seem to change
+    buckets = [np.array(points[start : start + width], np.float64) for start in range(0, len(points), width)]
     return [
         [
             round(each[:, 0].mean()),

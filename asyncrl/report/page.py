@@ -58,7 +58,10 @@ def _chosen(kept: list[Kept], steps: str | None, env: str | None) -> list[Kept]:
         if not (span := re.fullmatch(r"(\d+)(?:-(\d+))?", steps)) or int(span[1]) > int(span[2] or span[1]):
             raise UserError(f'--steps is "{steps}". Write it as 100-200, or as one step.')
         wanted = range(int(span[1]), int(span[2] or span[1]) + 1)
-    return [each for each in kept if each.step in wanted and env in (None, each.env)]
+    if not (chosen := [each for each in kept if each.step in wanted and env in (None, each.env)]) and kept:
+        steps_kept = [each.step for each in kept]
+        raise UserError(f"No such group is kept. Those that are have steps {min(steps_kept)} to {max(steps_kept)}.")
+    return chosen
 
 
 def _transcripts(folder: RunFolder, ledger: Ledger, kept: list[Kept], room: int) -> list[Any]:

@@ -37,7 +37,7 @@ class RunFolder:
     def existing(cls, path: Path) -> Self:
         folder = cls(path.absolute())
         if not (folder.ledger.exists() and folder.config.exists()):
-            raise UserError(f"There is no run in {path}. Name the run_dir of a run that has started.")
+            raise UserError(f"There is no run in {path}. Name a run's run_dir. A new one is there once it has loaded.")
         return folder
 
     def learner_key(self, config: Config) -> Path:

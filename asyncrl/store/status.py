@@ -1,12 +1,13 @@
 """status.json, which a learner writes every second, and a run's status when none does."""
 
 import time
-from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from asyncrl.monitoring.status import Status
+from asyncrl.monitoring.pace import Shares
+from asyncrl.monitoring.status import State, Status
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -42,12 +43,15 @@ def read_status(folder: RunFolder, is_running: bool) -> Status:
             said.fault = (
                 f"its learner has not written its status for {silence:.0f} s. It is blocked, or its disk is full."
             )
+            said.bottleneck = None
         return said
     with Ledger.open(folder.ledger) as ledger:
         step = ledger.last_finished_step()
-        is_finished = said is not None and (said.state, said.step) == ("finished", step)
+        state: State = "killed" if said and said.is_live else "stopped"
+        if said and (said.state, said.step) == ("finished", step):
+            state = "finished"
         return Status(
-            state="finished" if is_finished else "loading" if is_running else "stopped",
+            state="loading" if is_running and state != "finished" else state,
             time=time.time(),
             step=step,
             planned_steps=said.planned_steps if said else None,
@@ -59,16 +63,17 @@ def read_status(folder: RunFolder, is_running: bool) -> Status:
 
 
 def _usual_pace(lines: list[dict[str, Any]]) -> dict[str, Any]:
-    """The bottleneck under which most time was spent, and the shares in those steps."""
+    """The shares over these steps, and the bottleneck that they show."""
     timed = [(now["elapsed"] - before["elapsed"], now) for before, now in pairwise(lines)] or [(1, n) for n in lines]
     timed = [(seconds, line) for seconds, line in timed if seconds > 0 and line.get("bottleneck")]
-    spent = Counter[str]()
-    for seconds, line in timed:
-        spent[line["bottleneck"]] += seconds
-    for cause, total in spent.most_common(1):
-        under = [(seconds / total, line) for seconds, line in timed if line["bottleneck"] == cause]
-        shares = {
-            key: sum(share * (line[key] or 0) for share, line in under) for key in ("learner_wait", "rollout_full")
-        }
-        return {"bottleneck": cause, **shares}
-    return {}
+    if not (total := sum(seconds for seconds, _ in timed)):
+        return {}
+
+    def share(of: Callable[[dict[str, Any]], float | None]) -> float:
+        return float(sum(seconds * (of(line) or 0) for seconds, line in timed) / total)
+
+    waiting, full = share(lambda line: line["learner_wait"]), share(lambda line: line["rollout_full"])
+    without_data = share(lambda line: line["bottleneck"] == "data" and line["learner_wait"])
+    could_use_more = any(line["bottleneck"] == "workers" for _, line in timed)
+    cause = Shares(waiting, without_data, full).bottleneck(could_use_more)
+    return {"bottleneck": cause, "learner_wait": waiting, "rollout_full": full}

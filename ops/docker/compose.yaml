@@ -6,7 +6,7 @@ x-asyncrl: &asyncrl
   image: asyncrl
   build: { context: ../.., dockerfile: ops/docker/Dockerfile }
   init: true
-  restart: on-failure
+  restart: "on-failure:5"
   stop_grace_period: 30s
   environment: { OMP_NUM_THREADS: "1" }
   healthcheck:

@@ -26,6 +26,8 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext: { runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch }
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       containers:
         - name: learner
           image: asyncrl
@@ -38,12 +40,15 @@ spec:
             - learner.listen=tcp://0.0.0.0:5555
             - learner.metrics_host=0.0.0.0
             - learner.metrics_port=9400
+          envFrom:
+            - secretRef: { name: asyncrl-environment, optional: true }  # such as HF_TOKEN
           env:
             - { name: HF_HOME, value: /runs/cache }
           ports:
             - { name: workers, containerPort: 5555 }
             - { name: metrics, containerPort: 9400 }
           resources:
+            requests: { cpu: "4", memory: 32Gi }
             limits: { nvidia.com/gpu: "1" }
           securityContext: { allowPrivilegeEscalation: false }
           startupProbe:
@@ -54,7 +59,7 @@ spec:
             httpGet: { path: /healthz, port: metrics }
             periodSeconds: 30
             timeoutSeconds: 10
-            failureThreshold: 4
+            failureThreshold: 10  # so that the alert comes first
           readinessProbe:
             httpGet: { path: /readyz, port: metrics }
             timeoutSeconds: 10

@@ -13,6 +13,8 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext: { runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch }
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       containers:
         - name: worker
           image: asyncrl
@@ -24,11 +26,14 @@ spec:
             - rollout.metrics_host=0.0.0.0
             - rollout.metrics_port=9400
             - rollout.metrics_address=$(POD_IP):9400
+          envFrom:
+            - secretRef: { name: asyncrl-environment, optional: true }  # such as HF_TOKEN
           env:
             - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
           ports:
             - { name: metrics, containerPort: 9400 }
           resources:
+            requests: { cpu: "4", memory: 32Gi }
             limits: { nvidia.com/gpu: "1" }
           securityContext: { allowPrivilegeEscalation: false }
           startupProbe:
@@ -39,7 +44,7 @@ spec:
             httpGet: { path: /healthz, port: metrics }
             periodSeconds: 30
             timeoutSeconds: 10
-            failureThreshold: 4
+            failureThreshold: 10  # so that the alert comes first
           readinessProbe:
             httpGet: { path: /readyz, port: metrics }
             timeoutSeconds: 10
@@ -51,7 +56,7 @@ spec:
       volumes:
         - { name: config, configMap: { name: asyncrl-config } }
         - { name: key, secret: { secretName: asyncrl-worker-key, defaultMode: 0440 } }
-        - { name: cache, emptyDir: {} }
+        - { name: cache, emptyDir: {} }  # a shared volume would spare each new worker the download
         - { name: shared-memory, emptyDir: { medium: Memory } }
 ---
 # As many replicas as the learner wants: more only while it starves and the workers are full.

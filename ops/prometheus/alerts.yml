@@ -10,6 +10,13 @@ groups:
           summary: "{{ $labels.run }}: the learner does not answer."
           runbook: docs/runbook.md#asyncrllearnerdown
 
+      - alert: AsyncrlRestarting
+        expr: changes(asyncrl_process_start_time_seconds{role="learner"}[4h]) > 2
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $labels.run }}: the learner keeps starting again."
+          runbook: docs/runbook.md#asyncrlrestarting
+
       - alert: AsyncrlUnhealthy
         expr: asyncrl_healthy == 0
         for: 2m
@@ -59,9 +66,9 @@ groups:
 
       - alert: AsyncrlRewardHacking
         expr: |
-          asyncrl_eval_reward
-            < max_over_time(asyncrl_eval_reward[6h]) - clamp_min(0.1 * abs(max_over_time(asyncrl_eval_reward[6h])), 0.02)
-          and avg_over_time(asyncrl_reward[1h]) > avg_over_time(asyncrl_reward[5h] offset 1h) + 0.02
+          avg_over_time(asyncrl_eval_reward[2h])
+            < avg_over_time(asyncrl_eval_reward[6h] offset 2h) - clamp_min(3 * asyncrl_eval_reward_error, 0.02)
+          and avg_over_time(asyncrl_reward[2h]) > avg_over_time(asyncrl_reward[6h] offset 2h) + 0.02
         for: 15m
         labels: { severity: warn }
         annotations:

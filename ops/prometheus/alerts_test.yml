@@ -75,9 +75,11 @@ tests:
   - interval: 1m
     input_series:
       - { series: 'asyncrl_reward{run="bad",env="e"}', values: 0.2+0.002x240 }
-      - { series: 'asyncrl_eval_reward{run="bad",env="e"}', values: 0.5x120 0.4x120 }
+      - { series: 'asyncrl_eval_reward{run="bad",env="e"}', values: 0.5x120 0.35x120 }
+      - { series: 'asyncrl_eval_reward_error{run="bad",env="e"}', values: 0.035x240 }
       - { series: 'asyncrl_reward{run="good",env="e"}', values: 0.2+0.002x240 }
-      - { series: 'asyncrl_eval_reward{run="good",env="e"}', values: 0.5x120 0.48x120 }
+      - { series: 'asyncrl_eval_reward{run="good",env="e"}', values: 0.45x60 0.57x60 0.43x60 0.47x60 }
+      - { series: 'asyncrl_eval_reward_error{run="good",env="e"}', values: 0.035x240 }
     promql_expr_test:
       - expr: count by (run, alertname) (ALERTS{alertstate="firing"})
         eval_time: 240m
@@ -139,3 +141,12 @@ tests:
       - expr: count by (run, alertname) (ALERTS{alertstate="firing"})
         eval_time: 130m
         exp_samples: [{ labels: '{run="bad",alertname="AsyncrlOldCheckpoint"}', value: 1 }]
+
+  - interval: 1m
+    input_series:
+      - { series: 'asyncrl_process_start_time_seconds{run="bad",role="learner"}', values: 0x2 _ 240x2 _ 480x2 _ 720x2 }
+      - { series: 'asyncrl_process_start_time_seconds{run="good",role="learner"}', values: 0x6 _ 480x6 }
+    promql_expr_test:
+      - expr: count by (run, alertname) (ALERTS{alertstate="firing"})
+        eval_time: 14m
+        exp_samples: [{ labels: '{run="bad",alertname="AsyncrlRestarting"}', value: 1 }]

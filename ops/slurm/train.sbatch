@@ -18,10 +18,18 @@ step=(srun --exact --nodes=1 --ntasks=1 --gpus-per-task=1 --cpus-per-task="$SLUR
 
 [[ -e $run_dir/learner.key ]] || asyncrl keygen "$run_dir"
 "${step[@]}" --nodelist="$host" asyncrl learner "$config" "$@" run_dir="$run_dir" \
-  learner.listen="tcp://0.0.0.0:$port" learner.metrics_host=0.0.0.0 &
+  learner.listen="tcp://0.0.0.0:$port" learner.metrics_host=0.0.0.0 learner.metrics_port=$((port - 10000)) &
 learner=$!
 sleep 5  # so that the learner has its place on that node before the workers take theirs
+work() {
+  for _ in 1 2 3 4 5; do
+    "${step[@]}" asyncrl rollout --learner="tcp://$host:$port" --key="$run_dir/worker.key" \
+      rollout.metrics_host=0.0.0.0 && return
+    sleep 30
+  done
+  scancel "$SLURM_JOB_ID"  # the learner saves, and the GPUs are given back
+}
 for _ in $(seq 2 "$SLURM_NTASKS"); do
-  "${step[@]}" asyncrl rollout --learner="tcp://$host:$port" --key="$run_dir/worker.key" rollout.metrics_host=0.0.0.0 &
+  work &
 done
 wait "$learner"

@@ -23,12 +23,15 @@ async def test_eval_gives_what_the_run_measured_of_each_of_its_weights(project):
     found = evaluate(project, "run", "--against", "base")
     assert [each["reward"]["mean"] for each in found["results"]] == pytest.approx([rewards[3], rewards[0]])
     assert found["comparison"]["difference"]["mean"] == pytest.approx(rewards[3] - rewards[0])
+    base = found["results"][1]["reward"]
     found = evaluate(project, "run", "--adapter", "1", "--against", "best")
     assert [each["reward"]["mean"] for each in found["results"]] == pytest.approx([rewards[1], max(rewards)])
     found = evaluate(
         project, "config.toml", project.with_eval, "--adapter", "run", "--against", "run/adapter", "-n", "3"
     )
     assert (found["temperature"], found["comparison"]["equal"]) == (1, 5)  # the same random numbers
+    assert evaluate(project, "run", "sampling.max_tokens=2")["results"][0]["reply_tokens"] == 2
+    assert lines[0]["eval_env/letters/reward_error"] * 2.7764 == pytest.approx(base["high"] - base["mean"], 1e-3)
 
 
 def test_samples_differ_and_a_failure_is_no_zero(project):

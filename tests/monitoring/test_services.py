@@ -12,10 +12,12 @@ import pytest
 from asyncrl.errors import UserError
 from asyncrl.learner import loop
 from asyncrl.learner.discovery import reachable
+from asyncrl.monitoring.status import Status
 from asyncrl.protocol.keys import WorkerKey, issue_key, revoke_key
 from asyncrl.protocol.messages import MetricsPort
 from asyncrl.status import of_folder, of_learner
 from tests.commands import run
+from tests.envs.scripted import env_keys
 from tests.runs import until, wait_until
 from tests.scraping import free_port, get, scrape
 
@@ -64,6 +66,7 @@ async def test_metrics_agree_with_the_runs_own_record(project):
     ("cause", "code", "keys"),
     [
         ("workers", SLOW, ["env.letters.concurrency=1"]),
+        ("workers", SLOW, [*env_keys("kind=judged", "judge.function=reward.py:reward", "judge.concurrency=1")]),
         ("max_lag", SLOW, ["max_lag=0"]),
         ("learner", QUICK, []),
         ("data", QUICK, ["env.letters.follow=true"]),
@@ -72,6 +75,7 @@ async def test_metrics_agree_with_the_runs_own_record(project):
 async def test_status_names_the_bottleneck(project, monkeypatch, cause, code, keys):
     update = loop.update
     monkeypatch.setattr(loop, "update", lambda *each: time.sleep(0.6 * (cause == "learner")) or update(*each))
+    monkeypatch.chdir(project.folder)
     project.write_code(code)
     project.write_rows([{"prompt": f"Say {n}."} for n in range(8)])
     async with project.learner("steps=", "sampling.max_tokens=1", *keys) as learner:
@@ -90,7 +94,21 @@ async def test_status_of_a_finished_run_and_of_one_that_was_killed(project):
     assert (sum(status["fates"].values()), status["checkpoint_step"]) == (6, 3)
     assert re.search(r"(?s)step 3 of 3.*The bottleneck was", run("status", "run", cwd=project.folder)[1])
     (project.run / "status.json").write_text(json.dumps(status | {"state": "running", "time": time.time()}))
-    assert of_folder(project.run).state == "stopped"
+    assert of_folder(project.run).state == "killed"
+
+
+async def test_run_that_refills_without_end_asks_for_no_workers(project):
+    project.write_code("async def reward(completion): return 0")
+    async with project.learner("refill=true") as learner:
+        learner.add_worker()
+        await until(lambda: (project.run / "status.json").exists() and of_folder(project.run).bottleneck == "data")
+        status = of_folder(project.run)
+    assert (status.workers_wanted, "no group has signal" in status.advice) == (1, True)
+
+
+def test_groups_that_do_not_come_back_are_not_blamed_on_max_lag():
+    status = Status(state="running", time=0, step=9, step_seconds=5, bottleneck="max_lag", seconds_without_group=90)
+    assert "No group has come back for 1m30s" in status.advice
 
 
 async def test_status_is_only_for_key_holders(project):

@@ -104,6 +104,11 @@ async def test_page_works_in_a_browser_and_text_stays_text(run):
         assert (errors, len(requests)) == ([], 1)
 
 
+def test_points_of_a_thinned_curve_are_evenly_spaced():
+    (chart,) = curves.charts({"step": step, "lag": step % 2} for step in range(690))
+    assert {point[1] for point in chart["series"][0]["points"]} == {0.5}
+
+
 def test_spike_in_a_long_curve_is_not_averaged_away():
     lines = [{"step": step, "grad_norm": 1000.0 if step == 777 else 1.0} for step in range(10_000)]
     (chart,) = curves.charts(lines)

@@ -7,9 +7,8 @@ from pydantic import Field
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.graders.numbers import last_number
 from asyncrl.envs.renderer import Reply
-from asyncrl.envs.rows import prompt_of
+from asyncrl.envs.rows import prompt_of, whole_number
 from asyncrl.envs.tools.calculator import calculator
-from asyncrl.errors import ProblemError
 from asyncrl.types import Message, Row
 
 _QUESTIONS = ("What is {} times {}?", "A crate holds {} nails. How many are in {} crates?", "Multiply {} by {}.")
@@ -37,17 +36,14 @@ class Product(ChatEnv):
     def __init__(self, problem: Row, examples: Annotated[int, Field(ge=0, le=len(_EXAMPLES))] = 0) -> None:
         super().__init__(problem)
         self._examples = [message for number in range(examples) for message in _worked(number)]
-        if type(problem.get("answer")) is not int:
-            raise ProblemError(
-                '"answer" is no whole number. For others, use kind = "math" with tools = ["calculator"].'
-            )
+        self._answer = whole_number(problem, "answer")
 
     async def start(self) -> list[Message]:
         *earlier, question = prompt_of(self.problem)
         return [*earlier, *self._examples, question]
 
     async def respond(self, reply: Reply) -> ChatStep:
-        return ChatStep(float(last_number(reply.text) == self.problem["answer"]))
+        return ChatStep(float(last_number(reply.text) == self._answer))
 
 
 KIND = Product

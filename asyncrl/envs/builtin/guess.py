@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.renderer import Reply
+from asyncrl.envs.rows import whole_number
 from asyncrl.errors import ProblemError
 from asyncrl.types import Row
 
@@ -24,22 +25,23 @@ class Guess(ChatEnv):
     def __init__(self, problem: Row, highest: Highest = 100, tries: PositiveInt | None = None) -> None:
         super().__init__(problem)
         self._highest, self._tries, self._misses = highest, tries or highest.bit_length(), 0
-        if type(secret := problem.get("secret")) is not int or not 1 <= secret <= highest:
-            raise ProblemError(f'"secret" is {secret!r:.40}. Give a whole number from 1 to highest = {highest}.')
+        self._secret = whole_number(problem, "secret")
+        if not 1 <= self._secret <= highest:
+            raise ProblemError(f"the secret {self._secret} is not from 1 to highest = {highest}.")
 
     async def start(self) -> str:
         return f"Guess my number, from 1 to {self._highest}, in {self._tries} tries. Reply with only a number."
 
     async def respond(self, reply: Reply) -> ChatStep:
         numbers = re.findall(r"\d{1,18}", reply.text)
-        if numbers and int(numbers[-1]) == self.problem["secret"]:
+        if numbers and int(numbers[-1]) == self._secret:
             return ChatStep(1 - 0.5 * self._misses / self._tries, metrics={"correct": 1.0})
         self._misses += 1
         if self._misses == self._tries:
             return ChatStep(metrics={"correct": 0.0})
         if not numbers:
             return ChatStep(messages="Reply with only a number.")
-        return ChatStep(messages="Higher." if int(numbers[-1]) < self.problem["secret"] else "Lower.")
+        return ChatStep(messages="Higher." if int(numbers[-1]) < self._secret else "Lower.")
 
 
 KIND = Guess

@@ -23,6 +23,11 @@ class ClassifierJudge(Judge):
     def __init__(self, settings: JudgeConfig) -> None:
         self._settings = settings
         self._loaded: tuple[Classifier, ThreadPoolExecutor] | None = None
+        self._turn = asyncio.Lock()
+
+    @property
+    def is_full(self) -> bool:
+        return self._turn.locked()
 
     @asynccontextmanager
     async def running(self, host: Host | None) -> AsyncIterator[None]:
@@ -44,4 +49,5 @@ class ClassifierJudge(Judge):
             raise NeedsWeights
         classifier, thread = self._loaded
         prompt = [] if classifier.reads == "reply" else prompt_of(problem)
-        return as_reward(await asyncio.wrap_future(thread.submit(classifier.score, prompt, completion)))
+        async with self._turn:
+            return as_reward(await asyncio.wrap_future(thread.submit(classifier.score, prompt, completion)))

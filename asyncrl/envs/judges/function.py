@@ -33,6 +33,10 @@ class FunctionJudge(Judge):
             if getattr(settings, key):
                 raise UserError(f'judge.{key} has no effect, since judge.function has no parameter "{key}". Remove it.')
 
+    @property
+    def is_full(self) -> bool:
+        return self._seats.locked()
+
     async def score(self, completion: str, problem: Row) -> float:
         if self.sees_pairs:
             raise UserError('judge.function compares two replies, and this kind scores one. Have it take "completion".')

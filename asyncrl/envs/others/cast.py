@@ -30,6 +30,7 @@ class Cast:
         self._code, self._renderer = code, renderer
         self._parts: list[Callable[[Host | None], AbstractAsyncContextManager[None]]] = []
         self._base: list[LocalModel] = []
+        self._own: list[FunctionJudge | ClassifierJudge | Endpoint | LocalModel] = []  # all but the base model
         self.players: dict[str, Speaker] = {}
         for name, settings in code.settings.players.items():
             temperature = sampling.temperature if settings.temperature is None else settings.temperature
@@ -41,6 +42,10 @@ class Cast:
                 code.supplies["judge"] = self._judge(code.settings.judge)
             except UserError as error:
                 raise UserError(f"env.{code.name}: {error}") from None
+
+    @property
+    def is_full(self) -> bool:
+        return any(each.is_full for each in self._own)
 
     def base(self, max_tokens: int, temperature: float, renderer: Renderer | None = None) -> LocalModel:
         if not (renderer := renderer or self._renderer):
@@ -63,9 +68,11 @@ class Cast:
 
     def _judge(self, settings: JudgeConfig) -> Judge:
         if settings.function:
-            return FunctionJudge(self._code.named[settings.function].target, settings)
+            self._own.append(function := FunctionJudge(self._code.named[settings.function].target, settings))
+            return function
         if settings.classifier:
             self._parts.append((classifier := ClassifierJudge(settings)).running)
+            self._own.append(classifier)
             return classifier
         renderer = self._renderer and self._renderer.for_judging()
         model = self._model(settings, "judge", _JUDGES_TOKENS, settings.temperature or 0.0, renderer)
@@ -79,10 +86,11 @@ class Cast:
         if settings.url:
             endpoint = Endpoint(settings, f"env.{self._code.name}.{key}", max_tokens, temperature)
             self._parts.append(lambda host: endpoint.running())
+            self._own.append(endpoint)
             return endpoint
         if settings.model == "base":
             return self.base(max_tokens, temperature, base)
-        model = LocalModel(max_tokens, temperature)
+        self._own.append(model := LocalModel(max_tokens, temperature))
         self._parts.append(partial(_served, model, settings, key == "judge"))
         return model
 

@@ -48,6 +48,11 @@ class Endpoint:
         self._not_before, self._troubles, self._secret = 0.0, 0, ""
         self._session: aiohttp.ClientSession | None = None
 
+    @property
+    def is_full(self) -> bool:
+        """Not under a rate limit, which another worker would have to share."""
+        return self._seats.locked() and not self._settings.requests_per_minute
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self._secret = os.environ[self._settings.secret].strip() if self._settings.secret else ""

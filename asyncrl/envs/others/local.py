@@ -17,6 +17,11 @@ class LocalModel:
     temperature: float
     renderer: Renderer | None = None
     sampler: Sampler | None = None
+    _requests: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._requests > 0
 
     async def reply(self, messages: Sequence[Message], seed: int | None = None) -> Reply:
         if not self.renderer:
@@ -50,7 +55,10 @@ class LocalModel:
     async def _sample(self, prompt: ModelInput, params: SamplingParams) -> Completion:
         if self.sampler is None:
             raise NeedsWeights
+        self._requests += 1
         try:
             return await self.sampler(prompt, params)
         except ProblemError as error:  # shorter replies may fit, so the problem is not at fault
             raise NoAnswer(f"a judge or another player cannot read this: {error}") from None
+        finally:
+            self._requests -= 1

@@ -206,7 +206,7 @@ async def test_guessing_pays_less_for_each_miss(roomy, files):
 
 
 async def test_guesser_that_runs_out_of_turns_counts_as_wrong(roomy):
-    roomy.write_rows([{"secret": 6}])
+    roomy.write_rows([{"Secret": 6.0}])
     group = await play(roomy, by_episode("6", "12"), "group_size=2", *env_keys("kind=guess", "sampling.max_turns=2"))
     assert [each.metrics["correct"] for each in group.episodes] == [1, 0]
 
