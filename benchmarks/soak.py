@@ -17,6 +17,7 @@ from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
 from benchmarks.processes import new_project, processes
 from tests.runs import Project, wait_until
+from tests.scraping import free_port, scrape
 
 BYTES_A_STEP, BYTES_A_PROBLEM, BYTES_AN_EPISODE = 3000, 200, 20  # as docs/service.md states them
 GROWTH = 1.05
@@ -26,9 +27,15 @@ REWARD = "def reward(completion): return sum(map(ord, completion)) % 7 / 7"
 def soak(project: Project, steps: int) -> str:
     """A learner and two workers, with evaluations. The first fifth is the warm-up."""
     project.write_code(REWARD)
-    with processes(project, f"steps={steps + 50}", project.with_eval, "eval.every=20", "keep.groups_mb=0") as start:
+    settings = (
+        f"steps={steps + 50}",
+        "eval.every=20",
+        "keep.groups_mb=0",
+        f"learner.metrics_port={(port := free_port())}",
+    )
+    with processes(project, *settings, project.with_eval) as start:
         running = [start.learner(), start.worker(), start.worker()]
-        before, after = (_measure(project, running, start.log, step) for step in (steps // 5, steps))
+        before, after = (_measure(project, running, start.log, port, step) for step in (steps // 5, steps))
         wait_until(lambda: not any(process.is_alive() for process in running))
         assert [process.exitcode for process in running] == [0, 0, 0]
     cost = (after.pop("disk") - before.pop("disk")) / (after.pop("step") - before.pop("step"))
@@ -39,7 +46,7 @@ def soak(project: Project, steps: int) -> str:
     return "\n".join(report)
 
 
-def _measure(project: Project, running: list, log: Path, step: int) -> dict[str, float]:
+def _measure(project: Project, running: list, log: Path, port: int, step: int) -> dict[str, float]:
     """With child processes. Open files and the disk come and go with a checkpoint: theirs is the least of 20 steps."""
     files, disk = [], []
     wait_until(lambda: f"step {step}/" in log.read_text(), 600 + step)
@@ -49,7 +56,7 @@ def _measure(project: Project, running: list, log: Path, step: int) -> dict[str,
         with suppress(FileNotFoundError):
             disk.append(sum(file.stat().st_size for file in project.run.rglob("*") if _is_lasting(file)))
         time.sleep(0.01)
-    figures = {"step": step, "disk": min(disk), "metric series": len({key for m in project.metrics() for key in m})}
+    figures = {"step": step, "disk": min(disk), "metric series": len(scrape(port))}
     for name, family, count in zip(("learner", "worker 1", "worker 2"), families, np.min(files, 0), strict=True):
         figures |= {f"{name} MB": sum(each.memory_info().rss for each in family) / 1e6, f"{name} open files": count}
     return figures

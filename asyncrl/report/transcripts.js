@@ -54,7 +54,10 @@ function textOf(group) {
 
 function showMore() {
   const shown = byId("groups").childElementCount;
-  byId("groups").append(...matching.slice(shown, shown + PAGE).map(groupCard));
+  const cards = matching.slice(shown, shown + PAGE).map(groupCard);
+  byId("groups").append(...cards);
+  // The question is at a long prompt's end.
+  for (const prompt of cards.flatMap((card) => [...card.querySelectorAll(".told")])) prompt.scrollTop = 1e6;
   byId("more").hidden = shown + PAGE >= matching.length;
 }
 
