@@ -12,6 +12,7 @@ from tests.audit import audit
 from tests.runs import wait_until
 
 
+@pytest.mark.system
 async def test_nothing_is_lost_or_doubled_whatever_is_killed_frozen_or_cut_off(project):
     happened = await chaos.torment(project, len(chaos.EVENTS), seed=0)
     assert happened.keys() == set(chaos.EVENTS)

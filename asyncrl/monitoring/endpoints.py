@@ -88,19 +88,20 @@ def serving(
     pages: Mapping[str, Callable[[], Any]],
     preferred: int = 0,
 ) -> Iterator[int]:
-    """Gives the port. Without one it takes `preferred` if that is free, and else any."""
+    """Gives the port. Without one it takes `preferred` or any, and where there is not even a loopback, none: 0."""
     try:
-        try:
-            server = _Server(host, preferred if port is None else port, registry, health, pages)
-        except OSError as error:
-            if port is not None or error.errno != errno.EADDRINUSE:
-                raise
-            log.warning("Port %d is in use, so metrics are served on another.", preferred)
-            server = _Server(host, 0, registry, health, pages)
+        server = _bound(lambda each: _Server(host, each, registry, health, pages), port, preferred)
     except OSError as error:
         key = "metrics_port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "metrics_host"
         place = host_and_port(host, port or preferred)
-        raise UserError(f"Cannot serve metrics on {place}: {error.strerror}. Set another {table}.{key}.") from None
+        fault = f"Cannot serve metrics on {place}: {error.strerror}. Set another {table}.{key}."
+        if port is not None or host != "127.0.0.1":
+            raise UserError(fault) from None
+        log.warning("%s", fault)
+        server = None
+    if server is None:
+        yield 0
+        return
     threading.Thread(target=server.serve_forever, args=[0.1], name="metrics", daemon=True).start()
     try:
         log.info("Metrics are at http://%s/metrics", host_and_port(host, port := server.server_address[1]))
@@ -108,3 +109,13 @@ def serving(
     finally:
         server.shutdown()
         server.server_close()
+
+
+def _bound(make: Callable[[int], _Server], port: int | None, preferred: int) -> _Server:
+    try:
+        return make(preferred if port is None else port)
+    except OSError as error:
+        if port is not None or error.errno != errno.EADDRINUSE:
+            raise
+    log.warning("Port %d is in use, so metrics are served on another.", preferred)
+    return make(0)

@@ -39,18 +39,17 @@ class Observer:
         self.port: MetricsPort | None = None
         self.full = 0.0  # the share of about the last second
         self.requests = 0
-        self._server, self._asked = ExitStack(), tuple[object, ...]()
+        self._server, self._asked, self._number = ExitStack(), tuple[object, ...](), 0
 
     def serve(self, settings: Rollout) -> None:
         """At once, so that probes are answered, and anew if the learner's config names another place."""
         self.health.timeout = settings.health_timeout
-        if self._asked != (asked := (settings.metrics_host, settings.metrics_port)) or not self.port:
+        if self._asked != (asked := (settings.metrics_host, settings.metrics_port)):
             self._server.close()
-            port = self._server.enter_context(serving("rollout", *asked, self.meters.registry, self.health, {}))
-        else:
-            port = self.port.port
-        self._asked = asked
-        self.port = MetricsPort(host=settings.metrics_host, port=port, address=settings.metrics_address)
+            self._number = self._server.enter_context(serving("rollout", *asked, self.meters.registry, self.health, {}))
+            self._asked = asked
+        address = settings.metrics_address
+        self.port = MetricsPort(host=asked[0], port=self._number, address=address) if self._number else None
 
     def close(self) -> None:
         self._server.close()
