@@ -18,6 +18,7 @@ from asyncrl.config import load_config, override_rollout
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError, first_cause
+from asyncrl.heap import reuse_freed_memory
 from asyncrl.monitoring.terminal import JSON_LOGS, printable, say, start_logging
 from asyncrl.process import CRASHED, STOP_SECONDS, Stopping, tolerate_lost_output
 
@@ -272,6 +273,7 @@ def _serve(service: Callable[[Stopping], Awaitable[int | None]], stop_seconds: f
             status = _report(error)
         _exit(130 if stopping.interrupted else status or 0)
 
+    reuse_freed_memory()
     asyncio.run(run())
 
 

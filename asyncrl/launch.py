@@ -19,6 +19,7 @@ from asyncrl.store.logs import Log
 
 log = logging.getLogger(__name__)
 
+COMMAND = sys.executable, "-P", "-m", "asyncrl"
 _BACK_OFF_SECONDS = (1, 2, 4, 8, 16, 32)
 _COUNTING_SECONDS = 600
 _STEADY_SECONDS = 600  # a process that lasted this long starts its back-off anew
@@ -85,7 +86,8 @@ class Child:
         defaults = {"OMP_NUM_THREADS": str(self._threads), "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
         with theirs, self._output.pipe() if self._output else nullcontext() as output:
             self.process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "asyncrl", *self.arguments),
+                *COMMAND,
+                *self.arguments,
                 env={**defaults, **os.environ, LIFELINE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,

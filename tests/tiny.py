@@ -83,7 +83,9 @@ def make_trainer(files, seed=0, spread=0.05, device=CPU, dtype="float32", lora=L
 
 
 def reference_model(files, adapter=None, lora=LORA):
-    model = transformers.AutoModelForCausalLM.from_pretrained(files.name, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        files.name, attn_implementation="eager", dtype=torch.float32
+    )
     if adapter is not None:
         tensors = safetensors.torch.load(adapter.data)
         targets = sorted({name.split(".")[-3] for name in tensors})

@@ -38,7 +38,7 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
     loss, optimizer = make_loss(settings.loss), settings.optimizer
     advantages_P_G = [advantages(group, settings.advantage) for group in groups_P]
     traces_P = [traces(group, advantages_G) for group, advantages_G in zip(groups_P, advantages_P_G, strict=True)]
-    live = [p for p, advantages_G in enumerate(advantages_P_G) if any(advantages_G)]
+    live = [p for p, advantages_G in enumerate(advantages_P_G) if has_signal(advantages_G)]
     fates_P: list[Fate] = ["trained" if p in live else "no_signal" for p in range(len(groups_P))]
     if not live:
         unknown = dict.fromkeys(["grad_norm", "entropy", "clip_share", "kl", "sampler_kl", "effective_samples"])
@@ -77,6 +77,10 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
     }
     before = [(owners_D[d], traces_D[d], p) for d, p in zip(minibatches[0], passes[0].logprobs_D, strict=True)]
     return Outcome(fates_P, {name: v if v is None or math.isfinite(v) else None for name, v in metrics.items()}, before)
+
+
+def has_signal(advantages_G: Sequence[float]) -> bool:
+    return any(advantages_G)
 
 
 def _drift(data_D: Sequence[Datum], logprobs_D: Sequence[Floats]) -> dict[str, float]:

@@ -24,8 +24,8 @@ def sizes(files: ModelFiles, lora: Lora, dtype: str) -> Sizes:
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
     cache = 2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * head_size
-    # An adapted layer keeps its input in float32, and the activation or norm after a layer keeps about its output.
-    activations = 4 * sum(inputs + lora.rank for inputs, _ in adapted)
+    # An adapted layer keeps its input, and the activation or norm after a layer keeps about its output.
+    activations = width * sum(inputs + lora.rank for inputs, _ in adapted)
     activations += int(1.5 * width * sum(outputs for _, outputs in skeleton.linear.values()))
     recomputed = width * layers * text.hidden_size + 2 * activations // layers
     return Sizes(width * skeleton.parameters, width * adapter, 16 * adapter, width * cache, activations, recomputed)

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from asyncrl.config.services import Placed
 from asyncrl.errors import UserError
+from asyncrl.heap import return_freed_memory
+from asyncrl.models import narrow
 from asyncrl.models.files import ModelFiles
 
 
@@ -47,17 +49,9 @@ class Network:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = files.vocab_size
         self._config = files.config.get_text_config()
-        softcapped = getattr(self._config, "attn_logit_softcapping", None)  # which the fused attention lacks
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            files.weights_folder,
-            dtype=self.dtype,
-            attn_implementation="eager" if softcapped else None,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(f'Model "{files.name}" has no weights for {missing[0]}. Is it a causal language model?')
+        stored = narrow.stored_dtype(files.weights_folder) if (device.type, dtype) == ("cpu", "float32") else None
+        if not (stored and narrow.widen(model := self._load(files, stored))):
+            model = self._load(files, self.dtype)
         self.model: Any = model.to(device).eval().requires_grad_(False)
         self.body: Any = self.model.base_model
         self._unembed = self.model.get_output_embeddings()
@@ -66,6 +60,26 @@ class Network:
             whole = self.model(input_ids=tokens, use_cache=False).logits
             if not self.agree(self.head(self.hidden(tokens)), whole):
                 raise UserError(f'Model "{files.name}" computes its logits in a way that asyncrl cannot reproduce.')
+
+    def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
+        softcapped = getattr(self._config, "attn_logit_softcapping", None)  # which the fused attention lacks
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            files.weights_folder,
+            dtype=dtype,
+            attn_implementation="eager" if softcapped else None,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f'Model "{files.name}" has no weights for {missing[0]}. Is it a causal language model?')
+        return model
+
+    def pack_for_sampling(self) -> None:
+        for layer in self.model.modules():
+            if isinstance(layer, narrow.NarrowLinear):
+                layer.pack()
+        return_freed_memory()
 
     def hidden(self, tokens_B_T: Tensor, **inputs: Any) -> Tensor:
         hidden_B_T_H: Tensor = self.body(input_ids=tokens_B_T, use_cache=False, **inputs).last_hidden_state

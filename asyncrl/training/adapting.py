@@ -1,9 +1,11 @@
 """Giving a model its LoRA layers, through peft."""
 
+from functools import partial
 from typing import Any
 
 import peft
 import torch
+from torch import Tensor
 
 from asyncrl.config.schema import Lora
 from asyncrl.errors import UserError
@@ -31,4 +33,14 @@ def add_lora(model: Any, config: Any, seed: int) -> dict[str, torch.nn.Parameter
             wrapped = peft.get_peft_model(model, config, autocast_adapter_dtype=True).eval()
         except ValueError as error:
             raise UserError(f"peft cannot adapt this model: {error} Choose other lora.targets.") from None
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            layer.forward = partial(_forward, layer)
     return {name.replace(".default", ""): p for name, p in wrapped.named_parameters() if p.requires_grad}
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Plain LoRA in the model's dtype, as it is sampled. peft's own takes several more passes over the output."""
+    down, up = (factor["default"].weight.to(inputs.dtype) for factor in (layer.lora_A, layer.lora_B))
+    base, narrowed = layer.base_layer(inputs), inputs.flatten(0, -2) @ down.T
+    return torch.addmm(base.flatten(0, -2), narrowed * layer.scaling["default"], up.T).view(base.shape)

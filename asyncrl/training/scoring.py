@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from asyncrl.models.attention import Block, adopt_trees, tree_hidden
 from asyncrl.models.network import Network
 from asyncrl.training.packing import Pack, pack_rows, pack_trees
 from asyncrl.types import Datum
@@ -15,21 +17,16 @@ from asyncrl.types import Datum
 log = logging.getLogger(__name__)
 
 CHUNK_LOGITS = 1 << 25  # 128 MB of float32
+CPU_BLOCK, GPU_BLOCK = 128, 1024  # nodes that attend together
 
 
-@torch.no_grad()
 def choose_packing(network: Network) -> Callable[[Sequence[list[int]], int], Iterator[Pack]]:
-    """Trees, if every layer is full attention and a branching example gives what it gives unpacked."""
-    if network.windows is not None and not any(network.windows):
-        tokens = network.trial_tokens(24).tolist()
-        sequences = [tokens[:16], tokens[:4] + tokens[16:]]
-        (tree,), (rows,) = pack_trees(sequences, 64), pack_rows(sequences, 64)
-        try:
-            packed, plain = _hidden(network, tree), _hidden(network, rows)
-            if all(network.agree(packed[tree.places[i][4:]], plain[rows.places[i][4:]]) for i in (0, 1)):
-                return pack_trees
-        except Exception:  # a model can refuse a custom mask in any way
-            log.debug("Tree packing failed its trial.", exc_info=True)
+    def branches(*sequences: list[int]) -> Tensor:
+        (tree,) = pack_trees(sequences, 64)
+        return _hidden(network, tree)[[tree.places[index][-1] for index in (0, 1)]]
+
+    if adopt_trees(network, branches):
+        return pack_trees
     log.info("A prefix tree's mask is not valid for this architecture, so each sequence is trained on its own row.")
     return pack_rows
 
@@ -70,19 +67,49 @@ def score(network: Network, pack: Pack, data: Sequence[Datum]) -> tuple[Tensor, 
 def _read(
     network: Network, hidden_R_H: Tensor, temperature_R: Tensor, row_N: Tensor, target_N: Tensor
 ) -> tuple[Tensor, Tensor]:
-    logprobs_R_V = torch.log_softmax(network.head(hidden_R_H) / temperature_R[:, None], dim=-1)
-    with torch.no_grad():
-        entropy_R = -logprobs_R_V.exp().mul_(logprobs_R_V).nansum(-1)
-    return logprobs_R_V[row_N, target_N], entropy_R[row_N]
+    logits_R_V = network.head(hidden_R_H)
+    if (temperature_R != 1).any():
+        logits_R_V = logits_R_V / temperature_R[:, None]
+    logprobs_N, entropy_R = _Logprobs.apply(logits_R_V, row_N, target_N)
+    return logprobs_N, entropy_R.detach()[row_N]
+
+
+class _Logprobs(torch.autograd.Function):
+    """log_softmax(logits)[row, target] and each row's entropy, with one more tensor of the logits' size, not five."""
+
+    @staticmethod
+    def forward(ctx: Any, logits_R_V: Tensor, row_N: Tensor, target_N: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs_R_V = torch.log_softmax(logits_R_V, dim=-1)
+        logprobs_N, entropies = logprobs_R_V[row_N, target_N], []
+        for some in logprobs_R_V.split(8) if logits_R_V.is_cpu else [logprobs_R_V]:  # few enough for a CPU's cache
+            chances = torch.softmax(some, dim=-1)
+            entropies.append(-some.mul_(chances).nansum(-1))
+            some.copy_(chances)
+        ctx.save_for_backward(logprobs_R_V, row_N, target_N)  # which now holds the probabilities
+        return logprobs_N, torch.cat(entropies)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        """The derivative of a logprob by its row of logits is the target's one-hot less the probabilities."""
+        (chances_R_V, row_N, target_N), gradient_N = ctx.saved_tensors, gradients[0]
+        total_R = gradient_N.new_zeros(len(chances_R_V)).index_put_((row_N,), gradient_N, accumulate=True)
+        return (
+            chances_R_V.mul_(-total_R[:, None]).index_put_((row_N, target_N), gradient_N, accumulate=True),
+            None,
+            None,
+        )
 
 
 def _hidden(network: Network, pack: Pack) -> Tensor:
-    device, inputs = network.device, {}
-    if pack.subtree_ends_T is not None:
-        ends_T = torch.tensor(pack.subtree_ends_T, device=device)
-        node_T = torch.arange(len(ends_T), device=device)
-        unseen_T_T = (node_T[:, None] < node_T) | (node_T[:, None] >= ends_T)
-        mask_T_T = torch.zeros(unseen_T_T.shape, dtype=network.dtype, device=device)
-        inputs["attention_mask"] = mask_T_T.masked_fill_(unseen_T_T, torch.finfo(network.dtype).min)[None, None]
-        inputs["position_ids"] = torch.tensor(pack.positions_T, device=device)[None]
-    return network.hidden(torch.tensor(pack.tokens_B_T, device=device), **inputs).flatten(0, 1)
+    device, positions_T, ends_T = network.device, pack.positions_T, pack.subtree_ends_T
+    tokens_B_T = torch.tensor(pack.tokens_B_T, device=device)
+    if positions_T is None or ends_T is None:
+        return network.hidden(tokens_B_T).flatten(0, 1)
+    # Nodes are in depth-first order, so a stretch of them sees only itself and its first node's ancestors.
+    blocks, size = [], CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
+    for start in range(0, len(ends_T), size):
+        node_Q_1 = np.arange(start, min(start + size, len(ends_T)))[:, None]
+        node_K = np.flatnonzero(ends_T[: start + size] > start)
+        visible_Q_K = (node_K <= node_Q_1) & (node_Q_1 < ends_T[node_K])
+        blocks.append(Block(node_K, visible_Q_K, positions_T[node_Q_1] - positions_T[node_K], device))
+    return tree_hidden(network, tokens_B_T[0], torch.tensor(positions_T, device=device), blocks)

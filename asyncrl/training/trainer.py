@@ -4,9 +4,10 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -15,8 +16,10 @@ from torch import Tensor
 
 from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.errors import UserError
+from asyncrl.heap import return_freed_memory
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import Network
+from asyncrl.process import cores
 from asyncrl.training.adapting import add_lora, lora_config
 from asyncrl.training.losses import Loss, Scored
 from asyncrl.training.packing import Pack
@@ -43,8 +46,25 @@ class Backward:
     computed_tokens: int
 
 
+class _Share(NamedTuple):
+    pack: Pack
+    logprobs_N: Tensor
+    loss: float
+    entropy: float
+    clipped: int
+    gradients: Sequence[Tensor | None]
+
+
+def lanes(device: torch.device) -> int:
+    """How many packs are computed at once. Beside its workers a learner has only a share of a CPU's cores.
+
+    A second pack uses theirs when they wait. More threads on one pack would wait for whichever had lost its core.
+    """
+    return 2 if device.type == "cpu" and cores() >= 2 * torch.get_num_threads() else 1
+
+
 def token_budget(setting: int | None, device: torch.device) -> int:
-    """Attention is quadratic in the pack, which a CPU feels much sooner."""
+    """A CPU is at full speed with far fewer tokens."""
     return setting or (1024 if device.type == "cpu" else 4096)
 
 
@@ -56,9 +76,10 @@ class Trainer:
     ) -> None:
         self._network = Network(files, dtype, device)
         self._pack = choose_packing(self._network)
-        self._budget = token_budget(pack_tokens, device)
+        self._budget, self._lanes = token_budget(pack_tokens, device), lanes(device)
         config = lora_config(files, lora)
         self.parameters = add_lora(self._network.model, config, seed)
+        return_freed_memory()
         described = config.to_dict() | {"base_model_name_or_path": files.name, "revision": files.commit}
         described["inference_mode"] = True
         self.peft_config = json.dumps(described, indent=2, sort_keys=True, default=sorted)
@@ -73,14 +94,10 @@ class Trainer:
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
         """Add to the gradients those of the loss, summed over all tokens and divided by `denominator`."""
-        earlier = [(p, None if p.grad is None else p.grad.clone()) for p in self.parameters.values()]
-
-        def attempt() -> Backward:
-            for parameter, gradient in earlier:  # without what an attempt that ran out of memory has added
-                parameter.grad = None if gradient is None else gradient.clone()
-            return self._forward_backward(data, loss, denominator)
-
-        backward = self._shrinking(attempt)
+        backward, gradients = self._shrinking(lambda: self._forward_backward(data, loss, denominator))
+        for name, gradient in gradients.items():  # only now, so that an attempt that ran out of memory adds nothing
+            parameter = self.parameters[name]
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
         self._is_spoilt |= not math.isfinite(backward.loss)
         return backward
 
@@ -143,7 +160,7 @@ class Trainer:
                     "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "
                     "or give it more: `asyncrl check` estimates what it needs."
                 )
-            self._budget //= 2
+            self._budget, self._lanes = self._budget // 2, 1
             log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._budget)
 
     def _forward(self, data: Sequence[Datum]) -> list[Floats]:
@@ -152,21 +169,41 @@ class Trainer:
             _spread(score(self._network, pack, data)[0], pack, data, logprobs_D)
         return logprobs_D
 
-    def _forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
-        logprobs_D = _blank(data)
-        total, entropy, clipped, computed = 0.0, 0.0, 0, 0
-        for pack in self._packs(data):
-            with self._network.recomputing() if pack.tokens_B_T.size > self._budget else nullcontext():
-                logprobs_N, entropy_N = score(self._network, pack, data)
+    def _forward_backward(
+        self, data: Sequence[Datum], loss: Loss, denominator: float
+    ) -> tuple[Backward, dict[str, Tensor]]:
+        def share_of(pack: Pack) -> _Share:
+            logprobs_N, entropy_N = score(self._network, pack, data)
             terms = loss.terms(_scored(logprobs_N, [data[index] for index in pack.places]))
-            share = terms.loss.sum() / denominator
-            share.backward()
-            _spread(logprobs_N.detach(), pack, data, logprobs_D)
-            total += share.item()
-            entropy += entropy_N.sum().item()
-            clipped += 0 if terms.clipped is None else int(terms.clipped.sum())
-            computed += pack.tokens_B_T.size
-        return Backward(total, logprobs_D, entropy, clipped, computed)
+            value = terms.loss.sum() / denominator
+            gradients = torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
+            clipped = 0 if terms.clipped is None else int(terms.clipped.sum())
+            return _Share(pack, logprobs_N.detach(), value.item(), entropy_N.sum().item(), clipped, gradients)
+
+        logprobs_D, sums = _blank(data), dict[str, Tensor]()
+        total, entropy, clipped, computed = 0.0, 0.0, 0, 0
+        for share in self._each(share_of, list(self._packs(data))):
+            _spread(share.logprobs_N, share.pack, data, logprobs_D)
+            total, entropy, clipped = total + share.loss, entropy + share.entropy, clipped + share.clipped
+            computed += share.pack.tokens_B_T.size
+            for name, gradient in zip(self.parameters, share.gradients, strict=True):
+                if gradient is not None:
+                    sums[name] = sums[name].add_(gradient) if name in sums else gradient.contiguous()
+        return Backward(total, logprobs_D, entropy, clipped, computed), sums
+
+    def _each(self, compute: Callable[[Pack], T], packs: Sequence[Pack]) -> Iterator[T]:
+        """In an order that does not depend on the lanes, so that neither do the sums."""
+        fitting = [pack for pack in packs if pack.tokens_B_T.size <= self._budget]
+        if self._lanes > 1 and len(fitting) > 1:
+            with ThreadPoolExecutor(self._lanes, "lane") as threads:
+                yield from threads.map(compute, fitting)
+        else:
+            yield from map(compute, fitting)
+        for pack in packs:
+            if pack.tokens_B_T.size > self._budget:
+                with self._network.recomputing():
+                    result = compute(pack)
+                yield result
 
     def _packs(self, data: Sequence[Datum]) -> Iterator[Pack]:
         packs = self._pack([datum.model_input.to_ints() for datum in data], self._budget)

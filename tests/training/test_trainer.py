@@ -43,7 +43,11 @@ def relative_error(ours, theirs):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_packed_gradients_equal_those_of_plain_peft_a_sequence_at_a_time(architecture, model_files, device):
+def test_packed_gradients_equal_those_of_plain_peft_a_sequence_at_a_time(
+    architecture, model_files, device, monkeypatch
+):
+    monkeypatch.setattr(scoring, "CPU_BLOCK", 5)
+    monkeypatch.setattr(scoring, "GPU_BLOCK", 5)
     files = model_files(architecture)
     trainer = make_trainer(files, device=device)
     result = trainer.forward_backward(DATA, LOSS, 10)
@@ -58,7 +62,7 @@ def test_packed_gradients_equal_those_of_plain_peft_a_sequence_at_a_time(archite
     expected = gradient({name: p for name, p in model.named_parameters() if p.requires_grad})
     assert relative_error(gradient(trainer.parameters), expected) < 1e-4
     assert result.loss == pytest.approx(total.item(), rel=1e-4)
-    assert (result.computed_tokens < TOKENS / 2) == (architecture in ("llama", "qwen3", "gpt2"))
+    assert (result.computed_tokens < TOKENS / 2) == (architecture in ("llama", "qwen3", "gpt2", "sliding"))
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -73,6 +77,30 @@ def test_gradient_does_not_depend_on_how_the_batch_is_cut(files, name, monkeypat
     monkeypatch.setattr(scoring, "CHUNK_LOGITS", 3 * files.vocab_size)
     for pieces in (cut(1000), cut(18), cut(1), cut(1000, calls=7)):  # with 1, layers are computed twice
         assert relative_error(pieces, whole) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "sliding"])
+def test_sequence_alone_gives_what_it_gives_in_a_tree(architecture, model_files):
+    trainer = make_trainer(model_files(architecture))
+    for datum, in_tree in zip(DATA, trainer.forward(DATA), strict=True):
+        assert trainer.forward([datum])[0] == pytest.approx(in_tree, abs=1e-4)
+
+
+def test_gradient_is_the_same_bit_for_bit_in_one_lane_and_in_two(files, monkeypatch):
+    def through(lanes):
+        monkeypatch.setattr(training, "lanes", lambda device: lanes)
+        trainer = make_trainer(files, pack_tokens=12)
+        trainer.forward_backward(DATA * 2, LOSS, 10)
+        return gradient(trainer.parameters)
+
+    assert torch.equal(through(1), through(2))
+
+
+def test_entropy_is_that_of_the_tempered_distribution(files):
+    trainer, (prompt, reply, _, temperature) = make_trainer(files), CASES[2]
+    logits = reference_model(files, trainer.snapshot())(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+    expected = torch.distributions.Categorical(logits=logits / temperature).entropy().sum().item()
+    assert trainer.forward_backward(DATA[2:3], LOSS, 1).entropy == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

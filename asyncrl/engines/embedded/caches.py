@@ -4,18 +4,21 @@ import copy
 import inspect
 import logging
 from array import array
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from asyncrl.engines.embedded import attention
+from asyncrl.engines.embedded.pool import Pool, Query
+from asyncrl.models.attention import adopt_trees
 from asyncrl.models.network import Network
 
 log = logging.getLogger(__name__)
 
 _PASS_TOKENS = 512  # bounds the activations of a long prefill
+_SPARE_TOKENS = 4096  # the most that the pool grows by for the sake of finished sequences
 _ROOT = -1
 
 
@@ -31,32 +34,37 @@ class TreeCache:
 
     A node is found by its parent, its token and the version that computed it. So a new request only ever meets nodes
     computed wholly under its own version, while a running reply goes on from its old nodes under new weights.
+
+    A node that no sequence uses stays until its slot is needed, so an episode's next turn finds its history. A child
+    always gives up its slot before its parent does, whose slot is part of the child's name.
     """
 
     def __init__(self, network: Network) -> None:
-        self._network = network
-        self._pool = attention.Pool()
+        self._pool = Pool(network)
         self._paths: dict[Hashable, array[int]] = {}
         self._slots: dict[tuple[int, int, int], int] = {}
         self._nodes: dict[int, tuple[int, int, int]] = {}
         self._users: list[int] = []
-        self._free: list[int] = []
+        self._idle = OrderedDict[int, None]()  # oldest first
 
     def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
-        queries: dict[int, attention.Query] = {}  # by slot, parents first
+        queries: dict[int, Query] = {}  # by slot, parents first
         for sequence, new_tokens in tokens.items():
             path = self._paths.setdefault(sequence, array("q"))
             last = len(path) + len(new_tokens) - 1
             for position, token in enumerate(new_tokens, len(path)):
-                slot = self._find_or_add((path[-1] if path else _ROOT, token, version))
-                if self._users[slot] == 0 or position == last:  # hidden states are not kept, so the last is redone
-                    queries.setdefault(slot, attention.Query(token, position, path))
+                node = path[-1] if path else _ROOT, token, version
+                is_new = node not in self._slots
+                slot = self._add(node) if is_new else self._slots[node]
+                if is_new or position == last:  # hidden states are not kept, so the last is redone
+                    queries.setdefault(slot, Query(token, position, path))
+                self._idle.pop(slot, None)
                 self._users[slot] += 1
                 path.append(slot)
         ordered = list(queries.values())
         hidden_Q_H = torch.cat(
             [
-                attention.forward(self._network, self._pool, len(self._users), ordered[start : start + _PASS_TOKENS])
+                self._pool.forward(len(self._users), ordered[start : start + _PASS_TOKENS])
                 for start in range(0, len(ordered), _PASS_TOKENS)
             ]
         )
@@ -66,20 +74,20 @@ class TreeCache:
         return hidden_Q_H[[computed_at[slot] for slot in rows]], [rows[slot] for slot in leaves]
 
     def release(self, sequence: Hashable) -> None:
-        for slot in self._paths.pop(sequence, ()):
+        for slot in reversed(self._paths.pop(sequence, ())):
             self._users[slot] -= 1
             if self._users[slot] == 0:
-                del self._slots[self._nodes.pop(slot)]
-                self._free.append(slot)
+                self._idle[slot] = None
 
-    def _find_or_add(self, node: tuple[int, int, int]) -> int:
-        if node not in self._slots:
-            if not self._free:
-                self._free.append(len(self._users))
-                self._users.append(0)
-            slot = self._slots[node] = self._free.pop()
-            self._nodes[slot] = node
-        return self._slots[node]
+    def _add(self, node: tuple[int, int, int]) -> int:
+        slot = next(iter(self._idle), None)
+        if slot is not None and (self._nodes[slot][2] != node[2] or len(self._idle) > _SPARE_TOKENS):
+            del self._slots[self._nodes[slot]]
+        else:
+            slot = len(self._users)
+            self._users.append(0)
+        self._slots[node], self._nodes[slot] = slot, node
+        return slot
 
 
 class PlainCache:
@@ -115,20 +123,12 @@ class PlainCache:
 
 @torch.inference_mode()
 def choose_cache(network: Network) -> Cache:
-    """The tree, if on a branching example it gives what the model's own forward pass does."""
-    if network.windows is not None:
-        tokens = network.trial_tokens(16).tolist()
-        first, second = tokens[:12], tokens[:4] + tokens[12:]
-        expected = [network.hidden(torch.tensor([path], device=network.device))[0, -1] for path in (first, second)]
-        own_attention = network.model.config._attn_implementation
-        network.model.set_attn_implementation(attention.NAME)
-        try:
-            trial = TreeCache(network)
-            trial.extend({1: first[:-1], 2: second[:-1]}, 0)
-            if network.agree(trial.extend({1: first[-1:], 2: second[-1:]}, 0)[0], torch.stack(expected)):
-                return TreeCache(network)
-        except Exception:  # a model can break the interface's conventions in any way
-            log.debug("The tree cache failed its trial.", exc_info=True)
-        network.model.set_attn_implementation(own_attention)
+    def branches(first: list[int], second: list[int]) -> Tensor:
+        trial = TreeCache(network)
+        trial.extend({1: first[:-1], 2: second[:-1]}, 0)
+        return trial.extend({1: first[-1:], 2: second[-1:]}, 0)[0]
+
+    if adopt_trees(network, branches):
+        return TreeCache(network)
     log.warning("This architecture cannot share a cache between sequences, so they are sampled one by one: slowly.")
     return PlainCache(network)

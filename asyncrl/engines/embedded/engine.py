@@ -30,6 +30,7 @@ class EmbeddedEngine:
         """Without `lora` it has only the base model."""
         self._files, self._max_sequences, self.context = files, max_sequences, files.context
         self._network = Network(files, dtype, device)
+        self._network.pack_for_sampling()
         self._cache = choose_cache(self._network)
         self._lora = LoraSwitch(self._network, Fit(files, lora) if lora else None)
         self._versions: dict[int, Factors] = {BASE_VERSION: {}}
@@ -46,6 +47,7 @@ class EmbeddedEngine:
         """It is once it is made, and it has all of the model's context."""
 
     async def load(self, version: int, adapter: Adapter) -> None:
+        """A version names the same weights for as long as the engine lives: the cache outlasts requests."""
         self._versions[version] = await asyncio.to_thread(self._lora.prepare, adapter)
 
     async def unload(self, version: int) -> None:

@@ -1,0 +1,118 @@
+"""Attention in a prefix tree, for the sampler and the learner: each block of queries reads only the keys it may see.
+
+It plugs into transformers' attention interface, so the rest of each model family's code runs as it is.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from asyncrl.models.network import Network
+
+log = logging.getLogger(__name__)
+
+_NAME = "asyncrl_tree"
+_ALIGNMENT = 16  # a GPU's kernel would copy a mask of any other width, in every layer
+
+
+class Block:
+    """Some consecutive queries, and the keys that any of them sees. A distance is a difference of positions."""
+
+    def __init__(
+        self,
+        keys_K: NDArray[np.int64],
+        visible_Q_K: NDArray[np.bool],
+        distance_Q_K: NDArray[np.int64],
+        on: torch.device,
+    ) -> None:
+        padding = 0, -len(keys_K) % _ALIGNMENT
+        if on.type != "cpu":
+            keys_K = np.pad(keys_K, padding, "edge")
+            visible_Q_K = np.pad(visible_Q_K, ((0, 0), padding))
+            distance_Q_K = np.pad(distance_Q_K, ((0, 0), padding))
+        self.size, self.keys_K = len(visible_Q_K), torch.from_numpy(keys_K).to(on)
+        self._visible_Q_K, self._distance_Q_K = visible_Q_K, distance_Q_K
+        self._masks: dict[tuple[int | None, int], Tensor] = {}
+
+    def mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor:
+        if (window, repeats) not in self._masks:
+            visible = self._visible_Q_K if window is None else self._visible_Q_K & (self._distance_Q_K < window)
+            additive = torch.where(torch.from_numpy(visible), 0.0, -torch.inf)
+            self._masks[window, repeats] = additive.to(like).repeat(repeats, 1)
+        return self._masks[window, repeats]
+
+
+Store = Callable[[tuple[int, str], Tensor], Tensor]
+"""Takes a layer's new keys or values, and gives all that the blocks' numbers refer to."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    blocks: Sequence[Block]
+    windows: Sequence[int | None]
+    store: Store
+
+
+def tree_hidden(
+    network: Network, tokens_Q: Tensor, positions_Q: Tensor, blocks: Sequence[Block], store: Store = lambda _, new: new
+) -> Tensor:
+    unread = torch.zeros(1, 1, 1, 1, device=network.device)  # given a 4D mask, transformers builds none
+    plan = _Plan(blocks, network.windows or [], store)
+    return network.hidden(tokens_Q[None], position_ids=positions_Q[None], attention_mask=unread, tree_plan=plan)[0]
+
+
+@torch.no_grad()
+def adopt_trees(network: Network, ours: Callable[[list[int], list[int]], Tensor]) -> bool:
+    """Use this attention, if with it `ours` gives the last hidden states of two branches as the model itself does."""
+    if network.windows is None:
+        return False
+    tokens = network.trial_tokens(24).tolist()
+    branches = tokens[:16], tokens[:4] + tokens[16:]
+    expected = torch.stack([network.hidden(torch.tensor([path], device=network.device))[0, -1] for path in branches])
+    own_attention = network.model.config._attn_implementation
+    network.model.set_attn_implementation(_NAME)
+    try:
+        if network.agree(ours(*branches), expected):
+            return True
+    except Exception:  # a model can break the interface's conventions in any way
+        log.debug("Tree attention failed its trial.", exc_info=True)
+    network.model.set_attn_implementation(own_attention)
+    return False
+
+
+def _attend(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise NotImplementedError("more than plain attention")
+    plan: _Plan | None = options.get("tree_plan")
+    if plan is None:
+        return _plain(layer, query, key, value, attention_mask, **options)[0], None
+    keys = plan.store((layer.layer_idx, "keys"), key[0].transpose(0, 1))
+    values = plan.store((layer.layer_idx, "values"), value[0].transpose(0, 1))
+    heads, shared_heads = query.shape[1], key.shape[1]
+    outputs = []
+    for block, queries in zip(plan.blocks, query.split([block.size for block in plan.blocks], dim=2), strict=True):
+        # Heads that share keys are stacked as more queries, so that the keys need not be repeated.
+        output = scaled_dot_product_attention(
+            queries.reshape(1, shared_heads, -1, query.shape[-1]),
+            keys.index_select(0, block.keys_K).transpose(0, 1)[None],
+            values.index_select(0, block.keys_K).transpose(0, 1)[None],
+            attn_mask=block.mask(plan.windows[layer.layer_idx], heads // shared_heads, query),
+            scale=options.get("scaling"),
+        )
+        outputs.append(output.reshape(1, heads, block.size, -1).transpose(1, 2))
+    return torch.cat(outputs, dim=1), None
+
+
+_plain = transformers.AttentionInterface()["sdpa"]
+transformers.AttentionInterface.register(_NAME, _attend)
+transformers.AttentionMaskInterface.register(_NAME, transformers.AttentionMaskInterface()["sdpa"])

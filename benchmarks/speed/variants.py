@@ -1,0 +1,36 @@
+"""The `asyncrl` command with one thing changed for which there is no setting.
+
+python -m benchmarks.speed.variants NAME train ...
+"""
+
+import sys
+
+from asyncrl import cli, launch
+
+
+def no_packing() -> None:
+    from asyncrl.training import packing, trainer
+
+    trainer.choose_packing = lambda network: packing.pack_rows
+
+
+def no_skipping() -> None:
+    from asyncrl.learner import update
+
+    update.has_signal = lambda advantages_G: True
+
+
+def full_lag() -> None:
+    """A step waits until the whole window has been sampled, so its groups are `max_lag` steps old."""
+    from asyncrl.learner.admission import Admission
+
+    has_batch = Admission.has_batch
+    Admission.has_batch = lambda self, more: has_batch(self, more) and not (self.room or self._open_for_training)
+
+
+if __name__ == "__main__":
+    name = sys.argv.pop(1)
+    launch.COMMAND = sys.executable, "-m", "benchmarks.speed.variants", name
+    if sys.argv[1] == "learner":
+        {each.__name__: each for each in (no_packing, no_skipping, full_lag)}[name]()
+    cli.main()
