@@ -26,7 +26,9 @@ def compare(theirs: Run, runs: list[Run], steps: int) -> None:
             f"a reply, {run.mean('no_signal', steps):.1f} groups without signal, {run.peak_gb:.2f} GB, "
             f"{run.start_up:.1f} s to start"
         )
-    print(f"Samples a second: {theirs.pace(steps) / median(run.pace(steps) for run in runs):.2f}× TRL's")
+    for skip in (0, 1):
+        ratio = theirs.pace(steps, skip) / median(run.pace(steps, skip) for run in runs)
+        print(f"Samples a second, steps {skip + 1} to {steps}: {ratio:.2f}× TRL's")
     print(f"Peak memory: {median(run.peak_gb for run in runs) / theirs.peak_gb:.0%} of TRL's")
 
 

@@ -22,9 +22,9 @@ class Run:
     start_up: float  # the seconds before `elapsed` began to count
     peak_gb: float  # the proportional set sizes of all its processes, so that a shared page counts once
 
-    def pace(self, steps: int) -> float:
-        """Seconds a step over the first so many, with the filling of the pipeline."""
-        return self.lines[steps - 1]["elapsed"] / steps
+    def pace(self, steps: int, skip: int = 0) -> float:
+        """Seconds a step. The first takes longest, because nothing overlaps with its sampling."""
+        return (self.lines[steps - 1]["elapsed"] - (self.lines[skip - 1]["elapsed"] if skip else 0)) / (steps - skip)
 
     def mean(self, field: str, steps: int) -> float:
         return mean(line[field] for line in self.lines[:steps])
@@ -68,7 +68,7 @@ def measure(command: list[str], folder: Path, until) -> Run:
                 return Run(lines, start_up, peak / 1e9)
             with suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(True)]))
-            time.sleep(0.5)
+            time.sleep(1)
     finally:
         with suppress(psutil.Error):
             for each in [*process.children(True), process]:
