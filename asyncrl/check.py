@@ -29,7 +29,7 @@ from asyncrl.models.memory import sizes
 from asyncrl.models.network import pick_device, pick_dtype
 from asyncrl.monitoring.sinks import missing_sinks
 from asyncrl.monitoring.terminal import say
-from asyncrl.training.scoring import CHUNK_LOGITS
+from asyncrl.training.scoring import GPU_LOGITS
 from asyncrl.training.trainer import lanes, token_budget
 from asyncrl.types import BASE_VERSION, Completion
 
@@ -156,7 +156,7 @@ def _show_needs(config: Config, files: ModelFiles, longest: int) -> None:
         rollout.max_sequences,
     )
     each = min(each, rollout.max_groups * config.group_size)
-    passes = max(lanes(device) * budget * size.activations, longest * size.recomputed) + 3 * 4 * CHUNK_LOGITS
+    passes = max(lanes(device) * budget * size.activations, longest * size.recomputed) + 3 * 4 * GPU_LOGITS
     weights = size.weights + adapter_slots(config) * size.adapter
 
     say(f"\nMemory in {dtype}, roughly, for sequences of {longest} tokens:", "bold")

@@ -20,7 +20,7 @@ from asyncrl.config.validation import validate
 from asyncrl.errors import UserError, first_cause
 from asyncrl.heap import reuse_freed_memory
 from asyncrl.monitoring.terminal import JSON_LOGS, printable, say, start_logging
-from asyncrl.process import CRASHED, STOP_SECONDS, Stopping, tolerate_lost_output
+from asyncrl.process import ADDRESS_FOLLOWS, CRASHED, STOP_SECONDS, Stopping, tolerate_lost_output
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for language models.",
@@ -82,6 +82,10 @@ def rollout(
     from asyncrl.protocol.keys import WorkerKey
 
     _choose_output(json_logs)
+    if address == ADDRESS_FOLLOWS:
+        importlib.import_module("asyncrl.rollout.worker")
+        if not (address := sys.stdin.read()):  # the launcher has gone
+            return
     _require_address(address)
     override_rollout(Rollout(), overrides or [])
     tolerate_lost_output()

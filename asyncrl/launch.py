@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from asyncrl.config import load_config
 from asyncrl.config.placement import place
 from asyncrl.errors import UserError
-from asyncrl.process import CRASHED, LIFELINE, STOP_SECONDS, Stopping, cores, ending, first_of
+from asyncrl.process import ADDRESS_FOLLOWS, CRASHED, LIFELINE, STOP_SECONDS, Stopping, cores, ending, first_of
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.logs import Log
 
@@ -41,30 +41,25 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     learner, workers = Child("The learner", arguments, threads, stopping), list[Child]()
     await learner.start()
     try:
+        for number, seat in enumerate(placement.workers):  # already, so that they import while the learner does
+            key = str(folder.worker_key(config))
+            arguments = ["rollout", "--learner", ADDRESS_FOLLOWS, "--key", key, *seat.overrides("rollout")]
+            if first := config.rollout.metrics_port:
+                arguments.append(f"rollout.metrics_port={first + number}")
+            output = Log(folder.logs / f"worker-{number}.log", config.keep)
+            workers.append(Child("A worker", arguments, threads, stopping, output))
+            await workers[-1].start()
         await first_of(learner.hear_address(), stop.wait())
         if address := learner.address:
             learner.arguments.append(f"learner.listen={address}")  # so that the workers find it after a restart
-            address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-            for number, seat in enumerate(placement.workers):
-                arguments = [
-                    "rollout",
-                    "--learner",
-                    address,
-                    "--key",
-                    str(folder.worker_key(config)),
-                    *seat.overrides("rollout"),
-                ]
-                if first := config.rollout.metrics_port:
-                    arguments.append(f"rollout.metrics_port={first + number}")
-                output = Log(folder.logs / f"worker-{number}.log", config.keep)
-                workers.append(Child("A worker", arguments, threads, stopping, output))
-                await workers[-1].start()
+            for worker in workers:
+                worker.tell_address(address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:"))
             await first_of(learner.keep_running(), stop.wait(), *map(_watch, workers))
         else:
             await first_of(learner.process.wait(), stop.wait())
     finally:
         has_nothing_to_save = stop.is_set() and not learner.address
-        await asyncio.gather(*(worker.end(at_once=False) for worker in workers))  # first, to deliver what they have
+        await asyncio.gather(*(worker.end(at_once=not learner.address) for worker in workers))  # first, to deliver
         await learner.end(at_once=has_nothing_to_save)
     if (status := learner.process.returncode or 0) < 0 and not stop.is_set():
         raise UserError(f"The learner {ending(status)}. Run the same command again to go on.")
@@ -90,7 +85,7 @@ class Child:
                 *self.arguments,
                 env={**defaults, **os.environ, LIFELINE: str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
+                stdin=asyncio.subprocess.PIPE if ADDRESS_FOLLOWS in self.arguments else asyncio.subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
@@ -100,6 +95,12 @@ class Child:
     async def hear_address(self) -> None:
         """Wait until a learner says where it listens, or ends."""
         self.address = (await asyncio.get_running_loop().sock_recv(self._lifeline, 1024)).decode()
+
+    def tell_address(self, address: str) -> None:
+        assert self.process.stdin
+        self.arguments[self.arguments.index(ADDRESS_FOLLOWS)] = address  # for a restart
+        self.process.stdin.write(address.encode())
+        self.process.stdin.close()
 
     async def keep_running(self) -> int:
         """Gives the status with which it ends of its own accord. A fault that it explains would only come again."""

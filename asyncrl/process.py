@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LIFELINE = "ASYNCRL_LIFELINE"
+ADDRESS_FOLLOWS = "(address on stdin)"  # how a launcher starts a worker before the learner listens
 STOP_SECONDS = 20
 CRASHED = 3  # the exit status for an error that nobody foresaw
 

@@ -18,6 +18,12 @@ def test_import_and_help_load_no_torch():
     assert output.endswith("False\n")
 
 
+def test_public_names_are_imported_on_first_use():
+    code = "import sys, asyncrl; print('numpy' in sys.modules); from asyncrl import *; print(Game.__module__)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert output.split() == ["False", "asyncrl.envs.games.game"]
+
+
 def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files, monkeypatch):
     monkeypatch.setenv("SGLANG_API_KEY", "a dummy secret")
     assert command("init", "task", cwd=tmp_path).returncode == 0
@@ -95,18 +101,19 @@ def test_ctrl_c_during_start_up_leaves_no_process_and_no_run(project):
     log = project.folder / "log"
     with started("train", project.config, log=log) as launcher:
         wait_until(lambda: "Loading" in log.read_text())
-        (learner,) = launcher.children()
-        learner.suspend()  # however slow its start-up is
+        for child in (children := launcher.children()):
+            child.suspend()  # however slow its start-up is
         launcher.send_signal(signal.SIGINT)
         assert launcher.wait(15) == 130
-        assert not is_alive(learner)
+        assert children
+        assert not any(map(is_alive, children))
     assert not project.run.exists()
 
 
 def test_second_ctrl_c_ends_every_process_at_once(project):
     log = project.folder / "log"
     with started("train", project.config, "steps=", log=log) as launcher:
-        wait_until(lambda: len(launcher.children()) == 2)
+        wait_until(lambda: "Workers join" in log.read_text() and project.metrics())
         for child in (children := launcher.children()):
             child.suspend()
         launcher.send_signal(signal.SIGINT)

@@ -77,7 +77,8 @@ class Learner(Service):
     """A `learner.key` from [`asyncrl keygen`](service.md#keys). By default one is made in the run folder."""
     pack_tokens: PositiveInt | None = None
     """Tokens in a forward pass. Lower it to save memory; the gradient stays the same. A longer sequence goes alone,
-    with its layers computed twice instead of kept. Default: 1024 on a CPU, 4096 on a GPU."""
+    with its layers computed twice instead of kept. Default: 1024 on a CPU, 4096 on a GPU. A CPU with cores to spare
+    computes two passes at once."""
     checkpoint_every: PositiveInt = 10
     """Steps. After a crash, the steps since the last one are done again from their stored groups."""
     probe_every: PositiveInt = 10

@@ -96,6 +96,9 @@ def _attend(
     plan: _Plan | None = options.get("tree_plan")
     if plan is None:
         return _plain(layer, query, key, value, attention_mask, **options)[0], None
+    window = plan.windows[layer.layer_idx]
+    if (options.get("sliding_window") or None) != window:  # the trial is too short to feel a window
+        raise NotImplementedError("the layer and the model's config name different windows")
     keys = plan.store((layer.layer_idx, "keys"), key[0].transpose(0, 1))
     values = plan.store((layer.layer_idx, "values"), value[0].transpose(0, 1))
     heads, shared_heads = query.shape[1], key.shape[1]
@@ -106,7 +109,7 @@ def _attend(
             queries.reshape(1, shared_heads, -1, query.shape[-1]),
             keys.index_select(0, block.keys_K).transpose(0, 1)[None],
             values.index_select(0, block.keys_K).transpose(0, 1)[None],
-            attn_mask=block.mask(plan.windows[layer.layer_idx], heads // shared_heads, query),
+            attn_mask=block.mask(window, heads // shared_heads, query),
             scale=options.get("scaling"),
         )
         outputs.append(output.reshape(1, heads, block.size, -1).transpose(1, 2))

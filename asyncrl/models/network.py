@@ -49,6 +49,9 @@ class Network:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = files.vocab_size
         self._config = files.config.get_text_config()
+        config = self._config
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._cap = getattr(config, "final_logit_softcapping", None)
         stored = narrow.stored_dtype(files.weights_folder) if (device.type, dtype) == ("cpu", "float32") else None
         if not (stored and narrow.widen(model := self._load(files, stored))):
             model = self._load(files, self.dtype)
@@ -103,12 +106,17 @@ class Network:
     def head(self, hidden: Tensor) -> Tensor:
         """Float32 logits, after the scaling or capping that some families add."""
         logits: Tensor = self._unembed(hidden).float()
-        scale = (getattr(self._config, "logit_scale", None) or 1) / (getattr(self._config, "logits_scaling", None) or 1)
-        if scale != 1:
-            logits = logits * scale
-        if cap := getattr(self._config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
+        if self._scale != 1:
+            logits = logits * self._scale
+        if self._cap:
+            logits = torch.tanh(logits / self._cap) * self._cap
         return logits
+
+    def logit_slopes(self, tokens_N: Tensor, logits_N: Tensor) -> Tensor:
+        """The derivative of each token's logit, which has the given value, by the hidden state."""
+        matrix = self._unembed.stored if isinstance(self._unembed, narrow.NarrowLinear) else self._unembed.weight
+        slopes_N_H: Tensor = matrix[tokens_N].float() * self._scale
+        return slopes_N_H * (1 - (logits_N[:, None] / self._cap) ** 2) if self._cap else slopes_N_H
 
     @cached_property
     def windows(self) -> list[int | None] | None:

@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from asyncrl.models.attention import Block, adopt_trees, tree_hidden
 from asyncrl.models.network import Network
@@ -16,7 +14,7 @@ from asyncrl.types import Datum
 
 log = logging.getLogger(__name__)
 
-CHUNK_LOGITS = 1 << 25  # 128 MB of float32
+CPU_LOGITS, GPU_LOGITS = 8_000_000, 1 << 25  # in a chunk; glibc would map more than 32 MiB anew each time
 CPU_BLOCK, GPU_BLOCK = 128, 1024  # nodes that attend together
 
 
@@ -52,52 +50,41 @@ def score(network: Network, pack: Pack, data: Sequence[Datum]) -> tuple[Tensor, 
     row_of_N = torch.tensor(row_N.reshape(-1), device=device)
 
     logprobs_N, entropy_N = torch.zeros(len(target_N), device=device), torch.zeros(len(target_N), device=device)
-    size = max(1, CHUNK_LOGITS // network.vocab_size)
+    slopes_N_H = torch.zeros(len(target_N), hidden_R_H.shape[1], device=device) if hidden_R_H.requires_grad else None
+    size = max(1, (CPU_LOGITS if device.type == "cpu" else GPU_LOGITS) // network.vocab_size)
     for start in range(0, len(rows), size):
         chunk, here = slice(start, start + size), (row_of_N >= start) & (row_of_N < start + size)
-        inputs = network, hidden_R_H[chunk], temperature_R[chunk], row_of_N[here] - start, target_N[here]
-        # Only the last chunk's logits are kept for the backward pass, which computes the others again.
-        is_last = start + size >= len(rows)
-        logprobs_N[here], entropy_N[here] = (
-            _read(*inputs) if is_last else checkpoint(_read, *inputs, use_reentrant=False)
-        )
-    return logprobs_N, entropy_N
+        inputs = hidden_R_H[chunk].detach(), temperature_R[chunk], row_of_N[here] - start, target_N[here]
+        logprobs_N[here], entropy_N[here], slopes = _read(network, *inputs, sloped=slopes_N_H is not None)
+        if slopes_N_H is not None and slopes is not None:
+            slopes_N_H[here] = slopes
+    if slopes_N_H is None:
+        return logprobs_N, entropy_N
+    # This adds zero, and gives each logprob its slope. So no logits are kept for the backward pass, or computed again.
+    hidden_N_H = hidden_R_H.float()[row_of_N]
+    return logprobs_N + ((hidden_N_H - hidden_N_H.detach()) * slopes_N_H).sum(1), entropy_N
 
 
+@torch.no_grad()
 def _read(
-    network: Network, hidden_R_H: Tensor, temperature_R: Tensor, row_N: Tensor, target_N: Tensor
-) -> tuple[Tensor, Tensor]:
-    logits_R_V = network.head(hidden_R_H)
-    if (temperature_R != 1).any():
-        logits_R_V = logits_R_V / temperature_R[:, None]
-    logprobs_N, entropy_R = _Logprobs.apply(logits_R_V, row_N, target_N)
-    return logprobs_N, entropy_R.detach()[row_N]
-
-
-class _Logprobs(torch.autograd.Function):
-    """log_softmax(logits)[row, target] and each row's entropy, with one more tensor of the logits' size, not five."""
-
-    @staticmethod
-    def forward(ctx: Any, logits_R_V: Tensor, row_N: Tensor, target_N: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs_R_V = torch.log_softmax(logits_R_V, dim=-1)
-        logprobs_N, entropies = logprobs_R_V[row_N, target_N], []
-        for some in logprobs_R_V.split(8) if logits_R_V.is_cpu else [logprobs_R_V]:  # few enough for a CPU's cache
-            chances = torch.softmax(some, dim=-1)
-            entropies.append(-some.mul_(chances).nansum(-1))
-            some.copy_(chances)
-        ctx.save_for_backward(logprobs_R_V, row_N, target_N)  # which now holds the probabilities
-        return logprobs_N, torch.cat(entropies)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        """The derivative of a logprob by its row of logits is the target's one-hot less the probabilities."""
-        (chances_R_V, row_N, target_N), gradient_N = ctx.saved_tensors, gradients[0]
-        total_R = gradient_N.new_zeros(len(chances_R_V)).index_put_((row_N,), gradient_N, accumulate=True)
-        return (
-            chances_R_V.mul_(-total_R[:, None]).index_put_((row_N, target_N), gradient_N, accumulate=True),
-            None,
-            None,
-        )
+    network: Network, hidden_R_H: Tensor, temperature_R: Tensor, row_N: Tensor, target_N: Tensor, sloped: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's logprob and entropy, and the logprob's derivative by its row's hidden state."""
+    with torch.set_grad_enabled(sloped):
+        logits_R_V = network.head(hidden_R_H.requires_grad_(sloped))
+    is_tempered = bool((temperature_R != 1).any())
+    logprobs_R_V = torch.log_softmax(logits_R_V / temperature_R[:, None] if is_tempered else logits_R_V, dim=1)
+    logprobs_N, chances_R_V = logprobs_R_V[row_N, target_N], torch.softmax(logprobs_R_V, dim=1)
+    entropy_N = -logprobs_R_V.mul_(chances_R_V).nansum(1)[row_N]
+    if not sloped:
+        return logprobs_N, entropy_N, None
+    # One target of each row, its anchor, is taken back through the head: the derivative by the logits is its one-hot
+    # less the chances. The row's other logprobs differ from the anchor's only as their logits do.
+    anchor_R = target_N.new_zeros(len(hidden_R_H)).scatter_reduce_(0, row_N, target_N, "amax")
+    chances_R_V[torch.arange(len(anchor_R), device=anchor_R.device), anchor_R] -= 1
+    (against_R_H,) = torch.autograd.grad(logits_R_V, hidden_R_H, chances_R_V)
+    own_N_H, anchors_N_H = (network.logit_slopes(at, logits_R_V[row_N, at]) for at in (target_N, anchor_R[row_N]))
+    return logprobs_N, entropy_N, (own_N_H - anchors_N_H - against_R_H[row_N]) / temperature_R[row_N, None]
 
 
 def _hidden(network: Network, pack: Pack) -> Tensor:

@@ -14,9 +14,9 @@ from benchmarks.speed.runs import Run, measure, new_folder, ours, reaching
 GOAL = 0.6
 
 
-def trl(name: str, until) -> Run:
+def trl(name: str, until, *settings: str) -> Run:
     folder = new_folder()
-    return measure(["benchmarks.speed.trl_run", str(folder / "run"), name], folder, until)
+    return measure(["benchmarks.speed.trl_run", str(folder / "run"), name, *settings], folder, until)
 
 
 def compare(theirs: Run, runs: list[Run], steps: int) -> None:
@@ -48,11 +48,9 @@ def quickstart() -> None:
 
 
 def gsm8k(file: Path, steps: int) -> None:
-    def until(lines: list[dict]) -> bool:
-        return len(lines) >= steps
-
-    run = ours(workloads.gsm8k(file).arguments, until)
-    compare(trl(str(file), until), [run], steps)
+    """Both end after so many steps, so that neither samples for a step that is not counted."""
+    run = ours([*workloads.gsm8k(file).arguments, f"steps={steps}"])
+    compare(trl(str(file), lambda lines: False, f"max_steps={steps}"), [run], steps)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from asyncrl.models.network import Network
 from asyncrl.types import SamplingParams
 from tests.engines.contract import PROMPT, TOKENS, gap
 from tests.engines.test_embedded import running
-from tests.tiny import ARCHITECTURES, CPU, make_trainer, reference_logprobs, reference_model, save_model
-from tests.training.test_trainer import CASES, DATA, LOSS, gradient, relative_error
+from tests.tiny import ARCHITECTURES, CPU, make_trainer, reference_model, save_model
+from tests.training.test_trainer import DATA, LOSS, gradient, reference_gradient, relative_error
 
 
 def published(folder, architecture="llama", dtype=torch.bfloat16, change=lambda model: None, **settings):
@@ -39,10 +39,7 @@ async def test_model_stored_in_16_bits_is_trained_and_sampled_as_in_float32(
     trainer = make_trainer(files)
     trainer.forward_backward(DATA, LOSS, 1)
     model = reference_model(files, trainer.snapshot())
-    for prompt, reply, advantage, temperature in CASES:
-        (-(reference_logprobs(model, prompt, reply, temperature) + 6).exp() * advantage).sum().backward()
-    expected = gradient({name: p for name, p in model.named_parameters() if p.requires_grad})
-    assert relative_error(gradient(trainer.parameters), expected) < 1e-4
+    assert relative_error(gradient(trainer.parameters), reference_gradient(files, trainer.snapshot())) < 1e-4
 
     async with running(files) as engine:
         await engine.load(1, trainer.snapshot())

@@ -38,6 +38,13 @@ def gradient(parameters):
     return torch.cat([parameters[name].grad.flatten().cpu() for name in sorted(parameters)])
 
 
+def reference_gradient(files, adapter):
+    model = reference_model(files, adapter)
+    for prompt, reply, advantage, temperature in CASES:
+        (-(reference_logprobs(model, prompt, reply, temperature) + 6).exp() * advantage).sum().backward()
+    return gradient({name: p for name, p in model.named_parameters() if p.requires_grad})
+
+
 def relative_error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
@@ -74,7 +81,7 @@ def test_gradient_does_not_depend_on_how_the_batch_is_cut(files, name, monkeypat
         return gradient(trainer.parameters)
 
     whole = cut(1000)
-    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 3 * files.vocab_size)
+    monkeypatch.setattr(scoring, "CPU_LOGITS", 3 * files.vocab_size)
     for pieces in (cut(1000), cut(18), cut(1), cut(1000, calls=7)):  # with 1, layers are computed twice
         assert relative_error(pieces, whole) < 1e-4
 
@@ -86,6 +93,14 @@ def test_sequence_alone_gives_what_it_gives_in_a_tree(architecture, model_files)
         assert trainer.forward([datum])[0] == pytest.approx(in_tree, abs=1e-4)
 
 
+def test_window_that_the_config_names_and_the_model_ignores_is_not_applied(tmp_path):
+    files = ModelFiles(str(save_model(tmp_path, sliding_window=20)))
+    trainer, prompt = make_trainer(files), [*range(10, 50)]
+    ours = trainer.forward([make_datum(prompt, [7, 8]), make_datum(prompt, [9, 8])])[0]
+    theirs = reference_logprobs(reference_model(files, trainer.snapshot()), prompt, [7, 8])
+    assert ours[-2:] == pytest.approx(theirs.tolist(), abs=1e-4)
+
+
 def test_gradient_is_the_same_bit_for_bit_in_one_lane_and_in_two(files, monkeypatch):
     def through(lanes):
         monkeypatch.setattr(training, "lanes", lambda device: lanes)
@@ -94,6 +109,13 @@ def test_gradient_is_the_same_bit_for_bit_in_one_lane_and_in_two(files, monkeypa
         return gradient(trainer.parameters)
 
     assert torch.equal(through(1), through(2))
+
+
+def test_gradient_follows_a_family_that_scales_its_logits(tmp_path):
+    files = ModelFiles(str(save_model(tmp_path, model_type="granite", logits_scaling=3.0)))
+    trainer = make_trainer(files)
+    trainer.forward_backward(DATA, LOSS, 1)
+    assert relative_error(gradient(trainer.parameters), reference_gradient(files, trainer.snapshot())) < 1e-4
 
 
 def test_entropy_is_that_of_the_tempered_distribution(files):
@@ -114,6 +136,7 @@ def test_bfloat16_computes_near_float32_and_keeps_float32_weights(files, device)
     exact, rounded = make_trainer(files, device=device), make_trainer(files, device=device, dtype="bfloat16")
     gap = np.concatenate(exact.forward(DATA)) - np.concatenate(rounded.forward_backward(DATA, LOSS, 1).logprobs_D)
     assert 0 < np.abs(gap).mean() < 0.05
+    assert relative_error(gradient(rounded.parameters), reference_gradient(files, exact.snapshot())) < 0.1
     assert {parameter.grad.dtype for parameter in rounded.parameters.values()} == {torch.float32}
 
 
