@@ -4,15 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from asyncrl.client.futures import APIFuture
+    from asyncrl.client.runs import Run, start_run
+    from asyncrl.client.sampling import SamplingClient
+    from asyncrl.client.service import ServiceClient, get_renderer, get_tokenizer
+    from asyncrl.client.training import TrainingClient
     from asyncrl.envs.chat import ChatEnv, ChatStep
     from asyncrl.envs.games.game import Game, Seat
     from asyncrl.envs.judges.judge import Judge
     from asyncrl.envs.renderer import Renderer, Reply
+    from asyncrl.envs.supervised import SupervisedDataset, SupervisedDatasetBuilder
     from asyncrl.envs.tokens import Env, EnvGroupBuilder, RLDataset, RLDatasetBuilder, StepResult
-    from asyncrl.errors import ProblemError
-    from asyncrl.types import Datum, EncodedTextChunk, ModelInput, Trajectory, TrajectoryGroup, Transition
+    from asyncrl.errors import ProblemError, UserError
+    from asyncrl.types import (
+        AdamParams,
+        Datum,
+        EncodedTextChunk,
+        ImageChunk,
+        ModelInput,
+        SamplingParams,
+        TensorData,
+        Trajectory,
+        TrajectoryGroup,
+        Transition,
+    )
 
 __all__ = [
+    "APIFuture",
+    "AdamParams",
     "ChatEnv",
     "ChatStep",
     "Datum",
@@ -20,6 +39,7 @@ __all__ = [
     "Env",
     "EnvGroupBuilder",
     "Game",
+    "ImageChunk",
     "Judge",
     "ModelInput",
     "ProblemError",
@@ -27,18 +47,33 @@ __all__ = [
     "RLDatasetBuilder",
     "Renderer",
     "Reply",
+    "Run",
+    "SamplingClient",
+    "SamplingParams",
     "Seat",
+    "ServiceClient",
     "StepResult",
+    "SupervisedDataset",
+    "SupervisedDatasetBuilder",
+    "TensorData",
+    "TrainingClient",
     "Trajectory",
     "TrajectoryGroup",
     "Transition",
+    "UserError",
+    "get_renderer",
+    "get_tokenizer",
+    "start_run",
 ]
 
-_HOMES = "errors", "types", "envs.tokens", "envs.renderer", "envs.chat", "envs.games.game", "envs.judges.judge"
+_HOMES = ["errors", "types", "envs.tokens", "envs.supervised", "envs.renderer", "envs.chat", "envs.games.game"]
+_HOMES += ["envs.judges.judge", "client.runs", "client.service"]
 
 
 def __getattr__(name: str) -> object:
     """A name is imported when it is first used, so that a command starts without what it does not need."""
+    if name == "types":
+        return import_module(f"{__name__}.types")
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := import_module(f"{__name__}.{home}"), name):
             return getattr(module, name)

@@ -6,13 +6,16 @@ import math
 import shlex
 import shutil
 import textwrap
+from collections.abc import Sequence
 from itertools import islice
 
 import torch
 
 from asyncrl.config import Config
+from asyncrl.config.loading import load_as, read_tree, stage_of
 from asyncrl.config.placement import place
 from asyncrl.config.services import SGLang
+from asyncrl.config.stages import STAGES, StageConfig
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
@@ -24,22 +27,39 @@ from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import Source
 from asyncrl.errors import UserError, first_cause
 from asyncrl.learner.service import preflight
+from asyncrl.learner.starting import find_start, shaped_like
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.models.network import pick_device, pick_dtype
 from asyncrl.monitoring.sinks import missing_sinks
 from asyncrl.monitoring.terminal import say
+from asyncrl.stages.check import check_stage, likely_stage
 from asyncrl.training.scoring import GPU_LOGITS
 from asyncrl.training.trainer import lanes, token_budget
 from asyncrl.types import BASE_VERSION, Completion
+from asyncrl.writing.command import check_writing
 
 _SHOWN = 3
 _CHECKED = 10_000
 _TRIAL_REPLY, _TRIAL_SECONDS = "42", 60
 
 
+async def check_any(source: str, overrides: Sequence[str]) -> None:
+    stated = stage_of(read_tree(source, overrides))
+    if (stage := stated or likely_stage(source, overrides)) not in (stated, "rl"):
+        say(f"Checking it for `asyncrl {stage}`. For another command, add such as stage=reward-model.", "dim")
+    match config := load_as(STAGES[stage], source, overrides):
+        case Config():
+            await check(config)
+        case StageConfig():
+            await check_stage(config)
+        case _:
+            check_writing(config)
+
+
 async def check(config: Config) -> None:
     files, sources = await preflight(config)
+    config = shaped_like(find_start(config, files), config, files)
     say(f"Model {config.model}: {files.config.model_type}, with a context of {files.context} tokens.")
     unusable, is_unscored, longest = 0, False, sources.context
     for name, source in sources.train.items():

@@ -15,7 +15,17 @@ from typing import Annotated, NoReturn
 import typer
 
 from asyncrl.config import load_config, override_rollout
+from asyncrl.config.loading import load_as, read_tree
 from asyncrl.config.services import Learner, Rollout
+from asyncrl.config.stages import (
+    ConstitutionalConfig,
+    DpoConfig,
+    FeedbackConfig,
+    OfflineConfig,
+    RewardModelConfig,
+    SftConfig,
+    StageConfig,
+)
 from asyncrl.config.validation import validate
 from asyncrl.errors import UserError, first_cause
 from asyncrl.heap import reuse_freed_memory
@@ -31,6 +41,7 @@ app = typer.Typer(
 )
 
 Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or a recipe such as arithmetic.")]
+File = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.learning_rate=1e-4.")
 ]
@@ -39,6 +50,7 @@ JsonLogs = Annotated[
     bool, typer.Option("--json-logs", help=f"Write the output as lines of JSON, as {JSON_LOGS}=1 does.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_STAGE_STOP_SECONDS = 600  # for its step to end: the steps since a checkpoint would have to be taken again
 ADAPTER = 'A PEFT folder, a run\'s folder, or "base"; or of the run that is named, "latest", "best" or a step.'
 
 
@@ -97,6 +109,48 @@ def rollout(
 
 
 @app.command()
+def sft(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
+    """Fine-tune on chats, or on prompts and their replies."""
+    _stage(SftConfig, source, overrides, json_logs)
+
+
+@app.command()
+def dpo(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
+    """Train on chosen and rejected replies."""
+    _stage(DpoConfig, source, overrides, json_logs)
+
+
+@app.command()
+def reward_model(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
+    """Learn a reward from comparisons, labels or ratings."""
+    _stage(RewardModelConfig, source, overrides, json_logs)
+
+
+@app.command()
+def offline(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
+    """Train on an earlier run's rollouts, or on scored replies."""
+    _stage(OfflineConfig, source, overrides, json_logs)
+
+
+@app.command()
+def feedback(source: File, overrides: Overrides = None) -> None:
+    """Sample pairs for people or a judge to compare, or rate comments."""
+    config = load_as(FeedbackConfig, source, overrides or [])
+    from asyncrl.writing.command import write
+
+    _serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
+
+
+@app.command()
+def constitutional(source: File, overrides: Overrides = None) -> None:
+    """Critique and revise replies by principles, into data for SFT and DPO."""
+    config = load_as(ConstitutionalConfig, source, overrides or [])
+    from asyncrl.writing.command import write
+
+    _serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a small working project to edit: a config, data and a reward."""
     from asyncrl.scaffold import create_project
@@ -125,10 +179,10 @@ def keygen(
 @app.command()
 def check(source: Source, overrides: Overrides = None) -> None:
     """Validate a config, and show its problems as they are read. Loads no weights."""
-    config = load_config(source, overrides or [])
-    from asyncrl.check import check
+    read_tree(source, overrides or [])  # its faults come before the imports' wait
+    from asyncrl.check import check_any
 
-    _serve(lambda stopping: check(config), 0)
+    _serve(lambda stopping: check_any(source, overrides or []), 0)
 
 
 @app.command()
@@ -207,7 +261,9 @@ def report(
 def evaluate(
     source: Annotated[str, typer.Argument(metavar="RUN|CONFIG", help="Whose model and environments to use.")],
     overrides: Overrides = None,
-    adapter: Annotated[str | None, typer.Option(help=f"{ADAPTER} By default a run's latest, or else base.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(help=f"{ADAPTER} By default a run's latest, or where a config starts.")
+    ] = None,
     against: Annotated[str | None, typer.Option(help="A second one, for a paired comparison.")] = None,
     env: Annotated[list[str] | None, typer.Option(help="By default, all that have held-out problems.")] = None,
     samples: Annotated[int, typer.Option("--samples", "-n", min=1, help="For each problem.")] = 1,
@@ -235,7 +291,7 @@ def export(
     dtype: Annotated[str, typer.Option(help="Of a merged model: float32, bfloat16 or float16.")] = "float32",
 ) -> None:
     """Write a PEFT folder or a merged model, with its tokenizer and a model card."""
-    from asyncrl.export import export
+    from asyncrl.export.command import export
 
     say(export(run, folder, adapter, merge, dtype))
 
@@ -254,6 +310,16 @@ def main() -> None:
         app(prog_name="asyncrl")
     except Exception as error:
         _exit(_report(error))
+
+
+def _stage(schema: type[StageConfig], source: str, overrides: list[str] | None, json_logs: bool) -> None:
+    _choose_output(json_logs)
+    config = load_as(schema, source, overrides or [])
+    tolerate_lost_output()
+    say(f"Loading {config.model}, and reading the data.", "dim")
+    from asyncrl.stages.service import run_stage
+
+    _serve(lambda stopping: run_stage(config, stopping.requested), _STAGE_STOP_SECONDS)
 
 
 def _choose_output(json_logs: bool) -> None:

@@ -13,13 +13,12 @@ from contextlib import nullcontext, suppress
 from asyncrl.config import load_config
 from asyncrl.config.placement import place
 from asyncrl.errors import UserError
-from asyncrl.process import ADDRESS_FOLLOWS, CRASHED, LIFELINE, STOP_SECONDS, Stopping, cores, ending, first_of
+from asyncrl.process import ADDRESS_FOLLOWS, COMMAND, CRASHED, LIFELINE, STOP_SECONDS, Stopping, cores, ending, first_of
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.logs import Log
 
 log = logging.getLogger(__name__)
 
-COMMAND = sys.executable, "-P", "-m", "asyncrl"
 _BACK_OFF_SECONDS = (1, 2, 4, 8, 16, 32)
 _COUNTING_SECONDS = 600
 _STEADY_SECONDS = 600  # a process that lasted this long starts its back-off anew

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+COMMAND = sys.executable, "-P", "-m", "asyncrl"
 LIFELINE = "ASYNCRL_LIFELINE"
 ADDRESS_FOLLOWS = "(address on stdin)"  # how a launcher starts a worker before the learner listens
 STOP_SECONDS = 20

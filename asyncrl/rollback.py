@@ -5,7 +5,7 @@ from pathlib import Path
 
 from asyncrl.errors import UserError, first_line
 from asyncrl.monitoring.terminal import say
-from asyncrl.store.best import Best
+from asyncrl.store.best import Best, merit
 from asyncrl.store.checkpoints import Checkpoints, StepFiles
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -21,7 +21,8 @@ def list_checkpoints(run: Path) -> None:
         evaluations = ledger.evaluations()
         for step in steps:
             line = next(ledger.step_metrics(step - 1), {}) | (evaluations.get(step) or {})
-            figures = (f"  {name} {line[name]:.3f}" for name in ("reward", "eval_reward") if line.get(name) is not None)
+            names = ("reward", "eval_reward") if "reward" in line else ("loss", "eval_loss", "eval_accuracy")
+            figures = (f"  {name} {line[name]:.3f}" for name in names if line.get(name) is not None)
             say(f"step {step}{''.join(figures)}")
     say("Name one of these steps to go back to it." if steps else "This run has no checkpoint yet.")
 
@@ -51,7 +52,7 @@ def roll_back(run: Path, step: int) -> None:
     say(f"Rolled back from step {last} to step {step}. The metrics and the adapter that it had are in {aside}.")
     if best is not None:
         say(f"So is its best adapter. best/ now has step {best}, the best of those that still have a checkpoint.")
-    say("Start the run again, with any settings changed. The problems of the later steps are sampled anew.")
+    say("Start the run again, with any settings changed. The later steps are taken anew.")
 
 
 def _set_aside(folder: RunFolder, step: int, last: int) -> Path:
@@ -77,7 +78,7 @@ def _set_aside(folder: RunFolder, step: int, last: int) -> Path:
 def _restore_best(folder: RunFolder, ledger: Ledger) -> int | None:
     """If it was set aside: or else the next evaluation would win, however poor."""
     best, checkpoints = Best(folder), Checkpoints(folder.checkpoints)
-    scored = {step: each for step, each in ledger.evaluations().items() if each and each["eval_reward"] is not None}
+    scored = {step: each for step, each in ledger.evaluations().items() if each and merit(each) is not None}
     if best.record() is None:
         for step, metrics in scored.items():
             if metrics["eval_test"] == scored[max(scored)]["eval_test"] and (state := checkpoints.read(step)):

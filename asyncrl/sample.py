@@ -3,7 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from asyncrl.config.services import Placed
+from asyncrl.config import Config
+from asyncrl.config.env import Sampling
+from asyncrl.config.services import Placed, Rollout
+from asyncrl.config.stages import RewardModelConfig
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.rows import as_prompt
@@ -20,15 +23,22 @@ async def sample(
 ) -> list[str]:
     folder = RunFolder.existing(run)
     config = folder.read_config()
-    env = env or next(iter(config.env))
-    if env not in config.env:
-        raise UserError(f'This run has no environment "{env}". {suggestion(env, config.env)}')
-    sampling, adapter = config.sampling_for(env), None if base else read_peft_folder(folder.adapter)
-    files = ModelFiles(config.model, config.revision)
-    renderer = Renderer(files.tokenizer, config.template_args, config.env[env].system_prompt, sampling.stop)
+    if isinstance(config, RewardModelConfig):
+        raise UserError(
+            f"{run} is a reward model. Score replies with: asyncrl grade judged FILE judge.classifier={run}"
+        )
+    if env is not None and env not in (known := getattr(config, "env", {})):
+        raise UserError(f'This run has no environment "{env}". {suggestion(env, known) if known else ""}')
+    if isinstance(config, Config):
+        env = env or next(iter(config.env))
+        sampling, system_prompt, rollout = config.sampling_for(env), config.env[env].system_prompt, config.rollout
+    else:
+        sampling, system_prompt, rollout = Sampling(), config.system_prompt, Rollout()
+    adapter, files = None if base else read_peft_folder(folder.adapter), ModelFiles(config.model, config.revision)
+    renderer = Renderer(files.tokenizer, config.template_args, system_prompt, sampling.stop)
     observation = renderer.build_generation_prompt(as_prompt(prompt))
     params = SamplingParams(max_tokens or sampling.max_tokens, temperature, renderer.get_stop_sequences())
-    engine = EmbeddedEngine(files, config.dtype, pick_device(Placed()), config.lora, config.rollout.max_sequences)
+    engine = EmbeddedEngine(files, config.dtype, pick_device(Placed()), config.lora, rollout.max_sequences)
     if adapter:
         await engine.load(1, adapter)
     async with asyncio.TaskGroup() as tasks:

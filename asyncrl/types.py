@@ -2,10 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from asyncrl.errors import ProblemError, UserError
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
@@ -34,12 +37,25 @@ def common_prefix(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> 
 class EncodedTextChunk:
     tokens: Sequence[int]
 
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True)
+class ImageChunk:
+    """No model is given images yet, so an input that holds one is refused wherever it is read."""
+
+    data: bytes = field(repr=False)
+    format: Literal["png", "jpeg"]
+    expected_tokens: int | None = None
+
 
 @dataclass(frozen=True)
 class ModelInput:
     """Everything that the model sees before it replies."""
 
-    chunks: Sequence[EncodedTextChunk] = ()
+    chunks: Sequence[EncodedTextChunk | ImageChunk] = ()
 
     @classmethod
     def from_ints(cls, tokens: Iterable[int]) -> Self:
@@ -49,21 +65,54 @@ class ModelInput:
     def empty(cls) -> Self:
         return cls()
 
+    def append(self, chunk: EncodedTextChunk | ImageChunk) -> Self:
+        return type(self)((*self.chunks, chunk))
+
+    def append_int(self, token: int) -> Self:
+        return self.append(EncodedTextChunk((token,)))
+
     def to_ints(self) -> list[int]:
-        return [token for chunk in self.chunks for token in chunk.tokens]
+        return [token for chunk in self._text() for token in chunk.tokens]
 
     @property
     def length(self) -> int:
-        return sum(len(chunk.tokens) for chunk in self.chunks)
+        return sum(len(chunk.tokens) for chunk in self._text())
+
+    def _text(self) -> list[EncodedTextChunk]:
+        if len(text := [chunk for chunk in self.chunks if not isinstance(chunk, ImageChunk)]) < len(self.chunks):
+            raise ProblemError("the input holds an image, and only text is supported.")
+        return text
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    max_tokens: int
+    max_tokens: int | None = None  # or else until the context is full
     temperature: float = 1.0  # 0 is greedy, with the logprobs of temperature 1
-    stop: StopCondition = ()  # beside the model's own end tokens
+    stop: StopCondition | None = None  # beside the model's own end tokens
     seed: int | None = None
     watched: Sequence[int] = ()  # tokens whose logprobs, as the reply's first, are wanted
+    top_k: int = -1
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.top_k != -1 or self.top_p != 1:
+            raise UserError("top_k and top_p would bias the logprobs. Remove them, and lower the temperature.")
+        if (self.max_tokens is not None and self.max_tokens < 1) or not 0 <= self.temperature < float("inf"):
+            raise UserError("max_tokens must be at least 1, and the temperature at least 0.")
+
+    @property
+    def stops(self) -> StopCondition:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamParams:
+    learning_rate: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0  # 0 is no clipping
 
 
 @dataclass(frozen=True)
@@ -112,6 +161,35 @@ class TrajectoryGroup:
         ]
 
 
+class TensorData(np.ndarray):
+    """A numpy array that also has the methods of Tinker's class."""
+
+    def __new__(cls, data: Any, dtype: str | None = None, shape: Sequence[int] | None = None) -> Self:
+        is_foreign = hasattr(data, "tolist") and not isinstance(data, np.ndarray)  # torch's, on any device, or Tinker's
+        array = np.asarray(data.tolist() if is_foreign else data, dtype)
+        return (array if shape is None else array.reshape(shape)).view(cls)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from it is plain."""
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    @classmethod
+    def from_numpy(cls, array: Any) -> Self:
+        return cls(array)
+
+    from_torch = from_numpy
+
+    @property
+    def data(self) -> Any:
+        return self.ravel().tolist()
+
+    def to_numpy(self) -> NDArray[Any]:
+        return np.asarray(self)
+
+    def to_torch(self) -> Any:
+        return import_module("torch").tensor(self.tolist())
+
+
 @dataclass(frozen=True)
 class Datum:
     """One sequence to train on.
@@ -121,8 +199,14 @@ class Datum:
     """
 
     model_input: ModelInput
-    loss_fn_inputs: Mapping[str, NDArray[Any]]
+    loss_fn_inputs: Mapping[str, Any]
     temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "loss_fn_inputs", {name: TensorData(v) for name, v in self.loss_fn_inputs.items()})
+
+    def with_inputs(self, **inputs: Any) -> Self:
+        return type(self)(self.model_input, {**self.loss_fn_inputs, **inputs}, self.temperature)
 
 
 @dataclass(frozen=True)

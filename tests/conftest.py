@@ -7,6 +7,7 @@ import torch
 from asyncrl.models.files import ModelFiles
 from tests import tiny
 from tests.runs import Project
+from tests.staging import Staging
 
 torch.set_num_threads(1)
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0")  # its SDK calls a hosted service
@@ -45,3 +46,8 @@ def roomy_model(tmp_path_factory):
 def roomy(tmp_path, roomy_model):
     """A project whose model has the context for tools and briefs."""
     return Project(tmp_path, roomy_model)
+
+
+@pytest.fixture
+def staging(tmp_path, files):
+    return Staging(tmp_path, files.name)

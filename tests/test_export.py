@@ -6,7 +6,7 @@ import transformers
 
 from asyncrl.config.schema import Lora
 from asyncrl.errors import UserError
-from asyncrl.export import export
+from asyncrl.export.command import export
 from asyncrl.store.choosing import of_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.training.trainer import Trainer

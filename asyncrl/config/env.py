@@ -10,6 +10,7 @@ from pydantic import (
     model_validator,
 )
 
+from asyncrl.config.principles import Principles
 from asyncrl.config.section import Capitals, Code, Device, EnvName, OpenSection, Section, Text, Url, Variable
 
 
@@ -82,15 +83,15 @@ class JudgeConfig(OtherModel):
     function: Code | None = None
     """`"file.py:name"` or `"package.module:name"`."""
     classifier: Text | None = None
-    """A hub name or folder."""
+    """A hub name or folder, or a run of `asyncrl reward-model`."""
     label: Text | None = None
-    """The classifier's label to reward, if it has several."""
+    """The classifier's label or attribute to reward, if it has several."""
     reads: Literal["reply", "pair", "chat"] | None = None
     """`reply`, `pair` or `chat`: what the classifier is shown. Default: by the model."""
     rubric: Text | None = None
     """What makes a reply better, in words. Default: correct and helpful."""
-    principles: list[Text] = []
-    """The same, as a list."""
+    principles: Principles = []
+    """The same, as a list, or a file with one on each line."""
     reference_field: Text | None = None
     """A field of the row with a good answer, which a language model is shown."""
 

@@ -1,37 +1,69 @@
-"""From a TOML file or a recipe, and `key=value` overrides, to a `Config` whose paths are absolute."""
+"""From a TOML file or a recipe, and `key=value` overrides, to a config whose paths are absolute."""
 
 import os
 import re
 import shlex
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncrl.config.env import EnvConfig
-from asyncrl.config.schema import Config
+from asyncrl.config.schema import Common, Config
 from asyncrl.config.services import Rollout
+from asyncrl.config.stages import STAGES, AnyConfig
 from asyncrl.config.validation import validate
-from asyncrl.errors import UserError
+from asyncrl.errors import UserError, suggestion
 from asyncrl.files import text_encoding
+
+C = TypeVar("C", bound=Common)
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 _NAMING_CODE = ("kind", "tools", "judge", "opponents", "eval_opponents", "seats")
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    return load_as(Config, source, overrides)
+
+
+def load_as(schema: type[C], source: str, overrides: Sequence[str] = ()) -> C:
+    tree, stage = read_tree(source, overrides), schema.model_fields["stage"].default
+    if (stated := stage_of(tree)) != stage and (stated or (stage == "rl" and "data" in tree)):
+        if stated is None:
+            raise UserError(f"{source} has data, and no [env.NAME] table to hold it. Add one, or run `asyncrl sft`.")
+        raise UserError(f"{source} is for `asyncrl {'train' if stated == 'rl' else stated}`. Run that command.")
+    return validate(schema, tree)
+
+
+def load_any(source: str, overrides: Sequence[str] = ()) -> AnyConfig:
+    """Of one that says what it is for, as a run folder's does."""
+    tree = read_tree(source, overrides)
+    return validate(STAGES[stage_of(tree) or "rl"], tree)
+
+
+def stage_of(tree: Mapping[str, Any]) -> str | None:
+    """None if it does not say."""
+    if "stage" not in tree:
+        return "rl" if "env" in tree else None
+    if (stage := str(tree["stage"])) not in STAGES:
+        raise UserError(f'There is no stage "{stage}". {suggestion(stage, STAGES)}')
+    return stage
+
+
+def read_tree(source: str, overrides: Sequence[str]) -> dict[str, Any]:
     """Paths in a file are relative to that file; those in an override, and a recipe's own folders, to the current."""
     file = _find(source)
     tree = _read(file)
     tree.setdefault("run_dir", f"runs/{file.stem}")
-    if isinstance(tree.setdefault("rollout", {}), dict):
-        tree["rollout"].setdefault("code_dir", ".")
+    home = Path.cwd() if file.parent == RECIPES else file.absolute().parent
     if file.parent == RECIPES:
         _anchor(tree["env"], ("env",), RECIPES)
-    _anchor(tree, (), Path.cwd() if file.parent == RECIPES else file.absolute().parent)
+    _anchor(tree, (), home)
     for override in overrides:
         _apply(tree, override)
-    return validate(Config, tree)
+    if "env" in tree and isinstance(tree.setdefault("rollout", {}), dict):
+        tree["rollout"].setdefault("code_dir", _absolute(".", home))
+    return tree
 
 
 def override_rollout(rollout: Rollout, overrides: Sequence[str]) -> Rollout:
@@ -49,7 +81,6 @@ def env_settings(kind: str, overrides: Sequence[str]) -> EnvConfig:
     table: dict[str, Any] = {}
     for override in overrides:
         _apply(table, override)
-    _anchor(table.get("judge"), ("env", "", "judge"), Path.cwd())
     return validate(EnvConfig, table | {"kind": kind})
 
 
@@ -95,7 +126,9 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
-    if path in (("run_dir",), ("revision",)) and not isinstance(value, str):  # these may look like a number or a date
+    if path in (("run_dir",), ("adapter",), ("revision",)) and not isinstance(
+        value, str
+    ):  # these may look like a number or a date
         value = text
     table[path[-1]] = _anchor(value, path, Path.cwd())
     if path[0] == "env" and path[2:3] and path[2] in _NAMING_CODE:
@@ -117,18 +150,21 @@ def _anchor(value: Any, path: tuple[str, ...], home: Path) -> Any:
         value.update({key: _anchor(inner, (*path, key), home) for key, inner in value.items()})
     elif isinstance(value, str) and value:
         match path:
-            case ("env", _, "data" | "eval_data") if value.startswith("hf://"):
+            case ("env", _, "data" | "eval_data") | ("data" | "eval_data",) if value.startswith("hf://"):
                 return value
+            case ("builder",) | ("rescore", "kind") | ("judge", "function") | ("rescore", "judge", "function"):
+                return _absolute(value, home) if ".py:" in value else value
             case ("rollout", "sglang", "command") if program := re.match(r"""[^\s'"]*/[^\s'"]*""", value):
                 return shlex.quote(_absolute(program[0], home)) + value[program.end() :]
             case (
-                ("run_dir",)
+                ("run_dir" | "adapter" | "data" | "eval_data" | "principles",)
+                | (*_, "judge", "principles")
                 | ("learner", "key")
                 | ("rollout", "code_dir" | "model_path")
                 | ("env", _, "data" | "eval_data")
             ):
                 return _absolute(value, home)
-            case ("model",) | ("env", _, "judge", "model" | "classifier") | ("env", _, "players", _, "model"):
+            case ("model",) | (*_, "judge" | "critic", "model" | "classifier") | ("env", _, "players", _, "model"):
                 is_named = path != ("model",) and value == "base"
                 if value.startswith((".", "~")) or ((home / value).is_dir() and not is_named):
                     return _absolute(value, home)

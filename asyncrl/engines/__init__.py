@@ -39,3 +39,6 @@ class Engine(Protocol):
 
     async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
         """Sample under one version, or with None under the latest, which may change between tokens."""
+
+    async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
+        """Of each token but the first, at temperature 1."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from asyncrl.config import Config
+from asyncrl.config.schema import EngineSettings
 from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
 from asyncrl.engines.embedded import EmbeddedEngine
@@ -27,7 +27,7 @@ def uses_sglang(rollout: Rollout) -> bool:
     return rollout.engine == "sglang"
 
 
-def open_engine(config: Config, files: ModelFiles, run: str, report: Callable[[str], None]) -> Engine:
+def open_engine(config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None]) -> Engine:
     """`report` is told, in a sentence, whatever the operator should know of the engine from now on."""
     rollout = config.rollout
     if uses_sglang(rollout):

@@ -14,10 +14,10 @@ class Generation:
         self.prompt, self.temperature, self.pinned = prompt.to_ints(), params.temperature, pinned
         if fault := files.prompt_fault(self.prompt, context):
             raise ProblemError(fault)
-        self.room = min(params.max_tokens, context - len(self.prompt))
+        self.room = min(params.max_tokens or context, context - len(self.prompt))
         self.random = random.Random(params.seed)
-        self.stop_tokens = files.end_tokens | {stop for stop in params.stop if not isinstance(stop, str)}
-        self.stop_strings = [stop for stop in params.stop if isinstance(stop, str)]
+        self.stop_tokens = files.end_tokens | {stop for stop in params.stops if not isinstance(stop, str)}
+        self.stop_strings = [stop for stop in params.stops if isinstance(stop, str)]
         self.watched = list(params.watched)
         self.watched_logprobs: list[float] = []
         self.stop_reason: StopReason | None = None

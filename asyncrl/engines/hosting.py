@@ -3,18 +3,24 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NoReturn
 
 from asyncrl.config.env import OtherModel
 from asyncrl.config.services import Placed
+from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import BASE_VERSION, Sampler
 
 
+async def _no_base(*_: object) -> NoReturn:
+    raise UserError("there is no base model here. Name the model.")
+
+
 @dataclass(frozen=True)
 class Hosting:
-    base: Sampler
+    base: Sampler = field(default_factory=lambda: _no_base)
 
     @asynccontextmanager
     async def serve(self, files: ModelFiles, settings: OtherModel) -> AsyncIterator[Sampler]:

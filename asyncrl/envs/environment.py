@@ -54,7 +54,7 @@ class Environment:
         except UserError as error:
             raise UserError(f"env.{name}: {error}") from None
         self.code = Binding(name, self.settings, Path(config.rollout.code_dir))
-        self._cast = Cast(self.code, self.sampling, self.renderer)
+        self._cast = Cast.of(self.code, self.sampling, self.renderer)
         self._base = self._cast.base(self.sampling.max_tokens, config.eval.temperature)
         self._reward = RewardFunction(self.code) if self.code.is_function else None
         if not self._reward:

@@ -5,6 +5,7 @@ follows a reply, which is found by rendering the conversation with a marker in t
 """
 
 import copy
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from typing import Any, Self
 
 from asyncrl.envs.template import ANY_REPLY, QUESTION, Template
 from asyncrl.envs.tools.dialect import Dialect
+from asyncrl.errors import ProblemError, UserError
 from asyncrl.models.control_tokens import ControlTokens
-from asyncrl.types import Message, ModelInput, StopCondition
+from asyncrl.types import Message, ModelInput, StopCondition, TensorData
 
 _OPEN, _CLOSE = "<think>", "</think>"
+_REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,45 @@ class Renderer:
             bridge = bridge[min(closed, default=0) :]
         return ModelInput.from_ints([*prompt.to_ints(), *action, *bridge])
 
+    def build_supervised_example(
+        self, messages: Sequence[Message], train_on_what: str = "last_assistant_message"
+    ) -> tuple[ModelInput, Any]:
+        """A whole conversation, and a torch tensor with a weight for each token: 1 where it is trained on."""
+        turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        if (kind := str(train_on_what)) not in ("last_assistant_message", "all_assistant_messages"):
+            raise UserError('train_on_what is "last_assistant_message" or "all_assistant_messages".')
+        if not turns:
+            raise ProblemError("no message is the assistant's.")
+        ((tokens, weights),) = self.demonstrate(messages, turns[-1:] if kind.startswith("last") else turns, whole=True)
+        return ModelInput.from_ints(tokens), TensorData(weights, "float32").to_torch()
+
+    def demonstrate(
+        self, messages: Sequence[Message], turns: Sequence[int], whole: bool = False
+    ) -> list[tuple[list[int], list[int]]]:
+        """Sequences in which the messages at `turns` are replies, each with a mask of those replies' tokens.
+
+        A reply follows the prompt that the template gives it. Where that rewrites the history, as by dropping earlier
+        reasoning, a new sequence begins. With `whole` the history stays as it was written, in one sequence.
+        """
+        found: list[tuple[list[int], list[int]]] = []
+        reply, last = list[int](), 0
+        for turn in turns:
+            if turn == 0:
+                raise ProblemError("it begins with the assistant's message, which so has no prompt.")
+            tokens, mask = found[-1] if found else ([], [])
+            if whole and found:
+                before = ModelInput.from_ints(tokens[: -len(reply)])
+                prompt = self.continue_prompt(before, reply, messages[:last], messages[last + 1 : turn]).to_ints()
+            else:
+                prompt = self.build_generation_prompt(messages[:turn]).to_ints()
+            if not found or prompt[: len(tokens)] != tokens:
+                tokens, mask = [], []
+                found.append((tokens, mask))
+            reply, last = self._written(messages[:turn], messages[turn]), turn
+            mask += [0] * (len(prompt) - len(tokens)) + [1] * len(reply)
+            tokens[:] = prompt + reply
+        return found
+
     def parse_response(self, tokens: Sequence[int], prompt: ModelInput | None = None) -> tuple[Message, bool]:
         """The assistant's message, with any reasoning under `reasoning_content`, and whether it reached a stop."""
         ended = len(tokens) > 0 and tokens[-1] in self._stop
@@ -107,6 +149,29 @@ class Renderer:
     def opens_thinking(self, prompt: ModelInput) -> bool:
         """It may differ from turn to turn: DeepSeek-R1's template opens none after a tool's result."""
         return bool(self.tokenizer.decode(prompt.to_ints()[-16:]).rstrip().endswith(_OPEN))
+
+    def _written(self, history: Sequence[Message], message: Message) -> list[int]:
+        """A reply as the model should sample it. The template is not shown the reasoning, so it cannot strip it."""
+        answer, _ = split_reasoning(content := message["content"])
+        thought = content[: len(content) - len(answer)]
+        if reasoning := next(filter(None, map(message.get, _REASONING_FIELDS)), None):
+            thought = f"{_OPEN}\n{str(reasoning).strip()}\n{_CLOSE}\n\n{thought}"
+        plain = {key: value for key, value in message.items() if key not in _REASONING_FIELDS} | {"content": answer}
+        prompt = self._template.render(*self._arranged(history))
+        before, after = self._template.around_reply(*self._arranged([*history, ANY_REPLY]), generate=False)
+        text = self._template.render(*self._arranged([*history, plain]), generate=False)
+        body = text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (they are no paths)
+        lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        if prompt.rstrip().endswith(_OPEN):
+            lead = thought.lstrip().removeprefix(_OPEN).lstrip("\n") or f"\n{_CLOSE}\n\n"
+        elif thought and prompt.rstrip().endswith(_CLOSE):
+            raise ProblemError("it holds reasoning, and template_args switch thinking off. Remove one.")
+        elif thought:
+            lead = lead.partition(_OPEN)[0] + thought
+        if not body.endswith(after):  # a tool call, with a closing token of its own
+            return self._controls.encode(lead + body.rstrip())
+        closer = self.tokenizer.eos_token_id if self._turn_end is None else self._turn_end
+        return [*self._controls.encode(lead + body.removesuffix(after)), *[closer] * (closer is not None)]
 
     def _arranged(self, messages: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
         if self._system_prompt is not None and messages[0]["role"] != "system":

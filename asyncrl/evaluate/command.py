@@ -63,9 +63,13 @@ async def _evaluate(request: Request, output: Path | None, stack: ExitStack) -> 
         raise UserError(
             f"{request.source} is no run's folder. Name a run or a config, and other weights with --adapter."
         )
+    if run and not isinstance(run.read_config(), Config):
+        raise UserError(
+            f"{request.source} has no environments. Name a config that has, with --adapter {request.source}"
+        )
     config = load_config(str(run.config) if run else request.source, request.overrides)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, pick_device(config.rollout))})
-    names = [request.adapter or ("latest" if run else "base"), *filter(None, [request.against])]
+    names = [request.adapter or ("latest" if run else config.adapter or "base"), *filter(None, [request.against])]
     files = ModelFiles(config.rollout.model_path or config.model, config.revision)
     weights = [None if name == "base" else _fitting(name, choose(name, run), config, files) for name in names]
     config, sources, context = await _open(config, files, request)

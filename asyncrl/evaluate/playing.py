@@ -2,15 +2,13 @@
 
 import asyncio
 import json
-import logging
-import secrets
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from asyncrl.config import Config
-from asyncrl.engines.choice import open_engine
+from asyncrl.engines.alone import running_engine
 from asyncrl.engines.hosting import Hosting
 from asyncrl.envs.sources import Source
 from asyncrl.errors import ProblemError, UserError
@@ -22,8 +20,6 @@ from asyncrl.rollout.observer import Observer
 from asyncrl.rollout.player import Player
 from asyncrl.types import BASE_VERSION
 from asyncrl.weights.adapter import Adapter
-
-log = logging.getLogger(__name__)
 
 _VERSION, _ATTEMPTS = 1, 1 + RETRIES["error"]
 
@@ -55,13 +51,11 @@ async def play_all(
     samples: int,
     take: Callable[[Sample], None],
 ) -> None:
-    engine = await asyncio.to_thread(open_engine, config, files, f"eval{secrets.token_hex(4)}", partial(log.info, "%s"))
     environments = {name: source.env for name, source in sources.items()}
-    player = Player(config, files, environments, engine, _Fixed(_VERSION if adapter else BASE_VERSION), Observer())
     work = ((source, index, n) for source in sources.values() for index in source.indices for n in range(samples))
     streaks = dict.fromkeys(sources, 0)
 
-    async def play_on(work: Iterator[tuple[Source, int, int]]) -> None:
+    async def play_on(player: Player, work: Iterator[tuple[Source, int, int]]) -> None:
         for source, index, number in work:
             take(sample := await _play(player, source, index, number))
             streaks[sample.env] = streaks[sample.env] + 1 if isinstance(sample.outcome, Failure) else 0
@@ -70,17 +64,16 @@ async def play_all(
                     f"Stopped, because all fail. The last was {source.where(index)}: {sample.outcome.reason}"
                 )
 
-    async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
-        running = tasks.create_task(engine.run())
-        stack.callback(running.cancel)
-        await engine.ready(context)
+    async with running_engine(config, files, context) as engine, AsyncExitStack() as stack:
+        weights = _Fixed(_VERSION if adapter else BASE_VERSION)
+        player = Player(config, files, environments, engine, weights, Observer())
         if adapter:
             await engine.load(_VERSION, adapter)
         for env in environments.values():
             await stack.enter_async_context(env.running(Hosting(partial(engine.sample, version=BASE_VERSION))))
         async with asyncio.TaskGroup() as players:
             for _ in range(max(config.rollout.max_groups, config.rollout.max_sequences)):
-                players.create_task(play_on(work))
+                players.create_task(play_on(player, work))
 
 
 async def _play(player: Player, source: Source, index: int, number: int) -> Sample:

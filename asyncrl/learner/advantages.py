@@ -16,7 +16,10 @@ def advantages(group: Group, settings: Advantage) -> list[float]:
     advantages_G = np.zeros(len(rewards_G))
     for role in set(roles_G[counts_G]):
         rewards = rewards_G[peers_G := counts_G & (roles_G == role)]
-        if np.ptp(rewards) <= _ROUNDING * max(1.0, np.abs(rewards).max()):
+        if np.ptp(rewards) <= (rounding := _ROUNDING * max(1.0, np.abs(rewards).max())):
+            continue
+        if settings.best_of_n:  # equals share the weight
+            advantages_G[peers_G] = (is_best := rewards >= rewards.max() - rounding) / is_best.sum()
             continue
         centred = rewards - rewards.mean()
         if settings.leave_one_out:  # r - mean(the others) = (r - mean) * n / (n - 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from asyncrl.config import Config
+from asyncrl.config.schema import Training
 from asyncrl.process import finishing
 from asyncrl.store.best import Best
 from asyncrl.store.checkpoints import Checkpoints, StepFiles
@@ -20,7 +20,7 @@ _TRIM_SECONDS = 60  # for a run that stores groups and takes no step
 class Keeper:
     """Of each kind of file only the newest waits, so a slow disk costs neither time nor ever more memory."""
 
-    def __init__(self, config: Config, folder: RunFolder, ledger: Ledger, trainer: Trainer, step: int) -> None:
+    def __init__(self, config: Training, folder: RunFolder, ledger: Ledger, trainer: Trainer, step: int) -> None:
         self._keep, self._folder, self._ledger, self._trainer = config.keep, folder, ledger, trainer
         self._checkpoints, self._saved_step = Checkpoints(folder.checkpoints), step
         self._best = Best(folder)
@@ -63,9 +63,12 @@ class Keeper:
 
     async def end_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
         if adapter := await finishing(self.under_evaluation, step):
-            await finishing(self._best.offer, step, metrics, adapter, self._trainer.peft_config)
+            await self.offer(step, metrics, adapter)
         self._ledger.set_evaluation(step, metrics)
         self._under_evaluation.remove(step)
+
+    async def offer(self, step: int, metrics: Mapping[str, Any], adapter: Adapter) -> None:
+        await finishing(self._best.offer, step, metrics, adapter, self._trainer.peft_config)
 
     def under_evaluation(self, step: int) -> Adapter | None:
         return Adapter(data) if (data := self._under_evaluation.read(step)) else None

@@ -14,7 +14,7 @@ from asyncrl.config import Config
 from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Batch, Intake
 from asyncrl.learner.parity import TOLERANCE
-from asyncrl.monitoring.catalogue import LEARNER
+from asyncrl.monitoring.catalogue import GAUGED, LEARNER
 from asyncrl.monitoring.health import Health
 from asyncrl.monitoring.meters import Meters
 from asyncrl.monitoring.pace import Bottleneck, Pace, Shares
@@ -29,9 +29,6 @@ from asyncrl.types import Fate, Setback
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS, _RECENT_STEPS = 0.1, 20
-_GAUGES = {"step": "step", "grad_norm": "gradient_norm", "clip_share": "clip_ratio", "lag": "lag_steps"}
-_GAUGES |= {"effective_samples": "effective_sample_ratio"}
-_GAUGES |= {name: name for name in ("loss", "entropy", "kl", "sampler_kl", "learning_rate", "logprob_gap")}
 
 
 class Display:
@@ -105,11 +102,11 @@ class Observer:
         meters, seconds = self._meters, line["elapsed"] - self._results.get("elapsed", 0.0)
         self._recent.append(seconds)
         self._pace.step_seconds = fmean(self._recent)
-        self._results |= {"elapsed": line["elapsed"], "reward": line["reward"]}
+        self._results |= {name: line[name] for name in ("elapsed", "reward", "loss")}
         self._display.health.progressed()
         meters.set("step_seconds", self._pace.step_seconds)
         meters.set("last_step_timestamp_seconds", time.time())
-        for field, name in _GAUGES.items():
+        for field, name in GAUGED.items():
             meters.set(name, line[field])
         for field, value in line.items():
             match field.split("/", 3):

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from asyncrl.config import Config
+from asyncrl.config.schema import Training
 from asyncrl.envs.sources import Sources
 from asyncrl.errors import UserError
+from asyncrl.learner.starting import keep_start
 from asyncrl.store.checkpoints import Checkpoints
+from asyncrl.store.choosing import Chosen
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import write_changes
@@ -19,26 +22,37 @@ _NOT_RECORDED = ("run_dir", "learner.listen")
 
 
 def resume(
-    config: Config, fingerprint: str, sources: Sources, folder: RunFolder, ledger: Ledger
+    config: Config, fingerprint: str, start: Chosen | None, sources: Sources, folder: RunFolder, ledger: Ledger
 ) -> tuple[int, bytes | None]:
     """Gives the step, and its checkpoint unless it is 0."""
-    _require_same_run(config, fingerprint, ledger)
+    require_same_run(config, config.stage, fingerprint, ledger)
+    keep_start(config, start, folder, ledger)
+    _require_same_following(config, ledger)
     step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
     _rewind(folder, ledger, step)
-    settings = {key: value for key, value in _flat(config.resolved()) if key not in _NOT_RECORDED}
-    settings |= {f"env.{name}.code": source.env.code_checksum for name, source in sources.train.items()}
+    settings: dict[str, Any] = {f"env.{name}.code": source.env.code_checksum for name, source in sources.train.items()}
     for kind, opened in (("problems", sources.train), ("held_out_problems", sources.held_out)):
         fixed = {name: source for name, source in opened.items() if source.held_out or not config.env[name].follow}
         settings |= {f"env.{name}.{kind}": source.count for name, source in fixed.items()}
-    if changed := ledger.record_settings(settings):
-        log.info("Changed from step %d on: %s.", ledger.last_recorded_step() + 1, _in_words(changed))
-    folder.write_config(config)
-    write_changes(folder.changes, ledger)
+    record_settings(config, settings, folder, ledger)
     return step, state
 
 
-def _require_same_run(config: Config, fingerprint: str, ledger: Ledger) -> None:
+def record_settings(config: Training, more: Mapping[str, Any], folder: RunFolder, ledger: Ledger) -> None:
+    settings = {key: value for key, value in _flat(config.resolved()) if key not in _NOT_RECORDED}
+    if changed := ledger.record_settings({**settings, **more}):
+        log.info("Changed from step %d on: %s.", ledger.last_recorded_step() + 1, _in_words(changed))
+    folder.write_config(config)
+    write_changes(folder.changes, ledger)
+
+
+def require_same_run(config: Training, stage: str, fingerprint: str, ledger: Ledger) -> None:
     """What the stored groups and checkpoints depend on cannot change."""
+    if (first := ledger.fact("stage", stage)) != stage:
+        command = "train" if first == "rl" else first
+        raise UserError(
+            f"{config.run_dir} is a run of `asyncrl {command}`. Set a new run_dir, and name that as adapter."
+        )
     began = ledger.fact("model", {"name": config.model, "revision": config.revision, "fingerprint": fingerprint})
     advice = "Change it back, or set a new run_dir."
     if began["fingerprint"] != fingerprint:
@@ -48,6 +62,9 @@ def _require_same_run(config: Config, fingerprint: str, ledger: Ledger) -> None:
     for key, value in fixed.items():
         if (first := ledger.fact(key, value)) != value:
             raise UserError(f"{config.run_dir} began with {key} = {json.dumps(first)}. {advice}")
+
+
+def _require_same_following(config: Config, ledger: Ledger) -> None:
     for name, env in config.env.items():  # a followed row is known by its text, and any other by its position
         if (first := ledger.fact(f"env.{name}.follow", env.follow)) != env.follow:
             raise UserError(

@@ -23,6 +23,7 @@ from asyncrl.learner.observer import Display, Observer
 from asyncrl.learner.outage import Outages
 from asyncrl.learner.probes import Probes, opening_prompt
 from asyncrl.learner.resuming import resume
+from asyncrl.learner.starting import find_start, shaped_like, without_head
 from asyncrl.learner.vetting import Vetting
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import claim_device, pick_device, pick_dtype
@@ -35,6 +36,7 @@ from asyncrl.protocol.keys import LearnerKey, issue_key
 from asyncrl.protocol.messages import Paused, Welcome
 from asyncrl.protocol.sockets import LearnerSocket, listen
 from asyncrl.store.best import Best
+from asyncrl.store.choosing import Chosen
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.room import is_out_of_room
@@ -65,7 +67,8 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
 async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[str], None]) -> None:
     """When `stop` is set it ends its step, saves and returns, and the workers wait for it to come back."""
     files, sources = await preflight(config)
-    device = claim_device(config.learner)
+    device, start = claim_device(config.learner), find_start(config, files)
+    config = shaped_like(start, config, files)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
     log.info("Training %s on %s in %s.", config.model, device, config.dtype)
     await first_of(stop.wait(), asyncio.to_thread(lambda: files.fingerprint))  # it may be downloading
@@ -79,7 +82,7 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
         listen(settings.listen or DEFAULT_ADDRESS, _key_file(config, folder)) as socket,
         serving("learner", *served, {"/targets": lambda: display.targets}, DEFAULT_METRICS_PORT),
     ):
-        learner = Learner(config, files, sources, device, socket, display, listening)
+        learner = Learner(config, files, start, sources, device, socket, display, listening)
         outages = Outages(folder.path, socket, display.health)
         while not stop.is_set():
             try:
@@ -98,6 +101,7 @@ class Learner:
         self,
         config: Config,
         files: ModelFiles,
+        start: Chosen | None,
         sources: Sources,
         device: torch.device,
         socket: LearnerSocket,
@@ -107,12 +111,12 @@ class Learner:
         self._config, self._files, self._sources, self._device = config, files, sources, device
         self._socket, self._listening, self._folder = socket, listening, RunFolder(config.run_dir)
         self._loading: asyncio.Future[tuple[Trainer, Adapter, bytes]] | None = None
-        self._display, self.room_needed = display, 0
+        self._start, self._display, self.room_needed = start, display, 0
 
     async def run(self, stop: asyncio.Event) -> None:
         config, sources, folder = self._config, self._sources, self._folder
         with Ledger.open(folder.ledger) as ledger:
-            step, state = resume(config, self._files.fingerprint, sources, folder, ledger)
+            step, state = resume(config, self._files.fingerprint, self._start, sources, folder, ledger)
             intake = Intake(config, Vetting(self._files, ledger), sources, ledger, step, time.monotonic())
             if step and intake.is_drained:
                 log.info("This run has no steps left. To train on, give it more steps or epochs.")
@@ -165,6 +169,8 @@ class Learner:
     def _load(self) -> tuple[Trainer, Adapter, bytes]:
         config = self._config
         trainer = Trainer(self._files, config.lora, config.dtype, self._device, config.seed, config.learner.pack_tokens)
+        if self._start:
+            trainer.start_from(without_head(self._start).adapter)
         return trainer, trainer.snapshot(), trainer.save()
 
 

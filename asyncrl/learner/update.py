@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
     count = min(optimizer.minibatches, len(live))
     minibatches = [[d for d, p in enumerate(owners_D) if p in live[m::count]] for m in range(count)]
     if loss.proximal and count * optimizer.passes > 1:
-        data_D = [_with(d, proximal_logprobs=p0) for d, p0 in zip(data_D, trainer.forward(data_D), strict=True)]
+        data_D = [d.with_inputs(proximal_logprobs=p0) for d, p0 in zip(data_D, trainer.forward(data_D), strict=True)]
 
     # Groups without signal count here too, so that skipping them changes nothing but the cost.
     tokens_P = [sum(int(trace.datum.loss_fn_inputs["mask"].sum()) for trace in each) for each in traces_P]
@@ -100,10 +100,6 @@ def _penalise(data_D: Sequence[Datum], reference_D: Sequence[Floats], coef: floa
     d_D = [inputs["logprobs"] - reference for inputs, reference in zip(inputs_D, reference_D, strict=True)]
     mean = float(sum(d.sum() for d in d_D) / sum(inputs["mask"].sum() for inputs in inputs_D))
     return [
-        _with(datum, advantages=inputs["advantages"] + coef * (mean - d) * inputs["mask"])
+        datum.with_inputs(advantages=inputs["advantages"] + coef * (mean - d) * inputs["mask"])
         for datum, inputs, d in zip(data_D, inputs_D, d_D, strict=True)
     ], mean
-
-
-def _with(datum: Datum, **inputs: np.ndarray) -> Datum:
-    return replace(datum, loss_fn_inputs={**datum.loss_fn_inputs, **inputs})

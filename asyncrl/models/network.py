@@ -61,7 +61,8 @@ class Network:
         with torch.no_grad():
             tokens = self.trial_tokens(8)[None]
             whole = self.model(input_ids=tokens, use_cache=False).logits
-            if not self.agree(self.head(self.hidden(tokens)), whole):
+            self.width = (hidden := self.hidden(tokens)).shape[-1]
+            if not self.agree(self.head(hidden), whole):
                 raise UserError(f'Model "{files.name}" computes its logits in a way that asyncrl cannot reproduce.')
 
     def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:

@@ -15,6 +15,8 @@ LEARNER = {
     "env_metric": Meter("gauge", "An environment's own metrics, likewise: the first 200.", ("env", "name")),
     "eval_reward": Meter("gauge", "Mean reward in the last evaluation.", _ENV),
     "eval_reward_error": Meter("gauge", "Its standard error.", _ENV),
+    "eval_loss": Meter("gauge", "The loss in a stage's last evaluation."),
+    "eval_accuracy": Meter("gauge", "The accuracy there, for DPO and reward models."),
     "eval_step": Meter("gauge", "The step whose weights that evaluation measured."),
     "loss": Meter("gauge", "The last step's loss."),
     "entropy": Meter("gauge", "Mean entropy of a trained token, in nats."),
@@ -50,6 +52,11 @@ LEARNER = {
     "checkpoint_step": Meter("gauge", "The step of the newest checkpoint."),
     "checkpoint_timestamp_seconds": Meter("gauge", "When it was written, or else the learner started."),
 }
+
+GAUGED = {"step": "step", "grad_norm": "gradient_norm", "clip_share": "clip_ratio", "lag": "lag_steps"}
+"""The gauge that shows each field of a step's line."""
+GAUGED |= {"effective_samples": "effective_sample_ratio"}
+GAUGED |= {name: name for name in ("loss", "entropy", "kl", "sampler_kl", "learning_rate", "logprob_gap")}
 
 WORKER = {
     "healthy": _HEALTHY,

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from asyncrl.config import Config
+from asyncrl.config.schema import Training
 from asyncrl.errors import first_line
 from asyncrl.types import Metrics
 
@@ -29,7 +29,7 @@ class Sink(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, config: Config, run: str, first_step: int) -> None:
+    def __init__(self, config: Training, run: str, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # What an earlier process wrote of steps that are done again is hidden.
@@ -47,7 +47,7 @@ class TensorBoard:
 class WeightsAndBiases:
     """Its own step can only rise, and ours goes back after a crash and for an evaluation. So ours is a field."""
 
-    def __init__(self, config: Config, run: str, first_step: int) -> None:
+    def __init__(self, config: Training, run: str, first_step: int) -> None:
         import wandb
 
         self._run = wandb.init(
@@ -69,12 +69,12 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-def _chosen(config: Config) -> dict[str, Callable[[Config, str, int], Sink]]:
+def _chosen(config: Training) -> dict[str, Callable[[Training, str, int], Sink]]:
     sinks: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
     return {name: sink for name, sink in sinks.items() if getattr(config.tracking, name)}
 
 
-def missing_sinks(config: Config) -> dict[str, str]:
+def missing_sinks(config: Training) -> dict[str, str]:
     """Each with a warning."""
     return {
         name: f"tracking.{name} needs an extra, and is left out. In asyncrl's folder: pip install '.[{name}]'"
@@ -128,7 +128,7 @@ def _closed(sink: Sink | None) -> Sink | None:
 
 
 @contextmanager
-def tracking(config: Config, run: str, step: int) -> Iterator[Callable[[int, Mapping[str, Any]], None]]:
+def tracking(config: Training, run: str, step: int) -> Iterator[Callable[[int, Mapping[str, Any]], None]]:
     """Gives a function that takes a step's fields. `step` is the last that will not be done again."""
     missing = missing_sinks(config)
     for warning in missing.values():

@@ -23,6 +23,7 @@ class WorkerStatus(BaseModel):
 
 
 class Status(BaseModel):
+    stage: str = "rl"
     state: State
     time: float
     step: int
@@ -31,6 +32,9 @@ class Status(BaseModel):
     step_seconds: float | None = None
     reward: float | None = None
     eval_reward: float | None = None
+    loss: float | None = None
+    eval_loss: float | None = None
+    eval_accuracy: float | None = None
     eval_step: int | None = None
     checkpoint_step: int = 0
     fates: dict[str, int] = {}
@@ -50,6 +54,8 @@ class Status(BaseModel):
 
     @property
     def advice(self) -> str:
+        if self.stage != "rl":
+            return ""
         waits = f"{self.learner_wait or 0:.0%} of the time"
         lead = f"The bottleneck {'is' if self.is_live else 'was'} the"
         match self.bottleneck:
@@ -81,17 +87,18 @@ class Status(BaseModel):
         progress = f"step {self.step}{total}, after {duration(self.elapsed)}"
         if self.is_live and self.planned_steps and self.step_seconds and self.bottleneck != "data":
             progress += f", about {duration(max(0, self.planned_steps - self.step) * self.step_seconds)} left"
-        rewards = [] if self.reward is None else [f"{self.reward:.3f} in the last step"]
-        rewards += [] if self.eval_reward is None else [f"{self.eval_reward:.3f} held out at step {self.eval_step}"]
+        is_rl = self.stage == "rl"
         rows = {
             "State": self.state + (f", but unhealthy: {self.fault}" if self.fault else ""),
             "Progress": progress,
-            "Reward": ", ".join(rewards),
+            "Reward": self._figures(self.reward, self.eval_reward) * is_rl,
+            "Loss": self._figures(self.loss, self.eval_loss) * (not is_rl),
+            "Accuracy": self._figures(None, self.eval_accuracy),
             "Warning": "the latest groups' rewards were all equal, so nothing is learnt" * self.no_signal,
-            "Problems": ", ".join(f"{self.fates.get(fate, 0)} {fate}" for fate in get_args(Fate)),
+            "Problems": ", ".join(f"{self.fates.get(fate, 0)} {fate}" for fate in get_args(Fate)) * is_rl,
             "In flight": ", ".join(f"{count} {state}" for state, count in self.in_flight.items()),
             "Checkpoint": f"step {self.checkpoint_step}" if self.checkpoint_step else "none yet",
-            "Workers": f"{sum(worker.ready for worker in self.workers)} ready" * self.is_live,
+            "Workers": f"{sum(worker.ready for worker in self.workers)} ready" * (self.is_live and is_rl),
         }
         return {name: text for name, text in rows.items() if text}
 
@@ -104,4 +111,8 @@ class Status(BaseModel):
             lines.append(
                 f"  {each.name}  {doing}" + f", silent for {each.silent_seconds:.0f} s" * (each.silent_seconds > 5)
             )
-        return [*lines, "", self.advice]
+        return [*lines, "", self.advice] if self.advice else lines
+
+    def _figures(self, trained: float | None, held_out: float | None) -> str:
+        parts = [] if trained is None else [f"{trained:.3f} in the last step"]
+        return ", ".join(parts if held_out is None else [*parts, f"{held_out:.3f} held out at step {self.eval_step}"])

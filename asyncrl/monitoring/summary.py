@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from asyncrl.monitoring.progress import duration
+from asyncrl.monitoring.progress import duration, held_out_figures
 from asyncrl.monitoring.terminal import say
 from asyncrl.types import Fate
 
@@ -23,7 +23,7 @@ def print_summary(
     scored = {step: each for step, each in evaluations.items() if each and each["eval_reward"] is not None}
     alike = [step for step, each in scored.items() if each["eval_test"] == scored[max(scored)]["eval_test"]]
     held_out = [scored[step]["eval_reward"] for step in alike]
-    run = shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+    run = _typed(folder)
     prompt, reply = example or (None, None)
     step, elapsed, _ = lines[-1] if lines else (0, 0, None)
 
@@ -49,6 +49,38 @@ def print_summary(
     say(f"  asyncrl sample {run} {shlex.quote(question)}")
     say(f"  asyncrl report {run}")
     say("To train on, run the same command with more steps or epochs.")
+
+
+def print_stage_summary(
+    folder: Path,
+    stage: str,
+    steps: Iterable[Mapping[str, Any]],
+    evaluations: Mapping[int, Mapping[str, Any] | None],
+    best: Mapping[str, Any] | None,
+    skipped: int,
+) -> None:
+    run, lines = _typed(folder), [(line["step"], line["elapsed"], line["skipped_updates"]) for line in steps]
+    step, elapsed, _ = lines[-1] if lines else (0, 0, 0)
+    say(f"\nFinished at step {step}, after {duration(elapsed)} of training.", "bold green")
+    if last := evaluations.get(step):
+        if (first := evaluations.get(0)) and first["eval_test"] == last["eval_test"]:
+            say(f"  Held out before  {held_out_figures(first)}")
+        say(f"  Held out after   {held_out_figures(last)}")
+        if best and best["step"] != step:
+            say(f"  Lowest loss      {best['eval_loss']:.3f} at step {best['step']}, kept in {run}/best")
+    for count, what in ((skipped, "rows were skipped"), (sum(line[2] for line in lines), "updates were not finite")):
+        if count:
+            say(f"  warning: {count} {what}, as said above.", "yellow")
+    say(f"\nThe adapter, a PEFT folder, is {run}/adapter. Next:")
+    if stage == "reward-model":
+        say(f"  asyncrl grade judged REPLIES.jsonl judge.classifier={run}")
+    else:
+        say(f"  asyncrl sample {run} 'YOUR PROMPT'")
+        say(f"  Another stage starts from it with adapter={run}")
+
+
+def _typed(folder: Path) -> str:
+    return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
 
 
 def _excerpt(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 _POINTS, _OWN_METRICS, _TIMELINE_STEPS = 500, 24, 20_000
+_OF_STAGES = "loss", "accuracy", "margin", "error"
 _CHARTS: dict[str, dict[str, str]] = {
     "KL, nats a token": {"kl": "from the start", "sampler_kl": "from the sampler"},
     "Entropy, nats a token": {"entropy": "entropy"},
@@ -28,6 +29,8 @@ def charts(lines: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     envs = sorted({path[1] for path in paths if path[0] == "env"})
     wanted = {"Reward": {f"env/{env}/reward": env for env in envs}}
     wanted |= {"Held-out reward": {f"eval_env/{env}/reward": env for env in envs}} | _CHARTS
+    if not envs:
+        wanted = {name.title(): {name: "training", f"eval_{name}": "held out"} for name in _OF_STAGES} | wanted
     own = sorted({(path[1], path[3]) for path in paths if path[2:3] == ["metrics"]})
     for env, name in own[:_OWN_METRICS]:
         field = f"env/{env}/metrics/{name}"

@@ -181,7 +181,7 @@ class Worker:
             Player(config, files, stage.environments, engine, replica, self._observer),
             replica,
         )
-        self._watchdog.allow(min(config.rollout.block_timeout, max(env.timeout for env in config.env.values())))
+        self._watchdog.allow(min(config.rollout.block_timeout, config.longest_timeout))
 
     async def _sample_base(self, prompt: ModelInput, params: SamplingParams) -> Completion:
         assert self._player

@@ -1,9 +1,10 @@
-"""best/: the adapter with the highest held-out reward, as a PEFT folder with its evaluation beside it."""
+"""best/: the adapter that did best on held-out data, as a PEFT folder with its evaluation beside it."""
 
 import json
 import logging
 import shutil
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from asyncrl.files import write_atomically
@@ -33,7 +34,7 @@ class Best:
             return None
 
     def offer(self, step: int, metrics: Mapping[str, Any], adapter: Adapter, peft_config: str) -> None:
-        if metrics["eval_reward"] is None:
+        if merit(metrics) is None:
             return
         if (best := self.record()) and best["eval_test"] != metrics["eval_test"]:
             self.set_aside("the evaluation has changed")
@@ -52,7 +53,13 @@ class Best:
         log.info("The best adapter so far is now in %s, because %s.", place, why)
 
 
+def merit(evaluation: Mapping[str, Any] | None) -> Any:
+    """The higher the better, and None if it has no result."""
+    loss = (evaluation := evaluation or {}).get("eval_loss")
+    return evaluation.get("eval_reward") if loss is None else -loss
+
+
 def _is_better(new: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
     fewer, more = sorted([new["eval_problems"], best["eval_problems"]])
-    measure = "eval_reward" if fewer >= _COMPARABLE * more else "eval_problems"
-    return bool(new[measure] > best[measure])
+    measure = merit if fewer >= _COMPARABLE * more else itemgetter("eval_problems")
+    return bool(measure(new) > measure(best))

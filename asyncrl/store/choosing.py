@@ -11,7 +11,7 @@ from asyncrl.errors import UserError
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.weights.adapter import Adapter, adapter_of_checkpoint, read_peft_folder
+from asyncrl.weights.adapter import HEAD, Adapter, adapter_of_checkpoint, read_peft_folder
 
 _UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layer_replication", "lora_bias")
 
@@ -26,7 +26,7 @@ class Chosen:
         """The targets are read from the tensors, because a config may give them as a pattern."""
         config, size = self.peft_config, int.from_bytes(self.adapter.data[:8], "little")
         try:
-            names = json.loads(self.adapter.data[8 : 8 + size]).keys() - {"__metadata__"}
+            names = json.loads(self.adapter.data[8 : 8 + size]).keys() - {"__metadata__", HEAD}
             alpha = config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1)
             return Lora(rank=config["r"], alpha=alpha, targets=sorted({name.split(".")[-3] for name in names}))
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -39,8 +39,8 @@ def choose(name: str, run: RunFolder | None) -> Chosen:
     if RunFolder(path := Path(name).expanduser()).ledger.exists():
         return of_run(RunFolder(path), "latest")
     if not (path / "adapter_config.json").is_file():
-        others = '"base", "latest", "best" or a step' if run else '"base"'
-        raise UserError(f"{name} is neither a PEFT folder nor a run's. Name one, or {others}.")
+        others = ', or "base", "latest", "best" or a step' * bool(run)
+        raise UserError(f"{name} is neither a PEFT folder nor a run's. Name one{others}.")
     return Chosen(read_peft_folder(path), _peft_config(path))
 
 
@@ -64,7 +64,9 @@ def _peft_config(folder: Path) -> dict[str, Any]:
         config = dict(json.loads((folder / "adapter_config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         raise UserError(f"Cannot read adapter_config.json in {folder}. Copy it again.") from None
-    unsupported = [key for key in _UNSUPPORTED if config.get(key)] + ["peft_type"] * (config.get("peft_type") != "LORA")
+    has_head = config.get("task_type") == "SEQ_CLS"
+    unsupported = [key for key in _UNSUPPORTED if config.get(key) and not (has_head and key == "modules_to_save")]
+    unsupported += ["peft_type"] * (config.get("peft_type") != "LORA")
     if unsupported:
         raise UserError(
             f"{folder} is no plain LoRA: see its {unsupported[0]}. Merge it with peft, and name that as model."

@@ -28,7 +28,7 @@ class Entry:
     @property
     def group(self) -> Group | None:
         try:
-            return Group.model_validate(msgpack.unpackb(zstandard.decompress(self.stored))) if self.stored else None
+            return from_store(self.stored) if self.stored else None
         except zstandard.ZstdError:
             raise UserError(
                 f"The stored group of {self.problem.id} is damaged. Restore the ledger, or see `asyncrl rollback`."
@@ -37,3 +37,7 @@ class Entry:
 
 def to_store(group: Group) -> bytes:
     return zstandard.ZstdCompressor(1, write_checksum=True).compress(msgpack.packb(group.model_dump()))
+
+
+def from_store(data: bytes) -> Group:
+    return Group.model_validate(msgpack.unpackb(zstandard.decompress(data)))

@@ -11,7 +11,10 @@ from typing import IO, Self
 import tomli_w
 import zstandard
 
-from asyncrl.config import Config, load_config
+from asyncrl.config import Config
+from asyncrl.config.loading import load_any
+from asyncrl.config.schema import Common
+from asyncrl.config.stages import StageConfig
 from asyncrl.errors import UserError
 from asyncrl.files import write_atomically
 from asyncrl.store.schema import FORMAT_VERSION, connect
@@ -26,6 +29,7 @@ class RunFolder:
         self.changes = path / "changes.jsonl"
         self.adapter = path / "adapter"
         self.best = path / "best"
+        self.start = path / "start"
         self.checkpoints = path / "checkpoints"
         self.evaluating = path / "evaluating"
         self.logs = path / "logs"
@@ -51,7 +55,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir {self.path} is a file. Name a folder.")
         files = self.config, self.metrics, self.changes, self.status
-        for entry in (*files, self.adapter, self.best, self.checkpoints, self.evaluating):
+        for entry in (*files, self.adapter, self.best, self.start, self.checkpoints, self.evaluating):
             if entry.exists() and not self.ledger.exists():
                 raise UserError(f"run_dir {self.path} holds {entry.name} but no run's ledger. Name a new folder.")
 
@@ -88,12 +92,14 @@ class RunFolder:
         paths = (folder / (f"{name}.{number}" if number else name) for number in count())
         return next(path for path in paths if not path.exists())
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: Common) -> None:
         write_atomically(self.config, f"# format {FORMAT_VERSION}\n{tomli_w.dumps(config.resolved())}".encode())
 
-    def read_config(self) -> Config:
+    def read_config(self) -> Config | StageConfig:
         with connect(self.ledger):  # which refuses a later format
-            return load_config(str(self.config))
+            if not isinstance(config := load_any(str(self.config)), Config | StageConfig):
+                raise UserError(f"{self.config} is not this run's own. Run its command again.")
+            return config
 
 
 def _lock(file: IO[str]) -> None:

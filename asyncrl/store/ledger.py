@@ -231,6 +231,11 @@ class Ledger:
             "DELETE FROM evaluations WHERE step > :step",
         )
 
+    def forget_steps(self, after: int) -> None:
+        """Of a stage, whose steps are made anew from its data."""
+        self.rewind(after)
+        self._write([{"step": after}], "DELETE FROM steps WHERE step > :step")
+
     def roll_back(self, step: int) -> None:
         """As if nothing had been drawn since. A problem of an epoch that is past stays known, and is open again."""
         undone = "coalesce(step > :step, fate IS NULL OR since > :step)"

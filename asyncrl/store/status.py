@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncrl.monitoring.pace import Shares
 from asyncrl.monitoring.status import State, Status
+from asyncrl.store.best import merit
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -25,12 +26,13 @@ def write_status(folder: RunFolder, status: Status) -> None:
 
 
 def last_results(ledger: Ledger) -> dict[str, Any]:
-    results: dict[str, Any] = {}
+    results: dict[str, Any] = {"stage": ledger.known("stage") or "rl"}
     for line in ledger.step_metrics(after=ledger.last_finished_step() - 1):
-        results |= {"elapsed": line["elapsed"], "reward": line["reward"]}
+        results |= {name: line.get(name) for name in ("elapsed", "reward", "loss")}
     for step, metrics in ledger.evaluations().items():
-        if metrics and metrics["eval_reward"] is not None:
-            results |= {"eval_step": step, "eval_reward": metrics["eval_reward"]}
+        if metrics and merit(metrics) is not None:
+            results |= {name: metrics.get(name) for name in ("eval_reward", "eval_loss", "eval_accuracy")}
+            results["eval_step"] = step
     return results
 
 

@@ -1,5 +1,8 @@
 """Giving a model its LoRA layers, through peft."""
 
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,6 +14,7 @@ from asyncrl.config.schema import Lora
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.layers import Skeleton
+from asyncrl.weights.adapter import Attribute
 
 
 def lora_config(files: ModelFiles, lora: Lora) -> Any:
@@ -23,6 +27,17 @@ def lora_config(files: ModelFiles, lora: Lora) -> Any:
         target_modules=skeleton.targets(lora),
         fan_in_fan_out=skeleton.transposed,
     )
+
+
+def describe(config: Any, files: ModelFiles, attributes: Sequence[Attribute]) -> str:
+    """adapter_config.json"""
+    described = config.to_dict() | {"base_model_name_or_path": files.name, "revision": files.commit}
+    notes: dict[str, Any] = {"model": files.fingerprint}
+    if attributes:
+        described |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        notes["attributes"] = list(map(asdict, attributes))
+    described |= {"inference_mode": True, "auto_mapping": {"asyncrl": notes}}
+    return json.dumps(described, indent=2, sort_keys=True, default=sorted)
 
 
 def add_lora(model: Any, config: Any, seed: int) -> dict[str, torch.nn.Parameter]:

@@ -1,7 +1,8 @@
 """Laying sequences out for forward passes of bounded size. One that is longer than the budget goes alone."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +21,9 @@ class Pack:
     places: dict[int, Indices]
     positions_T: Indices | None = None
     subtree_ends_T: Indices | None = None  # in a tree that branches: node j is seen by the nodes j <= i < end
+
+
+Packer: TypeAlias = Callable[[Sequence[list[int]], int], Iterator[Pack]]
 
 
 def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
@@ -51,6 +55,28 @@ def pack_rows(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
         chosen, order = order[:count], order[count:]
         places = {index: row * width + np.arange(len(sequences[index])) for row, index in enumerate(chosen)}
         yield Pack(_scatter(sequences, places, len(chosen) * width).reshape(-1, width), places)
+
+
+def pack_bundles(
+    packer: Packer, sequences: Sequence[list[int]], bundle_of: Sequence[Hashable], budget: int
+) -> Iterator[Pack]:
+    """The sequences of a bundle, which one loss compares, stay in one pack."""
+
+    def packed(indices: list[int]) -> Pack:
+        (pack,) = packer([sequences[index] for index in indices], sys.maxsize)
+        return replace(pack, places={indices[place]: nodes for place, nodes in pack.places.items()})
+
+    bundles: dict[Hashable, list[int]] = {}
+    for index, bundle in enumerate(bundle_of):
+        bundles.setdefault(bundle, []).append(index)
+    chosen, size = list[int](), 0
+    for own, members in sorted((packed(members).tokens_B_T.size, members) for members in bundles.values()):
+        if chosen and size + own > budget:
+            yield packed(chosen)
+            chosen, size = [], 0
+        chosen, size = chosen + members, size + own
+    if chosen:
+        yield packed(chosen)
 
 
 def _tree(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Pack:

@@ -1,7 +1,7 @@
-"""From a pack to the logprobs of its scored tokens."""
+"""From a pack to the logprobs of its scored tokens, or to what a reward head makes of them."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from asyncrl.models.attention import Block, adopt_trees, tree_hidden
 from asyncrl.models.network import Network
-from asyncrl.training.packing import Pack, pack_rows, pack_trees
+from asyncrl.training.packing import Pack, Packer, pack_rows, pack_trees
 from asyncrl.types import Datum
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ CPU_LOGITS, GPU_LOGITS = 8_000_000, 1 << 25  # in a chunk; glibc would map more 
 CPU_BLOCK, GPU_BLOCK = 128, 1024  # nodes that attend together
 
 
-def choose_packing(network: Network) -> Callable[[Sequence[list[int]], int], Iterator[Pack]]:
+def choose_packing(network: Network) -> Packer:
     def branches(*sequences: list[int]) -> Tensor:
         (tree,) = pack_trees(sequences, 64)
         return _hidden(network, tree)[[tree.places[index][-1] for index in (0, 1)]]
@@ -63,6 +63,15 @@ def score(network: Network, pack: Pack, data: Sequence[Datum]) -> tuple[Tensor, 
     # This adds zero, and gives each logprob its slope. So no logits are kept for the backward pass, or computed again.
     hidden_N_H = hidden_R_H.float()[row_of_N]
     return logprobs_N + ((hidden_N_H - hidden_N_H.detach()) * slopes_N_H).sum(1), entropy_N
+
+
+def rate(head_A_H: Tensor, network: Network, pack: Pack, data: Sequence[Datum]) -> tuple[Tensor, Tensor]:
+    """As `score`, with a reward head's outputs for logprobs. A target is the number of an attribute."""
+    scored = {index: scored_positions(data[index]) for index in pack.places}
+    node_N = np.concatenate([pack.places[index][at] for index, at in scored.items()])
+    attribute_N = np.concatenate([data[index].loss_fn_inputs["target_tokens"][at] for index, at in scored.items()])
+    rewards_N = (_hidden(network, pack)[node_N.tolist()].float() * head_A_H[attribute_N.tolist()]).sum(1)
+    return rewards_N, torch.zeros_like(rewards_N)
 
 
 @torch.no_grad()

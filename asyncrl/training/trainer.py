@@ -1,12 +1,12 @@
 """The adapter, its optimiser, and the passes that join them."""
 
-import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -20,12 +20,12 @@ from asyncrl.heap import return_freed_memory
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import Network
 from asyncrl.process import cores
-from asyncrl.training.adapting import add_lora, lora_config
+from asyncrl.training.adapting import add_lora, describe, lora_config
 from asyncrl.training.losses import Loss, Scored
-from asyncrl.training.packing import Pack
-from asyncrl.training.scoring import choose_packing, score, scored_positions
+from asyncrl.training.packing import Pack, pack_bundles
+from asyncrl.training.scoring import choose_packing, rate, score, scored_positions
 from asyncrl.types import Datum, Floats
-from asyncrl.weights.adapter import Adapter
+from asyncrl.weights.adapter import HEAD, Adapter, Attribute
 
 log = logging.getLogger(__name__)
 
@@ -72,21 +72,30 @@ class Trainer:
     """Logprobs come back as an array a datum, as long as its inputs, and zero where nothing is scored."""
 
     def __init__(
-        self, files: ModelFiles, lora: Lora, dtype: str, device: torch.device, seed: int, pack_tokens: int | None = None
+        self,
+        files: ModelFiles,
+        lora: Lora,
+        dtype: str,
+        device: torch.device,
+        seed: int,
+        pack_tokens: int | None = None,
+        attributes: Sequence[Attribute] = (),
     ) -> None:
+        """With `attributes` it is a reward model, and gives its head's outputs in place of logprobs."""
         self._network = Network(files, dtype, device)
         self._pack = choose_packing(self._network)
         self._budget, self._lanes = token_budget(pack_tokens, device), lanes(device)
         config = lora_config(files, lora)
         self.parameters = add_lora(self._network.model, config, seed)
         return_freed_memory()
-        described = config.to_dict() | {"base_model_name_or_path": files.name, "revision": files.commit}
-        described["inference_mode"] = True
-        self.peft_config = json.dumps(described, indent=2, sort_keys=True, default=sorted)
+        self.peft_config, self._score = describe(config, files, attributes), score
+        if attributes:
+            head = torch.zeros(len(attributes), self._network.width, device=device)
+            self.parameters[HEAD] = torch.nn.Parameter(head)
+            self._score = partial(rate, self.parameters[HEAD])
         self._adam = torch.optim.AdamW(self.parameters.values(), fused=True)
         self._is_spoilt = False  # by a loss that was not finite, since the last step
 
-    @torch.no_grad()
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
         """Logprobs under the present weights, or under a snapshot."""
         with self._using(weights):
@@ -119,6 +128,10 @@ class Trainer:
         self._adam.zero_grad()
         return norm.item()
 
+    def drop_gradients(self) -> None:
+        self._adam.zero_grad()
+        self._is_spoilt = False
+
     def snapshot(self, dtype: str = "float32") -> Adapter:
         tensors = {name: p.detach().to("cpu", getattr(torch, dtype)) for name, p in self.parameters.items()}
         return Adapter(safetensors.torch.save(tensors, {"format": "pt"}))
@@ -129,6 +142,14 @@ class Trainer:
         for name, parameter in self.parameters.items():
             tensors |= {f"{kind}/{name}": value.cpu() for kind, value in self._adam.state.get(parameter, {}).items()}
         return safetensors.torch.save(tensors | {"format": torch.tensor(STATE_FORMAT)})
+
+    @torch.no_grad()
+    def start_from(self, adapter: Adapter) -> None:
+        """Weights that are known to fit, with Adam begun anew. A head that they lack stays as it is."""
+        self._adam.state.clear()
+        self.drop_gradients()
+        for name, tensor in safetensors.torch.load(adapter.data).items():
+            self.parameters[name].copy_(tensor)
 
     @torch.no_grad()
     def load(self, saved: bytes) -> None:
@@ -145,6 +166,7 @@ class Trainer:
             parameter.copy_(by_name[name].pop("weight"))
         state = {index: by_name[name] for index, name in enumerate(self.parameters) if by_name[name]}
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
+        self.drop_gradients()
 
     def _shrinking(self, attempt: Callable[[], T]) -> T:
         """Each time that memory runs out the token budget is halved, and stays so."""
@@ -164,16 +186,20 @@ class Trainer:
             log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._budget)
 
     def _forward(self, data: Sequence[Datum]) -> list[Floats]:
+        @torch.no_grad()  # which holds only for the thread that says so
+        def scores_of(pack: Pack) -> tuple[Tensor, Pack]:
+            return self._score(self._network, pack, data)[0], pack
+
         logprobs_D = _blank(data)
-        for pack in self._packs(data):
-            _spread(score(self._network, pack, data)[0], pack, data, logprobs_D)
+        for logprobs_N, pack in self._each(scores_of, list(self._packs(data))):
+            _spread(logprobs_N, pack, data, logprobs_D)
         return logprobs_D
 
     def _forward_backward(
         self, data: Sequence[Datum], loss: Loss, denominator: float
     ) -> tuple[Backward, dict[str, Tensor]]:
         def share_of(pack: Pack) -> _Share:
-            logprobs_N, entropy_N = score(self._network, pack, data)
+            logprobs_N, entropy_N = self._score(self._network, pack, data)
             terms = loss.terms(_scored(logprobs_N, [data[index] for index in pack.places]))
             value = terms.loss.sum() / denominator
             gradients = torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
@@ -206,7 +232,11 @@ class Trainer:
                 yield result
 
     def _packs(self, data: Sequence[Datum]) -> Iterator[Pack]:
-        packs = self._pack([datum.model_input.to_ints() for datum in data], self._budget)
+        sequences = [datum.model_input.to_ints() for datum in data]
+        if data and "bundle" in data[0].loss_fn_inputs:
+            packs = pack_bundles(self._pack, sequences, [d.loss_fn_inputs["bundle"][0] for d in data], self._budget)
+        else:
+            packs = self._pack(sequences, self._budget)
         return (pack for pack in packs if any(len(scored_positions(data[index])) for index in pack.places))
 
     @contextmanager
@@ -221,6 +251,12 @@ class Trainer:
         finally:
             for name, parameter in self.parameters.items():
                 parameter.data = own[name]
+
+
+def as_scored(data: Sequence[Datum], logprobs_D: Sequence[Floats]) -> Scored:
+    """What `forward` gave, as a loss takes it."""
+    scored = [logprobs[scored_positions(datum)] for datum, logprobs in zip(data, logprobs_D, strict=True)]
+    return _scored(torch.tensor(np.concatenate(scored)), data)
 
 
 def _scored(logprobs_N: Tensor, data: Sequence[Datum]) -> Scored:

@@ -17,10 +17,13 @@ from asyncrl.engines.embedded.lora import Factors, LoraSwitch
 from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.idling import IdleClock, saturation
+from asyncrl.errors import ProblemError
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import Network
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
+
+_READ_ROWS = 128  # of logits at once
 
 
 class EmbeddedEngine:
@@ -36,6 +39,7 @@ class EmbeddedEngine:
         self._versions: dict[int, Factors] = {BASE_VERSION: {}}
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # oldest first
         self._has_work = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "engine")  # its own, so that slow graders cannot take every thread
         self._idle, self.retries = IdleClock(), 0
         self.saturation = saturation(device.type == "cpu", max_sequences)
 
@@ -62,8 +66,13 @@ class EmbeddedEngine:
         with self._idle.busy():
             return await self._requests[generation]
 
+    async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
+        if fault := self._files.prompt_fault(ints := tokens.to_ints(), self.context + 1):
+            raise ProblemError(fault)
+        return await asyncio.wrap_future(self._thread.submit(self._read, ints, self._versions[version]))
+
     async def run(self) -> None:
-        with ThreadPoolExecutor(1, "engine") as thread:  # its own, so that slow graders cannot take every thread
+        with self._thread as thread:
             while True:
                 self._retire()
                 if not self._requests:
@@ -85,6 +94,15 @@ class EmbeddedEngine:
                 drawn = draw(self._network.head(hidden), rows, generations)
             for generation, (token, logprob) in zip(generations, drawn, strict=True):
                 generation.append(token, logprob, version)
+
+    @torch.inference_mode()
+    def _read(self, tokens: list[int], factors: Factors) -> list[float]:
+        tokens_T, found = torch.tensor(tokens, device=self._network.device), list[float]()
+        with self._lora.using(factors):
+            hidden_T_H = self._network.hidden(tokens_T[None])[0, :-1]
+        for hidden, targets in zip(hidden_T_H.split(_READ_ROWS), tokens_T[1:].split(_READ_ROWS), strict=True):
+            found += self._network.head(hidden).log_softmax(1).gather(1, targets[:, None])[:, 0].tolist()
+        return found
 
     def _retire(self) -> None:
         for generation, future in list(self._requests.items()):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from asyncrl.config import Config
+from asyncrl.config.schema import EngineSettings
 from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.idling import IdleClock, saturation
@@ -16,7 +16,7 @@ from asyncrl.engines.sglang.client import Unavailable
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.engines.sglang.server import Connection, Server
-from asyncrl.errors import UserError
+from asyncrl.errors import ProblemError, UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
@@ -31,11 +31,11 @@ class _Prefill:
 
 
 class SGLangEngine:
-    def __init__(self, config: Config, files: ModelFiles, run: str, report: Callable[[str], None]) -> None:
+    def __init__(self, config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None]) -> None:
         fit, settings = Fit(files, config.lora), config.rollout.sglang
         require_servable(files, config.lora)
         self._files, self._report, self.segment_tokens = files, report, settings.segment_tokens
-        self._request_seconds = max(_REQUEST_SECONDS, *(env.timeout for env in config.env.values()))
+        self._request_seconds = max(_REQUEST_SECONDS, config.longest_timeout)
         self._server = Server(config, files, fit.targets, report)
         prefix = f"asyncrl-{run}-{secrets.token_hex(4)}"
         self._adapters = Adapters(self._server, fit, prefix, adapter_slots(config), settings.stall_timeout)
@@ -93,6 +93,26 @@ class SGLangEngine:
                 while not generation.stop_reason:
                     await self._extend(generation, self.segment_tokens or generation.room)
         return generation.completion()
+
+    async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
+        if fault := self._files.prompt_fault(ints := tokens.to_ints(), self.context):
+            raise ProblemError(fault)
+
+        async def request(connection: Connection) -> list[float]:
+            params = {"max_new_tokens": 1}
+            body = {"input_ids": ints, "sampling_params": params, "return_logprob": True, "logprob_start_len": 0}
+            async with self._adapters.using(connection, version) as name:
+                answer = await connection.client.call(
+                    "/generate", body | {"lora_path": name}, seconds=self._request_seconds
+                )
+            read = (answer["meta_info"].get("input_token_logprobs") or [])[1:]
+            if [token for logprob, token, *_ in read if logprob is not None] != ints[1:]:
+                raise Unavailable("a prompt came back without its logprobs")
+            self._server.replied()
+            return [logprob for logprob, *_ in read]
+
+        async with self._seats:
+            return await self._server.retrying(request)
 
     async def _share_prefill(self, generation: Generation) -> None:
         """Requests that arrive together each compute their prompt. So one goes ahead by a token, to cache it."""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from asyncrl.config import Config
+from asyncrl.config.schema import EngineSettings
 
 _NAMED_TARGETS = {
     "q_proj",
@@ -20,12 +20,12 @@ _NAMED_TARGETS = {
 }
 
 
-def adapter_slots(config: Config) -> int:
+def adapter_slots(config: EngineSettings) -> int:
     """The versions that lag keeps in use, the next one, and one for an evaluation or a probe."""
     return config.max_lag + 3
 
 
-def command_line(config: Config, model: Path, targets: Sequence[str]) -> list[str]:
+def command_line(config: EngineSettings, model: Path, targets: Sequence[str]) -> list[str]:
     """Without the address and the keys. The user's flags come last, so they win."""
     rollout, settings = config.rollout, config.rollout.sglang
     return [

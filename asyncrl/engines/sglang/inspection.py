@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from asyncrl.config import Config
-from asyncrl.config.schema import Lora
+from asyncrl.config.schema import EngineSettings, Lora
 from asyncrl.engines.sglang.client import Client, Refused
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.errors import UserError
@@ -51,7 +50,7 @@ def require_servable(files: ModelFiles, lora: Lora) -> None:
                 )
 
 
-async def inspect(client: Client, config: Config, files: ModelFiles, targets: Collection[str]) -> Findings:
+async def inspect(client: Client, config: EngineSettings, files: ModelFiles, targets: Collection[str]) -> Findings:
     seconds = config.rollout.sglang.stall_timeout
     info = await client.call("/server_info", seconds=seconds) | await client.call("/model_info", seconds=seconds)
     faults = list(_faults(info, config, files, targets))
@@ -69,7 +68,9 @@ async def inspect(client: Client, config: Config, files: ModelFiles, targets: Co
     return Findings(signature, info["max_req_len"], info["max_req_input_len"], info["tp_size"] * info["pp_size"])
 
 
-def _faults(info: Mapping[str, Any], config: Config, files: ModelFiles, targets: Collection[str]) -> Iterator[str]:
+def _faults(
+    info: Mapping[str, Any], config: EngineSettings, files: ModelFiles, targets: Collection[str]
+) -> Iterator[str]:
     if "max_req_len" not in info:
         yield f"is version {info.get('version')}, which does not state its limits. Install sglang 1.0.1 or later."
         return

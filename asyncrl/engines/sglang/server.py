@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import aiohttp
 
-from asyncrl.config import Config
+from asyncrl.config.schema import EngineSettings
 from asyncrl.engines.sglang.client import Client, NotListening, Overdue, Unavailable
 from asyncrl.engines.sglang.flags import command_line
 from asyncrl.engines.sglang.inspection import Findings, inspect
@@ -41,7 +41,7 @@ class Connection:
 
 class Server:
     def __init__(
-        self, config: Config, files: ModelFiles, targets: Sequence[str], report: Callable[[str], None]
+        self, config: EngineSettings, files: ModelFiles, targets: Sequence[str], report: Callable[[str], None]
     ) -> None:
         self._config, self._files, self._targets, self._report = config, files, targets, report
         self._settings = config.rollout.sglang

@@ -14,21 +14,21 @@ from asyncrl.types import Row
 class DataFile:
     """A row's index is its position."""
 
-    def __init__(self, path: Path, files: Sequence[Path] = ()) -> None:
-        """With `files`, only those."""
+    def __init__(self, path: Path, files: Sequence[Path] = (), typed: bool = True) -> None:
+        """With `files`, only those. Unless `typed`, a table's cells stay text."""
         self._spool, self._firsts = Spool(), list[int]()
         try:
             self._files = files or (data_files(path) if path.is_dir() else [path])
             for file in self._files:
                 self._firsts.append(len(self._spool))
-                for line in read_lines(file):
+                for line in read_lines(file, typed=typed):
                     self._spool.add(line)
             self._spool.flush()
         except OSError as error:
             raise UserError(f"cannot copy {path} to {tempfile.gettempdir()}: {error.strerror}.") from None
         if not self._spool:
             advice = (
-                "Put data files in it, or set follow"
+                "Put data files in it" + ", or set follow" * typed
                 if path.is_dir()
                 else "Put one on each line, below a header if it is a table"
             )

@@ -28,7 +28,7 @@ def place_in(path: Path, number: int) -> str:
     return f"{path.name} {'row' if _suffix(path) == '.parquet' else 'line'} {number}"
 
 
-def read_lines(path: Path, growing_from: Mark | None = None) -> Iterator[Line]:
+def read_lines(path: Path, growing_from: Mark | None = None, typed: bool = True) -> Iterator[Line]:
     """Those that are not blank. Of a file that is growing, a last one that may be unfinished is left out."""
     try:
         with path.open("rb") as file:
@@ -40,7 +40,7 @@ def read_lines(path: Path, growing_from: Mark | None = None) -> Iterator[Line]:
             if _suffix(path) == ".parquet" or opening.startswith(b"PAR1\x15"):
                 yield from _parquet_lines(source, path)
             else:
-                yield from _text_lines(source, path, opening, growing_from, not is_zipped)
+                yield from _text_lines(source, path, opening, growing_from, not is_zipped, typed)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file: {first_line(error)}") from None
     except OSError as error:
@@ -49,7 +49,9 @@ def read_lines(path: Path, growing_from: Mark | None = None) -> Iterator[Line]:
         raise UserError(f"{path} begins as UTF-16 or UTF-32, but does not go on so. Save it as UTF-8.") from None
 
 
-def _text_lines(source: IO[bytes], path: Path, opening: bytes, start: Mark | None, seeks: bool) -> Iterator[Line]:
+def _text_lines(
+    source: IO[bytes], path: Path, opening: bytes, start: Mark | None, seeks: bool, typed: bool
+) -> Iterator[Line]:
     """Bytes that are not UTF-8 pass through, to fail their own row and no other."""
     encoding = text_encoding(opening).removesuffix("-sig")
     if start and start.offset:
@@ -58,7 +60,7 @@ def _text_lines(source: IO[bytes], path: Path, opening: bytes, start: Mark | Non
     beginning = opening.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
     is_json = _suffix(path) not in _TABLES and (_suffix(path) in _FORMATS or beginning.startswith(("{", "[")))
     if not is_json:
-        return tables.lines(text, path, is_growing=start is not None)
+        return tables.lines(text, path, start is not None, typed)
     if json_text.is_document(beginning, _suffix(path) == ".json") and not (start and start.offset):
         return json_text.document_lines(text, path)
     return json_text.lines(text, start, seeks and encoding == "utf-8")

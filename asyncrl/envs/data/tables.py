@@ -17,13 +17,13 @@ from asyncrl.errors import UserError
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN, _TYPED_BY = 30, 1000  # rows
-_USUAL_NAMES = {*PROMPT_FIELDS, *ANSWER_FIELDS, "completion"}
+_USUAL_NAMES = {*PROMPT_FIELDS, *ANSWER_FIELDS, "completion", "chosen"}
 _TEXTS = {"completion", "question", "problem", "text"}  # even where they look like numbers
 
 Record = tuple[int, list[str]]
 
 
-def lines(text: IO[str], path: Path, is_growing: bool) -> Iterator[Line]:
+def lines(text: IO[str], path: Path, is_growing: bool, typed: bool) -> Iterator[Line]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     source = _physical_lines(text, path, is_growing)
     if not (opening := list(islice(source, 200))):
@@ -35,7 +35,7 @@ def lines(text: IO[str], path: Path, is_growing: bool) -> Iterator[Line]:
     names = _names(header, f"{path} line {header_at}")
     sample = list(islice(records, _TYPED_BY))
     columns = zip_longest(names, *(cells for _, cells in sample), fillvalue="")
-    readers = [str if name in _TEXTS else cell_reader(cells, delimiter) for name, *cells in columns]
+    readers = [str if name in _TEXTS or not typed else cell_reader(cells, delimiter) for name, *cells in columns]
     for number, cells in chain(sample, records):
         if cells != header:  # as in files that were joined end to end
             line = _line(number, cells, names, readers, delimiter)

@@ -55,6 +55,17 @@ class Brief:
         return [{"role": "user", "content": "\n\n".join(parts)}]
 
 
+class CommentBrief(Brief):
+    """A rating is of what someone's comment says of the reply, and not the judge's own view."""
+
+    def rating(self, problem: Row, reply: str, reasons: bool) -> list[Message]:
+        question = (
+            "Someone wrote the comment about the reply. Going by the comment alone, how good did they find it, "
+            f"from {RATINGS[0]} (worst) to {RATINGS[-1]} (best)?"
+        )
+        return self._written(problem, {"reply": reply, "comment": problem["comment"]}, question, '"Score: N"', reasons)
+
+
 def read_verdict(reply: Reply) -> float | None:
     word = _last_word(reply, "verdict", r"(?:reply[ -])?(a|b|tie)")
     return None if word is None else {"a": 1.0, "b": 0.0, "tie": 0.5}[word]

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
+from typing import Any, Self
 
-from asyncrl.config.env import JudgeConfig, OtherModel, Sampling
+from asyncrl.config.env import OtherModel, Sampling
 from asyncrl.envs.binding import Binding
 from asyncrl.envs.judges.briefs import Brief
 from asyncrl.envs.judges.classifier import ClassifierJudge
@@ -25,23 +26,31 @@ _JUDGES_TOKENS = 1024
 class Cast:
     """Made without a download or a connection, since the learner has one too. `running` brings it to life."""
 
-    def __init__(self, code: Binding, sampling: Sampling, renderer: Renderer | None) -> None:
-        """`renderer` is the policy's, and None where there is no run."""
-        self._code, self._renderer = code, renderer
+    def __init__(self, renderer: Renderer | None, table: str = "") -> None:
+        """`renderer` is the policy's, and None where there is no run. `table` is where the settings stand."""
+        self._renderer, self._table = renderer, table
         self._parts: list[Callable[[Host | None], AbstractAsyncContextManager[None]]] = []
         self._base: list[LocalModel] = []
         self._own: list[FunctionJudge | ClassifierJudge | Endpoint | LocalModel] = []  # all but the base model
+        self._checks: list[Callable[[], None]] = []
         self.players: dict[str, Speaker] = {}
+
+    @classmethod
+    def of(cls, code: Binding, sampling: Sampling, renderer: Renderer | None) -> Self:
+        """An environment's, which is handed its judge."""
+        cast = cls(renderer, f"env.{code.name}")
+        cast._checks.append(code.require_secrets)
         for name, settings in code.settings.players.items():
-            temperature = sampling.temperature if settings.temperature is None else settings.temperature
-            self.players[name] = self._model(settings, f"players.{name}", sampling.max_tokens, temperature, renderer)
+            cast.players[name] = cast.speaker(settings, f"players.{name}", sampling.max_tokens, sampling.temperature)
         if renderer:
-            self.players["base"] = self.base(sampling.max_tokens, sampling.temperature)
-        if code.settings.judge:
+            cast.players["base"] = cast.base(sampling.max_tokens, sampling.temperature)
+        if judge := code.settings.judge:
+            function = code.named[judge.function].target if judge.function else None
             try:
-                code.supplies["judge"] = self._judge(code.settings.judge)
+                code.supplies["judge"] = cast.judge(Brief(judge, code.settings.system_prompt), function)
             except UserError as error:
                 raise UserError(f"env.{code.name}: {error}") from None
+        return cast
 
     @property
     def is_full(self) -> bool:
@@ -55,7 +64,8 @@ class Cast:
 
     @asynccontextmanager
     async def running(self, host: Host | None) -> AsyncIterator[None]:
-        self._code.require_secrets()
+        for check in self._checks:
+            check()
         async with AsyncExitStack() as stack:
             for model in self._base:
                 model.sampler = host.base if host else None
@@ -63,20 +73,25 @@ class Cast:
                 try:
                     await stack.enter_async_context(part(host))
                 except UserError as error:
-                    raise UserError(f"env.{self._code.name}: {error}") from None
+                    raise UserError(f"{self._table}: {error}".removeprefix(": ")) from None
             yield
 
-    def _judge(self, settings: JudgeConfig) -> Judge:
-        if settings.function:
-            self._own.append(function := FunctionJudge(self._code.named[settings.function].target, settings))
-            return function
+    def speaker(self, settings: OtherModel, key: str, max_tokens: int, temperature: float) -> Speaker:
+        """The two numbers hold unless it has its own."""
+        temperature = temperature if settings.temperature is None else settings.temperature
+        return self._model(settings, key, max_tokens, temperature, self._renderer)
+
+    def judge(self, brief: Brief, function: Callable[..., Any] | None) -> Judge:
+        settings = brief.settings
+        if function:
+            self._own.append(judge := FunctionJudge(function, settings))
+            return judge
         if settings.classifier:
             self._parts.append((classifier := ClassifierJudge(settings)).running)
             self._own.append(classifier)
             return classifier
         renderer = self._renderer and self._renderer.for_judging()
         model = self._model(settings, "judge", _JUDGES_TOKENS, settings.temperature or 0.0, renderer)
-        brief = Brief(settings, self._code.settings.system_prompt)
         return EndpointJudge(model, brief) if isinstance(model, Endpoint) else LogprobJudge(model, brief)
 
     def _model(
@@ -84,7 +99,7 @@ class Cast:
     ) -> Endpoint | LocalModel:
         max_tokens = settings.max_tokens or max_tokens
         if settings.url:
-            endpoint = Endpoint(settings, f"env.{self._code.name}.{key}", max_tokens, temperature)
+            endpoint = Endpoint(settings, f"{self._table}.{key}".lstrip("."), max_tokens, temperature)
             self._parts.append(lambda host: endpoint.running())
             self._own.append(endpoint)
             return endpoint

@@ -55,7 +55,9 @@ class Endpoint:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._secret = os.environ[self._settings.secret].strip() if self._settings.secret else ""
+        self._secret = os.environ.get(self._settings.secret or "", "").strip()
+        if self._settings.secret and not self._secret:
+            raise UserError(f"{self._key} needs the environment variable {self._settings.secret}. Set it.")
         if not (self._secret.isascii() and self._secret.isprintable()):
             raise UserError(f"{self._settings.secret} holds a line break or another odd character. Set it to the key.")
         headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}

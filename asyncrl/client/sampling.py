@@ -1,0 +1,111 @@
+"""Sampling from one fixed set of weights."""
+
+import asyncio
+import random
+import weakref
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from asyncrl.client.engines import Engines, Host
+from asyncrl.client.futures import APIFuture, Ready
+from asyncrl.config.schema import Lora
+from asyncrl.engines import Engine
+from asyncrl.envs.judges.judge import together
+from asyncrl.errors import UserError
+from asyncrl.models.files import ModelFiles
+from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams, StopReason
+from asyncrl.weights.adapter import Adapter
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SampledSequence:
+    tokens: list[int]  # with the stop token
+    logprobs: list[float]
+    stop_reason: StopReason
+
+
+@dataclass(frozen=True)
+class SampleResponse:
+    sequences: list[SampledSequence]
+    prompt_logprobs: list[float | None] | None = None
+
+
+class SamplingClient(Ready):
+    """Any number may be alive. Its weights leave the engine when nothing refers to it any more."""
+
+    def __init__(self, engines: Engines, files: ModelFiles, lora: Lora | None, weights: Future[Adapter] | None) -> None:
+        self._engines, self._files, self._lora, self._weights = engines, files, lora, weights
+        self._loading: asyncio.Task[tuple[Host, int]] | None = None
+
+    def sample(
+        self,
+        prompt: ModelInput,
+        num_samples: int,
+        sampling_params: SamplingParams,
+        include_prompt_logprobs: bool = False,
+    ) -> APIFuture[SampleResponse]:
+        if num_samples < 1:
+            raise UserError("num_samples must be at least 1.")
+        prompt, seeds = ModelInput.from_ints(prompt.to_ints()), random.Random(sampling_params.seed)
+        params_G = [replace(sampling_params, seed=seeds.getrandbits(56)) for _ in range(num_samples)]
+
+        async def sample(engine: Engine, version: int) -> SampleResponse:
+            replies = await together(engine.sample(prompt, params, version) for params in params_G)
+            read = [None, *await engine.logprobs(prompt, version)] if include_prompt_logprobs else None
+            return SampleResponse([SampledSequence(r.tokens, r.logprobs, r.stop_reason) for r in replies], read)
+
+        return self._submit(sample)
+
+    def compute_logprobs(self, prompt: ModelInput) -> APIFuture[list[float | None]]:
+        """Of each token after those before it: None for the first."""
+        prompt = ModelInput.from_ints(prompt.to_ints())
+
+        async def read(engine: Engine, version: int) -> list[float | None]:
+            return [None, *await engine.logprobs(prompt, version)]
+
+        return self._submit(read)
+
+    async def sample_async(
+        self,
+        prompt: ModelInput,
+        num_samples: int,
+        sampling_params: SamplingParams,
+        include_prompt_logprobs: bool = False,
+    ) -> SampleResponse:
+        return await asyncio.wrap_future(
+            self.sample(prompt, num_samples, sampling_params, include_prompt_logprobs)._future
+        )
+
+    async def compute_logprobs_async(self, prompt: ModelInput) -> list[float | None]:
+        return await self.compute_logprobs(prompt)
+
+    def get_tokenizer(self) -> Any:
+        return self._files.tokenizer
+
+    def _submit(self, action: Callable[[Engine, int], Awaitable[T]]) -> APIFuture[T]:
+        async def call() -> T:  # it refers to the client, whose weights so outlast it
+            self._loading = self._loading or asyncio.create_task(self._load())
+            host, version = await asyncio.shield(self._loading)
+            return await host.call(lambda engine: action(engine, version))
+
+        return APIFuture(self._engines.submit(call()))
+
+    async def _load(self) -> tuple[Host, int]:
+        host = self._engines.host(self._files, self._lora)
+        if self._weights is None:
+            return host, BASE_VERSION
+        adapter, version = await asyncio.wrap_future(self._weights), next(host.versions)
+        await host.call(lambda engine: engine.load(version, adapter))
+        weakref.finalize(self, _unload, self._engines, host, version).atexit = False
+        self._weights = None
+        return host, version
+
+
+def _unload(engines: Engines, host: Host, version: int) -> None:
+    with suppress(UserError):  # they are closed
+        engines.submit(host.call(lambda engine: engine.unload(version)))

@@ -1,0 +1,138 @@
+"""A stage's files: every row tried once, those that cannot be used counted, and some prompts held out."""
+
+import hashlib
+import json
+import logging
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from asyncrl.config.stages import SupervisedConfig
+from asyncrl.envs.data.datafile import DataFile
+from asyncrl.envs.rows import MissingField
+from asyncrl.errors import ProblemError, UserError
+from asyncrl.models import hub
+from asyncrl.stages.forms import tidied
+from asyncrl.stages.plan import Picked
+from asyncrl.types import Message, Row
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PLACES, _REASONS, _PROGRESS_SECONDS = 5, 8, 30
+_USUAL_SHARE, _USUAL_MOST = 0.05, 500
+
+
+@dataclass(frozen=True)
+class Example(Generic[T]):
+    """A row, as an objective takes it."""
+
+    prompt: Sequence[Message]
+    content: T
+    is_cut: bool = False
+
+
+@dataclass
+class Skips:
+    counts: Counter[str] = field(default_factory=Counter)
+    _places: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, where: str, error: BaseException | str) -> None:
+        reason = f"{error} Set prompt_field." if isinstance(error, MissingField) else str(error)
+        if reason not in self.counts and len(self.counts) >= _REASONS:
+            reason = "other faults."
+        self.counts[reason] += 1
+        if self.counts[reason] <= _PLACES:
+            self._places.setdefault(reason, []).append(where)
+
+    def report(self, key: str, usable: int) -> int:
+        """Gives how many were skipped. Raises if all were."""
+        total = self.counts.total()
+        lines = "".join(f"\n  {count} ({self._where(reason)}): {reason}" for reason, count in self.counts.most_common())
+        if not usable:
+            raise UserError(f"{key}: none of the {total} rows can be used.{lines}")
+        if total:
+            log.warning("%s: skipped %d of %d rows.%s", key, total, total + usable, lines)
+        return total
+
+    def _where(self, reason: str) -> str:
+        first, *rest = self._places[reason]
+        file = first.rpartition(" ")[0] + " "
+        return ", ".join(
+            [first, *(place.removeprefix(file) for place in rest), *["..."] * (self.counts[reason] > _PLACES)]
+        )
+
+
+def open_data(path: str, key: str) -> DataFile:
+    try:
+        return DataFile(Path(path), hub.data_files(path) if path.startswith("hf://") else (), typed=False)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+
+
+def prompt_key(prompt: Sequence[Message]) -> int:
+    """The same in every file and stage, and whatever the case, the spacing or the system prompt."""
+    words = [message["content"].casefold().split() for message in prompt if message["role"] == "user"]
+    return int.from_bytes(hashlib.sha256(json.dumps(words).encode()).digest()[:7])
+
+
+def held_out_keys(keys: set[int], share: float | None) -> set[int]:
+    """Each prompt's own hash decides, so that more rows, or another stage's file, hold out the same ones."""
+    is_enough = len(keys) >= (1 / _USUAL_SHARE if share is None else 2)
+    share = min(_USUAL_SHARE, _USUAL_MOST / len(keys)) if share is None else share
+    if not (share and is_enough):
+        return set()
+    return ({key for key in keys if key < share * 2**56} or {min(keys)}) - {max(keys)}
+
+
+class Rows(Generic[T]):
+    """The usable rows of one file."""
+
+    def __init__(self, config: SupervisedConfig, key: str, read: Callable[[Row], Example[T]]) -> None:
+        self._config, self._read, self._file = config, read, open_data(getattr(config, key), key)
+        self.found: list[tuple[int, int, int]] = []  # each one's index, its prompt's key, and its checksum
+        skips, cut, said = Skips(), 0, time.monotonic()
+        for index in self._file.indices:
+            try:
+                example = read(row := tidied(self._file.row(index), config.prompt_field))
+            except ProblemError as error:
+                skips.add(self._file.where(index), error)
+                continue
+            self.found.append((index, prompt_key(example.prompt), zlib.crc32(json.dumps(row).encode())))
+            cut += example.is_cut
+            if time.monotonic() - said > _PROGRESS_SECONDS:
+                log.info("%s: read %d of %d rows.", key, index, len(self._file.indices))
+                said = time.monotonic()
+        self.skipped = skips.report(key, len(self.found))
+        if cut:
+            log.warning("%s: %d rows are cut short. Raise max_length, if the model's context allows.", key, cut)
+
+    def picked(self, wanted: Callable[[int], bool], limit: int | None = None) -> Picked[T]:
+        """Those whose prompt's key is wanted."""
+        chosen = [(index, checksum) for index, key, checksum in self.found if wanted(key)][:limit]
+        checksum = zlib.crc32(np.array([checksum for _, checksum in chosen], "<u4").tobytes())
+        return Picked([index for index, _ in chosen], self._content, checksum, self._config)
+
+    def _content(self, index: int) -> T:
+        return self._read(tidied(self._file.row(index), self._config.prompt_field)).content
+
+
+def split(config: SupervisedConfig, read: Callable[[Row], Example[T]]) -> tuple[Picked[T], Picked[T] | None, int]:
+    """Gives the training rows, any held-out ones, and how many were skipped."""
+    rows, limit = Rows(config, "data", read), config.eval.limit
+    keys, skipped = {key for _, key, _ in rows.found}, rows.skipped
+    if config.eval_data and limit != 0:
+        others = Rows(config, "eval_data", read)
+        if shared := sum(key in keys for _, key, _ in others.found):
+            log.warning("eval_data: %d of its %d rows have a prompt that is trained on.", shared, len(others.found))
+        return rows.picked(lambda key: True), others.picked(lambda key: True, limit), skipped + others.skipped
+    apart = held_out_keys(keys, 0 if limit == 0 and config.held_out is None else config.held_out)
+    held_out = rows.picked(lambda key: key in apart, limit)
+    return rows.picked(lambda key: key not in apart), held_out if held_out.count else None, skipped

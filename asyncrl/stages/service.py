@@ -1,0 +1,165 @@
+"""Starting a stage, new or resumed, and ending it."""
+
+import asyncio
+import json
+import logging
+import secrets
+from dataclasses import asdict
+
+import torch
+
+from asyncrl.config.stages import DpoConfig, OfflineConfig, RewardModelConfig, SftConfig, StageConfig
+from asyncrl.errors import UserError, first_cause
+from asyncrl.learner.resuming import record_settings, require_same_run
+from asyncrl.learner.service import DEFAULT_METRICS_PORT
+from asyncrl.learner.starting import find_start, keep_start, shaped_like, without_head
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.network import claim_device, pick_dtype
+from asyncrl.monitoring.catalogue import LEARNER
+from asyncrl.monitoring.endpoints import serving
+from asyncrl.monitoring.health import Health
+from asyncrl.monitoring.meters import Meters
+from asyncrl.monitoring.progress import Progress
+from asyncrl.monitoring.sinks import tracking
+from asyncrl.monitoring.summary import print_stage_summary
+from asyncrl.process import first_of
+from asyncrl.stages import built, dpo, offline, reward_model, sft
+from asyncrl.stages.journal import Journal
+from asyncrl.stages.loop import Loop, Place
+from asyncrl.stages.observer import Observer
+from asyncrl.stages.plan import Plan
+from asyncrl.store.best import Best
+from asyncrl.store.checkpoints import Checkpoints
+from asyncrl.store.choosing import Chosen
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.ledger import Ledger
+from asyncrl.store.room import is_out_of_room
+from asyncrl.training.adapting import lora_config
+from asyncrl.training.trainer import Trainer
+from asyncrl.weights.adapter import Adapter, Attribute, attributes_of
+
+log = logging.getLogger(__name__)
+
+
+def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, Chosen | None]:
+    RunFolder(config.run_dir).require_usable()
+    files = ModelFiles(config.model, config.revision)
+    config = shaped_like(start := find_start(config, files), config, files)
+    lora_config(files, config.lora)
+    return config, files, start
+
+
+async def make_plan(config: StageConfig, files: ModelFiles, start: Chosen | None, is_trial: bool = False) -> Plan:
+    """A trial writes nothing."""
+    folder = RunFolder(config.run_dir)
+    match config:
+        case SftConfig():
+            return await (built.plan(config, files) if config.builder else asyncio.to_thread(sft.plan, config, files))
+        case DpoConfig():
+            return await asyncio.to_thread(dpo.plan, config, files)
+        case RewardModelConfig():
+            known = _recorded_attributes(folder) or attributes_of(start.peft_config if start else {})
+            return await asyncio.to_thread(reward_model.plan, config, files, known)
+    assert isinstance(config, OfflineConfig)
+    return await offline.plan(config, files, None if is_trial else Journal(folder.path / "scores.jsonl"))
+
+
+async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
+    """When `stop` is set it ends its step, saves and returns."""
+    config, files, start = preflight(config)
+    device, folder = claim_device(config.learner), RunFolder(config.run_dir)
+    config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
+    try:
+        with folder.claim():
+            plan = await first_of(stop.wait(), make_plan(config, files, start))
+            await first_of(stop.wait(), asyncio.to_thread(lambda: files.fingerprint))  # it may be downloading
+            if not stop.is_set():
+                with Ledger.open(folder.ledger) as ledger:
+                    await _train(config, files, start, plan, device, ledger, stop)
+    except Exception as error:
+        if is_out_of_room(first_cause(error)):
+            raise UserError(f"The disk of {folder.path} is full. Make room, and run this again to go on.") from None
+        raise first_cause(error) from None
+
+
+async def _train(
+    config: StageConfig,
+    files: ModelFiles,
+    start: Chosen | None,
+    plan: Plan,
+    device: torch.device,
+    ledger: Ledger,
+    stop: asyncio.Event,
+) -> None:
+    folder, settings = RunFolder(config.run_dir), config.learner
+    place, state = _resume(config, files, start, plan, ledger)
+    log.info("Training %s on %s in %s.", config.model, device, config.dtype)
+    meters = Meters(LEARNER, health := Health(settings.health_timeout))
+    progress = Progress(place.step, place.last_step(config, plan.train), "starting")
+    with (
+        serving(
+            "learner", settings.metrics_host, settings.metrics_port, meters.registry, health, {}, DEFAULT_METRICS_PORT
+        ),
+        tracking(config, ledger.fact("run", secrets.token_hex(8)), place.step) as track,
+    ):
+        observer = Observer(folder, ledger, meters, health, progress, track)
+        async with asyncio.TaskGroup() as tasks:
+            watching = tasks.create_task(observer.run())
+            loaded = await first_of(stop.wait(), asyncio.to_thread(_load, config, files, start, plan, device, state))
+            if not stop.is_set():
+                (trainer, reference), state, observer.state = loaded, None, "running"
+                with progress:
+                    is_done = await Loop(config, plan, place, ledger, trainer, reference, observer).run(stop)
+                observer.state = "finished" if is_done else "stopped"
+            watching.cancel()
+    if observer.state != "finished":
+        return log.info("Stopped after step %d. The run is saved, and can be resumed.", ledger.last_finished_step())
+    results = ledger.step_metrics(0), ledger.evaluations(), Best(folder).record()
+    print_stage_summary(folder.path, config.stage, *results, plan.skipped)
+
+
+def _resume(
+    config: StageConfig, files: ModelFiles, start: Chosen | None, plan: Plan, ledger: Ledger
+) -> tuple[Place, bytes | None]:
+    folder = RunFolder(config.run_dir)
+    require_same_run(config, config.stage, files.fingerprint, ledger)
+    keep_start(config, start, folder, ledger)
+    if (began := ledger.fact("attributes", now := list(map(asdict, plan.attributes)))) != now:
+        names = json.dumps([each["name"] for each in began])
+        raise UserError(f"{folder.path} began with a head for {names}. Give it such data, or set a new run_dir.")
+    step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
+    if step > (recorded := ledger.last_recorded_step()):
+        raise UserError(
+            f"The checkpoint is of step {step}, but the ledger ends at {recorded}. Restore the two together."
+        )
+    ledger.forget_steps(after=step)
+    place = Place.after(step, ledger, plan.train)
+    if step >= place.last_step(config, plan.train):
+        log.info("This run has no steps left. To train on, give it more steps or epochs.")
+    elif recorded:
+        log.info("Resuming after step %d.", step)
+    record_settings(config, {"data.rows": plan.train.count, "data.checksum": plan.train.checksum}, folder, ledger)
+    return place, state
+
+
+def _load(
+    config: StageConfig, files: ModelFiles, start: Chosen | None, plan: Plan, device: torch.device, state: bytes | None
+) -> tuple[Trainer, Adapter]:
+    """Also gives the starting policy, which is the reference however often the run is resumed."""
+    trainer = Trainer(
+        files, config.lora, config.dtype, device, config.seed, config.learner.pack_tokens, plan.attributes
+    )
+    if start:
+        keeps_head = bool(plan.attributes) and attributes_of(start.peft_config) == list(plan.attributes)
+        trainer.start_from((start if keeps_head else without_head(start)).adapter)
+    reference = trainer.snapshot()
+    if state:
+        trainer.load(state)
+    return trainer, reference
+
+
+def _recorded_attributes(folder: RunFolder) -> list[Attribute]:
+    if not folder.ledger.exists():
+        return []
+    with Ledger.open(folder.ledger) as ledger:
+        return [Attribute(**each) for each in ledger.known("attributes") or []]

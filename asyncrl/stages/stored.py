@@ -1,0 +1,127 @@
+"""The groups that offline RL trains on: an earlier run's, or those that a file of scored replies makes."""
+
+import json
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from asyncrl.config.stages import OfflineConfig
+from asyncrl.envs.renderer import Renderer
+from asyncrl.errors import ProblemError, UserError
+from asyncrl.models.files import ModelFiles
+from asyncrl.protocol.group import Episode, Group, Turn
+from asyncrl.stages import forms
+from asyncrl.stages.reading import Skips, open_data
+from asyncrl.stages.sft import longest, renderer_for
+from asyncrl.store.entry import from_store, to_store
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.ledger import Ledger
+from asyncrl.types import BASE_VERSION, Message, Row
+
+_SCORE_FIELDS = "reward", "score", "rating", "label"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A group, compressed as the ledger has it, and the row that each of its episodes answers."""
+
+    where: str
+    rows: list[Row]
+    data: bytes
+
+    @property
+    def group(self) -> Group:
+        return from_store(self.data)
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.data)
+
+    def with_episodes(self, episodes: list[Episode]) -> "Stored":
+        return replace(self, data=to_store(self.group.model_copy(update={"episodes": episodes})))
+
+
+def is_run(config: OfflineConfig) -> bool:
+    return RunFolder(str(config.data)).ledger.exists()
+
+
+def of_run(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Stored]:
+    source, found = RunFolder.existing(Path(str(config.data))), []
+    with Ledger.open(source.ledger) as ledger:
+        if ledger.known("stage") != "rl":
+            raise UserError(f"data: {source.path} is a stage's run, which stores no rollouts.")
+        if (model := ledger.known("model"))["fingerprint"] != files.fingerprint:
+            raise UserError(
+                f'data: these rollouts are the tokens of another model ("{model["name"]}"). Set model to it, or train '
+                f"on their text: asyncrl rollouts {source.path} > replies.jsonl"
+            )
+        for entry in ledger.entries():
+            if entry.step is not None and not entry.stored:
+                skips.add(entry.problem.id, "its group is no longer kept: see keep.groups_mb.")
+            elif entry.step is not None and entry.stored and (group := entry.group):
+                if any(turn.length > longest(config, files) for turn in group.turns):
+                    skips.add(entry.problem.id, "it is longer than max_length.")
+                else:
+                    rows = [json.loads(entry.problem.row)] * len(group.episodes)
+                    found.append(Stored(entry.problem.id, rows, entry.stored))
+    return found
+
+
+def of_file(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Stored]:
+    """Rows with the same prompt are one group. They have no logprobs yet."""
+    file, renderer = open_data(str(config.data), "data"), renderer_for(config, files)
+    groups: dict[str, tuple[str, list[Row], list[Episode]]] = {}
+    for index in file.indices:
+        try:
+            read = [
+                (row, *_episode(row, config, renderer, longest(config, files)))
+                for row in _replies(file.row(index), config.prompt_field)
+            ]
+        except ProblemError as error:
+            skips.add(file.where(index), error)
+            continue
+        for row, prompt, episode in read:
+            _, rows, episodes = groups.setdefault(json.dumps(prompt), (file.where(index), [], []))
+            rows.append(row)
+            episodes.append(episode)
+    return [Stored(where, rows, to_store(Group(episodes=e, temperature=1.0))) for where, rows, e in groups.values()]
+
+
+def _replies(row: Row, prompt_field: str | None) -> list[Row]:
+    """A row for each: it may hold several, also as `asyncrl rollouts` and `asyncrl eval` write them."""
+    is_ours = isinstance(row.get("problem"), dict) and isinstance(row.get("text"), list)
+    tidy = forms.tidied(row["problem"] if is_ours else row, prompt_field)
+    lists = row if is_ours else tidy
+    texts = next((lists[n] for n in ("text", "completions", "responses") if isinstance(lists.get(n), list)), None)
+    if texts is None:
+        return [tidy]
+    scores = next((lists[name] for name in ("rewards", "scores") if name in lists), [None] * len(texts))
+    if not (texts and isinstance(scores, list) and len(scores) == len(texts)):
+        raise ProblemError('its replies need "rewards", with a number for each.')
+    return [tidy | {"completion": text, "reward": score} for text, score in zip(texts, scores, strict=True)]
+
+
+def _episode(row: Row, config: OfflineConfig, renderer: Renderer, limit: int) -> tuple[list[Message], Episode]:
+    score = next((row[name] for name in _SCORE_FIELDS if name in row), None)
+    if score is None and not config.rescore:
+        raise ProblemError('no "reward". Score the replies with [rescore].')
+    messages, _ = forms.chats(row)[0]
+    if messages[-1]["role"] != "assistant":
+        raise ProblemError("no assistant turn.")
+    ((tokens, mask),) = renderer.demonstrate(messages, [len(messages) - 1])
+    if (start := mask.index(1)) >= limit:
+        raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")
+    is_cut = str(row.get("truncated")).lower() == "true" and len(tokens) > start + 1
+    reply = np.array(tokens[start : min(limit, len(tokens) - is_cut)], np.int32)
+    turn = Turn(
+        kept=0,
+        observed=np.array(tokens[:start], np.int32),
+        tokens=reply,
+        logprobs=np.zeros(len(reply), np.float32),
+        versions=np.full(len(reply), BASE_VERSION, np.int32),
+        truncated=is_cut,
+        text=messages[-1]["content"],
+    )
+    return messages[:-1], Episode(turns=[turn], reward=0.0 if config.rescore else forms.number(score))

@@ -1,0 +1,292 @@
+import asyncio
+import json
+import math
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from asyncrl.config.env import JudgeConfig
+from asyncrl.errors import UserError
+from asyncrl.export.command import export
+from asyncrl.models.classifier import Classifier
+from asyncrl.report.page import write_report
+from asyncrl.rollback import roll_back
+from asyncrl.sample import sample
+from asyncrl.stages.observer import Observer
+from asyncrl.status import of_folder
+from asyncrl.weights.adapter import read_peft_folder
+from tests import commands
+from tests.runs import wait_until
+from tests.staging import CHATS, PAIRS
+from tests.tiny import reference_model, save_model
+
+SCORED = [
+    {"prompt": f"Say {n}.", "completion": text, "reward": r} for n in range(6) for text, r in (("yes", 1), ("no", 0))
+]
+ROWS = {"sft": CHATS, "dpo": PAIRS, "reward-model": PAIRS, "offline": SCORED}
+LN2 = pytest.approx(math.log(2), abs=1e-6)
+SCORER = """
+async def reward(completion, problem):
+    open(__file__ + ".calls", "a").write("x")
+    assert problem["prompt"] != "Say 0."
+    return completion == "no"
+"""
+BUILDER = """
+import random
+from asyncrl import Datum, ModelInput, SupervisedDataset, SupervisedDatasetBuilder
+
+class Counting(SupervisedDataset):
+    def __init__(self, starts): self.starts = starts
+    def __len__(self): return len(self.starts)
+    def set_epoch(self, seed=0): random.Random(seed).shuffle(self.starts)
+    def get_batch(self, index):
+        tokens = list(range(self.starts[index], self.starts[index] + 6))
+        return [Datum(ModelInput.from_ints(tokens[:-1]), {"target_tokens": tokens[1:], "weights": [0, 0, 1, 1, 0.5]})]
+
+class Builder(SupervisedDatasetBuilder):
+    def __init__(self, renderer, count: int = 1): self.count = count
+    def __call__(self): return Counting(list(range(10, 10 + self.count))), Counting([11])
+"""
+
+
+def stopping_after(step, monkeypatch):
+    stop, shown = asyncio.Event(), Observer.step
+    monkeypatch.setattr(Observer, "step", lambda self, line: (shown(self, line), line["step"] == step and stop.set()))
+    return stop
+
+
+def served(run, **settings):
+    (classifier := Classifier(JudgeConfig(classifier=str(run), **settings))).load()
+    return lambda prompt, reply: classifier.score([{"role": "user", "content": prompt}], reply)
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo", "reward-model"])
+async def test_stage_learns(staging, stage):
+    staging.write(ROWS[stage][:8])
+    first, *_, last = await staging.run(stage, f"eval_data={staging.write(ROWS[stage][8:], 'test.jsonl')}", "epochs=6")
+    assert (last["step"], last["epoch"], last["eval_problems"]) == (12, 6, 4)
+    assert last["eval_loss"] < 0.8 * first["eval_loss"]
+    if stage != "sft":
+        assert (first["eval_loss"], first["eval_accuracy"], last["eval_accuracy"]) == (LN2, 0.5, 1)
+        assert last["eval_margin"] > 0
+
+
+@pytest.mark.parametrize("stage", ROWS)
+async def test_stopped_and_crashed_run_ends_with_the_weights_of_a_whole_one(staging, stage, monkeypatch):
+    staging.write(ROWS[stage])
+    settings = "steps=7", "optimizer.schedule=linear", "learner.checkpoint_every=2", "batch_size=5"
+    whole = await staging.run(stage, *settings, run="whole")
+    assert len(await staging.run(stage, *settings, stop=stopping_after(5, monkeypatch))) == 5
+    next((staging.folder / stage / "checkpoints").glob("step-00000005*")).write_bytes(b"torn")
+    resumed = await staging.run(stage, *settings)
+    assert [(line["step"], line["loss"]) for line in resumed] == [(line["step"], line["loss"]) for line in whole]
+    assert staging.weights(stage) == staging.weights("whole")
+
+
+async def test_each_row_is_trained_once_an_epoch_though_the_batch_size_changes(staging, monkeypatch):
+    staging.write(CHATS)
+    await staging.run("sft", "epochs=2", "batch_size=5", stop=stopping_after(1, monkeypatch))
+    assert [line["rows"] for line in await staging.run("sft", "epochs=2", "batch_size=4")] == [5, 4, 3, 4, 4, 4]
+
+
+async def test_killed_command_resumes_to_the_same_weights(staging):
+    staging.write(CHATS)
+    arguments = "sft", staging.config_file("sft"), "run_dir=killed", "steps=60", "learner.checkpoint_every=3"
+    process = commands.start(arguments, staging.folder, staging.folder / "log")
+    wait_until(lambda: list((staging.folder / "killed").glob("checkpoints/step*")))
+    process.kill()
+    process.join()
+    status, output, _ = commands.run(*arguments, cwd=staging.folder)
+    assert (status, "Resuming after step" in output) == (0, True)
+    await staging.run("sft", "steps=60")
+    assert staging.weights("killed") == staging.weights("sft")
+
+
+async def test_dpo_starts_at_ln_2_from_an_adapter_and_keeps_that_reference(staging):
+    staging.write(PAIRS)
+    await staging.run("sft", "steps=4")
+    start = f"adapter={staging.folder / 'sft'}"
+    moved = await staging.run("dpo", start, "steps=4", run="whole")
+    assert moved[0]["loss"] == LN2 != moved[-1]["loss"]
+    await staging.run("dpo", start, "steps=1", "optimizer.learning_rate=0", run="still")
+    await staging.run("dpo", start, "steps=2")
+    shutil.rmtree(staging.folder / "sft")
+    assert (await staging.run("dpo", start, "steps=2", run="still"))[-1]["loss"] == LN2
+    await staging.run("dpo", start, "steps=4")
+    assert staging.weights("dpo") == staging.weights("whole")
+    with pytest.raises(UserError, match="began from the weights"):
+        await staging.run("dpo", "steps=5")
+
+
+async def test_rl_starts_from_an_adapter_with_no_kl_and_is_judged_by_a_reward_model(staging, project):
+    staging.write(PAIRS)
+    await staging.run("reward-model", "steps=3")
+    await staging.run("sft", "steps=3", "lora.rank=2", "lora.alpha=3", "lora.targets=['q_proj']")
+    with pytest.raises(UserError, match=r"adapter has lora\.rank = 2"):
+        await project.train(start := f"adapter={staging.folder / 'sft'}")
+    judged = "env.letters.kind=judged", f"env.letters.judge.classifier={staging.folder / 'reward-model'}"
+    lines = await project.train(start, "lora.rank=", "loss.kl_coef=0.1", "max_lag=0", "steps=2", *judged)
+    assert abs(lines[0]["kl"]) < 1e-5 < abs(lines[1]["kl"])
+    assert read_peft_folder(project.run / "start").data == staging.weights("sft") != project.weights()
+    group, score = project.rollouts()[0], served(staging.folder / "reward-model")
+    assert group["rewards"] == pytest.approx(
+        [score(group["problem"]["prompt"], text) for text in group["text"]], abs=1e-5
+    )
+
+
+async def test_stage_starts_from_a_reward_models_adapter(staging):
+    staging.write(PAIRS)
+    trained = await staging.run("reward-model", "steps=4", "held_out=0.3")
+    start = f"adapter={staging.folder / 'reward-model' / 'adapter'}"
+    assert (await staging.run("dpo", start, "steps=1"))[0]["loss"] == LN2
+    again = await staging.run("reward-model", start, "steps=1", "held_out=0.3", run="again")
+    assert again[0]["eval_loss"] == trained[-1]["eval_loss"]
+
+
+async def test_adapter_of_another_model_of_the_same_shape_is_refused(staging, tmp_path):
+    staging.write(CHATS)
+    await staging.run("sft", "steps=1", f"model={save_model(tmp_path / 'other', seed=1)}", run="theirs")
+    for _ in ("ours", "without our notes"):
+        with pytest.raises(UserError, match="trained on another base model"):
+            await staging.run("sft", f"adapter={tmp_path / 'theirs'}")
+        file = tmp_path / "theirs/adapter/adapter_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_mapping": None}))
+    assert not (tmp_path / "sft").exists()
+
+
+async def test_folder_of_another_stage_is_refused(staging):
+    staging.write(PAIRS)
+    await staging.run("sft", "steps=1")
+    with pytest.raises(UserError, match="is a run of `asyncrl sft`"):
+        await staging.run("dpo", run="sft")
+
+
+async def test_reward_model_scores_the_same_in_training_served_and_merged(staging, tmp_path):
+    staging.write(PAIRS)
+    last = (await staging.run("reward-model", f"eval_data={staging.write(PAIRS[:3], 'test.jsonl')}"))[-1]
+    export(tmp_path / "reward-model", tmp_path / "merged", "latest", True, "float32")
+    for score in (served(tmp_path / "reward-model"), served(tmp_path / "merged")):
+        margins = [score(row["prompt"], row["chosen"]) - score(row["prompt"], row["rejected"]) for row in PAIRS[:3]]
+        assert sum(margins) / 3 == pytest.approx(last["eval_margin"], abs=1e-4)
+    model = peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "reward-model/adapter", num_labels=1)
+    text = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n"
+    tokens = transformers.AutoTokenizer.from_pretrained(staging.model)(text, return_tensors="pt").input_ids
+    assert model(tokens).logits.item() == pytest.approx(score("a", "b"), abs=1e-4)
+
+
+async def test_ratings_of_several_attributes_are_served_in_their_own_scales(staging, tmp_path):
+    kinds = {"aaaa": (90, "good"), "zzzz": (10, "bad"), "mmmm": (50, None)}
+    rows = [
+        {"prompt": f"{n}", "response": text, "Help": h, "safe": s} for n in range(4) for text, (h, s) in kinds.items()
+    ]
+    settings = "attributes=['Help', 'safe']", "batch_size=12", "epochs=80", "optimizer.schedule=linear"
+    last = (await staging.run("reward-model", f"eval_data={staging.write(rows)}", *settings))[-1]
+    assert (last["eval_accuracy/help"], last["eval_accuracy/safe"]) == (1, 1)
+    score = served(tmp_path / "reward-model", label="help")
+    errors = [score(row["prompt"], row["response"]) - row["Help"] for row in rows]
+    assert math.sqrt(sum(error**2 for error in errors) / 12) == pytest.approx(last["eval_error/help"], abs=1e-2)
+    assert last["eval_error/help"] < 5
+    with pytest.raises(UserError, match="has the labels help, safe"):
+        served(tmp_path / "reward-model")
+
+
+async def test_builders_batches_are_trained_on_and_resume_in_order(staging, files, monkeypatch):
+    (staging.folder / "mine.py").write_text(BUILDER)
+    settings = "data=", f"builder={staging.folder / 'mine.py'}:Builder", "options.count=4", "epochs=3"
+    first, *_, last = await staging.run("sft", *settings, run="whole")
+    logits = reference_model(files)(torch.arange(11, 16)[None]).logits[0].log_softmax(1)
+    assert first["eval_loss"] == pytest.approx(
+        -(logits[2, 14] + logits[3, 15] + logits[4, 16] / 2).item() / 2.5, abs=1e-5
+    )
+    assert (last["step"], last["eval_loss"] < first["eval_loss"] / 2) == (12, True)
+    await staging.run("sft", *settings, stop=stopping_after(9, monkeypatch))
+    await staging.run("sft", *settings)
+    assert staging.weights("sft") == staging.weights("whole")
+
+
+async def test_offline_on_a_runs_rollouts_takes_the_steps_that_the_run_took(staging, project):
+    await project.train("steps=1", "loss.name=dro")
+    await staging.run("offline", f"data={project.run}", "batch_size=2")
+    ours, theirs = (
+        torch.frombuffer(bytearray(w[-8000:]), dtype=torch.float32)
+        for w in (staging.weights("offline"), project.weights())
+    )
+    assert theirs.any()
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    with pytest.raises(UserError, match="tokens of another model"):
+        await staging.run(
+            "offline", f"data={project.run}", f"model={save_model(staging.folder / 'm', seed=1)}", run="b"
+        )
+    staging.write(project.rollouts())
+    assert (await staging.run("offline", run="from-text"))[0]["rows"] == 2
+
+
+@pytest.mark.parametrize("rescored", [False, True])
+async def test_offline_raises_the_better_reply_by_the_scores_that_count(staging, files, rescored):
+    staging.write(SCORED)
+    (staging.folder / "score.py").write_text(SCORER)
+    settings = [f"rescore.kind={staging.folder / 'score.py'}:reward"] * rescored
+    lines = await staging.run("offline", *settings, "steps=2")
+    assert [line["rows"] for line in lines] == [4, 1 if rescored else 2]
+    assert lines[0]["sampler_kl"] == pytest.approx(0, abs=1e-6)
+    await staging.run("offline", *settings, "steps=6")
+    if rescored:
+        assert len((staging.folder / "score.py.calls").read_text()) == 10 + 2  # the one that fails is tried again
+
+    def lead(model):
+        prompt = files.tokenizer.encode("<|im_start|>user\nSay 1.<|im_end|>\n<|im_start|>assistant\n")
+        logits = model(input_ids=torch.tensor([prompt])).logits[0, -1]
+        return (logits[files.tokenizer.encode("y")] - logits[files.tokenizer.encode("n")]).item()
+
+    gain = lead(peft.AutoPeftModelForCausalLM.from_pretrained(staging.folder / "offline/adapter")) - lead(
+        reference_model(files)
+    )
+    assert gain < -1 if rescored else gain > 1
+
+
+async def test_commands_for_a_run_read_a_stages(staging, tmp_path):
+    staging.write(CHATS)
+    lines = await staging.run("sft", "steps=4", "held_out=0.3", "learner.checkpoint_every=2", "eval.every=2")
+    run, status = tmp_path / "sft", of_folder(tmp_path / "sft")
+    assert (status.state, status.step, status.eval_loss) == ("finished", 4, lines[-1]["eval_loss"])
+    assert status.facts().keys() == {"State", "Progress", "Loss", "Checkpoint"}
+    lowest = min((line for line in lines if "eval_loss" in line), key=lambda line: line["eval_loss"])
+    assert json.loads((run / "best/evaluation.json").read_text())["step"] == lowest["step"]
+    write_report(run, None, None, None)
+    assert '"title":"Loss"' in (run / "report.html").read_text()
+    export(run, tmp_path / "out", "latest", False, "float32")
+    assert "supervised fine-tuning" in (tmp_path / "out/README.md").read_text()
+    assert len(await sample(run, "Hi", env=None, count=2, temperature=0, max_tokens=3, base=False)) == 2
+    weights = staging.weights("sft")
+    roll_back(run, 2)
+    assert staging.weights("sft") != weights
+    await staging.run("sft", "steps=4", "held_out=0.3")
+    assert staging.weights("sft") == weights
+
+
+async def test_every_field_of_a_stages_line_is_documented(staging):
+    page, names = (Path(__file__).parents[2] / "docs/metrics.md").read_text(), set()
+    for stage, rows in ROWS.items():
+        staging.write(rows)
+        names |= {
+            name
+            for line in await staging.run(stage, "steps=1", *["held_out=0.3"] * (stage != "offline"))
+            for name in line
+        }
+    assert {
+        name for name in names if f"`{name}`" not in page and f"`{name.removeprefix('eval_')}`" not in page
+    } == set()
+
+
+@pytest.mark.parametrize(
+    ("stage", "shown"), [("sft", "«It is 0<|im_end|>»"), ("dpo", "«no<|im_end|>»"), ("offline", "«yes")]
+)
+def test_check_finds_the_stage_and_shows_what_is_trained_on(staging, stage, shown):
+    staging.write(ROWS[stage])
+    status, output, _ = commands.run("check", staging.config_file(stage), cwd=staging.folder)
+    assert (status, f"`asyncrl {stage}`" in output, shown in output) == (0, True, True)
+    assert not (staging.folder / "runs").exists()
