@@ -70,11 +70,14 @@ def pack_bundles(
     for index, bundle in enumerate(bundle_of):
         bundles.setdefault(bundle, []).append(index)
     chosen, size = list[int](), 0
-    for own, members in sorted((packed(members).tokens_B_T.size, members) for members in bundles.values()):
-        if chosen and size + own > budget:
+    for members in sorted(bundles.values(), key=lambda members: sequences[members[0]]):
+        size += (own := packed(members).tokens_B_T.size)
+        if (
+            chosen and size > budget and (size := packed(chosen + members).tokens_B_T.size) > budget
+        ):  # less what they share
             yield packed(chosen)
-            chosen, size = [], 0
-        chosen, size = chosen + members, size + own
+            chosen, size = [], own
+        chosen += members
     if chosen:
         yield packed(chosen)
 

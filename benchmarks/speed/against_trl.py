@@ -1,4 +1,4 @@
-"""asyncrl beside TRL's `GRPOTrainer`, one after the other on the same cores. It needs `pip install trl==1.20.0`.
+"""asyncrl beside TRL's `GRPOTrainer`, one after the other on the same cores.
 
 python -m benchmarks.speed.against_trl quickstart
 python -m benchmarks.speed.against_trl GSM8K.jsonl STEPS

@@ -39,6 +39,15 @@ class EngineContract:
             assert gap(model, prompt, reply, temperature) < 1e-4
             assert reply.versions == [1] * len(reply.tokens)
 
+    async def test_logprobs_of_given_tokens_are_those_of_the_version_even_if_they_are_cached(
+        self, engine, files, adapters
+    ):
+        await engine.load(1, adapters[1])
+        await engine.sample(PROMPT, SamplingParams(2), 1)
+        for version in (1, BASE_VERSION):
+            expected = reference_logprobs(reference_model(files, adapters.get(version)), TOKENS[:1], TOKENS[1:])
+            assert await engine.logprobs(PROMPT, version) == pytest.approx(expected.tolist(), abs=1e-4)
+
     async def test_each_request_gets_the_weights_that_it_names_whatever_is_cached(self, engine, files, adapters):
         await engine.load(1, adapters[1])
         warming = asyncio.ensure_future(engine.sample(PROMPT, SamplingParams(40, 0), 1))
