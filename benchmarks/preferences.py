@@ -52,7 +52,7 @@ def pandalm(file: Path) -> tuple[list[dict], list[dict]]:
 
 
 def sums() -> tuple[list[dict], list[dict]]:
-    """The wrong reply is another of the set's sums with as many digits, so neither length nor the number alone tells."""
+    """The wrong reply is another of the set's sums with as many digits, so neither length nor number tells."""
     chance = random.Random(0)
     terms = chance.sample([(a, b) for a in range(10, 100) for b in range(a, 100)], 1000)
     rows = []

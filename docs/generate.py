@@ -16,14 +16,15 @@ from pydantic import BaseModel
 
 from asyncrl.config import Config
 from asyncrl.config.env import EnvConfig, JudgeConfig
+from asyncrl.config.stages import STAGES
 from asyncrl.monitoring import catalogue
 
 PAGES = [Path(__file__).with_name(name) for name in ("config.md", "metrics.md")]
 
 
 def regenerated(page: Path) -> str:
-    tables = re.compile(r"^(<!-- (settings|metrics): (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
-    write = {"settings": _settings_table, "metrics": _metrics_table}
+    tables = re.compile(r"^(<!-- (settings|stages|metrics): (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
+    write = {"settings": _settings_table, "stages": _stages_table, "metrics": _metrics_table}
     return tables.sub(lambda match: match[1] + write[match[2]](match[3]), page.read_text())
 
 
@@ -55,6 +56,20 @@ def _docstrings(schema: type) -> Iterator[tuple[str, str]]:
 def _settings_table(tables: str) -> str:
     rows = [f"| `{k}` | {d} | {m} |\n" for name in tables.split() for table, k, d, m in settings() if table == name]
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
+
+
+def _stages_table(stages: str) -> str:
+    """Their keys that reinforcement learning lacks, or has with another default."""
+    known, users = set(settings()), {}
+    for stage in stages.split():
+        for each in settings(STAGES[stage]):
+            if each not in known and each[1] != "stage":
+                users.setdefault(each[1:], []).append(f"`{stage}`")
+    rows = [
+        f"| `{k}` | {'all' if len(who) == len(stages.split()) else ', '.join(who)} | {d} | {m} |\n"
+        for (k, d, m), who in users.items()
+    ]
+    return "| Key | For | Default | Meaning |\n|---|---|---|---|\n" + "".join(rows)
 
 
 def _metrics_table(service: str) -> str:

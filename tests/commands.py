@@ -3,14 +3,16 @@
 import multiprocessing
 import os
 import sys
+import tempfile
 
 import torch
 import typer.main
 
 from asyncrl import cli
 from asyncrl.config import load_config, override_rollout
-from asyncrl.config.loading import env_settings
+from asyncrl.config.loading import env_settings, load_as
 from asyncrl.config.services import Learner, Rollout
+from asyncrl.config.stages import STAGES
 
 _context = multiprocessing.get_context("forkserver")
 
@@ -26,6 +28,13 @@ def parse(arguments):
         override_rollout(Rollout(), overrides)
     elif name == "grade":
         env_settings(given["kind"], overrides)
+    elif name in STAGES:
+        with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
+            load_as(
+                STAGES[name],
+                file.name,
+                ["model=any", "data=any", *["principles=['Any.']"] * (name == "constitutional"), *overrides],
+            )
     elif overrides:
         load_config("arithmetic", overrides)
     return name

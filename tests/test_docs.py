@@ -1,6 +1,8 @@
 """The manual and the examples, held to the code."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,3 +47,23 @@ async def test_example_runs(project, roomy_model, config):
     last = (await project.train(f"model={roomy_model}", *overrides))[-1]
     assert [len(each["rewards"]) >= 8 for each in project.rollouts()] == [True] * 2
     assert (last["error"], last.get("eval_failed", 0)) == (0, 0)
+
+
+def run_script(path, *arguments, cwd):
+    done = subprocess.run(
+        [sys.executable, ROOT / path, *arguments], cwd=cwd, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.system
+def test_own_loop_example_runs(files, tmp_path):
+    assert "step 2/2" in run_script("examples/rl_loop.py", files.name, "2", cwd=tmp_path)
+    assert list(tmp_path.glob("runs/loop/*/sampler_weights/final/adapter_model.safetensors"))
+
+
+@pytest.mark.system
+def test_rlhf_example_runs_every_stage(files, tmp_path):
+    output = run_script("examples/rlhf/run.py", f"model={files.name}", "steps=1", cwd=tmp_path)
+    assert (output.count("Finished at step 1"), "Win rate" in output) == (3, True)

@@ -10,14 +10,17 @@ from pathlib import Path
 import pytest
 
 from asyncrl.config import Config
+from asyncrl.config.stages import STAGES
 from asyncrl.config.validation import validate
 from tests.commands import parse, run, start
 from tests.envs.judges.standin import serving
 from tests.runs import wait_until
 from tests.scraping import free_port
+from tests.staging import CHATS, PAIRS, Staging
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDING_SGLANG = "sglang"  # whose commands are only parsed here
 
 
@@ -33,12 +36,15 @@ def commands(*pages):
 
 def test_every_command_parses():
     shown = {parse(shlex.split(line, comments=True)[1:]) for line in commands()}
-    assert shown | {"rollouts"} == set(re.findall(r"^\| `asyncrl (\w+)", PAGES["commands"], re.MULTILINE))
+    assert shown | {"rollouts"} == set(re.findall(r"^\| `asyncrl ([\w-]+)", PAGES["commands"], re.MULTILINE))
 
 
 @pytest.mark.parametrize("text", blocks("toml"), ids=lambda text: text[:16])
 def test_every_config_is_valid(text):
     tree = tomllib.loads(text)
+    if tree.keys() >= {"model", "data"}:
+        assert validate(STAGES[tree.get("stage", "sft")], tree | {"run_dir": "any"}).data
+        return
     if not any(isinstance(value, dict) and key in Config.model_fields for key, value in tree.items()):
         tree = {"env": {"mine": {"kind": "math", **tree}}}  # keys of an environment's table
     assert validate(Config, {"model": "any", "run_dir": "any", "env": {"mine": {"kind": "math"}}} | tree).env
@@ -66,7 +72,19 @@ def test_reward_in_the_manual_grades(tmp_path, code, monkeypatch):
 
 def test_every_other_piece_of_python_is_run_by_a_test():
     others = [each for each in blocks("python") if "def reward" not in each and not is_from_an_example(each)]
-    assert others == blocks("python", "using")
+    assert sorted(others) == sorted(blocks("python", "using", "stages", "loop"))
+
+
+async def test_manuals_own_data_set_is_trained_on(staging):
+    (file := staging.folder / "mine.py").write_text(*blocks("python", "stages"))
+    assert len(await staging.run("sft", "data=", f"builder={file}:Builder")) == 10
+
+
+def test_manuals_own_loop_learns_its_sentence(files, capsys):
+    (code,) = blocks("python", "loop")
+    exec(code.replace(MODEL, files.name).replace("1e-3", "2e-2"), names := {})  # noqa: S102
+    names["service"].close()
+    assert capsys.readouterr().out == " pas\n"
 
 
 class Reader:
@@ -104,8 +122,27 @@ class Reader:
         assert process.is_alive(), Path(f"{log}.err").read_text()
 
 
+def prepare_stages(folder, roomy_model, model, url):
+    staging, (sft,), (feedback, principles) = (
+        Staging(folder, model),
+        blocks("toml", "stages"),
+        blocks("toml", "feedback"),
+    )
+    for name, rows in (("chats", CHATS), ("pairs", PAIRS), ("prompts", CHATS[:2])):
+        staging.write(rows, f"{name}.jsonl")
+    texts = {"sft": sft, "dpo": sft.replace("chats", "pairs"), "reward": sft.replace("chats", "pairs")}
+    texts["offline"] = sft + "[rescore]\nkind = 'longer.py:reward'"
+    (folder / "longer.py").write_text("async def reward(completion): return len(completion.encode())")
+    for name, text in texts.items():
+        (folder / f"{name}.toml").write_text(text.replace(MODEL, model))
+    for name, text in (("feedback", feedback), ("principles", principles)):
+        (folder / f"{name}.toml").write_text(
+            text.replace(MODEL, str(roomy_model)).replace("http://127.0.0.1:8000/v1", url)
+        )
+
+
 @pytest.mark.system
-async def test_manuals_commands_work_one_after_another(tmp_path, files):
+async def test_manuals_commands_work_one_after_another(tmp_path, files, roomy_model):
     address = f"tcp://127.0.0.1:{free_port()}"
     replaced = {"tcp://LEARNER:5555": address, "0.0.0.0": "127.0.0.1", "key worker.key": "key runs/first/worker.key"}
     replaced |= {"steps=100": "steps=3", "first 500": "first 2", "ops/kubernetes/": "k8s/"}
@@ -121,6 +158,9 @@ async def test_manuals_commands_work_one_after_another(tmp_path, files):
         (reader.folder / "replies.jsonl").write_text('{"prompt": "6 x 7?", "completion": "42", "answer": 42}')
         for line in rest + commands("using", "config", "judges", "deploying"):
             reader.type(line)
+        prepare_stages(reader.folder, roomy_model, files.name, replaced["http://127.0.0.1:8000/v1"])
+        for line in commands("stages", "feedback"):
+            reader.type(line)
         *status, learner = commands("operating")
         for line in (learner, *status):
             reader.type(line)
@@ -128,7 +168,7 @@ async def test_manuals_commands_work_one_after_another(tmp_path, files):
         for line in commands("service", "environments"):
             reader.type(line)
 
-    async with serving(lambda body: "Score: 5") as server:
+    async with serving(lambda body: "Verdict: A" if "Verdict" in str(body) else "Score: 5") as server:
         replaced["http://127.0.0.1:8000/v1"] = server.url
         try:
             await asyncio.to_thread(follow)

@@ -146,7 +146,7 @@ class Config(Training):
     """Of reinforcement learning."""
 
     stage: Literal["rl"] = "rl"
-    """The command that the file is for: `rl`, or [another stage](stages.md). Each command sets it."""
+    """The command that the file is for: `rl`, or [another stage](stages.md). It may be left out."""
     groups_per_step: PositiveInt = 8
     """Problems in a step."""
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8

@@ -35,7 +35,7 @@ def compare(stage: str, rows: list[dict], passes: list[str]) -> None:
         theirs = measure(command, folder, lambda lines: False)
         print(
             f"{stage}, TRL with {each} a pass: {theirs.pace(STEPS):.1f} s a step, {theirs.peak_gb:.2f} GB. asyncrl has "
-            f"{theirs.pace(STEPS) / ours.pace(STEPS):.2f}× its speed in {ours.peak_gb / theirs.peak_gb:.0%} of its memory",
+            f"{theirs.pace(STEPS) / ours.pace(STEPS):.2f}× the speed in {ours.peak_gb / theirs.peak_gb:.0%} the memory",
             flush=True,
         )
 

@@ -37,3 +37,11 @@ def test_excluded_episode_is_in_neither_the_baseline_nor_the_loss():
     group = Group(episodes=[*kept, cut.model_copy(update={"excluded": True})], temperature=1.0)
     assert advantages(group, Advantage()) == [-0.5, 0.5, 0]
     assert len(traces(group, [-0.5, 0.5, 0])) == 2
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [([-3, -1, -2], [0, 1, 0]), ([0.3, 0, 0.1 + 0.2], [0.5, 0, 0.5]), ([1, 1, 1], [0, 0, 0])],
+)
+def test_best_of_n_weighs_only_the_best(rewards, expected):
+    assert advantages(make_group(rewards), Advantage(best_of_n=True)) == expected

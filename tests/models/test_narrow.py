@@ -60,3 +60,13 @@ def test_matrix_that_float16_cannot_hold_is_not_rounded_for_sampling(tmp_path, s
 def test_model_with_some_float32_weights_is_not_narrowed(tmp_path):
     published(tmp_path, change=lambda model: model.model.norm.float())
     assert narrow.stored_dtype(tmp_path) is None
+
+
+def test_sampling_goes_on_where_torch_has_no_fbgemm(tmp_path, monkeypatch):
+    def lacking(*_):
+        raise RuntimeError("Didn't find engine for operation quantized::linear_prepack_fp16")
+
+    monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", lacking)
+    network, tokens = Network(files := published(tmp_path), "float32", CPU), torch.tensor([TOKENS])
+    network.pack_for_sampling()
+    assert relative_error(network.head(network.hidden(tokens)), reference_model(files)(tokens).logits.detach()) < 1e-5

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 
+from asyncrl import AdamParams, Datum, ServiceClient
 from asyncrl.config.schema import Lora
 from asyncrl.engines.sglang.client import Client
 from asyncrl.envs.judges import briefs
@@ -215,3 +216,21 @@ async def test_endpoint_judge_reads_the_servers_chat_route(server, project, file
     monkeypatch.setenv("JUDGE_KEY", "wrong")
     with pytest.raises(UserError, match=r"(?s)answered 401.*judge.secret"):
         await play(project, by_episode("x", "y"), *keys)
+
+
+def test_own_loop_samples_its_snapshots_on_the_server(files, url, server, tmp_path):
+    before = server.adapters()
+    with ServiceClient(server.url, dtype="float32", run_dir=tmp_path) as service:
+        trainer, snapshots = service.create_lora_training_client(files.name, rank=4), []
+        data = [Datum(ModelInput.from_ints(TOKENS[:-1]), {"target_tokens": TOKENS[1:], "weights": [1.0] * 30})]
+        for _ in range(6):
+            trainer.forward_backward(data, "cross_entropy")
+            trainer.optim_step(AdamParams(learning_rate=0.01))
+            snapshots.append((trainer.save_weights_and_get_sampling_client(), trainer.forward(data, "cross_entropy")))
+        futures = [
+            sampler.sample(PROMPT, 2, SamplingParams(3), include_prompt_logprobs=True) for sampler, _ in snapshots
+        ]
+        for future, (_, forward) in zip(futures, snapshots, strict=True):
+            expected = forward.result().loss_fn_outputs[0]["logprobs"].tolist()
+            assert future.result(120).prompt_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    assert server.adapters() == before
