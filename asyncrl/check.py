@@ -34,8 +34,8 @@ from asyncrl.models.network import pick_device, pick_dtype
 from asyncrl.monitoring.sinks import missing_sinks
 from asyncrl.monitoring.terminal import say
 from asyncrl.stages.check import check_stage, likely_stage
+from asyncrl.training.budget import is_sharded, lanes, token_budget
 from asyncrl.training.scoring import GPU_LOGITS
-from asyncrl.training.trainer import lanes, token_budget
 from asyncrl.types import BASE_VERSION, Completion
 from asyncrl.writing.command import check_writing
 
@@ -169,7 +169,9 @@ def _show_needs(config: Config, files: ModelFiles, longest: int) -> None:
     device, rollout = pick_device(config.learner), config.rollout
     dtype, gpus = pick_dtype(config.dtype, device), torch.cuda.device_count()
     placement = place(config, gpus) if gpus else None
-    size, budget = sizes(files, config.lora, dtype), token_budget(config.learner.pack_tokens, device)
+    size, ranks = sizes(files, config.lora, dtype), config.learner.ranks
+    shards = ranks if is_sharded(config.learner, ranks, files, config.lora, dtype, device) else 1
+    budget = token_budget(config.learner.pack_tokens, device, size, shards)
     in_flight = config.window * config.group_size
     each = min(
         math.ceil(in_flight / max(1, len(placement.workers) if placement else rollout.workers or 1)),
@@ -180,8 +182,8 @@ def _show_needs(config: Config, files: ModelFiles, longest: int) -> None:
     weights = size.weights + adapter_slots(config) * size.adapter
 
     say(f"\nMemory in {dtype}, roughly, for sequences of {longest} tokens:", "bold")
-    parts = {"weights": size.weights, "adapter and Adam": size.optimizer, "activations": passes}
-    say(f"  The learner: {_total(parts)}")
+    parts = {"weights": size.weights // shards, "adapter and Adam": size.optimizer, "activations": passes}
+    say(f"  {'The learner:' if ranks == 1 else 'Each rank:  '} {_total(parts)}")
     say(f"  A worker:    {_total({'weights': weights, f'cache for {each} sequences': each * longest * size.cache})}")
     say(f"max_lag = {config.max_lag} allows {in_flight} sequences in flight, over all workers.")
     say("The cache is an upper bound: with less room SGLang runs fewer sequences at once.", "dim")

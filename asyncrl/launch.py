@@ -13,7 +13,19 @@ from contextlib import nullcontext, suppress
 from asyncrl.config import load_config
 from asyncrl.config.placement import place
 from asyncrl.errors import UserError
-from asyncrl.process import ADDRESS_FOLLOWS, COMMAND, CRASHED, LIFELINE, STOP_SECONDS, Stopping, cores, ending, first_of
+from asyncrl.process import (
+    ADDRESS_FOLLOWS,
+    COMMAND,
+    CRASHED,
+    LIFELINE,
+    STOP_SECONDS,
+    SUPERVISED,
+    Stopping,
+    cores,
+    ending,
+    first_of,
+    is_under_torchrun,
+)
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.logs import Log
 
@@ -26,6 +38,8 @@ _STEADY_SECONDS = 600  # a process that lasted this long starts its back-off ane
 
 async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> int:
     """Gives the learner's exit status."""
+    if is_under_torchrun():
+        raise UserError("Give torchrun `asyncrl learner`, and start workers beside it. Or set learner.ranks instead.")
     config = load_config(source, overrides)
     folder, stop = RunFolder(config.run_dir), stopping.requested
     log.info("Starting. The workers' output, and what an environment prints, goes to %s.", folder.logs)
@@ -35,7 +49,7 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     if gpus:
         log.info("%s", placement)
     # Threads that compete for a core are many times slower than threads that have their own.
-    threads = max(1, cores() // (1 + len(placement.workers)))
+    threads = max(1, cores() // (config.learner.ranks + len(placement.workers)))
     arguments = ["learner", source, *overrides, *placement.learner.overrides("learner")]
     learner, workers = Child("The learner", arguments, threads, stopping), list[Child]()
     await learner.start()
@@ -65,6 +79,17 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     return max(0, status)
 
 
+async def supervise(arguments: list[str], ranks: int, stopping: Stopping) -> int:
+    """A command with several ranks, which all start again if one is lost."""
+    child = Child("The learner", arguments, max(1, cores() // ranks), stopping)
+    await child.start()
+    try:
+        await first_of(child.keep_running(), stopping.requested.wait())
+    finally:
+        await child.end(at_once=False)
+    return max(0, child.process.returncode or 0)
+
+
 class Child:
     """An asyncrl command in a session of its own, so that Ctrl-C reaches only the launcher, which passes it on once."""
 
@@ -82,7 +107,7 @@ class Child:
             self.process = await asyncio.create_subprocess_exec(
                 *COMMAND,
                 *self.arguments,
-                env={**defaults, **os.environ, LIFELINE: str(theirs.fileno())},
+                env={**defaults, **os.environ, LIFELINE: str(theirs.fileno()), SUPERVISED: "1"},
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.PIPE if ADDRESS_FOLLOWS in self.arguments else asyncio.subprocess.DEVNULL,
                 stdout=output,

@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 COMMAND = sys.executable, "-P", "-m", "asyncrl"
 LIFELINE = "ASYNCRL_LIFELINE"
+SUPERVISED = "ASYNCRL_SUPERVISED"  # set for a process that is started again if it crashes
 ADDRESS_FOLLOWS = "(address on stdin)"  # how a launcher starts a worker before the learner listens
 STOP_SECONDS = 20
 CRASHED = 3  # the exit status for an error that nobody foresaw
@@ -134,6 +135,10 @@ def ending(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed by SIGKILL, as happens when memory runs out"
     return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def cores() -> int:

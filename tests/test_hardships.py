@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chaos, flood, soak, waiting
+from benchmarks import chaos, fleet, flood, soak, waiting
 from benchmarks.processes import processes
 from tests.audit import audit
 from tests.runs import wait_until
@@ -55,3 +55,15 @@ def test_worker_whose_block_cannot_be_interrupted_ends_and_names_the_place(proje
 @pytest.mark.system
 def test_one_worker_holds_a_thousand_episodes_that_wait_on_a_tool_and_goes_on_with_others(project):
     assert "1000 episodes waited" in waiting.hold(project, "plain", 10)
+
+
+@pytest.mark.system
+async def test_fleet_is_served_though_one_worker_returns_nothing(project):
+    assert "No lease was lost" in await fleet.trial(project, 16, 4)
+
+
+@pytest.mark.system
+def test_gpu_benchmark_runs_at_a_tiny_size():
+    line = [sys.executable, "-m", "benchmarks.gpu", "tiny"]
+    result = subprocess.run(line, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout.count('"trainer": "asyncrl"')) == (0, 2), result.stdout + result.stderr

@@ -42,6 +42,8 @@ class ServiceClient:
             validate(Learner, learner or {}, "learner."),
             Path(run_dir).expanduser().absolute(),
         )
+        if self._learner.ranks > 1:
+            raise UserError("A loop of your own trains in one process. Remove learner.ranks.")
         self._device = claim_device(self._learner)
         self._dtype = pick_dtype(dtype, self._device)
         self._engines = Engines(self._dtype, validate(Rollout, {"url": base_url, **(rollout or {})}, "rollout."))

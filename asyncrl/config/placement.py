@@ -40,7 +40,9 @@ def place(config: Config, gpu_count: int) -> Placement:
             raise UserError(f"{key} = {gpus}, but torch sees {gpu_count} GPUs here, numbered from 0.")
     every = list(range(gpu_count))
     unclaimed = [gpu for gpu in every if gpu not in rollout.gpus]
-    learners = [] if learner.device == "cpu" else learner.gpus or (unclaimed or every)[:1]
+    learners = [] if learner.device == "cpu" else learner.gpus or [*unclaimed, *sorted(rollout.gpus)][: learner.ranks]
+    if learners and len(learners) < learner.ranks:
+        raise UserError(f"learner.ranks = {learner.ranks}, but torch sees {gpu_count} GPUs here. Lower it.")
 
     teams: list[list[int]] = [[]]
     if gpu_count and rollout.device != "cpu" and not rollout.attaches and rollout.workers != 0:

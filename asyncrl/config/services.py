@@ -1,6 +1,6 @@
 """The settings of the two services, and of what they keep and report."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from asyncrl.config.section import Address, Device, HostAndPort, Port, Section, Text, Url, Words
@@ -67,9 +68,15 @@ class Service(Placed):
 class Learner(Service):
     metrics_port: Port | None = None
     """0 is any free port. Default: 9400, or a free one if that is in use."""
-    gpus: Annotated[list[NonNegativeInt], Field(max_length=1)] = []
-    """The one GPU to use, such as `[2]`. By default the first, or what [`train` gives
+    ranks: PositiveInt = 1
+    """[Processes](scaling.md#several-ranks) that train on this machine, a GPU each. Under torchrun, it decides."""
+    sharded: bool | None = None
+    """Divide the base model's layers among the ranks. Default: if they take over half of a GPU's memory."""
+    gpus: list[NonNegativeInt] = []
+    """A GPU for each rank, such as `[2]`. By default the first, or what [`train` gives
     it](sglang.md#dividing-the-gpus)."""
+    deltas: Literal["lossless", "quantised"] = "lossless"
+    """Or `quantised`, for [smaller updates](scaling.md#weights) to the workers."""
     listen: Address | None = None
     """`tcp://HOST:PORT`. Without it `train` takes a free port on loopback, and `learner` takes
     `tcp://127.0.0.1:5555`."""
@@ -77,7 +84,8 @@ class Learner(Service):
     """A `learner.key` from [`asyncrl keygen`](service.md#keys). By default one is made in the run folder."""
     pack_tokens: PositiveInt | None = None
     """Tokens in a forward pass. Lower it to save memory; the gradient stays the same. A longer sequence goes alone,
-    with its layers computed twice instead of kept. Default: 1024 on a CPU, 4096 on a GPU. A CPU with cores to spare
+    with its layers computed twice instead of kept. Default: 1024 on a CPU, and on a GPU what fits
+    half of the memory that the weights leave. A CPU with cores to spare
     computes two passes at once."""
     checkpoint_every: PositiveInt = 10
     """Steps. After a crash, the steps since the last one are done again from their stored groups."""
@@ -87,6 +95,12 @@ class Learner(Service):
     """Seconds of silence after which a worker's problems go to others."""
     max_failures: PositiveInt = 32
     """An environment's failed attempts in a row that stop the run."""
+
+    @model_validator(mode="after")
+    def _has_a_gpu_a_rank(self) -> Self:
+        if len(set(self.gpus)) < len(self.gpus) or len(self.gpus) not in (0, self.ranks):
+            raise ValueError(f"it has {self.ranks} ranks, which need a GPU each. Make gpus and ranks agree")
+        return self
 
 
 class SGLang(Section):

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from asyncrl.config.services import Learner
 from asyncrl.learner.admission import Ticket
 from asyncrl.learner.discovery import reachable
 from asyncrl.learner.intake import Intake
@@ -35,10 +36,10 @@ class Peer:
 
 class Fleet:
     def __init__(
-        self, socket: LearnerSocket, welcome: m.Welcome, intake: Intake, probes: Probes, silence: float
+        self, socket: LearnerSocket, welcome: m.Welcome, intake: Intake, probes: Probes, settings: Learner
     ) -> None:
-        self._socket, self._welcome, self._intake, self._silence = socket, welcome, intake, silence
-        self.publisher, self.probes = Publisher(), probes
+        self._socket, self._welcome, self._intake, self._silence = socket, welcome, intake, settings.lease_timeout
+        self.publisher, self.probes = Publisher(probes.revise if settings.deltas == "quantised" else None), probes
         self.changed = asyncio.Event()
         self.first_lease: float | None = None
         self.peers: dict[str, Peer] = {}

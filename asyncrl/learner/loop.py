@@ -168,6 +168,10 @@ class Loop:
 
     def _take_gaps(self, batch: Batch, outcome: Outcome) -> Gaps:
         gaps, self._gaps, publisher = self._gaps, Gaps(), self._fleet.publisher
+        if (
+            self._config.learner.deltas == "quantised"
+        ):  # no token was sampled under exactly the weights that are trained
+            return gaps
         trained = publisher.adapters[max(publisher.adapters)].checksum
         numbers = {number for group in batch.groups for number in group.versions.tolist()}
         same = [n for n in numbers if (version := self._ledger.version(n)) and version.checksum == trained]

@@ -56,6 +56,14 @@ class Probes:
     def offer(self, version: int, adapter: Adapter, trained: bool) -> None:
         self._latest = version, adapter, trained
 
+    def revise(self, version: int, adapter: Adapter) -> None:
+        """These are the weights that workers get under that version."""
+        if self._latest and self._latest[0] == version:
+            self._latest = version, adapter, self._latest[2]
+        for question in self._out.values():
+            if question.probe.version == version:
+                question.adapter = adapter
+
     def schedule(self, like: Group) -> None:
         """One more for each worker, on the opening of a recent group."""
         self._routine = dict.fromkeys(self._passed, (like.turns[0].observed[-_PROMPT_TOKENS:], like.temperature))

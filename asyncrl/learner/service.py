@@ -8,9 +8,8 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-
-import torch
 
 from asyncrl.config import Config
 from asyncrl.envs.rows import PROMPT_FIELDS
@@ -22,11 +21,12 @@ from asyncrl.learner.loop import Loop, planned_steps
 from asyncrl.learner.observer import Display, Observer
 from asyncrl.learner.outage import Outages
 from asyncrl.learner.probes import Probes, opening_prompt
+from asyncrl.learner.ranks import leading, open_trainer, own_device
 from asyncrl.learner.resuming import resume
 from asyncrl.learner.starting import find_start, shaped_like, without_head
 from asyncrl.learner.vetting import Vetting
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import claim_device, pick_device, pick_dtype
+from asyncrl.models.network import pick_device, pick_dtype
 from asyncrl.monitoring.endpoints import serving
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.sinks import tracking
@@ -42,6 +42,7 @@ from asyncrl.store.ledger import Ledger
 from asyncrl.store.room import is_out_of_room
 from asyncrl.training.adapting import lora_config
 from asyncrl.training.losses import make_loss
+from asyncrl.training.team import Team
 from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Adapter
 
@@ -66,8 +67,13 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
 
 async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[str], None]) -> None:
     """When `stop` is set it ends its step, saves and returns, and the workers wait for it to come back."""
+    async with leading(config.learner) as team:
+        await _run(config, team, stop, listening)
+
+
+async def _run(config: Config, team: Team | None, stop: asyncio.Event, listening: Callable[[str], None]) -> None:
     files, sources = await preflight(config)
-    device, start = claim_device(config.learner), find_start(config, files)
+    device, start = own_device(config.learner), find_start(config, files)
     config = shaped_like(start, config, files)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
     log.info("Training %s on %s in %s.", config.model, device, config.dtype)
@@ -82,7 +88,16 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
         listen(settings.listen or DEFAULT_ADDRESS, _key_file(config, folder)) as socket,
         serving("learner", *served, {"/targets": lambda: display.targets}, DEFAULT_METRICS_PORT),
     ):
-        learner = Learner(config, files, start, sources, device, socket, display, listening)
+        learner = Learner(
+            config,
+            files,
+            start,
+            sources,
+            partial(open_trainer, config, files, device, team),
+            socket,
+            display,
+            listening,
+        )
         outages = Outages(folder.path, socket, display.health)
         while not stop.is_set():
             try:
@@ -103,12 +118,12 @@ class Learner:
         files: ModelFiles,
         start: Chosen | None,
         sources: Sources,
-        device: torch.device,
+        make_trainer: Callable[[], Trainer],
         socket: LearnerSocket,
         display: Display,
         listening: Callable[[str], None],
     ) -> None:
-        self._config, self._files, self._sources, self._device = config, files, sources, device
+        self._config, self._files, self._sources, self._make_trainer = config, files, sources, make_trainer
         self._socket, self._listening, self._folder = socket, listening, RunFolder(config.run_dir)
         self._loading: asyncio.Future[tuple[Trainer, Adapter, bytes]] | None = None
         self._start, self._display, self.room_needed = start, display, 0
@@ -122,7 +137,7 @@ class Learner:
                 log.info("This run has no steps left. To train on, give it more steps or epochs.")
             probes = Probes(opening_prompt(self._files))
             folder.keep_tokenizer(self._files.tokenizer_json)
-            fleet = Fleet(self._socket, welcome := self._welcome(ledger), intake, probes, config.learner.lease_timeout)
+            fleet = Fleet(self._socket, welcome := self._welcome(ledger), intake, probes, config.learner)
             progress = Progress(step, planned_steps(config, sources))
             with tracking(config, welcome.run, step) as track:
                 observer = Observer(config, self._display, ledger, intake, fleet, progress, track)
@@ -167,8 +182,7 @@ class Learner:
         return trainer, reference
 
     def _load(self) -> tuple[Trainer, Adapter, bytes]:
-        config = self._config
-        trainer = Trainer(self._files, config.lora, config.dtype, self._device, config.seed, config.learner.pack_tokens)
+        trainer = self._make_trainer()
         if self._start:
             trainer.start_from(without_head(self._start).adapter)
         return trainer, trainer.snapshot(), trainer.save()

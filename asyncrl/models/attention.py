@@ -42,12 +42,35 @@ class Block:
         self._visible_Q_K, self._distance_Q_K = visible_Q_K, distance_Q_K
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
-    def mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None) -> Tensor:
+        """Heads that share keys are stacked as more queries, so that the keys need not be repeated."""
+        heads, shared_heads = queries.shape[1], keys.shape[1]
+        stacked, mask = (
+            queries.reshape(1, shared_heads, -1, queries.shape[-1]),
+            self._mask(window, heads // shared_heads, queries),
+        )
+        return scaled_dot_product_attention(stacked, keys, values, mask, scale=scale).reshape(1, heads, self.size, -1)
+
+    def _mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor:
         if (window, repeats) not in self._masks:
             visible = self._visible_Q_K if window is None else self._visible_Q_K & (self._distance_Q_K < window)
             additive = torch.where(torch.from_numpy(visible), 0.0, -torch.inf)
             self._masks[window, repeats] = additive.to(like).repeat(repeats, 1)
         return self._masks[window, repeats]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Queries that follow one another, and are the last of their keys. No window may reach into them."""
+
+    size: int
+    keys_K: Tensor
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, scale: float | None) -> Tensor:
+        """Blank queries stand in for the ancestors, so the causal kernel serves, with no mask and in linear memory."""
+        padded = torch.nn.functional.pad(queries, (0, 0, len(self.keys_K) - self.size, 0))
+        keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+        return scaled_dot_product_attention(padded, keys, values, is_causal=True, scale=scale)[:, :, -self.size :]
 
 
 Store = Callable[[tuple[int, str], Tensor], Tensor]
@@ -56,13 +79,17 @@ Store = Callable[[tuple[int, str], Tensor], Tensor]
 
 @dataclass(frozen=True)
 class _Plan:
-    blocks: Sequence[Block]
+    blocks: Sequence[Block | Chain]
     windows: Sequence[int | None]
     store: Store
 
 
 def tree_hidden(
-    network: Network, tokens_Q: Tensor, positions_Q: Tensor, blocks: Sequence[Block], store: Store = lambda _, new: new
+    network: Network,
+    tokens_Q: Tensor,
+    positions_Q: Tensor,
+    blocks: Sequence[Block | Chain],
+    store: Store = lambda _, new: new,
 ) -> Tensor:
     unread = torch.zeros(1, 1, 1, 1, device=network.device)  # given a 4D mask, transformers builds none
     plan = _Plan(blocks, network.windows or [], store)
@@ -101,18 +128,10 @@ def _attend(
         raise NotImplementedError("the layer and the model's config name different windows")
     keys = plan.store((layer.layer_idx, "keys"), key[0].transpose(0, 1))
     values = plan.store((layer.layer_idx, "values"), value[0].transpose(0, 1))
-    heads, shared_heads = query.shape[1], key.shape[1]
     outputs = []
     for block, queries in zip(plan.blocks, query.split([block.size for block in plan.blocks], dim=2), strict=True):
-        # Heads that share keys are stacked as more queries, so that the keys need not be repeated.
-        output = scaled_dot_product_attention(
-            queries.reshape(1, shared_heads, -1, query.shape[-1]),
-            keys.index_select(0, block.keys_K).transpose(0, 1)[None],
-            values.index_select(0, block.keys_K).transpose(0, 1)[None],
-            attn_mask=block.mask(window, heads // shared_heads, query),
-            scale=options.get("scaling"),
-        )
-        outputs.append(output.reshape(1, heads, block.size, -1).transpose(1, 2))
+        seen_keys, seen_values = (each.index_select(0, block.keys_K).transpose(0, 1)[None] for each in (keys, values))
+        outputs.append(block.attend(queries, seen_keys, seen_values, window, options.get("scaling")).transpose(1, 2))
     return torch.cat(outputs, dim=1), None
 
 

@@ -1,6 +1,6 @@
 """A loaded model in two halves, body and head, so that logits are computed only where they are needed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -44,7 +44,10 @@ def pick_dtype(setting: str, device: torch.device) -> str:
 class Network:
     """The base model, frozen and with dropout off."""
 
-    def __init__(self, files: ModelFiles, dtype: str, device: torch.device) -> None:
+    def __init__(
+        self, files: ModelFiles, dtype: str, device: torch.device, place: Callable[[Any], None] | None = None
+    ) -> None:
+        """`place` takes the loaded model to the device in a way of its own."""
         self.device = device
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = files.vocab_size
@@ -52,10 +55,12 @@ class Network:
         config = self._config
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
-        stored = narrow.stored_dtype(files.weights_folder) if (device.type, dtype) == ("cpu", "float32") else None
+        may_narrow = (device.type, dtype, place) == ("cpu", "float32", None)
+        stored = narrow.stored_dtype(files.weights_folder) if may_narrow else None
         if not (stored and narrow.widen(model := self._load(files, stored))):
             model = self._load(files, self.dtype)
-        self.model: Any = model.to(device).eval().requires_grad_(False)
+        self.model: Any = model.eval().requires_grad_(False)
+        place(model) if place else model.to(device)
         self.body: Any = self.model.base_model
         self._unembed = self.model.get_output_embeddings()
         with torch.no_grad():

@@ -4,17 +4,18 @@ import asyncio
 import json
 import logging
 import secrets
+from collections.abc import Callable
 from dataclasses import asdict
-
-import torch
+from functools import partial
 
 from asyncrl.config.stages import DpoConfig, OfflineConfig, RewardModelConfig, SftConfig, StageConfig
 from asyncrl.errors import UserError, first_cause
+from asyncrl.learner.ranks import leading, open_trainer, own_device
 from asyncrl.learner.resuming import record_settings, require_same_run
 from asyncrl.learner.service import DEFAULT_METRICS_PORT
 from asyncrl.learner.starting import find_start, keep_start, shaped_like, without_head
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import claim_device, pick_dtype
+from asyncrl.models.network import pick_dtype
 from asyncrl.monitoring.catalogue import LEARNER
 from asyncrl.monitoring.endpoints import serving
 from asyncrl.monitoring.health import Health
@@ -35,6 +36,7 @@ from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.room import is_out_of_room
 from asyncrl.training.adapting import lora_config
+from asyncrl.training.team import Team
 from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Adapter, Attribute, attributes_of
 
@@ -66,16 +68,23 @@ async def make_plan(config: StageConfig, files: ModelFiles, start: Chosen | None
 
 async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
     """When `stop` is set it ends its step, saves and returns."""
+    async with leading(config.learner) as team:
+        await _run(config, team, stop)
+
+
+async def _run(config: StageConfig, team: Team | None, stop: asyncio.Event) -> None:
     config, files, start = preflight(config)
-    device, folder = claim_device(config.learner), RunFolder(config.run_dir)
+    device, folder = own_device(config.learner), RunFolder(config.run_dir)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
     try:
         with folder.claim():
             plan = await first_of(stop.wait(), make_plan(config, files, start))
             await first_of(stop.wait(), asyncio.to_thread(lambda: files.fingerprint))  # it may be downloading
             if not stop.is_set():
+                log.info("Training %s on %s in %s.", config.model, device, config.dtype)
+                make_trainer = partial(open_trainer, config, files, device, team, plan.attributes)
                 with Ledger.open(folder.ledger) as ledger:
-                    await _train(config, files, start, plan, device, ledger, stop)
+                    await _train(config, files, start, plan, make_trainer, ledger, stop)
     except Exception as error:
         if is_out_of_room(first_cause(error)):
             raise UserError(f"The disk of {folder.path} is full. Make room, and run this again to go on.") from None
@@ -87,13 +96,12 @@ async def _train(
     files: ModelFiles,
     start: Chosen | None,
     plan: Plan,
-    device: torch.device,
+    make_trainer: Callable[[], Trainer],
     ledger: Ledger,
     stop: asyncio.Event,
 ) -> None:
     folder, settings = RunFolder(config.run_dir), config.learner
     place, state = _resume(config, files, start, plan, ledger)
-    log.info("Training %s on %s in %s.", config.model, device, config.dtype)
     meters = Meters(LEARNER, health := Health(settings.health_timeout))
     progress = Progress(place.step, place.last_step(config, plan.train), "starting")
     with (
@@ -105,7 +113,7 @@ async def _train(
         observer = Observer(folder, ledger, meters, health, progress, track)
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(observer.run())
-            loaded = await first_of(stop.wait(), asyncio.to_thread(_load, config, files, start, plan, device, state))
+            loaded = await first_of(stop.wait(), asyncio.to_thread(_load, make_trainer, start, plan, state))
             if not stop.is_set():
                 (trainer, reference), state, observer.state = loaded, None, "running"
                 with progress:
@@ -143,12 +151,10 @@ def _resume(
 
 
 def _load(
-    config: StageConfig, files: ModelFiles, start: Chosen | None, plan: Plan, device: torch.device, state: bytes | None
+    make_trainer: Callable[[], Trainer], start: Chosen | None, plan: Plan, state: bytes | None
 ) -> tuple[Trainer, Adapter]:
     """Also gives the starting policy, which is the reference however often the run is resumed."""
-    trainer = Trainer(
-        files, config.lora, config.dtype, device, config.seed, config.learner.pack_tokens, plan.attributes
-    )
+    trainer = make_trainer()
     if start:
         keeps_head = bool(plan.attributes) and attributes_of(start.peft_config) == list(plan.attributes)
         trainer.start_from((start if keeps_head else without_head(start)).adapter)

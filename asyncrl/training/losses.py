@@ -7,7 +7,7 @@ options in the [loss] table. The clip thresholds bound the ratio: they are not e
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 import torch
 from pydantic import Field, NonNegativeFloat
@@ -47,9 +47,17 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True)
 class Loss:
+    name: str
     terms: Callable[..., Terms]
     per_sequence: bool = False  # its denominator counts sequences, not tokens
     proximal: bool = False  # it reads the learner's logprobs from before the step
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(getattr(self.terms, "keywords", {}))
+
+    def given(self, **options: Any) -> Self:
+        return replace(self, terms=partial(self.terms, **options))
 
 
 LOSSES: dict[str, Loss] = {}
@@ -59,12 +67,12 @@ def make_loss(settings: schema.Loss) -> Loss:
     if settings.name not in LOSSES:
         raise UserError(f'There is no loss.name "{settings.name}". {suggestion(settings.name, LOSSES)}')
     loss = LOSSES[settings.name]
-    return replace(loss, terms=partial(loss.terms, **declared_options(loss.terms, settings, "loss.", {"t"})))
+    return loss.given(**declared_options(loss.terms, settings, "loss.", {"t"}))
 
 
 def _loss(**traits: bool) -> Callable[[Callable[..., Terms]], Callable[..., Terms]]:
     def register(terms: Callable[..., Terms]) -> Callable[..., Terms]:
-        LOSSES[terms.__name__] = Loss(terms, **traits)
+        LOSSES[terms.__name__] = Loss(terms.__name__, terms, **traits)
         return terms
 
     return register

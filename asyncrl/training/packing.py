@@ -12,6 +12,8 @@ from asyncrl.types import common_prefix
 
 Indices: TypeAlias = NDArray[np.int64]
 
+_OVERSIZE = 8  # budgets. Such a pack keeps only each layer's input, which is less than an eighth.
+
 
 @dataclass(frozen=True)
 class Pack:
@@ -29,14 +31,16 @@ Packer: TypeAlias = Callable[[Sequence[list[int]], int], Iterator[Pack]]
 def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
     """Prefix trees of at most `budget` nodes, in which a prefix that sequences share stands once.
 
-    In sorted order a sequence shares most with the one before it, and the nodes come out depth first.
+    In sorted order a sequence shares most with the one before it, and the nodes come out depth first. A tree that is
+    past the budget anyway may grow to twice a long prompt, which would otherwise be computed again for each reply.
     """
     places: dict[int, Indices] = {}
     previous, size = 0, 0
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         tokens = sequences[index]
         shared = common_prefix(sequences[previous], tokens) if places else 0
-        if places and len(tokens) > shared and size + len(tokens) - shared > budget:
+        room = max(budget, min(2 * shared, _OVERSIZE * budget)) if max(size, len(tokens)) > budget else budget
+        if places and len(tokens) > shared and size + len(tokens) - shared > room:
             yield _tree(sequences, places, size)
             places, shared, size = {}, 0, 0
         fresh = np.arange(size, size + len(tokens) - shared)
@@ -80,6 +84,18 @@ def pack_bundles(
         chosen += members
     if chosen:
         yield packed(chosen)
+
+
+def share_out(sequences: Sequence[list[int]], bundle_of: Sequence[Hashable], count: int) -> list[list[int]]:
+    """Into shares with about as many tree nodes each. Neighbours in the tree stay together, and so do bundles."""
+    nodes, previous = dict[Hashable, int](), list[int]()
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        fresh = len(sequences[index]) - common_prefix(previous, previous := sequences[index])
+        nodes[bundle_of[index]] = nodes.get(bundle_of[index], 0) + fresh
+    total, before, share_of = max(1, sum(nodes.values())), 0, dict[Hashable, int]()
+    for bundle, size in nodes.items():
+        share_of[bundle], before = min(count - 1, int((before + size / 2) * count / total)), before + size
+    return [[index for index, bundle in enumerate(bundle_of) if share_of[bundle] == share] for share in range(count)]
 
 
 def _tree(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Pack:

@@ -1,21 +1,23 @@
 """From a pack to the logprobs of its scored tokens, or to what a reward head makes of them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.models.attention import Block, adopt_trees, tree_hidden
+from asyncrl.models.attention import Block, Chain, adopt_trees, tree_hidden
 from asyncrl.models.network import Network
-from asyncrl.training.packing import Pack, Packer, pack_rows, pack_trees
+from asyncrl.training.packing import Indices, Pack, Packer, pack_rows, pack_trees
 from asyncrl.types import Datum
 
 log = logging.getLogger(__name__)
 
 CPU_LOGITS, GPU_LOGITS = 8_000_000, 1 << 25  # in a chunk; glibc would map more than 32 MiB anew each time
 CPU_BLOCK, GPU_BLOCK = 128, 1024  # nodes that attend together
+CHAIN = 256  # nodes in a row, from which on they attend with no mask
 
 
 def choose_packing(network: Network) -> Packer:
@@ -101,11 +103,23 @@ def _hidden(network: Network, pack: Pack) -> Tensor:
     tokens_B_T = torch.tensor(pack.tokens_B_T, device=device)
     if positions_T is None or ends_T is None:
         return network.hidden(tokens_B_T).flatten(0, 1)
-    # Nodes are in depth-first order, so a stretch of them sees only itself and its first node's ancestors.
-    blocks, size = [], CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
-    for start in range(0, len(ends_T), size):
-        node_Q_1 = np.arange(start, min(start + size, len(ends_T)))[:, None]
-        node_K = np.flatnonzero(ends_T[: start + size] > start)
-        visible_Q_K = (node_K <= node_Q_1) & (node_Q_1 < ends_T[node_K])
-        blocks.append(Block(node_K, visible_Q_K, positions_T[node_Q_1] - positions_T[node_K], device))
+    blocks = list(_blocks(positions_T, ends_T, min(filter(None, network.windows or ()), default=None), device))
     return tree_hidden(network, tokens_B_T[0], torch.tensor(positions_T, device=device), blocks)
+
+
+def _blocks(positions_T: Indices, ends_T: Indices, window: int | None, device: torch.device) -> Iterator[Block | Chain]:
+    """Nodes are in depth-first order, so a stretch of them sees only itself and its first node's ancestors."""
+    size, done, total = CPU_BLOCK if device.type == "cpu" else GPU_BLOCK, 0, len(ends_T)
+    runs = pairwise([0, *(np.flatnonzero(np.diff(positions_T) != 1) + 1).tolist(), total])
+    # A chain also pays for its ancestors, so it has to be long beside them.
+    chains = [
+        (a, b) for a, b in runs if b - a >= max(CHAIN, positions_T[a] / 4) and positions_T[b - 1] < (window or total)
+    ]
+    for first, end in [*chains, (total, total)]:
+        for start in range(done, first, size):
+            node_Q_1 = np.arange(start, stop := min(start + size, first))[:, None]
+            node_K = np.flatnonzero(ends_T[:stop] > start)
+            visible_Q_K = (node_K <= node_Q_1) & (node_Q_1 < ends_T[node_K])
+            yield Block(node_K, visible_Q_K, positions_T[node_Q_1] - positions_T[node_K], device)
+        if first < (done := end):
+            yield Chain(end - first, torch.tensor(np.flatnonzero(ends_T[:end] > first), device=device))

@@ -1,6 +1,5 @@
 """The losses of the stages that learn from given replies. As with the policy losses, the trainer sums their terms."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,8 +8,8 @@ from torch.nn.functional import logsigmoid
 
 from asyncrl.training.losses import Loss, Scored, Terms
 
-CROSS_ENTROPY = Loss(lambda t: Terms(-t.inputs["weights"] * t.p))
-SQUARED_ERROR = Loss(lambda t: Terms((t.p - t.inputs["ratings"]) ** 2))
+CROSS_ENTROPY = Loss("cross_entropy", lambda t: Terms(-t.inputs["weights"] * t.p))
+SQUARED_ERROR = Loss("squared_error", lambda t: Terms((t.p - t.inputs["ratings"]) ** 2))
 
 
 class Comparisons(NamedTuple):
@@ -38,7 +37,7 @@ def comparisons(t: Scored, beta: float | None) -> Comparisons:
 
 def preference_loss(beta: float | None) -> Loss:
     """Bradley-Terry on rewards, or with `beta` DPO."""
-    return Loss(partial(_bradley_terry, beta=beta))
+    return Loss("preference", _bradley_terry).given(beta=beta)
 
 
 def _bradley_terry(t: Scored, beta: float | None) -> Terms:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -18,12 +18,16 @@ from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.errors import UserError
 from asyncrl.heap import return_freed_memory
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.memory import sizes
 from asyncrl.models.network import Network
-from asyncrl.process import cores
 from asyncrl.training.adapting import add_lora, describe, lora_config
+from asyncrl.training.budget import lanes, token_budget
+from asyncrl.training.data import weighted
 from asyncrl.training.losses import Loss, Scored
 from asyncrl.training.packing import Pack, pack_bundles
 from asyncrl.training.scoring import choose_packing, rate, score, scored_positions
+from asyncrl.training.sharding import shard
+from asyncrl.training.team import Team
 from asyncrl.types import Datum, Floats
 from asyncrl.weights.adapter import HEAD, Adapter, Attribute
 
@@ -55,19 +59,6 @@ class _Share(NamedTuple):
     gradients: Sequence[Tensor | None]
 
 
-def lanes(device: torch.device) -> int:
-    """How many packs are computed at once. Beside its workers a learner has only a share of a CPU's cores.
-
-    A second pack uses theirs when they wait. More threads on one pack would wait for whichever had lost its core.
-    """
-    return 2 if device.type == "cpu" and cores() >= 2 * torch.get_num_threads() else 1
-
-
-def token_budget(setting: int | None, device: torch.device) -> int:
-    """A CPU is at full speed with far fewer tokens."""
-    return setting or (1024 if device.type == "cpu" else 4096)
-
-
 class Trainer:
     """Logprobs come back as an array a datum, as long as its inputs, and zero where nothing is scored."""
 
@@ -80,13 +71,27 @@ class Trainer:
         seed: int,
         pack_tokens: int | None = None,
         attributes: Sequence[Attribute] = (),
+        team: Team | None = None,
+        sharded: bool = False,
     ) -> None:
-        """With `attributes` it is a reward model, and gives its head's outputs in place of logprobs."""
-        self._network = Network(files, dtype, device)
+        """With `attributes` it is a reward model, and gives its head's outputs in place of logprobs.
+
+        In a team, every rank makes the same calls, each with its share of the data.
+        """
+        config, self._team, self._sharers = lora_config(files, lora), team, team if sharded else None
+        self.parameters: dict[str, torch.nn.Parameter] = {}
+
+        def divide(model: Any) -> None:
+            self.parameters = add_lora(model, config, seed)
+            shard(model, self.parameters.values(), device)
+
+        self._network = Network(files, dtype, device, divide if sharded else None)
         self._pack = choose_packing(self._network)
-        self._budget, self._lanes = token_budget(pack_tokens, device), lanes(device)
-        config = lora_config(files, lora)
-        self.parameters = add_lora(self._network.model, config, seed)
+        self.parameters = self.parameters or add_lora(self._network.model, config, seed)
+        self._budget = token_budget(
+            pack_tokens, device, sizes(files, lora, dtype), team.size if team and sharded else 1
+        )
+        self._lanes = 1 if team else lanes(device)
         return_freed_memory()
         self.peft_config, self._score = describe(config, files, attributes), score
         if attributes:
@@ -115,6 +120,8 @@ class Trainer:
 
         If that or a loss was not finite, none is applied, and the norm is not finite.
         """
+        if self._team:
+            self._add_up(self._team)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm or torch.inf)
         norm, self._is_spoilt = norm + (math.nan if self._is_spoilt else 0), False
         if norm.isfinite():
@@ -168,6 +175,18 @@ class Trainer:
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
         self.drop_gradients()
 
+    def _add_up(self, team: Team) -> None:
+        """A parameter that no rank has a gradient for keeps none, so that Adam passes over it as on one rank."""
+        own = list(self.parameters.values())
+        marks = torch.tensor(
+            [self._is_spoilt, *(p.grad is not None for p in own)], dtype=torch.float32, device=team.device
+        )
+        flat = torch.cat([marks, *((torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in own)])
+        marks, *sums = team.add_up(flat).split([len(marks), *(p.numel() for p in own)])
+        self._is_spoilt, *exist = map(bool, marks.tolist())
+        for parameter, exists, gradient in zip(own, exist, sums, strict=True):
+            parameter.grad = gradient.view_as(parameter).clone() if exists else None
+
     def _shrinking(self, attempt: Callable[[], T]) -> T:
         """Each time that memory runs out the token budget is halved, and stays so."""
         while True:
@@ -177,6 +196,8 @@ class Trainer:
                 # torch has a class only for a GPU's memory.
                 if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)):
                     raise
+            if self._sharers:  # the others are in the middle of a pass
+                raise UserError(f"A rank ran out of memory. Set learner.pack_tokens below {self._budget}.")
             if self._budget <= _SMALLEST_BUDGET:
                 raise UserError(
                     "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "
@@ -191,7 +212,7 @@ class Trainer:
             return self._score(self._network, pack, data)[0], pack
 
         logprobs_D = _blank(data)
-        for logprobs_N, pack in self._each(scores_of, list(self._packs(data))):
+        for logprobs_N, pack in self._each(scores_of, list(self._packs(data)), backward=False):
             _spread(logprobs_N, pack, data, logprobs_D)
         return logprobs_D
 
@@ -208,7 +229,7 @@ class Trainer:
 
         logprobs_D, sums = _blank(data), dict[str, Tensor]()
         total, entropy, clipped, computed = 0.0, 0.0, 0, 0
-        for share in self._each(share_of, list(self._packs(data))):
+        for share in self._each(share_of, list(self._packs(data)), backward=True):
             _spread(share.logprobs_N, share.pack, data, logprobs_D)
             total, entropy, clipped = total + share.loss, entropy + share.entropy, clipped + share.clipped
             computed += share.pack.tokens_B_T.size
@@ -217,8 +238,10 @@ class Trainer:
                     sums[name] = sums[name].add_(gradient) if name in sums else gradient.contiguous()
         return Backward(total, logprobs_D, entropy, clipped, computed), sums
 
-    def _each(self, compute: Callable[[Pack], T], packs: Sequence[Pack]) -> Iterator[T]:
+    def _each(self, compute: Callable[[Pack], T], packs: Sequence[Pack], backward: bool) -> Iterator[T]:
         """In an order that does not depend on the lanes, so that neither do the sums."""
+        # Shards are gathered by all ranks together, so one with fewer packs makes idle passes.
+        lacking = self._sharers.most(len(packs)) - len(packs) if self._sharers else 0
         fitting = [pack for pack in packs if pack.tokens_B_T.size <= self._budget]
         if self._lanes > 1 and len(fitting) > 1:
             with ThreadPoolExecutor(self._lanes, "lane") as threads:
@@ -230,6 +253,12 @@ class Trainer:
                 with self._network.recomputing():
                     result = compute(pack)
                 yield result
+        for _ in range(lacking):
+            with torch.set_grad_enabled(backward):
+                (idle,) = self._packs(data := [weighted([0, 0], [0, 1])])
+                scores_N = self._score(self._network, idle, data)[0]
+            if backward:
+                torch.autograd.grad(scores_N.sum(), list(self.parameters.values()), allow_unused=True)
 
     def _packs(self, data: Sequence[Datum]) -> Iterator[Pack]:
         sequences = [datum.model_input.to_ints() for datum in data]

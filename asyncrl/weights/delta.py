@@ -7,6 +7,7 @@ bytes. Gathering the bytes into planes puts those zeros side by side for zstd.
 import numpy as np
 import zstandard
 
+from asyncrl.weights import quantised
 from asyncrl.weights.adapter import Adapter
 
 MAX_ADAPTER_BYTES = 8 << 30
@@ -26,20 +27,26 @@ def encode(adapter: Adapter, base: Adapter | None = None) -> bytes:
 
 
 def decode(payload: bytes, checksum: str, base: Adapter | None = None) -> Adapter:
+    """Also of a quantised step."""
+    frame = payload.removeprefix(quantised.MARK)
     try:
-        if not 0 <= zstandard.frame_content_size(payload) <= MAX_ADAPTER_BYTES:
+        if not 0 <= zstandard.frame_content_size(frame) <= MAX_ADAPTER_BYTES:
             raise CorruptWeights("the payload's size is unstated or past the limit")
-        planes = np.frombuffer(zstandard.decompress(payload), np.uint8)
-    except zstandard.ZstdError as error:
+        content = zstandard.decompress(frame)
+        adapter = quantised.take(content, base) if base and len(frame) < len(payload) else _from_planes(content, base)
+    except (zstandard.ZstdError, ValueError) as error:
         raise CorruptWeights(str(error)) from None
-    octets = np.empty_like(planes)
+    if adapter.checksum != checksum:
+        raise CorruptWeights("the checksum differs")
+    return adapter
+
+
+def _from_planes(content: bytes, base: Adapter | None) -> Adapter:
+    octets = np.empty_like(planes := np.frombuffer(content, np.uint8))
     for index, plane in enumerate(np.array_split(planes, _PLANES)):
         octets[index::_PLANES] = plane
     if base is not None:
         if len(base.data) != len(octets):
             raise CorruptWeights("the delta and its base differ in size")
         octets ^= np.frombuffer(base.data, np.uint8)
-    adapter = Adapter(octets.tobytes())
-    if adapter.checksum != checksum:
-        raise CorruptWeights("the checksum differs")
-    return adapter
+    return Adapter(octets.tobytes())

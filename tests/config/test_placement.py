@@ -1,6 +1,6 @@
 import pytest
 
-from asyncrl.config import override_rollout
+from asyncrl.config import load_config, override_rollout
 from asyncrl.config.placement import place
 from asyncrl.errors import UserError
 
@@ -37,3 +37,10 @@ def test_gpus_are_divided(project, gpus, overrides, learner, workers):
 def test_more_gpus_than_there_are_is_refused(project, override):
     with pytest.raises(UserError, match=override.partition("=")[0]):
         place(project.load(override), 2)
+
+
+def test_ranks_take_a_gpu_each_and_the_workers_the_rest():
+    config = load_config("arithmetic", ["learner.ranks=2"])
+    assert str(place(config, 4)) == "The learner has GPU 0+1; the workers have GPU 2, GPU 3."
+    with pytest.raises(UserError, match="ranks = 2, but torch sees 1"):
+        place(config, 1)

@@ -49,10 +49,12 @@ def relative_error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
+@pytest.mark.parametrize("chain", [2, 3, 256])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_packed_gradients_equal_those_of_plain_peft_a_sequence_at_a_time(
-    architecture, model_files, device, monkeypatch
+    architecture, chain, model_files, device, monkeypatch
 ):
+    monkeypatch.setattr(scoring, "CHAIN", chain)
     monkeypatch.setattr(scoring, "CPU_BLOCK", 5)
     monkeypatch.setattr(scoring, "GPU_BLOCK", 5)
     files = model_files(architecture)
@@ -228,6 +230,22 @@ def test_memory_estimate_is_near_what_is_kept_and_a_long_sequence_keeps_far_less
     assert recomputed < min(whole / 10, estimate.recomputed)
 
 
+def test_what_a_tree_of_long_replies_keeps_grows_as_its_length(roomy_model):
+    trainer, storages = make_trainer(ModelFiles(str(roomy_model)), pack_tokens=10**5), {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def kept(length):
+        storages.clear()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            trainer.forward_backward([make_datum([5] * 30, [n] * length) for n in (6, 7)], LOSS, 1)
+        return sum(storages.values())
+
+    assert kept(3000) < 10 * kept(300)
+
+
 def test_out_of_memory_is_retried_with_a_smaller_budget_and_gives_the_same_gradient(files, monkeypatch):
     expected, trainer, score = make_trainer(files), make_trainer(files, pack_tokens=1024), training.score
     for each in (expected, trainer):
@@ -242,7 +260,7 @@ def test_out_of_memory_is_retried_with_a_smaller_budget_and_gives_the_same_gradi
             raise torch.OutOfMemoryError
         return score(network, pack, data)
 
-    monkeypatch.setattr(training, "score", cramped)
+    trainer._score = cramped
     monkeypatch.setattr(training, "_SMALLEST_BUDGET", 4)
     limit = 16
     trainer.forward_backward(DATA, LOSS, 10)
