@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.client.futures import APIFuture
-from asyncrl.config.loading import load_as
+from asyncrl.config.loading import load_as, read_tree, stage_of
 from asyncrl.config.stages import STAGES
 from asyncrl.errors import UserError, suggestion
 from asyncrl.process import COMMAND, LIFELINE, ending
@@ -60,9 +60,9 @@ class Run(APIFuture[Path]):
             self._future.set_exception(UserError(f"The run {ending(status)}. {''.join(last).strip()}"))
 
 
-def start_run(config: str | Path, *overrides: str, stage: str = "rl") -> Run:
-    """As `asyncrl train CONFIG key=value ...`, or as another stage's command."""
-    if stage not in STAGES:
+def start_run(config: str | Path, *overrides: str, stage: str | None = None) -> Run:
+    """As `asyncrl train CONFIG key=value ...`, or as the command of the stage that is named here or in the file."""
+    if (stage := stage or stage_of(read_tree(str(config), overrides)) or "rl") not in STAGES:
         raise UserError(f'There is no stage "{stage}". {suggestion(stage, STAGES)}')
     folder = Path(load_as(STAGES[stage], str(config), overrides).run_dir)
     return Run(["train" if stage == "rl" else stage, str(config), *overrides], folder)

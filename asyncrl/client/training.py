@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -72,7 +73,9 @@ class TrainingClient(Ready):
     ) -> APIFuture[ForwardBackwardOutput]:
         """Adds the gradient of the loss's sum. Logprobs are computed only where the loss has a term."""
         loss, needed = _named(loss_fn, loss_fn_config)
-        counted = checked(data, needed, self._files)
+        counted, read = checked(data, needed, self._files), {"target_tokens", "mask", "sequence_ratio_mask", *needed}
+        if strays := {name for datum in data for name in datum.loss_fn_inputs} - read:
+            raise UserError(f'{loss_fn} does not read "{min(strays)}". Remove it. A "mask" chooses the tokens.')
 
         def run() -> ForwardBackwardOutput:
             backward = self._trainer.forward_backward(counted, loss, 1.0)
@@ -141,7 +144,7 @@ class TrainingClient(Ready):
                 saving.result()
             return self._trainer.snapshot()
 
-        return SamplingClient(self._engines, self._files, self._lora, self._thread.submit(snapshot))
+        return SamplingClient(self._engines, self._files, self._lora, self._submit(snapshot)._future)
 
     def create_sampling_client(self, model_path: str) -> SamplingClient:
         return open_weights(self._engines, self._files, model_path)
@@ -161,7 +164,7 @@ class TrainingClient(Ready):
     create_sampling_client_async = in_a_thread(create_sampling_client)
 
     def _submit(self, work: Callable[..., T], *arguments: Any) -> APIFuture[T]:
-        return APIFuture(self._thread.submit(work, *arguments))
+        return APIFuture(self._thread.submit(_unless_interrupted, work, *arguments))
 
     def _noting_failure(self, backward: Callable[[], T]) -> T:
         try:
@@ -184,6 +187,13 @@ class TrainingClient(Ready):
     def _load(self, path: str, with_optimizer: bool) -> None:
         read_state(path, self._trainer, self._files, self._lora, with_optimizer)
         self._lost = None
+
+
+def _unless_interrupted(work: Callable[..., T], *arguments: Any) -> T:
+    """A program's exit waits for the calls that are queued, which is right unless Ctrl-C has ended it."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        raise UserError("The program was interrupted.")
+    return work(*arguments)
 
 
 def _named(name: str, options: Options) -> tuple[Loss, tuple[str, ...]]:

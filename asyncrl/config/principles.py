@@ -29,10 +29,10 @@ def _read(value: Any) -> Any:
 
 
 def _items(text: str) -> list[str]:
-    """A line each. In a list with bullets or numbers, a line that has none goes on from the one before."""
+    """A line each. Where there are bullets or numbers, their items, without the text around the list."""
     bullet = re.compile(r"(?m)^[ \t]*(?:[-*•]|\d+[.)])[ \t]+")
     text = "\n".join(line for line in text.splitlines() if not line.lstrip().startswith("#"))
-    items = bullet.split(text) if bullet.match(text.lstrip("\n")) else bullet.sub("", text).split("\n")
+    items = [re.split(r"\n\s*\n(?=\S)", item)[0] for item in bullet.split(text)[1:]] or text.split("\n")
     return [" ".join(item.split()) for item in items if item.strip()]
 
 

@@ -25,6 +25,8 @@ class StageConfig(Training):
     """Tokens after which a sequence is cut. Default: the model's context."""
     prompt_field: Text | None = None
     """The field with the prompt, if it has no [usual name](data.md#fields)."""
+    reply_field: Text | None = None
+    """The field with the reply, if it has no [usual name](stages.md#sft) or the row has several."""
     system_prompt: str | None = None
     """For rows that have no system message of their own."""
 
@@ -39,7 +41,7 @@ class SupervisedConfig(StageConfig):
     eval_data: Text | None = None
     """Held-out rows, in the same form."""
     held_out: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of the prompts to [hold out](stages.md#held-out-rows) instead. Default: 0.05, and at most about 500."""
+    """The share of the prompts to [hold out](stages.md#held-out-rows) instead. Default: 0.05."""
     eval: EvalSchedule = EvalSchedule()
 
     @model_validator(mode="after")
@@ -59,6 +61,13 @@ class SftConfig(SupervisedConfig):
     """In place of `data`: a [`SupervisedDatasetBuilder`](stages.md#your-own-data-set), as `"file.py:name"`."""
     options: dict[str, Any] = {}
     """For the builder's constructor."""
+
+    @model_validator(mode="after")
+    def _leaves_the_rows_to_a_builder(self) -> Self:
+        for key in ("max_length", "held_out", "eval_data", "prompt_field", "reply_field"):
+            if self.builder and getattr(self, key):
+                raise ValueError(f"{key} has no effect on a builder's batches. Remove it")
+        return self
 
 
 class DpoLoss(Section):

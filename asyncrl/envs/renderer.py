@@ -171,7 +171,9 @@ class Renderer:
         if not body.endswith(after):  # a tool call, with a closing token of its own
             return self._controls.encode(lead + body.rstrip())
         closer = self.tokenizer.eos_token_id if self._turn_end is None else self._turn_end
-        return [*self._controls.encode(lead + body.removesuffix(after)), *[closer] * (closer is not None)]
+        if closer in (tokens := self._controls.encode(lead + body.removesuffix(after))):
+            raise ProblemError("a reply holds the template's own end token. Give the text without the template.")
+        return [*tokens, *[closer] * (closer is not None)]
 
     def _arranged(self, messages: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
         if self._system_prompt is not None and messages[0]["role"] != "system":

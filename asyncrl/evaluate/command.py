@@ -152,6 +152,7 @@ def _record(sample: Sample) -> dict[str, Any]:
         "problem": sample.row,
         "rewards": [episode.reward for episode in episodes],
         "text": ["\n\n".join(turn.text for turn in episode.turns) for episode in episodes],
+        "truncated": [any(turn.truncated for turn in episode.turns) for episode in episodes],
         "reason": getattr(sample.outcome, "reason", None),
     }
 

@@ -25,6 +25,7 @@ def rollouts(run: Path) -> Iterator[dict[str, Any]]:
                 "rewards": entry.rewards,
                 "roles": [episode.role for episode in episodes],
                 "text": ["\n\n".join(turn.text for turn in episode.turns) for episode in episodes],
+                "truncated": [any(turn.truncated for turn in episode.turns) for episode in episodes],
                 "logs": [episode.logs for episode in episodes],
                 "reason": entry.reason,
             }

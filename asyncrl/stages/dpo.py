@@ -45,4 +45,4 @@ def _example(renderer: Renderer, limit: int, row: Row) -> Example[list[Datum]]:
         if not any(mask[1:]):
             raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")
         data.append(weighted(tokens, mask).with_inputs(rank=np.full(len(tokens) - 1, rank)))
-    return Example(ranking.prompt, data, any(len(tokens) > limit for tokens, _ in sequences))
+    return Example(ranking.messages, data, any(len(tokens) > limit for tokens, _ in sequences))

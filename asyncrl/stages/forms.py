@@ -16,13 +16,27 @@ from asyncrl.stages import sheet
 from asyncrl.types import Message, Row
 
 CHAT_FIELDS = ("messages", "conversations", "conversation")
-REPLY_FIELDS = ("completion", "response", "reply", "output", "answer", "solution", "target")
+REPLY_FIELDS = ("completion", "response", "reply", "output", "solution", "answer", "target")
 RATING_FIELDS = ("rating", "label", "score", "reward")
 _PAIR_FIELDS = (sheet.REPLIES, ("response_a", "response_b"), ("response1", "response2"), ("response_1", "response_2"))
 _VERDICT_FIELDS = (sheet.VERDICT, "winner", "preference", "label")
 _VERDICTS = {(0, 1): ("a", "1", "model_a"), (1, 0): ("b", "2", "model_b"), (0, 0): ("tie", "=", "tie (bothbad)")}
 _LABELS = {1.0: ("true", "good", "yes", "up"), 0.0: ("false", "bad", "no", "down")}
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
+_ROLES |= {"function": "tool", "observation": "tool"}
+_LISTS = (
+    "ranking",
+    "responses",
+    "completions",
+    "scores",
+    "ranks",
+    "ratings",
+    "rewards",
+    "history",
+    "tools",
+    "functions",
+)
+_REWRITTEN = {*CHAT_FIELDS, *_VERDICT_FIELDS, *_LISTS, "prompt", "chosen", "rejected", "instances"}
 _SPEAKER = re.compile(r"(?:\A\s*|\n+)(Human|User|Assistant|System):[ ]?")
 
 
@@ -34,20 +48,50 @@ class Ranking:
     replies: list[list[Message]]
     ranks: Sequence[float]
 
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.prompt, *(message for reply in self.replies for message in reply)]
 
-def tidied(row: Row, prompt_field: str | None) -> Row:
-    """With names in lower case, no empty cell, and the prompt under its usual name."""
+
+def tidied(row: Row, prompt_field: str | None, reply_field: str | None = None) -> Row:
+    """With names in lower case, no empty cell, and the prompt and the reply under their usual names."""
     tidy = {name.strip().lower(): value for name, value in row.items() if value is not None}
     if sheet.REPLIES[0] in map(str.lower, row):
         tidy = {name: sheet.unguarded(value) if isinstance(value, str) else value for name, value in tidy.items()}
-    tidy = {name: _structured(value) for name, value in tidy.items()}
-    return tidy | {"prompt": find_field(tidy, [prompt_field], "prompt_field")} if prompt_field else tidy
+    tidy = {name: _structured(name, value) for name, value in tidy.items()}
+    for usual, field, setting in (("prompt", prompt_field, "prompt_field"), ("completion", reply_field, "reply_field")):
+        if field:
+            tidy[usual] = find_field(tidy, [field], setting)
+    return tidy
 
 
 def prompt_in(row: Row) -> list[Message]:
+    """A text prompt is followed by any `input` and `context`, and comes after any `history`."""
+    if not row.keys() & {"prompt", "messages"} and (chat := next((row[n] for n in CHAT_FIELDS if n in row), None)):
+        row = row | {"prompt": chat}
     row = row | {name: _messages(row[name]) for name in ("prompt", "messages") if isinstance(row.get(name), list)}
-    numbers = {name: str(row[name]) for name in PROMPT_FIELDS if isinstance(row.get(name), int | float)}
-    return _with_system(row, prompt_of(row | numbers))
+    row = row | {name: str(row[name]) for name in PROMPT_FIELDS if isinstance(row.get(name), int | float)}
+    *earlier, last = prompt_of(row)
+    if not any(isinstance(row.get(name), list) for name in ("prompt", "messages")):
+        for more in (row.get(name) for name in ("input", "context")):
+            if isinstance(more, str) and more.strip() and more not in last["content"]:
+                last = last | {"content": f"{last['content']}\n\n{more}"}
+        earlier = _history(row.get("history") or [])
+    return _with_system(row, [*earlier, last])
+
+
+def unread_fields(row: Row, messages: Sequence[Message]) -> list[str]:
+    """Those with text that is in none of the messages that the row was read as."""
+    said = "\n".join(str(value) for message in messages for value in message.values())
+
+    def is_unread(value: Any) -> bool:
+        if isinstance(value, list | dict):
+            return any(map(is_unread, value.values() if isinstance(value, dict) else value))
+        with suppress(ProblemError):
+            return number(value) is None
+        return isinstance(value, str) and value.strip() not in said
+
+    return [name for name, value in row.items() if name not in _REWRITTEN and is_unread(value)]
 
 
 def chats(row: Row) -> list[tuple[list[Message], int]]:
@@ -61,8 +105,9 @@ def chats(row: Row) -> list[tuple[list[Message], int]]:
             return [(messages, 0)]
     if not (name := next((name for name in (*REPLY_FIELDS, "chosen") if name in row), None)):
         raise ProblemError('no reply. Give it "messages", or a "prompt" and a "completion".')
-    prompt = prompt_in(row)
-    return [([*prompt, *_going_on(prompt, row[name])], len(prompt))]
+    *between, reply = _going_on(prompt := prompt_in(row), row[name]) or [{"role": "assistant", "content": ""}]
+    thought = {key: row[key] for key in row.keys() & {"reasoning_content", "reasoning", "thinking"}}
+    return [([*prompt, *between, thought | reply], len(prompt))]
 
 
 def is_comparison(row: Row) -> bool:
@@ -86,7 +131,7 @@ def ranking(row: Row) -> Ranking:
         if not any(message["role"] != "system" for message in opening):
             raise ProblemError("the transcripts share no opening.")
         return Ranking(_with_system(row, as_prompt(opening)), [whole[len(opening) :] for whole in wholes], ranks)
-    if not row.keys() & PROMPT_FIELDS and all(isinstance(reply, str) for reply in replies):
+    if not row.keys() & {*PROMPT_FIELDS, *CHAT_FIELDS} and all(isinstance(reply, str) for reply in replies):
         opened = re.sub(r"\S*\Z", "", os.path.commonprefix(replies))  # noqa: RUF071 (they are no paths)
         if "\n" in opened.strip() or len(opened.split()) > 1:
             replies, row = [reply[len(opened) :] for reply in replies], row | {"prompt": opened.strip()}
@@ -108,23 +153,29 @@ def number(value: Any) -> float:
 
 def _ranked(row: Row) -> tuple[list[Any], Sequence[float]]:
     if "chosen" in row or "rejected" in row:
-        return [row.get("chosen", ""), row.get("rejected", "")], (0, 1 - number(row.get("tie", 0)))
+        if (tie := str(row.get("tie", 0)).strip().lower()) not in ("0", "1", "true", "false", "yes", "no"):
+            raise ProblemError('"tie" is neither true nor false.')
+        return [row.get("chosen", ""), row.get("rejected", "")], (0, 1 - number(tie))
     if pair := pair_in(row):
         verdict = str(next((row[name] for name in _VERDICT_FIELDS if name in row), "")).strip().lower()
         if ranks := next((ranks for ranks, words in _VERDICTS.items() if verdict in words), None):
             return pair, ranks
-        raise ProblemError(f'no verdict. Set "{sheet.VERDICT}" to A, B or tie.')
+        raise ProblemError(f'{"an unknown" if verdict else "no"} verdict. Set "{sheet.VERDICT}" to A, B or tie.')
     if isinstance(replies := row.get("responses"), list):
         key = next((name for name in ("ranks", "scores", "ratings") if name in row), None)
         if not (key and isinstance(row[key], list) and len(row[key]) == len(replies)):
             raise ProblemError('"responses" needs "scores" or "ranks", with a number for each.')
         return replies, [number(each) * (1 if key == "ranks" else -1) for each in row[key]]
     if isinstance(places := row.get("ranking"), list):
+        if all(isinstance(each, int) for each in places):
+            raise ProblemError('"ranking" holds numbers. List the replies there, or give "responses" and "ranks".')
         tiers = [
             each if isinstance(each, list) and all(isinstance(r, str) for r in each) else [each] for each in places
         ]
         return [reply for tier in tiers for reply in tier], [rank for rank, tier in enumerate(tiers) for _ in tier]
-    raise ProblemError('no replies to compare. Give it "chosen" and "rejected", or a "ranking".')
+    raise ProblemError(
+        'no replies to compare. Give it "chosen" and "rejected", or a "ranking". Ratings need attributes.'
+    )
 
 
 def _going_on(prompt: list[Message], reply: Any) -> list[Message]:
@@ -154,6 +205,8 @@ def _messages(value: Any) -> list[Message]:
         role, content = str(each.get("role") or each.get("from")).lower(), each.get("content", each.get("value"))
         if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             content = "".join(str(part.get("text", "")) for part in content)
+        if call := each.get("function_call"):  # OpenAI's earlier form
+            each = each | {"tool_calls": [call], "function_call": None}
         if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant", "tool"):
             raise ProblemError("a message's role is not system, user, assistant or tool.")
         if not isinstance(content, str | None):
@@ -163,16 +216,31 @@ def _messages(value: Any) -> list[Message]:
     return as_messages(found)
 
 
+def _history(turns: Any) -> list[Message]:
+    if not (isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns)):
+        return _messages(turns)
+    roles = "user", "assistant"
+    return _messages(
+        [{"role": role, "content": said} for turn in turns for role, said in zip(roles, turn, strict=True)]
+    )
+
+
 def _with_system(row: Row, messages: list[Message]) -> list[Message]:
-    if isinstance(system := row.get("system"), str) and system and messages[0]["role"] != "system":
+    system = row.get("system") or row.get("system_prompt")
+    if isinstance(system, str) and messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
     return messages
 
 
-def _structured(value: Any) -> Any:
-    """A table holds messages as JSON. A reply that is JSON itself stays text."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
+def _structured(name: str, value: Any) -> Any:
+    """A table holds messages and lists as JSON. A reply that is JSON itself stays text."""
+    if not isinstance(value, str):
+        return value
+    if re.match(r"\s*\[\s*\{\s*'(role|from|content)':", value) and name in (*_REWRITTEN, *REPLY_FIELDS):
+        raise ProblemError(f'"{name}" is a list as Python prints it. Write it as JSON.')
+    if name in _LISTS or re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
         with suppress(ValueError, RecursionError):
-            if all(each.keys() & {"role", "from"} for each in json.loads(value) if isinstance(each, dict)):
-                return json.loads(value)
+            found = json.loads(value)
+            if name in _LISTS or all(each.keys() & {"role", "from"} for each in found if isinstance(each, dict)):
+                return found
     return value

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from asyncrl.config.stages import StageConfig, SupervisedConfig
+from asyncrl.errors import UserError
 from asyncrl.learner.keeper import Keeper
 from asyncrl.process import finishing
 from asyncrl.stages.observer import Observer
@@ -92,7 +93,12 @@ class Loop:
         began, before, batches = time.monotonic(), self.place, self._plan.train
         place = before.following(batches)
         rate = learning_rate(self._config.optimizer, place.step, self._last_step)
-        batch = await finishing(batches.take, before.epoch, before.taken)
+        try:
+            batch = await finishing(batches.take, before.epoch, before.taken)
+        except UserError:  # of a user's data set, which is to be mended without losing the steps so far
+            await self._keeper.checkpoint(before.step)
+            await self._keeper.flush()
+            raise
         figures = await finishing(self._plan.objective.step, self._trainer, self._reference, batch, rate)
         await self._keeper.save_adapter()
         self._elapsed += (seconds := time.monotonic() - began)

@@ -18,7 +18,7 @@ from asyncrl.envs.data.datafile import DataFile
 from asyncrl.envs.rows import MissingField
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.models import hub
-from asyncrl.stages.forms import tidied
+from asyncrl.stages.forms import tidied, unread_fields
 from asyncrl.stages.plan import Picked
 from asyncrl.types import Message, Row
 
@@ -27,14 +27,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PLACES, _REASONS, _PROGRESS_SECONDS = 5, 8, 30
-_USUAL_SHARE, _USUAL_MOST = 0.05, 500
+_USUAL_SHARE, _USUAL_LIMIT, _SURVEYED = 0.05, 1000, 200
+_MARKS = {"id", "labels", "judge", "comment"}  # which are about a row, and no part of it
 
 
 @dataclass(frozen=True)
 class Example(Generic[T]):
     """A row, as an objective takes it."""
 
-    prompt: Sequence[Message]
+    messages: Sequence[Message]  # all that was read
     content: T
     is_cut: bool = False
 
@@ -45,7 +46,7 @@ class Skips:
     _places: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, where: str, error: BaseException | str) -> None:
-        reason = f"{error} Set prompt_field." if isinstance(error, MissingField) else str(error)
+        reason = f"{error} Set {error.setting}." if isinstance(error, MissingField) else str(error)
         if reason not in self.counts and len(self.counts) >= _REASONS:
             reason = "other faults."
         self.counts[reason] += 1
@@ -77,19 +78,17 @@ def open_data(path: str, key: str) -> DataFile:
         raise UserError(f"{key}: {error}") from None
 
 
-def prompt_key(prompt: Sequence[Message]) -> int:
-    """The same in every file and stage, and whatever the case, the spacing or the system prompt."""
-    words = [message["content"].casefold().split() for message in prompt if message["role"] == "user"]
+def prompt_key(messages: Sequence[Message]) -> int:
+    """Of the user's first message, whatever its case and spacing: so a chat goes where its own beginnings do."""
+    words = next((message["content"] for message in messages if message["role"] == "user"), "").casefold().split()
     return int.from_bytes(hashlib.sha256(json.dumps(words).encode()).digest()[:7])
 
 
 def held_out_keys(keys: set[int], share: float | None) -> set[int]:
     """Each prompt's own hash decides, so that more rows, or another stage's file, hold out the same ones."""
-    is_enough = len(keys) >= (1 / _USUAL_SHARE if share is None else 2)
-    share = min(_USUAL_SHARE, _USUAL_MOST / len(keys)) if share is None else share
-    if not (share and is_enough):
+    if share == 0 or len(keys) < (1 / _USUAL_SHARE if share is None else 2):
         return set()
-    return ({key for key in keys if key < share * 2**56} or {min(keys)}) - {max(keys)}
+    return ({key for key in keys if key < (share or _USUAL_SHARE) * 2**56} or {min(keys)}) - {max(keys)}
 
 
 class Rows(Generic[T]):
@@ -98,19 +97,22 @@ class Rows(Generic[T]):
     def __init__(self, config: SupervisedConfig, key: str, read: Callable[[Row], Example[T]]) -> None:
         self._config, self._read, self._file = config, read, open_data(getattr(config, key), key)
         self.found: list[tuple[int, int, int]] = []  # each one's index, its prompt's key, and its checksum
-        skips, cut, said = Skips(), 0, time.monotonic()
+        skips, cut, unread, said = Skips(), 0, set[str](), time.monotonic()
         for index in self._file.indices:
             try:
-                example = read(row := tidied(self._file.row(index), config.prompt_field))
+                example = read(row := self._row(index))
             except ProblemError as error:
                 skips.add(self._file.where(index), error)
                 continue
-            self.found.append((index, prompt_key(example.prompt), zlib.crc32(json.dumps(row).encode())))
+            self.found.append((index, prompt_key(example.messages), zlib.crc32(json.dumps(row).encode())))
             cut += example.is_cut
+            unread.update(unread_fields(row, example.messages) if len(self.found) <= _SURVEYED else ())
             if time.monotonic() - said > _PROGRESS_SECONDS:
                 log.info("%s: read %d of %d rows.", key, index, len(self._file.indices))
                 said = time.monotonic()
         self.skipped = skips.report(key, len(self.found))
+        if unread := unread - _MARKS:
+            log.warning("%s: the model is not shown these fields: %s.", key, ", ".join(sorted(unread)))
         if cut:
             log.warning("%s: %d rows are cut short. Raise max_length, if the model's context allows.", key, cut)
 
@@ -121,7 +123,10 @@ class Rows(Generic[T]):
         return Picked([index for index, _ in chosen], self._content, checksum, self._config)
 
     def _content(self, index: int) -> T:
-        return self._read(tidied(self._file.row(index), self._config.prompt_field)).content
+        return self._read(self._row(index)).content
+
+    def _row(self, index: int) -> Row:
+        return tidied(self._file.row(index), self._config.prompt_field, self._config.reply_field)
 
 
 def split(config: SupervisedConfig, read: Callable[[Row], Example[T]]) -> tuple[Picked[T], Picked[T] | None, int]:
@@ -134,5 +139,5 @@ def split(config: SupervisedConfig, read: Callable[[Row], Example[T]]) -> tuple[
             log.warning("eval_data: %d of its %d rows have a prompt that is trained on.", shared, len(others.found))
         return rows.picked(lambda key: True), others.picked(lambda key: True, limit), skipped + others.skipped
     apart = held_out_keys(keys, 0 if limit == 0 and config.held_out is None else config.held_out)
-    held_out = rows.picked(lambda key: key in apart, limit)
+    held_out = rows.picked(lambda key: key in apart, _USUAL_LIMIT if limit is None else limit)
     return rows.picked(lambda key: key not in apart), held_out if held_out.count else None, skipped

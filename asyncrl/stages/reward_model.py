@@ -75,7 +75,7 @@ def _comparison(reader: ChatReader, limit: int, row: Row) -> Example[list[Datum]
     sequences = [_tokens(reader, [*ranking.prompt, *reply], len(ranking.prompt)) for reply in ranking.replies]
     ranks = distinct(sequences, ranking.ranks, limit)
     data = [_datum(reader.up_to_its_score(sequences[place][:limit]), 0, rank=rank) for place, rank in ranks.items()]
-    return Example(ranking.prompt, data, any(len(tokens) > limit for tokens in sequences))
+    return Example(ranking.messages, data, any(len(tokens) > limit for tokens in sequences))
 
 
 def _rated(reader: ChatReader, limit: int, names: Sequence[str], row: Row) -> Example[list[Datum]]:
@@ -87,7 +87,7 @@ def _rated(reader: ChatReader, limit: int, names: Sequence[str], row: Row) -> Ex
     if len(tokens) > limit and len(reader.tokens([*messages[:-1], {"role": "assistant", "content": ""}])) >= limit:
         raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")
     read = reader.up_to_its_score(tokens[:limit])
-    return Example(messages[:-1], [_datum(read, n, ratings=each) for n, each in ratings.items()], len(tokens) > limit)
+    return Example(messages, [_datum(read, n, ratings=each) for n, each in ratings.items()], len(tokens) > limit)
 
 
 def _tokens(reader: ChatReader, messages: Sequence[Message], first: int) -> list[int]:

@@ -146,6 +146,8 @@ def _resume(
         log.info("This run has no steps left. To train on, give it more steps or epochs.")
     elif recorded:
         log.info("Resuming after step %d.", step)
+    if step and plan.held_out and (ledger.evaluations().get(0) or {}).get("eval_test") != plan.held_out.checksum:
+        log.warning("The held-out rows are not those that this run began with, so it may have trained on some.")
     record_settings(config, {"data.rows": plan.train.count, "data.checksum": plan.train.checksum}, folder, ledger)
     return place, state
 

@@ -14,6 +14,8 @@ from asyncrl.stages.reading import Example, split
 from asyncrl.training.data import weighted
 from asyncrl.types import Datum, Message, Row
 
+_WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+
 
 def plan(config: SftConfig, files: ModelFiles) -> Plan:
     read = partial(_example, config, renderer_for(config, files), longest(config, files))
@@ -30,7 +32,7 @@ def longest(config: StageConfig, files: ModelFiles) -> int:
 
 
 def with_tools(renderer: Renderer, row: Row) -> Renderer:
-    tools = row.get("tools") or []
+    tools = row.get("tools") or row.get("functions") or []
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ProblemError('"tools" is not a list of schemas.')
     return renderer.with_tools(
@@ -40,9 +42,7 @@ def with_tools(renderer: Renderer, row: Row) -> Renderer:
 
 def replies_in(messages: Sequence[Message], first: int) -> list[int]:
     """The places of the assistant's messages, but for those with a weight of 0."""
-    turns = [
-        n for n, each in enumerate(messages) if n >= first and each["role"] == "assistant" and each.get("weight", 1)
-    ]
+    turns = [n for n, each in enumerate(messages) if n >= first and each["role"] == "assistant" and _counts(each)]
     if not turns:
         raise ProblemError("no assistant turn.")
     if not all(messages[turn]["content"].strip() or messages[turn].get("tool_calls") for turn in turns):
@@ -50,14 +50,22 @@ def replies_in(messages: Sequence[Message], first: int) -> list[int]:
     return turns
 
 
+def _counts(message: Message) -> bool:
+    if (weight := str(message.get("weight", message.get("train", 1))).lower()) not in _WEIGHTS:
+        raise ProblemError("a message's weight is neither 0 nor 1.")
+    return _WEIGHTS[weight]
+
+
 def _example(config: SftConfig, renderer: Renderer, limit: int, row: Row) -> Example[list[Datum]]:
     """A sequence that is cut gets no end token, so the model does not learn to stop there."""
-    sequences, prompts = [], []
+    if str(row.get("label")).strip().lower() in ("false", "bad") and row.keys() & {"completion", "response"}:
+        raise ProblemError("its label says that the reply is bad.")
+    sequences, said = [], list[Message]()
     for messages, first in forms.chats(row):
         turns = replies_in(messages, first)[-1 if config.train_on == "last" else 0 :]
         sequences += with_tools(renderer, row).demonstrate(messages, turns)
-        prompts.append(messages[: turns[0]])
+        said += messages
     data = [weighted(tokens[:limit], mask[:limit]) for tokens, mask in sequences if any(mask[1:limit])]
     if not data:
         raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")
-    return Example(prompts[0], data, any(len(tokens) > limit for tokens, _ in sequences))
+    return Example(said, data, any(len(tokens) > limit for tokens, _ in sequences))

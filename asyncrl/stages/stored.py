@@ -1,6 +1,7 @@
 """The groups that offline RL trains on: an earlier run's, or those that a file of scored replies makes."""
 
 import json
+import logging
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from asyncrl.store.entry import from_store, to_store
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import BASE_VERSION, Message, Row
+
+log = logging.getLogger(__name__)
 
 _SCORE_FIELDS = "reward", "score", "rating", "label"
 
@@ -57,6 +60,12 @@ def of_run(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Store
                 f'data: these rollouts are the tokens of another model ("{model["name"]}"). Set model to it, or train '
                 f"on their text: asyncrl rollouts {source.path} > replies.jsonl"
             )
+        if (began := ledger.known("adapter")) and not config.adapter:
+            log.warning(
+                "These rollouts began from %s, and this run from no adapter. Consider adapter=%s",
+                began["path"],
+                source.start,
+            )
         for entry in ledger.entries():
             if entry.step is not None and not entry.stored:
                 skips.add(entry.problem.id, "its group is no longer kept: see keep.groups_mb.")
@@ -77,7 +86,7 @@ def of_file(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Stor
         try:
             read = [
                 (row, *_episode(row, config, renderer, longest(config, files)))
-                for row in _replies(file.row(index), config.prompt_field)
+                for row in _replies(file.row(index), config)
             ]
         except ProblemError as error:
             skips.add(file.where(index), error)
@@ -89,10 +98,10 @@ def of_file(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Stor
     return [Stored(where, rows, to_store(Group(episodes=e, temperature=1.0))) for where, rows, e in groups.values()]
 
 
-def _replies(row: Row, prompt_field: str | None) -> list[Row]:
+def _replies(row: Row, config: OfflineConfig) -> list[Row]:
     """A row for each: it may hold several, also as `asyncrl rollouts` and `asyncrl eval` write them."""
     is_ours = isinstance(row.get("problem"), dict) and isinstance(row.get("text"), list)
-    tidy = forms.tidied(row["problem"] if is_ours else row, prompt_field)
+    tidy = forms.tidied(row["problem"] if is_ours else row, config.prompt_field, config.reply_field)
     lists = row if is_ours else tidy
     texts = next((lists[n] for n in ("text", "completions", "responses") if isinstance(lists.get(n), list)), None)
     if texts is None:
@@ -100,7 +109,11 @@ def _replies(row: Row, prompt_field: str | None) -> list[Row]:
     scores = next((lists[name] for name in ("rewards", "scores") if name in lists), [None] * len(texts))
     if not (texts and isinstance(scores, list) and len(scores) == len(texts)):
         raise ProblemError('its replies need "rewards", with a number for each.')
-    return [tidy | {"completion": text, "reward": score} for text, score in zip(texts, scores, strict=True)]
+    cuts = lists["truncated"] if isinstance(lists.get("truncated"), list) else []
+    return [
+        tidy | {"completion": text, "reward": scores[n], "truncated": any(cuts[n : n + 1])}
+        for n, text in enumerate(texts)
+    ]
 
 
 def _episode(row: Row, config: OfflineConfig, renderer: Renderer, limit: int) -> tuple[list[Message], Episode]:

@@ -1,6 +1,7 @@
 """What both commands work with: the rows, the policy, other models, and a journal from which they resume."""
 
 import asyncio
+import hashlib
 import json
 import logging
 import time
@@ -123,17 +124,29 @@ class Desk:
         return [done[number] for number in sorted(done)]
 
     def write(self, name: str, rows: Iterable[Row], what: str) -> None:
-        if lines := [json.dumps(row, ensure_ascii=False) + "\n" for row in rows]:
-            write_atomically(self.folder / name, "".join(lines).encode(errors="replace"))
-            say(f"Wrote {len(lines)} {what} to {self.folder / name}.")
+        """A file that has been edited since it was written is set aside first."""
+        assert self._journal
+        if (path := self.folder / name).exists() and _written(path.read_bytes()) not in self._journal.results:
+            log.warning(
+                "%s had been edited, and is now %s.", path, path.rename(RunFolder(self.folder).place_aside(name))
+            )
+        lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in rows]
+        if data := "".join(lines).encode(errors="replace"):
+            self._journal.add(_written(data), name)
+            write_atomically(path, data)
+            say(f"Wrote {len(lines)} {what} to {path}.")
         else:
-            (self.folder / name).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
     def as_written(self, prompt: list[Message]) -> str | list[Message]:
         """With the system prompt that it was sampled under."""
         if self._config.system_prompt is not None and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": self._config.system_prompt}, *prompt]
         return str(prompt[0]["content"]) if [each["role"] for each in prompt] == ["user"] else prompt
+
+
+def _written(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def identity(settings: BaseModel | None) -> Any:

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +176,7 @@ def test_tinkers_own_types_and_ours_give_the_same(client, files):
         ([datum(weights=[1.0, np.nan, 1.0])], "cross_entropy", "not finite"),
         ([datum([8, 9, 9999])], "cross_entropy", "outside the model's vocabulary"),
         ([Datum(ModelInput([asyncrl.ImageChunk(b"", "png")]), {})], "cross_entropy", "holds an image"),
+        ([datum(weights=[1.0] * 3, masks=[0.0] * 3)], "cross_entropy", 'does not read "masks"'),
         ([{}], "cross_entropy", "is no Datum"),
         ([datum()], "crossentropy", 'Did you mean "cross_entropy"'),
     ],
@@ -202,6 +204,12 @@ def test_sampling_fails_plainly_when_the_engine_does_or_has_closed(files):
         sampler.compute_logprobs(ModelInput.from_ints(PROMPT))
     with pytest.raises(UserError, match="top_p"):
         SamplingParams(top_p=0.9)
+
+
+def test_calls_that_are_queued_are_dropped_once_ctrl_c_has_ended_the_program(client, monkeypatch):
+    monkeypatch.setattr(sys, "last_value", KeyboardInterrupt(), raising=False)
+    with pytest.raises(UserError, match="interrupted"):
+        client.optim_step(ADAM).result()
 
 
 def test_what_is_computed_from_tensor_data_is_plain():

@@ -36,6 +36,8 @@ def trained(renderer, sequences):
         {"prompt": [user("Add.\n\n1 2")], "completion": [assistant("3")]},
         {"messages": [user("Add.\n\n1 2")], "response": "3"},
         {"instruction": "Add.", "input": "1 2", "output": "3"},
+        {"instruction": "Add.", "context": "1 2", "response": "3"},
+        {"prompt": "Add.", "input": "1 2", "solution": "3", "answer": "three"},
         {"instruction": "Add.", "instances": [{"input": "1 2", "output": "3"}]},
     ],
 )
@@ -58,6 +60,8 @@ def test_forms_of_a_chat_read_alike(row):
         {"chosen": "Is it so? Yes", "rejected": "Is it so? No"},
         {"question": "Is it so?", "reply_a": "No", "reply_b": "Yes", "better": " b"},
         {"prompt": "Is it so?", "ranking": ["Yes", "No"]},
+        {"prompt": "Is it so?", "ranking": '["Yes", "No"]'},
+        {"conversations": [{"from": "human", "value": "Is it so?"}], "chosen": assistant("Yes"), "rejected": "No"},
         {"prompt": "Is it so?", "responses": ["No", "Yes"], "scores": [1, 4.5]},
         {"prompt": "Is it so?", "responses": ["No", "Yes"], "ranks": [2, 1]},
     ],
@@ -200,3 +204,55 @@ async def test_numbers_in_a_table_are_trained_on_as_they_are_written(staging, fi
     rows = (await staging.plan("sft", f"data={path}")).train.take(None, 0)
     texts = [files.tokenizer.decode(datum.model_input.to_ints()).rpartition("\n")[2] for (datum,) in rows]
     assert texts == ["1,000", "2.50", "3"]
+
+
+def test_system_prompt_history_and_reasoning_beside_a_prompt_are_read():
+    row = {"system_prompt": "S", "history": [["a", "b"]], "question": "c", "reasoning_content": "why", "response": "d"}
+    system, *rest = forms.chats(row)[0][0]
+    assert (system["content"], rest) == (
+        "S",
+        [user("a"), assistant("b"), user("c"), assistant("d", reasoning_content="why")],
+    )
+
+
+async def test_fields_that_the_model_is_not_shown_are_named(staging, caplog):
+    staging.write(
+        [{"id": "x", "n": 5, "question": "Which?", "choices": ["p", "q"], "solution": "p it is", "answer": "first"}]
+    )
+    await staging.plan("sft")
+    assert "not shown these fields: answer, choices." in caplog.text
+    await staging.plan("sft", "reply_field=answer")
+    assert "not shown these fields: choices, solution." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stage", "row", "said"),
+    [
+        ("sft", {"prompt": "a", "completion": "b", "label": False}, "reply is bad"),
+        ("sft", {"messages": [user("a"), assistant("b", weight=0.5)]}, "neither 0 nor 1"),
+        ("sft", {"messages": [user("a"), assistant("b", train=False)]}, "no assistant turn"),
+        ("sft", {"prompt": "a", "completion": str([assistant("b")])}, "as Python prints it"),
+        ("sft", {"prompt": "a", "completion": "b<|im_end|>"}, "own end token"),
+        ("dpo", {"prompt": "a", "answers": ["b", "c"], "ranking": [1, 0]}, "holds numbers"),
+    ],
+)
+async def test_row_that_would_train_something_else_than_it_means_is_skipped(staging, stage, row, said):
+    staging.write([row])
+    with pytest.raises(UserError, match=said):
+        await staging.plan(stage)
+
+
+async def test_chat_is_held_out_with_its_own_beginning_whatever_else_is_in_the_file(staging):
+    chats = [[user(f"q{n}"), assistant("a"), user("more"), assistant("b")][:end] for n in range(60) for end in (2, 4)]
+    found = []
+    for count in (120, 80):
+        staging.write({"messages": chat} for chat in chats[:count])
+        found.append((await staging.plan("sft", "train_on=last", "held_out=0.3")).held_out.numbers)
+    assert sorted(number ^ 1 for number in found[0]) == found[0]
+    assert found[1] == [number for number in found[0] if number < 80]
+
+
+async def test_cut_reply_of_printed_rollouts_gets_no_end_token(staging):
+    staging.write([{"problem": {"prompt": "a"}, "text": ["b", "c"], "rewards": [1, 0], "truncated": [False, True]}])
+    (group,) = (await staging.plan("offline")).train.take(None, 0)
+    assert [len(turn.tokens) for turn in group.turns] == [2, 1]

@@ -208,6 +208,13 @@ async def test_builders_batches_are_trained_on_and_resume_in_order(staging, file
     assert staging.weights("sft") == staging.weights("whole")
 
 
+async def test_steps_before_a_builders_fault_are_kept(staging):
+    (file := staging.folder / "mine.py").write_text(BUILDER.replace("tokens = list", "assert index < 2; tokens = list"))
+    with pytest.raises(UserError, match="builder, batch 2"):
+        await staging.run("sft", "data=", f"builder={file}:Builder", "options.count=4")
+    assert of_folder(staging.folder / "sft").checkpoint_step == 2
+
+
 async def test_offline_on_a_runs_rollouts_takes_the_steps_that_the_run_took(staging, project):
     await project.train("steps=1", "loss.name=dro")
     await staging.run("offline", f"data={project.run}", "batch_size=2")

@@ -65,6 +65,10 @@ async def test_judge_labels_pairs_and_is_asked_again_only_where_it_failed(stagin
         assert len(staging.lines("feedback/pairs.jsonl")) == 3
         is_down = server.bodies.clear()
         await staging.make("feedback", judge, "judge.model=big", "judge.concurrency=1")
+        assert not (aside := staging.folder / "feedback/set-aside").exists()
+        staging.write(["edited"], "feedback/pairs.jsonl")
+        await staging.make("feedback", judge, "judge.model=big")
+    assert (aside / "pairs.jsonl").read_text() == "edited\n"
     pairs = staging.lines("feedback/pairs.jsonl")
     assert len(server.bodies) == 2
     assert [(row["chosen"], row["tie"]) for row in pairs] == [
@@ -124,7 +128,10 @@ async def test_critic_that_refuses_its_key_stops_the_command(staging):
             await staging.make("constitutional", SHORT, "principles=['Be kind.']", f"critic.url={server.url}")
 
 
-@pytest.mark.parametrize("text", ["One.\r\n\r\nTwo.\r\n", "1. One.\n2) Two.", json.dumps(["One.", "Two."])])
+@pytest.mark.parametrize(
+    "text",
+    ["One.\r\n\r\nTwo.\r\n", "1. One.\n2) Two.", "Intro.\n\n- One.\n- Two.\n\nThe end.", json.dumps(["One.", "Two."])],
+)
 def test_file_of_principles_drives_a_judge_in_rl(project, text):
     (project.folder / "rules.txt").write_text(text)
     project.config.write_text(
