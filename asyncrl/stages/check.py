@@ -13,7 +13,7 @@ from asyncrl.learner.traces import traces
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say
 from asyncrl.protocol.group import Group
-from asyncrl.stages import forms
+from asyncrl.stages import forms, rankings
 from asyncrl.stages.loop import Place
 from asyncrl.stages.reading import open_data
 from asyncrl.stages.service import make_plan, preflight
@@ -37,7 +37,9 @@ def likely_stage(source: str, overrides: Sequence[str]) -> str:
         with suppress(ProblemError):
             if (row := forms.tidied(file.row(index), None)).keys() & {"reward", "rewards"}:
                 return "offline"
-            return "dpo" if forms.is_comparison(row) else "reward-model" if row.keys() & {"rating", "label"} else "sft"
+            return (
+                "dpo" if rankings.is_comparison(row) else "reward-model" if row.keys() & {"rating", "label"} else "sft"
+            )
     return "sft"
 
 

@@ -9,7 +9,7 @@ from asyncrl.config.stages import DpoConfig
 from asyncrl.envs.renderer import Renderer
 from asyncrl.errors import ProblemError
 from asyncrl.models.files import ModelFiles
-from asyncrl.stages import forms
+from asyncrl.stages import rankings
 from asyncrl.stages.objectives import Preference
 from asyncrl.stages.plan import Plan
 from asyncrl.stages.reading import Example, split
@@ -35,7 +35,7 @@ def distinct(sequences: Sequence[list[int]], ranks: Sequence[float], limit: int)
 
 
 def _example(renderer: Renderer, limit: int, row: Row) -> Example[list[Datum]]:
-    ranking, renderer, sequences = forms.ranking(row), with_tools(renderer, row), []
+    ranking, renderer, sequences = rankings.ranking(row), with_tools(renderer, row), []
     for reply in ranking.replies:
         messages = [*ranking.prompt, *reply]
         sequences += renderer.demonstrate(messages, replies_in(messages, len(ranking.prompt)), whole=True)

@@ -2,15 +2,13 @@
 
 import json
 import math
-import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
-from asyncrl.envs.rows import PROMPT_FIELDS, as_messages, as_prompt, find_field, prompt_of
+from asyncrl.envs.rows import PROMPT_FIELDS, as_messages, find_field, prompt_of
 from asyncrl.errors import ProblemError
 from asyncrl.stages import sheet
 from asyncrl.types import Message, Row
@@ -18,9 +16,7 @@ from asyncrl.types import Message, Row
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 REPLY_FIELDS = ("completion", "response", "reply", "output", "solution", "answer", "target")
 RATING_FIELDS = ("rating", "label", "score", "reward")
-_PAIR_FIELDS = (sheet.REPLIES, ("response_a", "response_b"), ("response1", "response2"), ("response_1", "response_2"))
-_VERDICT_FIELDS = (sheet.VERDICT, "winner", "preference", "label")
-_VERDICTS = {(0, 1): ("a", "1", "model_a"), (1, 0): ("b", "2", "model_b"), (0, 0): ("tie", "=", "tie (bothbad)")}
+VERDICT_FIELDS = (sheet.VERDICT, "winner", "preference", "label")
 _LABELS = {1.0: ("true", "good", "yes", "up"), 0.0: ("false", "bad", "no", "down")}
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 _ROLES |= {"function": "tool", "observation": "tool"}
@@ -36,27 +32,14 @@ _LISTS = (
     "tools",
     "functions",
 )
-_REWRITTEN = {*CHAT_FIELDS, *_VERDICT_FIELDS, *_LISTS, "prompt", "chosen", "rejected", "instances"}
-_SPEAKER = re.compile(r"(?:\A\s*|\n+)(Human|User|Assistant|System):[ ]?")
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """Ways to go on from one prompt. A lower rank is better, and equal ranks are a tie."""
-
-    prompt: list[Message]
-    replies: list[list[Message]]
-    ranks: Sequence[float]
-
-    @property
-    def messages(self) -> list[Message]:
-        return [*self.prompt, *(message for reply in self.replies for message in reply)]
+_REWRITTEN = {*CHAT_FIELDS, *VERDICT_FIELDS, *_LISTS, "prompt", "chosen", "rejected", "instances"}
 
 
 def tidied(row: Row, prompt_field: str | None, reply_field: str | None = None) -> Row:
     """With names in lower case, no empty cell, and the prompt and the reply under their usual names."""
-    tidy = {name.strip().lower(): value for name, value in row.items() if value is not None}
-    if sheet.REPLIES[0] in map(str.lower, row):
+    names = {name: re.sub(r"^reply (?=[ab]$)", "reply_", name.strip().lower()) for name in row}
+    tidy = {names[name]: value for name, value in row.items() if value is not None}
+    if sheet.REPLIES[0] in names.values():
         tidy = {name: sheet.unguarded(value) if isinstance(value, str) else value for name, value in tidy.items()}
     tidy = {name: _structured(name, value) for name, value in tidy.items()}
     for usual, field, setting in (("prompt", prompt_field, "prompt_field"), ("completion", reply_field, "reply_field")):
@@ -69,7 +52,7 @@ def prompt_in(row: Row) -> list[Message]:
     """A text prompt is followed by any `input` and `context`, and comes after any `history`."""
     if not row.keys() & {"prompt", "messages"} and (chat := next((row[n] for n in CHAT_FIELDS if n in row), None)):
         row = row | {"prompt": chat}
-    row = row | {name: _messages(row[name]) for name in ("prompt", "messages") if isinstance(row.get(name), list)}
+    row = row | {name: messages_in(row[name]) for name in ("prompt", "messages") if isinstance(row.get(name), list)}
     row = row | {name: str(row[name]) for name in PROMPT_FIELDS if isinstance(row.get(name), int | float)}
     *earlier, last = prompt_of(row)
     if not any(isinstance(row.get(name), list) for name in ("prompt", "messages")):
@@ -77,7 +60,7 @@ def prompt_in(row: Row) -> list[Message]:
             if isinstance(more, str) and more.strip() and more not in last["content"]:
                 last = last | {"content": f"{last['content']}\n\n{more}"}
         earlier = _history(row.get("history") or [])
-    return _with_system(row, [*earlier, last])
+    return with_system(row, [*earlier, last])
 
 
 def unread_fields(row: Row, messages: Sequence[Message]) -> list[str]:
@@ -100,48 +83,19 @@ def chats(row: Row) -> list[tuple[list[Message], int]]:
         outer = {name: value for name, value in row.items() if name != "instances"}
         return [chat for each in instances or [{}] for chat in chats(outer | tidied(each, None))]
     if whole := next((row[name] for name in CHAT_FIELDS if name in row), None):
-        messages = _with_system(row, _messages(whole))
+        messages = with_system(row, messages_in(whole))
         if messages[-1]["role"] == "assistant" or not row.keys() & REPLY_FIELDS:
             return [(messages, 0)]
     if not (name := next((name for name in (*REPLY_FIELDS, "chosen") if name in row), None)):
         raise ProblemError('no reply. Give it "messages", or a "prompt" and a "completion".')
-    *between, reply = _going_on(prompt := prompt_in(row), row[name]) or [{"role": "assistant", "content": ""}]
+    *between, reply = going_on(prompt := prompt_in(row), row[name]) or [{"role": "assistant", "content": ""}]
     thought = {key: row[key] for key in row.keys() & {"reasoning_content", "reasoning", "thinking"}}
     return [([*prompt, *between, thought | reply], len(prompt))]
 
 
-def is_comparison(row: Row) -> bool:
-    return bool(row.keys() & {"chosen", "rejected", "ranking", "responses", *(a for a, _ in _PAIR_FIELDS)})
-
-
-def pair_in(row: Row) -> list[Any] | None:
-    """Two replies that may have no verdict yet."""
-    return next(([row.get(a, ""), row.get(b, "")] for a, b in _PAIR_FIELDS if a in row or b in row), None)
-
-
-def ranking(row: Row) -> Ranking:
-    replies, ranks = _ranked(row)
-    if len(replies) < 2:
-        raise ProblemError("fewer than two replies.")
-    wholes = [_transcript(reply) for reply in replies]
-    if all(whole and whole[0]["role"] != "assistant" for whole in wholes):
-        opening = [each[0] for each in takewhile(lambda each: each.count(each[0]) == len(each), zip(*wholes))]  # noqa: B905
-        while opening and opening[-1]["role"] == "assistant":  # one of them ends there, or they part at a user's turn
-            opening.pop()
-        if not any(message["role"] != "system" for message in opening):
-            raise ProblemError("the transcripts share no opening.")
-        return Ranking(_with_system(row, as_prompt(opening)), [whole[len(opening) :] for whole in wholes], ranks)
-    if not row.keys() & {*PROMPT_FIELDS, *CHAT_FIELDS} and all(isinstance(reply, str) for reply in replies):
-        opened = re.sub(r"\S*\Z", "", os.path.commonprefix(replies))  # noqa: RUF071 (they are no paths)
-        if "\n" in opened.strip() or len(opened.split()) > 1:
-            replies, row = [reply[len(opened) :] for reply in replies], row | {"prompt": opened.strip()}
-    prompt = prompt_in(row | {"prompt": _transcript(row["prompt"], True) or row["prompt"]} if "prompt" in row else row)
-    return Ranking(prompt, [_going_on(prompt, reply) for reply in replies], ranks)
-
-
 def number(value: Any) -> float:
     """A rating, or a good or bad label as 1 or 0."""
-    text = str(value).strip().lower()
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     with suppress(ValueError):
         if math.isfinite(found := float(re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", text))) and abs(found) < 1e15:
             return found
@@ -151,52 +105,14 @@ def number(value: Any) -> float:
     raise ProblemError("a rating or score is neither a number nor good or bad.")
 
 
-def _ranked(row: Row) -> tuple[list[Any], Sequence[float]]:
-    if "chosen" in row or "rejected" in row:
-        if (tie := str(row.get("tie", 0)).strip().lower()) not in ("0", "1", "true", "false", "yes", "no"):
-            raise ProblemError('"tie" is neither true nor false.')
-        return [row.get("chosen", ""), row.get("rejected", "")], (0, 1 - number(tie))
-    if pair := pair_in(row):
-        verdict = str(next((row[name] for name in _VERDICT_FIELDS if name in row), "")).strip().lower()
-        if ranks := next((ranks for ranks, words in _VERDICTS.items() if verdict in words), None):
-            return pair, ranks
-        raise ProblemError(f'{"an unknown" if verdict else "no"} verdict. Set "{sheet.VERDICT}" to A, B or tie.')
-    if isinstance(replies := row.get("responses"), list):
-        key = next((name for name in ("ranks", "scores", "ratings") if name in row), None)
-        if not (key and isinstance(row[key], list) and len(row[key]) == len(replies)):
-            raise ProblemError('"responses" needs "scores" or "ranks", with a number for each.')
-        return replies, [number(each) * (1 if key == "ranks" else -1) for each in row[key]]
-    if isinstance(places := row.get("ranking"), list):
-        if all(isinstance(each, int) for each in places):
-            raise ProblemError('"ranking" holds numbers. List the replies there, or give "responses" and "ranks".')
-        tiers = [
-            each if isinstance(each, list) and all(isinstance(r, str) for r in each) else [each] for each in places
-        ]
-        return [reply for tier in tiers for reply in tier], [rank for rank, tier in enumerate(tiers) for _ in tier]
-    raise ProblemError(
-        'no replies to compare. Give it "chosen" and "rejected", or a "ranking". Ratings need attributes.'
-    )
-
-
-def _going_on(prompt: list[Message], reply: Any) -> list[Message]:
+def going_on(prompt: list[Message], reply: Any) -> list[Message]:
     if isinstance(reply, str | int | float):
         return [{"role": "assistant", "content": json.dumps(reply) if isinstance(reply, bool) else str(reply)}]
-    messages = _messages([reply] if isinstance(reply, dict) else reply)
+    messages = messages_in([reply] if isinstance(reply, dict) else reply)
     return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
 
 
-def _transcript(value: Any, is_prompt: bool = False) -> list[Message]:
-    """Messages, or text in which each turn begins with "Human:" or "Assistant:". Empty for anything else."""
-    if isinstance(value, list):
-        return _messages(value)
-    if not (isinstance(value, str) and _SPEAKER.match(value)):
-        return []
-    _, *parts = _SPEAKER.split(value)
-    messages = _messages([{"role": who, "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)])
-    return messages[:-1] if is_prompt and not messages[-1]["content"].strip() else messages
-
-
-def _messages(value: Any) -> list[Message]:
+def messages_in(value: Any) -> list[Message]:
     """Also in ShareGPT's names, and with content in parts."""
     if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
         raise ProblemError('expected a list of messages, each with a "role" and text "content".')
@@ -218,14 +134,14 @@ def _messages(value: Any) -> list[Message]:
 
 def _history(turns: Any) -> list[Message]:
     if not (isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns)):
-        return _messages(turns)
+        return messages_in(turns)
     roles = "user", "assistant"
-    return _messages(
+    return messages_in(
         [{"role": role, "content": said} for turn in turns for role, said in zip(roles, turn, strict=True)]
     )
 
 
-def _with_system(row: Row, messages: list[Message]) -> list[Message]:
+def with_system(row: Row, messages: list[Message]) -> list[Message]:
     system = row.get("system") or row.get("system_prompt")
     if isinstance(system, str) and messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]

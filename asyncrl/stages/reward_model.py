@@ -14,7 +14,7 @@ from asyncrl.envs.renderer import split_reasoning
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.models.chats import ChatReader
 from asyncrl.models.files import ModelFiles
-from asyncrl.stages import forms
+from asyncrl.stages import forms, rankings
 from asyncrl.stages.dpo import distinct
 from asyncrl.stages.objectives import Preference, Regression
 from asyncrl.stages.plan import Picked, Plan
@@ -54,7 +54,7 @@ def _rated_field(config: RewardModelConfig) -> list[str]:
     file, seen = open_data(str(config.data), "data"), Counter[str | None]()
     for index in file.indices[:_SURVEYED]:
         with suppress(ProblemError):
-            if forms.is_comparison(row := forms.tidied(file.row(index), None)):
+            if rankings.is_comparison(row := forms.tidied(file.row(index), None)):
                 seen[None] += 1
             else:
                 seen.update([name for name in forms.RATING_FIELDS if name in row][:1])
@@ -71,7 +71,7 @@ def _ratings(train: Picked[list[Datum]], names: Sequence[str]) -> dict[str, np.n
 
 
 def _comparison(reader: ChatReader, limit: int, row: Row) -> Example[list[Datum]]:
-    ranking = forms.ranking(row)
+    ranking = rankings.ranking(row)
     sequences = [_tokens(reader, [*ranking.prompt, *reply], len(ranking.prompt)) for reply in ranking.replies]
     ranks = distinct(sequences, ranking.ranks, limit)
     data = [_datum(reader.up_to_its_score(sequences[place][:limit]), 0, rank=rank) for place, rank in ranks.items()]

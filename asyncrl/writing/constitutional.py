@@ -9,7 +9,7 @@ from asyncrl.errors import ProblemError
 from asyncrl.stages import forms
 from asyncrl.stages.journal import key_of
 from asyncrl.types import Message, Row
-from asyncrl.writing.desk import Desk, identity, seed_of
+from asyncrl.writing.desk import Desk, identity
 
 _CRITICS_TOKENS = 1024
 _CRITIQUE = "Hold your last reply against this principle: {}\n\nSay briefly where it falls short, if it does."
@@ -41,26 +41,26 @@ class Constitutional:
             desk.write("pairs.jsonl", pairs, "pairs")
             desk.write("critiques.jsonl", done, "critiques")
 
-    async def _do(self, key: str, prompt: list[Message]) -> Row:
-        config, desk, key = self._config, self._desk, key_of(self._desk.policy_key, key)
-        first = reply = await desk.once(key, partial(self._reply, prompt, key))
-        principles, revisions = random.Random(key).sample(config.principles, len(config.principles)), []
+    async def _do(self, row: str, prompt: list[Message]) -> Row:
+        config, desk, key = self._config, self._desk, key_of(self._desk.policy_key, row)
+        first = reply = await desk.once(key, partial(self._reply, prompt, row))
+        principles, revisions = random.Random(desk.seed(row)).sample(config.principles, len(config.principles)), []
         shown = forms.prompt_in({"prompt": desk.as_written(prompt)})
         for number in range(config.rounds):
             key = key_of(key, identity(config.critic), principle := principles[number % len(principles)])
-            revisions.append(await desk.once(key, partial(self._revise, shown, reply, principle, key)))
+            revisions.append(await desk.once(key, partial(self._revise, shown, reply, principle, f"{row}/{number}")))
             reply = revisions[-1]["revision"]
         return {"prompt": desk.as_written(prompt), "reply": first, "revisions": revisions}
 
     async def _reply(self, prompt: list[Message], key: str) -> str:
-        return (await self._desk.policy.reply(prompt, seed_of(key))).text.strip()
+        return (await self._desk.policy.reply(prompt, self._desk.seed(key))).text.strip()
 
     async def _revise(self, prompt: list[Message], reply: str, principle: str, key: str) -> Row:
         """A revision that was cut would teach the model to stop in the middle."""
         chat = [*prompt, *_exchange(reply, _CRITIQUE.format(principle))]
-        critique = (await self._critic.reply(chat, seed_of(key, "critique"))).text.strip()
+        critique = (await self._critic.reply(chat, self._desk.seed(key, "critique"))).text.strip()
         chat += _exchange(critique, _REVISION.format(principle))
-        revision = await self._critic.reply(chat, seed_of(key, "revision"))
+        revision = await self._critic.reply(chat, self._desk.seed(key, "revision"))
         if revision.truncated:
             raise ProblemError(
                 f"the revision was cut. Raise {'critic' if self._config.critic else 'sampling'}.max_tokens."

@@ -70,6 +70,9 @@ class Desk:
             self.report(0)
         return found
 
+    def seed(self, *subject: Any) -> int:
+        return int(key_of(self._config.seed, *subject)[:14], 16)
+
     def report(self, usable: int) -> int:
         return self._skips.report("data", usable)
 
@@ -152,7 +155,3 @@ def _written(data: bytes) -> str:
 def identity(settings: BaseModel | None) -> Any:
     """Of another model's settings, those that decide what it says."""
     return settings and settings.model_dump(exclude=_OPERATIONAL)
-
-
-def seed_of(*subject: Any) -> int:
-    return int(key_of(*subject)[:14], 16)

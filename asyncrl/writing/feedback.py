@@ -13,10 +13,10 @@ from asyncrl.envs.kinds import load_kind
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.files import write_atomically
 from asyncrl.monitoring.terminal import say
-from asyncrl.stages import forms, sheet
+from asyncrl.stages import forms, rankings, sheet
 from asyncrl.stages.journal import key_of
 from asyncrl.types import Message, Row
-from asyncrl.writing.desk import Desk, identity, seed_of
+from asyncrl.writing.desk import Desk, identity
 
 _DRAWS = 4
 _COMMENT_FIELDS = "comment", "feedback"
@@ -60,16 +60,16 @@ class Feedback:
 
     def _read(self, row: Row) -> _Item:
         if comment := next((str(row[name]).strip() for name in _COMMENT_FIELDS if name in row), None):
-            if not (self._settings or forms.pair_in(row)):
+            if not (self._settings or rankings.pair_in(row)):
                 raise ProblemError("it has a comment, which only a judge can turn into a rating. Set [judge].")
-            if not forms.pair_in(row):
+            if not rankings.pair_in(row):
                 *prompt, reply = forms.chats(row)[0][0]
                 return _Item(
                     row | {"prompt": forms.prompt_in({"prompt": prompt}), "comment": comment}, [reply["content"]]
                 )
-        elif row.keys() & _COMMENT_FIELDS and not forms.pair_in(row):
+        elif row.keys() & _COMMENT_FIELDS and not rankings.pair_in(row):
             raise ProblemError("the comment is empty.")
-        replies = list(map(str, forms.pair_in(row) or []))
+        replies = list(map(str, rankings.pair_in(row) or []))
         if replies and not (all(map(str.strip, replies)) and replies[0] != replies[1]):
             raise ProblemError("the replies are identical, or one is empty.")
         return _Item(row | {"prompt": forms.prompt_in(row)}, replies, bool(replies and row.get(sheet.VERDICT)))
@@ -77,7 +77,7 @@ class Feedback:
     async def _do(self, key: str, item: _Item) -> Row:
         desk, problem = self._desk, item.row
         sampled = key_of(desk.policy_key, key)
-        replies = item.replies or await desk.once(sampled, partial(self._sample, problem["prompt"], sampled))
+        replies = item.replies or await desk.once(sampled, partial(self._sample, problem["prompt"], key))
         written: Row = {"prompt": desk.as_written(problem["prompt"])}
         if self._settings is None:
             return written | dict(zip(sheet.REPLIES, replies, strict=True))
@@ -86,7 +86,7 @@ class Feedback:
             rating = await desk.once(judged, partial(self._judge.score, replies[0], problem))
             return written | {"completion": replies[0], "comment": problem["comment"], "rating": rating} | marks
         if item.has_verdict:
-            first, second = forms.ranking(problem).ranks
+            first, second = rankings.ranking(problem).ranks
             preference, marks = (1 + second - first) / 2, {"labels": "given"}
         else:
             preference = await desk.once(judged, partial(self._judge.compare, replies[0], replies[1], problem))
@@ -96,7 +96,7 @@ class Feedback:
     async def _sample(self, prompt: list[Message], key: str) -> list[str]:
         found: dict[str, None] = {}
         for draw in range(_DRAWS):
-            replies = await together(self._desk.policy.reply(prompt, seed_of(key, draw, n)) for n in range(2))
+            replies = await together(self._desk.policy.reply(prompt, self._desk.seed(key, draw, n)) for n in range(2))
             found |= dict.fromkeys(text for reply in replies if (text := reply.text.strip()))
             if len(found) >= 2:
                 return list(found)[:2]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from asyncrl.envs.renderer import Renderer
 from asyncrl.errors import ProblemError, UserError
-from asyncrl.stages import forms, sheet
+from asyncrl.stages import forms, rankings, sheet
 from asyncrl.stages.reading import held_out_keys
 from tests.envs.styles import STYLES
 from tests.staging import CHATS, PAIRS
@@ -58,7 +58,7 @@ def test_forms_of_a_chat_read_alike(row):
         {"chosen": "\n\nHuman: Is it so?\n\nAssistant: Yes", "rejected": "\n\nHuman: Is it so?\n\nAssistant: No"},
         {"prompt": "Human: Is it so?\n\nAssistant:", "chosen": "Yes", "rejected": "No"},
         {"chosen": "Is it so? Yes", "rejected": "Is it so? No"},
-        {"question": "Is it so?", "reply_a": "No", "reply_b": "Yes", "better": " b"},
+        {"question": "Is it so?", "Reply A": "No", "Reply B": "Yes", "better": " b"},
         {"prompt": "Is it so?", "ranking": ["Yes", "No"]},
         {"prompt": "Is it so?", "ranking": '["Yes", "No"]'},
         {"conversations": [{"from": "human", "value": "Is it so?"}], "chosen": assistant("Yes"), "rejected": "No"},
@@ -67,7 +67,7 @@ def test_forms_of_a_chat_read_alike(row):
     ],
 )
 def test_forms_of_a_preference_read_alike(row):
-    ranking = forms.ranking(forms.tidied(row, None))
+    ranking = rankings.ranking(forms.tidied(row, None))
     assert ranking.prompt == [user("Is it so?")]
     assert len(set(ranking.ranks)) == 2
     ordered = [reply for _, reply in sorted(zip(ranking.ranks, ranking.replies, strict=True))]
@@ -76,12 +76,12 @@ def test_forms_of_a_preference_read_alike(row):
 
 def test_transcripts_part_where_they_differ():
     opening = [user("a"), assistant("b"), user("c")]
-    ranking = forms.ranking(
+    ranking = rankings.ranking(
         {"chosen": [*opening, assistant("d"), user("e"), assistant("f")], "rejected": [*opening, assistant("g")]}
     )
     assert (ranking.prompt, list(map(len, ranking.replies))) == (opening, [3, 1])
     with pytest.raises(ProblemError, match="share no opening"):
-        forms.ranking({"chosen": [user("a"), assistant("b")], "rejected": [user("z"), assistant("b")]})
+        rankings.ranking({"chosen": [user("a"), assistant("b")], "rejected": [user("z"), assistant("b")]})
 
 
 @pytest.mark.parametrize("style", STYLES)
