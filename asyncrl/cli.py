@@ -85,7 +85,7 @@ def learner(source: Source, overrides: Overrides = None, json_logs: JsonLogs = F
     _choose_output(json_logs)
     config = load_config(source, overrides or [])
     tolerate_lost_output()
-    _part_from_other_ranks(config.learner)
+    _part_from_other_ranks(config.learner, STOP_SECONDS)
     say(f"Loading {config.model}.", "dim")
     from asyncrl.learner.service import run_learner
 
@@ -325,23 +325,23 @@ def _stage(schema: type[StageConfig], source: str, overrides: list[str] | None, 
     _choose_output(json_logs)
     config = load_as(schema, source, overrides or [])
     tolerate_lost_output()
-    _part_from_other_ranks(config.learner)
+    _part_from_other_ranks(config.learner, _STAGE_STOP_SECONDS)
     say(f"Loading {config.model}, and reading the data.", "dim")
     from asyncrl.stages.service import run_stage
 
     _serve(lambda stopping: run_stage(config, stopping.requested), _STAGE_STOP_SECONDS)
 
 
-def _part_from_other_ranks(settings: Learner) -> None:
+def _part_from_other_ranks(settings: Learner, stop_seconds: float) -> None:
     """Returns only in the process that is to be rank 0."""
     if is_under_torchrun() and os.environ["RANK"] != "0":
         from asyncrl.learner.ranks import follow_under_torchrun
 
-        _serve(lambda stopping: asyncio.to_thread(follow_under_torchrun, settings), _STAGE_STOP_SECONDS)
+        _serve(lambda stopping: asyncio.to_thread(follow_under_torchrun, settings), stop_seconds)
     if settings.ranks > 1 and not (is_under_torchrun() or os.environ.get(SUPERVISED)):
         from asyncrl.launch import supervise
 
-        _serve(lambda stopping: supervise(sys.argv[1:], settings.ranks, stopping), 2 * STOP_SECONDS)
+        _serve(lambda stopping: supervise(sys.argv[1:], settings.ranks, stopping, stop_seconds), 2 * stop_seconds)
 
 
 def _choose_output(json_logs: bool) -> None:

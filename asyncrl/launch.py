@@ -79,15 +79,17 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     return max(0, status)
 
 
-async def supervise(arguments: list[str], ranks: int, stopping: Stopping) -> int:
+async def supervise(arguments: list[str], ranks: int, stopping: Stopping, stop_seconds: float) -> int:
     """A command with several ranks, which all start again if one is lost."""
     child = Child("The learner", arguments, max(1, cores() // ranks), stopping)
     await child.start()
     try:
         await first_of(child.keep_running(), stopping.requested.wait())
     finally:
-        await child.end(at_once=False)
-    return max(0, child.process.returncode or 0)
+        await child.end(at_once=False, seconds=stop_seconds)
+    if (status := child.process.returncode or 0) == -signal.SIGKILL:
+        raise UserError(f"The learner {ending(status)}. Run the same command again to go on from its checkpoint.")
+    return max(0, status)
 
 
 class Child:
@@ -148,11 +150,11 @@ class Child:
             return UserError(f"{self._name} {what}.")
         return UserError(f"{self._name} {what}. The end of {self._output.path}:\n{self._output.tail()}")
 
-    async def end(self, at_once: bool) -> None:
+    async def end(self, at_once: bool, seconds: float = STOP_SECONDS) -> None:
         self._lifeline.close()
         with suppress(TimeoutError, ProcessLookupError):
             self.process.terminate()  # one that is still importing does not watch its lifeline yet
-            async with asyncio.timeout(0 if at_once else STOP_SECONDS + 5):
+            async with asyncio.timeout(0 if at_once else seconds + 5):
                 await self.process.wait()
         if self.process.pid in self._stopping.children:
             with suppress(ProcessLookupError, PermissionError):  # and whatever an environment started and left

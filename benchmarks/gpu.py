@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,8 @@ SHAPES = {  # width, MLP width, layers, heads, shared heads, vocabulary: Llama 3
     "tiny": (32, 64, 2, 4, 2, 300),
 }
 WORKLOADS = {"long prompt": (1000, [200] * 8), "long replies": (300, list(range(1000, 8001, 1000)))}
+Step = Callable[[list[Datum]], np.ndarray]
+"""Gives the logprobs of the replies."""
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPE = "bfloat16" if DEVICE.type == "cuda" else "float32"
 
@@ -61,18 +64,18 @@ def whole_loop(folder: Path) -> None:
     print(f"The whole loop took 3 steps, with a logprob gap of at most {max(x['logprob_gap'] for x in lines):.2g}.")
 
 
-def ours(files: ModelFiles, data: list[Datum]) -> Callable[[], float]:
+def ours(files: ModelFiles) -> Step:
     trainer = Trainer(files, LORA, DTYPE, DEVICE, 0)
 
-    def step() -> float:
-        loss = trainer.forward_backward(data, LOSSES["cispo"], 1).loss
+    def step(data: list[Datum]) -> np.ndarray:
+        logprobs_D = trainer.forward_backward(data, LOSSES["cispo"], 1).logprobs_D
         trainer.optim_step(Optimizer(), 0.0)
-        return loss
+        return np.concatenate([p[datum.loss_fn_inputs["mask"] > 0] for p, datum in zip(logprobs_D, data, strict=True)])
 
     return step
 
 
-def plain(files: ModelFiles, data: list[Datum], rows: int, recomputes: bool) -> Callable[[], float]:
+def plain(files: ModelFiles, rows: int, recomputes: bool) -> Step:
     """So many rows a pass, padded to the longest among them."""
     model = transformers.AutoModelForCausalLM.from_pretrained(files.name, dtype=getattr(torch, DTYPE)).to(DEVICE)
     if recomputes:
@@ -83,8 +86,8 @@ def plain(files: ModelFiles, data: list[Datum], rows: int, recomputes: bool) -> 
     def padded(columns: list) -> torch.Tensor:
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(np.asarray(c)) for c in columns], True).to(DEVICE)
 
-    def step() -> float:
-        total = 0.0
+    def step(data: list[Datum]) -> np.ndarray:
+        found = []
         for part in (data[start : start + rows] for start in range(0, len(data), rows)):
             tokens = padded([datum.model_input.to_ints() for datum in part])
             inputs = {name: padded([d.loss_fn_inputs[name] for d in part]) for name in part[0].loss_fn_inputs}
@@ -92,29 +95,29 @@ def plain(files: ModelFiles, data: list[Datum], rows: int, recomputes: bool) -> 
             inputs = {name: values[:, first:] for name, values in inputs.items()}
             logits = model(input_ids=tokens, use_cache=False, logits_to_keep=tokens.shape[1] - first).logits
             p = logits.float().log_softmax(2).gather(2, inputs["target_tokens"][..., None])[..., 0]
-            (loss := -((p.detach() - inputs["logprobs"]).exp().clamp(0, 4) * p * inputs["advantages"]).sum()).backward()
-            total += loss.item()
+            (-((p.detach() - inputs["logprobs"]).exp().clamp(0, 4) * p * inputs["advantages"]).sum()).backward()
+            found.append(p.detach()[inputs["mask"] > 0])
         adam.step()
         adam.zero_grad()
-        return total
+        return torch.cat(found).cpu().numpy()
 
     return step
 
 
-def timed(make: Callable[..., Callable[[], float]], *arguments: object) -> tuple[float, float, float] | None:
-    """Seconds, peak gigabytes and the loss of its second step. None if it does not fit."""
+def timed(make: Callable[[], Step], data: list[Datum], warm_up: list[Datum]) -> tuple[float, float, np.ndarray] | None:
+    """Seconds, peak gigabytes and logprobs. None if it does not fit."""
     gc.collect()
     if is_cuda := DEVICE.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     try:
-        (step := make(*arguments))()
-        began, loss = time.monotonic(), step()
+        (step := make())(warm_up)
+        began, logprobs = time.monotonic(), step(data)
     except torch.OutOfMemoryError:
         return None
     if is_cuda:
         torch.cuda.synchronize()
-    return time.monotonic() - began, torch.cuda.max_memory_allocated() / 1e9 if is_cuda else np.nan, loss
+    return time.monotonic() - began, torch.cuda.max_memory_allocated() / 1e9 if is_cuda else np.nan, logprobs
 
 
 def operations(files: ModelFiles, prompt: int, replies: list[int]) -> float:
@@ -133,11 +136,16 @@ def compare(files: ModelFiles, name: str, prompt: int, replies: list[int], peak:
     data = [make_datum(opening, chance.integers(2, files.vocab_size, length)) for length in replies]
     for datum in data:  # so that the ratio is near 1
         datum.loss_fn_inputs["logprobs"][:] *= np.log(files.vocab_size) / 6
+    warm_up = [make_datum(opening[3:], [5] * (length - 3)) for length in replies]  # of other shapes, as in a run
     ways = ((rows, recomputes) for rows in (8, 4, 2, 1) for recomputes in (False, True))
-    way, theirs = next((way, result) for way in ways if (result := timed(plain, files, data, *way)))
+    tried = ((way, timed(partial(plain, files, *way), data, warm_up)) for way in ways)
+    way, theirs = next((each for each in tried if each[1]), (None, None))
+    assert theirs, "the plain step does not fit this GPU"
     results = {f"transformers and peft, {way[0]} rows a pass{', checkpointed' * way[1]}": theirs}
-    results["asyncrl"] = own = timed(ours, files, data)
-    assert own and np.isclose(own[2], theirs[2], rtol=0.05), (own, theirs)
+    results["asyncrl"] = own = timed(partial(ours, files), data, warm_up)
+    assert own, "the learner does not fit this GPU"
+    gap = np.abs(own[2] - theirs[2]).mean() / theirs[2].std()
+    assert gap < (1e-3 if DTYPE == "float32" else 0.2), f"the logprobs differ by {gap:.2g} of their spread"
     for who, (seconds, gigabytes, _) in results.items():
         figures = {"workload": name, "trainer": who, "tokens_per_second": round(sum(replies) / seconds)}
         share = operations(files, prompt, replies) / seconds / peak

@@ -77,7 +77,7 @@ async def test_checkpoint_resumes_on_other_numbers_of_ranks_and_under_torchrun(s
         check=False,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
-    assert (done.returncode, done.stdout.count("3 ranks, which share")) == (0, 1), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("3 ranks, which divide")) == (0, 1), done.stdout + done.stderr
     line[2] = f"run_dir={staging.folder / 'dpo'}"
     with started(*line, "steps=60", "learner.ranks=2", log=staging.folder / "log") as process:
         wait_until(lambda: len(staging.lines("dpo/metrics.jsonl")) > 6)
@@ -85,6 +85,16 @@ async def test_checkpoint_resumes_on_other_numbers_of_ranks_and_under_torchrun(s
         assert process.wait(200) == 0
     assert "Starting it again" in (staging.folder / "log").read_text()
     assert distance(staging.weights("dpo"), staging.weights("one")) < 1e-5
+
+
+def test_frozen_rank_is_given_up(staging):
+    staging.write(PAIRS)
+    line = "dpo", staging.config_file("dpo"), "steps=100", "learner.ranks=2", "learner.health_timeout=10"
+    with started(*line, log=(log := staging.folder / "log")) as process:
+        wait_until(lambda: "step 12/" in log.read_text())
+        other_ranks(process)[0].suspend()
+        assert process.wait(200) == 0
+    assert ("Rank 0 has lost the others" in log.read_text(), "Traceback" in log.read_text()) == (True, False)
 
 
 def test_ranks_listen_only_on_loopback_and_end_with_their_command(project):

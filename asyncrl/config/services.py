@@ -68,10 +68,12 @@ class Service(Placed):
 class Learner(Service):
     metrics_port: Port | None = None
     """0 is any free port. Default: 9400, or a free one if that is in use."""
+    health_timeout: Annotated[float, Field(ge=1)] = 3600.0
+    """Seconds without progress after which [`/healthz`](operating.md#health) fails, and a rank gives up another."""
     ranks: PositiveInt = 1
     """[Processes](scaling.md#several-ranks) that train on this machine, a GPU each. Under torchrun, it decides."""
     sharded: bool | None = None
-    """Divide the base model's layers among the ranks. Default: if they take over half of a GPU's memory."""
+    """Divide the base model's layers among the ranks. Default: true if the model takes over half of a GPU's memory."""
     gpus: list[NonNegativeInt] = []
     """A GPU for each rank, such as `[2]`. By default the first, or what [`train` gives
     it](sglang.md#dividing-the-gpus)."""

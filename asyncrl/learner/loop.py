@@ -136,6 +136,8 @@ class Loop:
         step, publisher = self._intake.step, self._fleet.publisher
         if self._evaluates and step not in self._ledger.evaluations(after=step - 1):
             version = max(publisher.adapters)
+            if (exact := self._ledger.version(version)) and exact.checksum != publisher.adapters[version].checksum:
+                version = self._publish(step, await self._snapshot())  # the latest has been quantised
             self._intake.evaluations.begin(step, version)
             self._fleet.announce()
             await self._keeper.begin_evaluation(step, publisher.adapters[version])

@@ -6,6 +6,7 @@ Those meet through a file and on loopback. torchrun's meeting point listens on e
 import asyncio
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,14 +14,14 @@ import tempfile
 import threading
 import traceback
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 
 import torch
 import torch.distributed as dist
 
 from asyncrl.config.schema import Training
 from asyncrl.config.services import Learner
-from asyncrl.errors import UserError, first_line
+from asyncrl.errors import UserError, first_cause, first_line
 from asyncrl.heap import reuse_freed_memory
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import claim_device
@@ -55,7 +56,7 @@ def open_trainer(
     if team is None:
         return Trainer(files, lora, dtype, device, config.seed, settings.pack_tokens, attributes)
     sharded = is_sharded(settings, team.size, files, lora, dtype, device)
-    log.info("%d ranks, %s.", team.size, "which share the model's layers" if sharded else "each with the whole model")
+    log.info("%d ranks, %s.", team.size, "which divide the model's layers" if sharded else "each with the whole model")
     return Leader(team, files, lora, dtype, config.seed, settings.pack_tokens, attributes, sharded)
 
 
@@ -64,8 +65,11 @@ def follow_under_torchrun(settings: Learner) -> int:
 
 
 @asynccontextmanager
-async def leading(settings: Learner) -> AsyncIterator[Team | None]:
-    """As rank 0. If another rank is lost this process crashes, to be started again from its checkpoint."""
+async def leading(settings: Learner, stop: asyncio.Event) -> AsyncIterator[Team | None]:
+    """As rank 0. If another rank is lost this process crashes, to be started again from its checkpoint.
+
+    Only a run that has finished dismisses the others. Otherwise they fail, so that their torchrun starts them again.
+    """
     if not is_under_torchrun() and settings.ranks == 1:
         yield None
         return
@@ -73,38 +77,43 @@ async def leading(settings: Learner) -> AsyncIterator[Team | None]:
         if is_under_torchrun():
             team = await asyncio.to_thread(_join_torchrun, settings)
         else:
-            store = _start_others(settings, stack, is_over := threading.Event())
-            team = await asyncio.to_thread(
-                Team, store, 0, settings.ranks, own_device(settings), settings.health_timeout
-            )
+            joining = _start_others(settings, stack), 0, settings.ranks, own_device(settings), settings.health_timeout
+            team = await asyncio.to_thread(Team, *joining)
         try:
             yield team
-        finally:
-            if team.turn.locked():  # a rank may be about to say why
-                await asyncio.sleep(_LEAVING_SECONDS)
-            if not is_under_torchrun():
-                is_over.set()
-            with suppress(RuntimeError):
-                dismiss(team)
-        if not team.turn.locked():
+        except Exception as error:
+            if team.turn.locked() and _is_of_the_link(cause := first_cause(error)):
+                await asyncio.sleep(_LEAVING_SECONDS)  # a rank may be about to say why
+                say(f"Rank 0 has lost the others: {first_line(cause)}", level="error")
+                os._exit(CRASHED)
+            raise
+        if not stop.is_set():
+            dismiss(team)
             team.close()
+
+
+def _is_of_the_link(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and any(name in str(error).lower() for name in ("gloo", "nccl"))
 
 
 def _join_torchrun(settings: Learner) -> Team:
     store, rank, size = next(dist.rendezvous("env://"))
-    attempt = dist.PrefixStore(f"asyncrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-    return Team(attempt, rank, size, own_device(settings), settings.health_timeout)
+    return Team(dist.PrefixStore("asyncrl", store), rank, size, own_device(settings), settings.health_timeout)
 
 
-def _start_others(settings: Learner, stack: ExitStack, is_over: threading.Event) -> dist.Store:
+def _start_others(settings: Learner, stack: ExitStack) -> dist.Store:
+    is_over = threading.Event()
+
     def watch(rank: int, process: subprocess.Popen[bytes]) -> None:
         if (status := process.wait()) and not is_over.is_set():
             say(f"Rank {rank} {ending(status)}.", level="error")
+            shutil.rmtree(folder, ignore_errors=True)
             os._exit(1 if status == 1 else CRASHED)
 
     own_device(settings, settings.ranks - 1)  # which says so if there are too few GPUs
     os.environ.update(_LOOPBACK | dict(os.environ))
-    meeting = stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-ranks-")) + "/store"
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-ranks-"))
+    meeting = f"{folder}/store"
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     for rank in range(1, settings.ranks):
         command = [sys.executable, "-P", "-m", __name__, meeting, str(rank), settings.model_dump_json()]
@@ -121,7 +130,7 @@ def _follow(team: Team) -> int:
         say(f"Rank {team.rank}: {error}", level="error")
         return 1
     except RuntimeError as error:
-        if "gloo" not in str(error).lower():
+        if not _is_of_the_link(error):
             raise
         log.warning("Rank %d has lost the others: %s", team.rank, first_line(error))
         return CRASHED

@@ -67,7 +67,7 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
 
 async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[str], None]) -> None:
     """When `stop` is set it ends its step, saves and returns, and the workers wait for it to come back."""
-    async with leading(config.learner) as team:
+    async with leading(config.learner, stop) as team:
         await _run(config, team, stop, listening)
 
 

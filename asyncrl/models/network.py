@@ -49,6 +49,8 @@ class Network:
     ) -> None:
         """`place` takes the loaded model to the device in a way of its own."""
         self.device = device
+        if device.type == "cuda":  # cuDNN's attention makes a plan for each new shape, and nearly all of ours are new
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = files.vocab_size
         self._config = files.config.get_text_config()

@@ -68,7 +68,7 @@ async def make_plan(config: StageConfig, files: ModelFiles, start: Chosen | None
 
 async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
     """When `stop` is set it ends its step, saves and returns."""
-    async with leading(config.learner) as team:
+    async with leading(config.learner, stop) as team:
         await _run(config, team, stop)
 
 

@@ -91,13 +91,8 @@ class Leader(Trainer):
 
 
 def dismiss(team: Team) -> None:
-    """Unless an order is out: the ranks then end when their connection does."""
-    if team.turn.acquire(blocking=False):
-        try:
-            for rank in range(1, team.size):
-                team.send(rank, ["dismiss"])
-        finally:
-            team.turn.release()
+    for rank in range(1, team.size):
+        team.send(rank, ["dismiss"])
 
 
 def follow(team: Team) -> None:

@@ -1,6 +1,8 @@
 """The ranks of one learner, and what passes between them. Nothing is pickled."""
 
+import secrets
 import threading
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from asyncrl.errors import UserError
+
+_MEETING_SECONDS = 3600
 _FOREVER = timedelta(days=3650)  # a connection that closes still ends the wait
 
 
@@ -21,9 +26,8 @@ class Team:
         self.turn = threading.Lock()  # held by rank 0 while an order is out
         self.bind_thread()
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=max(deadline, timedelta(hours=1))
-        )
+        self._deadline, store = deadline, _meet(store, rank, size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=deadline)
         self._orders = dist.new_group(backend="gloo", timeout=_FOREVER)
         self._answers = dist.new_group(backend="gloo", timeout=deadline)
 
@@ -34,8 +38,9 @@ class Team:
 
     def send(self, rank: int, message: Any) -> None:
         data, group = bytearray(msgpack.packb(message, default=_packed)), self._answers if self.rank else self._orders
-        dist.send(torch.tensor([len(data)]), rank, group)
-        dist.send(torch.frombuffer(data, dtype=torch.uint8), rank, group)
+        for part in (torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)):
+            if sending := dist.isend(part, rank, group):
+                sending.wait(self._deadline)
 
     def receive(self, rank: int) -> Any:
         group = self._orders if self.rank else self._answers
@@ -52,7 +57,30 @@ class Team:
         return int(value)
 
     def close(self) -> None:
-        dist.destroy_process_group()
+        if self.device.type == "cpu":  # NCCL would wait for ranks that have gone
+            dist.destroy_process_group()
+
+
+def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of the store that is new to every rank. torchrun's outlives them, and its machines count restarts apart.
+
+    Each other rank states a token of its own, learns rank 0's under it, and confirms that.
+    """
+    own, began = secrets.token_hex(8), time.monotonic()
+    store.set(f"rank/{rank}", own)
+    while time.monotonic() - began < _MEETING_SECONDS:
+        if rank == 0:
+            for other in (other for other in range(1, size) if store.check([f"rank/{other}"])):
+                store.set(f"leader/{store.get(f'rank/{other}').decode()}", own)
+            if store.check([f"{own}/{other}" for other in range(1, size)]):
+                store.set(f"{own}/0", "met")
+                return dist.PrefixStore(f"team/{own}", store)
+        elif store.check([f"leader/{own}"]):
+            store.set(f"{(leader := store.get(f'leader/{own}').decode())}/{rank}", "met")
+            if store.check([f"{leader}/0"]):
+                return dist.PrefixStore(f"team/{leader}", store)
+        time.sleep(0.1)
+    raise UserError(f"The {size} ranks have not all come after {_MEETING_SECONDS} s. Start every machine's.")
 
 
 def _packed(array: np.ndarray) -> msgpack.ExtType:

@@ -1,6 +1,7 @@
 """Two ranks on gloo beside one. The other rank is a real process."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,19 +14,20 @@ from asyncrl.learner.ranks import leading
 from asyncrl.training.leading import Leader
 from asyncrl.training.losses import make_loss
 from asyncrl.training.supervised import preference_loss
+from asyncrl.training.team import _meet
 from asyncrl.weights.adapter import HEAD, Attribute
 from tests.groups import make_datum
 from tests.tiny import LORA, make_trainer
 from tests.training.test_trainer import DATA, LOSS
 
 ADAM = schema.Optimizer(eps=1e-3)  # with a tiny one, a gradient's rounding would decide the sign of a whole step
-DEADLINE = 5
+DEADLINE = 10
 
 
 @pytest.fixture(scope="module")
 def team():
     with asyncio.Runner() as runner:
-        forming = leading(Learner(ranks=2, device="cpu", health_timeout=DEADLINE))
+        forming = leading(Learner(ranks=2, device="cpu", health_timeout=DEADLINE), asyncio.Event())
         yield runner.run(forming.__aenter__())
         runner.run(forming.__aexit__(None, None, None))
 
@@ -95,3 +97,13 @@ async def test_ranks_wait_for_data_past_every_deadline(team, files):
     two = Leader(team, files, LORA, "float32", 0, None, (), False)
     await asyncio.sleep(DEADLINE + 1)
     assert len(two.forward(DATA)) == len(DATA)
+
+
+def test_ranks_meet_anew_in_a_store_that_earlier_ones_have_used():
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor(3) as threads:
+        for order in ([0, 1, 2], [2, 1, 0]):
+            first, *rest = threads.map(lambda rank: _meet(store, rank, 3), order)
+            assert not first.check(["key"])
+            first.set("key", "value")
+            assert [each.check(["key"]) for each in rest] == [True, True]

@@ -7,6 +7,17 @@ from asyncrl.protocol.messages import Fetch
 from asyncrl.weights import delta, quantised
 from asyncrl.weights.adapter import Adapter
 
+LAST_FAILS_LATE = """
+import asyncio, pathlib
+async def reward(completion, problem):
+    if problem["n"] == 4:
+        while '"step": 2' not in pathlib.Path({metrics!r}).read_text():
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(0.3)
+        raise ValueError
+    return len(completion.encode()) + hash(completion) % 97
+"""
+
 
 def walk(dtype, steps):
     """Weights that each step moves by about a hundredth of their size."""
@@ -70,3 +81,10 @@ async def test_run_with_quantised_deltas_passes_its_probes(project):
     gaps = [line["logprob_gap"] for line in lines if line["logprob_gap"] is not None]
     assert (len(gaps) > 3, max(gaps) < 1e-4) == (True, True)
     assert max(line["sampler_kl"] for line in lines) > 1e-6
+
+
+async def test_run_that_turns_out_late_to_have_ended_evaluates_its_exact_weights(project):
+    project.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(5)])
+    project.write_code(LAST_FAILS_LATE.format(metrics=str(project.run / "metrics.jsonl")))
+    last = (await project.train("learner.deltas=quantised", "steps=", "epochs=1", project.with_eval))[-1]
+    assert (last["step"], last["eval_version"]) == (2, last["version"] + 1)
