@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from asyncrl.envs.supervised import SupervisedDataset, SupervisedDatasetBuilder
     from asyncrl.envs.tokens import Env, EnvGroupBuilder, RLDataset, RLDatasetBuilder, StepResult
     from asyncrl.errors import ProblemError, UserError
+    from asyncrl.images.reading import open_image
     from asyncrl.types import (
         AdamParams,
         Datum,
@@ -63,10 +64,20 @@ __all__ = [
     "UserError",
     "get_renderer",
     "get_tokenizer",
+    "open_image",
     "start_run",
 ]
 
-_HOMES = ["errors", "types", "envs.tokens", "envs.supervised", "envs.renderer", "envs.chat", "envs.games.game"]
+_HOMES = [
+    "errors",
+    "types",
+    "images.reading",
+    "envs.tokens",
+    "envs.supervised",
+    "envs.renderer",
+    "envs.chat",
+    "envs.games.game",
+]
 _HOMES += ["envs.judges.judge", "client.runs", "client.service"]
 
 

@@ -19,13 +19,14 @@ from asyncrl.config.stages import STAGES, StageConfig
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
-from asyncrl.envs.budget import Budget
 from asyncrl.envs.numbered import Numbered
 from asyncrl.envs.others.host import NeedsWeights
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import Source
 from asyncrl.errors import UserError, first_cause
+from asyncrl.images.chunks import shown
+from asyncrl.images.rows import abridged
 from asyncrl.learner.service import preflight
 from asyncrl.learner.starting import find_start, shaped_like
 from asyncrl.models.files import ModelFiles
@@ -93,16 +94,20 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
             return [], 0, False
     for index in islice(source.indices, checked):
         try:
-            prompts.append(tuple(await source.first_prompt(index, files)))
+            prompts.append(tuple(map(int, await source.first_prompt(index, files))))
         except Exception as error:
             faults.append(f"{source.problems.where(index)}: {env.explain(error)}")
             continue
         if len(prompts) <= _SHOWN:
-            row = json.dumps(source.problems.row(index), ensure_ascii=False)
+            row = abridged(json.dumps(source.problems.row(index), ensure_ascii=False))
             say(f"  {source.problems.where(index)}: {_shorten(row)}")
         if len(prompts) == 1:
             usable = index
-            say(textwrap.indent(_shorten(files.tokenizer.decode(prompts[0])).rstrip("\n"), "    | ", lambda _: True))
+            say(
+                textwrap.indent(
+                    _shorten(shown(prompts[0], files.tokenizer.decode)).rstrip("\n"), "    | ", lambda _: True
+                )
+            )
     if not prompts:
         raise UserError(f"env.{env.name} has no usable {use} problem. {faults[0]}")
     lengths = [len(prompt) for prompt in prompts]
@@ -129,7 +134,7 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> bool:
     try:
         async with env.running(), asyncio.timeout(min(env.settings.timeout, _TRIAL_SECONDS)):
             played, _ = await play_group(
-                env.builder(index, source.row_json(index), source.held_out), policy, Budget(env.sampling, files.context)
+                env.builder(index, source.row_json(index), source.held_out), policy, env.budget(files.context)
             )
         played = shaped(played, env.settings, env.sampling.max_tokens)
         steps = played.trajectories_G[0].transitions

@@ -210,6 +210,7 @@ def grade(
 def sample(
     run: Run,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Shown before the prompt.")] = None,
     base: Annotated[bool, typer.Option("--base", help="Use the model without the adapter.")] = False,
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many replies.")] = 1,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
@@ -219,7 +220,9 @@ def sample(
     """Ask the trained model."""
     from asyncrl.sample import sample
 
-    replies = sample(run, prompt, env=env, count=count, temperature=temperature, max_tokens=max_tokens, base=base)
+    replies = sample(
+        run, prompt, image or [], env=env, count=count, temperature=temperature, max_tokens=max_tokens, base=base
+    )
     say("\n---\n".join(asyncio.run(replies)))
 
 

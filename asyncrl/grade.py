@@ -14,6 +14,7 @@ from asyncrl.engines.hosting import Hosting
 from asyncrl.envs.data.datafile import DataFile
 from asyncrl.envs.grading import Grader, as_typed
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.rows import loaded
 from asyncrl.types import Row
 
 _AHEAD = 256  # rows that are under way
@@ -60,7 +61,8 @@ async def _graded(grader: Grader, data: DataFile, index: int) -> Row:
         if isinstance(completion, list | dict):
             raise ProblemError('"completion" is not text.')
         text = "" if completion is None else str(completion)
-        reward, metrics = await grader(text, data.row(index), row.get("truncated") is True)
+        problem = loaded(data.row(index), data.file_of(index).parent, grader.binding.settings.image_fields)
+        reward, metrics = await grader(text, problem, row.get("truncated") is True)
         return row | {"reward": reward, "metrics": metrics}
     except Exception as error:
         return row | {"reward": None, "error": as_typed(f"{data.where(index)}: {grader.binding.explain(error)}")}

@@ -19,7 +19,15 @@ from asyncrl.weights.adapter import read_peft_folder
 
 
 async def sample(
-    run: Path, prompt: str, *, env: str | None, count: int, temperature: float, max_tokens: int | None, base: bool
+    run: Path,
+    prompt: str,
+    images: list[Path],
+    *,
+    env: str | None,
+    count: int,
+    temperature: float,
+    max_tokens: int | None,
+    base: bool,
 ) -> list[str]:
     folder = RunFolder.existing(run)
     config = folder.read_config()
@@ -34,9 +42,9 @@ async def sample(
         sampling, system_prompt, rollout = config.sampling_for(env), config.env[env].system_prompt, config.rollout
     else:
         sampling, system_prompt, rollout = Sampling(), config.system_prompt, Rollout()
-    adapter, files = None if base else read_peft_folder(folder.adapter), ModelFiles(config.model, config.revision)
-    renderer = Renderer(files.tokenizer, config.template_args, system_prompt, sampling.stop)
-    observation = renderer.build_generation_prompt(as_prompt(prompt))
+    adapter, files = None if base else read_peft_folder(folder.adapter), ModelFiles.of(config)
+    renderer = Renderer.of(files, config.template_args, system_prompt, sampling.stop)
+    observation = renderer.build_generation_prompt(as_prompt([{"role": "user", "content": prompt, "images": images}]))
     params = SamplingParams(max_tokens or sampling.max_tokens, temperature, renderer.get_stop_sequences())
     engine = EmbeddedEngine(files, config.dtype, pick_device(Placed()), config.lora, rollout.max_sequences)
     if adapter:

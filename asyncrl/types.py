@@ -3,12 +3,15 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import groupby
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.errors import UserError
+from asyncrl.images.chunks import ImageChunk as ImageChunk
+from asyncrl.images.chunks import image_of
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
@@ -43,15 +46,6 @@ class EncodedTextChunk:
 
 
 @dataclass(frozen=True)
-class ImageChunk:
-    """No model is given images yet, so an input that holds one is refused wherever it is read."""
-
-    data: bytes = field(repr=False)
-    format: Literal["png", "jpeg"]
-    expected_tokens: int | None = None
-
-
-@dataclass(frozen=True)
 class ModelInput:
     """Everything that the model sees before it replies."""
 
@@ -59,7 +53,17 @@ class ModelInput:
 
     @classmethod
     def from_ints(cls, tokens: Iterable[int]) -> Self:
-        return cls((EncodedTextChunk(tuple(map(int, tokens))),))
+        """It takes back what `to_ints` gave, images too."""
+        if min(plain := tuple(map(int, tokens := list(tokens))), default=0) >= 0:
+            return cls((EncodedTextChunk(plain),))
+        chunks: list[EncodedTextChunk | ImageChunk] = []
+        for image, group in groupby(tokens, key=image_of):
+            run = list(group)
+            if image and run == image.as_tokens() * (count := len(run) // image.length):
+                chunks += [image] * count
+            else:
+                chunks.append(EncodedTextChunk(tuple(run if image else map(int, run))))
+        return cls(tuple(chunks))
 
     @classmethod
     def empty(cls) -> Self:
@@ -72,16 +76,25 @@ class ModelInput:
         return self.append(EncodedTextChunk((token,)))
 
     def to_ints(self) -> list[int]:
-        return [token for chunk in self._text() for token in chunk.tokens]
+        """An image gives negative numbers, which know it for as long as they stay in a list."""
+        runs = (chunk.as_tokens() if isinstance(chunk, ImageChunk) else chunk.tokens for chunk in self.chunks)
+        return [token for run in runs for token in run]
 
     @property
     def length(self) -> int:
-        return sum(len(chunk.tokens) for chunk in self._text())
+        return sum(chunk.length for chunk in self.chunks)
 
-    def _text(self) -> list[EncodedTextChunk]:
-        if len(text := [chunk for chunk in self.chunks if not isinstance(chunk, ImageChunk)]) < len(self.chunks):
-            raise ProblemError("the input holds an image, and only text is supported.")
-        return text
+
+def as_model_input(theirs: Any) -> ModelInput:
+    """Ours, or Tinker's."""
+    return ModelInput(
+        tuple(
+            EncodedTextChunk(tuple(chunk.tokens))
+            if hasattr(chunk, "tokens")
+            else ImageChunk(chunk.data, chunk.format, chunk.expected_tokens)
+            for chunk in theirs.chunks
+        )
+    )
 
 
 @dataclass(frozen=True)

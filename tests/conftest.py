@@ -7,6 +7,7 @@ import torch
 from asyncrl.models.files import ModelFiles
 from tests import tiny
 from tests.runs import Project
+from tests.seeing import save_seeing_model
 from tests.staging import Staging
 
 torch.set_num_threads(1)
@@ -51,3 +52,12 @@ def roomy(tmp_path, roomy_model):
 @pytest.fixture
 def staging(tmp_path, files):
     return Staging(tmp_path, files.name)
+
+
+@pytest.fixture(scope="session")
+def seeing_files(tmp_path_factory):
+    @functools.cache
+    def build(family="idefics3"):
+        return ModelFiles(str(save_seeing_model(tmp_path_factory.mktemp(family), family)))
+
+    return build

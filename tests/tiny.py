@@ -17,7 +17,7 @@ CHATML = (
 )
 END = 1  # <|im_end|>, which is also the padding
 
-_SIZES = {
+SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -25,12 +25,12 @@ _SIZES = {
     "num_key_value_heads": 2,
 }
 ARCHITECTURES = {
-    "llama": dict(_SIZES, model_type="llama", attention_dropout=0.1),
-    "qwen3": dict(_SIZES, model_type="qwen3", head_dim=16),
+    "llama": dict(SIZES, model_type="llama", attention_dropout=0.1),
+    "qwen3": dict(SIZES, model_type="qwen3", head_dim=16),
     "gpt2": {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4},  # with dropout 0.1
-    "sliding": dict(_SIZES, model_type="mistral", sliding_window=5),
-    "softcapped": dict(_SIZES, model_type="gemma2", head_dim=8, sliding_window=5, final_logit_softcapping=2.0),
-    "recurrent": dict(_SIZES, model_type="lfm2", layer_types=["conv", "full_attention"]),
+    "sliding": dict(SIZES, model_type="mistral", sliding_window=5),
+    "softcapped": dict(SIZES, model_type="gemma2", head_dim=8, sliding_window=5, final_logit_softcapping=2.0),
+    "recurrent": dict(SIZES, model_type="lfm2", layer_types=["conv", "full_attention"]),
 }
 
 

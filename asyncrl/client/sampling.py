@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from asyncrl.client.engines import Engines, Host
@@ -16,7 +17,7 @@ from asyncrl.engines import Engine
 from asyncrl.envs.judges.judge import together
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams, StopReason
+from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams, StopReason, as_model_input
 from asyncrl.weights.adapter import Adapter
 
 T = TypeVar("T")
@@ -51,24 +52,19 @@ class SamplingClient(Ready):
     ) -> APIFuture[SampleResponse]:
         if num_samples < 1:
             raise UserError("num_samples must be at least 1.")
-        prompt, seeds = ModelInput.from_ints(prompt.to_ints()), random.Random(sampling_params.seed)
+        prompt, seeds = as_model_input(prompt), random.Random(sampling_params.seed)
         params_G = [replace(sampling_params, seed=seeds.getrandbits(56)) for _ in range(num_samples)]
 
         async def sample(engine: Engine, version: int) -> SampleResponse:
             replies = await together(engine.sample(prompt, params, version) for params in params_G)
-            read = [None, *await engine.logprobs(prompt, version)] if include_prompt_logprobs else None
+            read = await self._logprobs(prompt, engine, version) if include_prompt_logprobs else None
             return SampleResponse([SampledSequence(r.tokens, r.logprobs, r.stop_reason) for r in replies], read)
 
         return self._submit(sample)
 
     def compute_logprobs(self, prompt: ModelInput) -> APIFuture[list[float | None]]:
-        """Of each token after those before it: None for the first."""
-        prompt = ModelInput.from_ints(prompt.to_ints())
-
-        async def read(engine: Engine, version: int) -> list[float | None]:
-            return [None, *await engine.logprobs(prompt, version)]
-
-        return self._submit(read)
+        """Of each token after those before it: None for the first, and for an image's."""
+        return self._submit(partial(self._logprobs, as_model_input(prompt)))
 
     async def sample_async(
         self,
@@ -86,6 +82,11 @@ class SamplingClient(Ready):
 
     def get_tokenizer(self) -> Any:
         return self._files.tokenizer
+
+    async def _logprobs(self, prompt: ModelInput, engine: Engine, version: int) -> list[float | None]:
+        prompt = await self._files.images.measuring(prompt)
+        found = zip(prompt.to_ints(), [None, *await engine.logprobs(prompt, version)], strict=True)
+        return [logprob if token >= 0 else None for token, logprob in found]
 
     def _submit(self, action: Callable[[Engine, int], Awaitable[T]]) -> APIFuture[T]:
         async def call() -> T:  # it refers to the client, whose weights so outlast it

@@ -4,7 +4,7 @@ import atexit
 import secrets
 import time
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,7 +18,7 @@ from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.envs.renderer import Renderer
 from asyncrl.errors import UserError
-from asyncrl.models.files import ModelFiles
+from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
 from asyncrl.models.layers import Skeleton
 from asyncrl.models.network import claim_device, pick_dtype
 from asyncrl.store.choosing import choose
@@ -32,6 +32,7 @@ class ServiceClient:
         *,
         run_dir: str | Path = "runs/loop",
         dtype: Literal["auto", "bfloat16", "float32"] = "auto",
+        image_args: Mapping[str, Any] | None = None,
         learner: Mapping[str, Any] | None = None,
         rollout: Mapping[str, Any] | None = None,
     ) -> None:
@@ -47,7 +48,7 @@ class ServiceClient:
         self._device = claim_device(self._learner)
         self._dtype = pick_dtype(dtype, self._device)
         self._engines = Engines(self._dtype, validate(Rollout, {"url": base_url, **(rollout or {})}, "rollout."))
-        self._open = cache(ModelFiles)
+        self._open = cache(partial(ModelFiles, image_args=image_args))
         atexit.register(self._engines.close)
 
     def create_lora_training_client(
@@ -117,12 +118,18 @@ def get_tokenizer(model_name: str) -> Any:
     return ModelFiles(_located(model_name)).tokenizer
 
 
-def get_renderer(name: Any = None, tokenizer: Any = None, **template_args: Any) -> Renderer:
+def get_renderer(
+    name: Any = None, tokenizer: Any = None, *, image_args: Mapping[str, Any] | None = None, **template_args: Any
+) -> Renderer:
     """Always the model's own template. Of a renderer's name, only "disable_thinking" in it counts."""
     if tokenizer is None and isinstance(name, str | None):
         raise UserError("Give it a tokenizer: get_renderer(tokenizer=get_tokenizer(MODEL)).")
     thinking = {"enable_thinking": False} if isinstance(name, str) and "disable_thinking" in name else {}
-    return Renderer(name if tokenizer is None else tokenizer, thinking | template_args)
+    tokenizer = name if tokenizer is None else tokenizer
+    folder = Path(tokenizer.name_or_path).absolute()  # as get_tokenizer leaves it
+    sees = any((folder / each).exists() for each in PROCESSOR_FILES)
+    images = ModelFiles(str(folder), None, image_args).images if sees or image_args else None
+    return Renderer(tokenizer, thinking | template_args, images=images)
 
 
 def _located(model: str) -> str:

@@ -125,6 +125,8 @@ class EnvConfig(OpenSection):
     `follow`."""
     prompt_field: Text | None = None
     """The field with the prompt, if it has no [usual name](data.md#fields)."""
+    image_fields: list[Text] = ["image", "images"]
+    """The fields with the prompt's [images](images.md). `[]` reads none."""
     system_prompt: str | None = None
     """For rows that have no system message of their own."""
     rewards: dict[str, float] = {}

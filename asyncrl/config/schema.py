@@ -117,6 +117,8 @@ class Common(Section):
     """For the adapter's start, the data's order and sampling. Overlap makes two runs with one seed differ."""
     template_args: dict[str, Any] = {}
     """Passed to the chat template, such as `{enable_thinking = false}`."""
+    image_args: dict[str, Any] = {}
+    """Settings of the model's [image processor](images.md#tokens-and-cost), such as `{do_image_splitting = false}`."""
 
     def resolved(self) -> dict[str, Any]:
         """The settings spelled out, as plain data that validates to the same run."""

@@ -27,6 +27,8 @@ class StageConfig(Training):
     """The field with the prompt, if it has no [usual name](data.md#fields)."""
     reply_field: Text | None = None
     """The field with the reply, if it has no [usual name](stages.md#sft) or the row has several."""
+    image_fields: list[Text] = ["image", "images"]
+    """The fields with the prompt's [images](images.md). `[]` reads none."""
     system_prompt: str | None = None
     """For rows that have no system message of their own."""
 

@@ -41,4 +41,4 @@ class Engine(Protocol):
         """Sample under one version, or with None under the latest, which may change between tokens."""
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
-        """Of each token but the first, at temperature 1."""
+        """Of each token but the first, at temperature 1. Those of an image mean nothing."""

@@ -1,9 +1,10 @@
 """How long an episode may go on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from asyncrl.config.env import Sampling
+from asyncrl.models.image_reader import ImageReader
 from asyncrl.types import ModelInput, Transition
 
 
@@ -11,6 +12,7 @@ from asyncrl.types import ModelInput, Transition
 class Budget:
     sampling: Sampling
     context: int
+    images: ImageReader = field(default_factory=lambda: ImageReader("the model"))  # which knows their lengths
 
     def next_reply(self, so_far: Sequence[Transition], observation: ModelInput) -> int:
         """The most tokens that it may have: 0 once the budget is spent. Only sampled tokens are counted."""

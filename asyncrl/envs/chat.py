@@ -56,7 +56,7 @@ class RenderedChat(Env):
         self._toolbox = Toolbox(self._tools())
         self._renderer = self._renderer.with_tools(self._toolbox.schemas)
         self._conversation = Conversation(self._renderer)
-        return self._conversation.tell(opening), self._renderer.get_stop_sequences()
+        return await self._conversation.telling(opening), self._renderer.get_stop_sequences()
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any]) -> StepResult:
         reply = self._conversation.hear(action, extra["stop_reason"] == "length")
@@ -65,7 +65,7 @@ class RenderedChat(Env):
         step = ChatStep(messages=await self._toolbox.answer(calls)) if calls else await self._respond(reply)
         if step.messages is None or not (messages := as_messages(step.messages)):
             return StepResult(step.reward, True, metrics=self._toolbox.metrics | step.metrics)
-        prompt = self._conversation.tell(messages)
+        prompt = await self._conversation.telling(messages)
         return StepResult(step.reward, False, prompt, self._renderer.get_stop_sequences(), step.metrics)
 
     async def cut_short(self) -> ChatStep:

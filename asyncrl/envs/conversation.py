@@ -1,5 +1,6 @@
 """One agent's messages, and the tokens that it sees them as."""
 
+import asyncio
 from collections.abc import Sequence
 
 from asyncrl.envs.renderer import Renderer, Reply
@@ -25,6 +26,10 @@ class Conversation:
             self._prompt = self._renderer.build_generation_prompt([*self._messages, *news])
         self._messages += news
         return self._prompt
+
+    async def telling(self, messages: str | Sequence[Message]) -> ModelInput:
+        """The same, and off the event loop where there may be images to decode."""
+        return await asyncio.to_thread(self.tell, messages) if self._renderer.images.sees else self.tell(messages)
 
     def hear(self, action: Sequence[int], is_cut: bool) -> Reply:
         message, _ = self._renderer.parse_response(action, self._prompt)

@@ -14,7 +14,16 @@ from asyncrl.envs.play import Policy, SelfPlaying
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.envs.tokens import Env
 from asyncrl.errors import ProblemError
-from asyncrl.types import Completion, ModelInput, Row, StopCondition, Trajectory, TrajectoryGroup, Transition
+from asyncrl.types import (
+    Completion,
+    ModelInput,
+    Row,
+    StopCondition,
+    Trajectory,
+    TrajectoryGroup,
+    Transition,
+    as_model_input,
+)
 
 
 @dataclass
@@ -22,6 +31,7 @@ class _Sampled(TokensWithLogprobs):  # type: ignore[misc]
     """It carries the reply as it was sampled, with its versions, through their code."""
 
     completion: Completion | None = None
+    seen: ModelInput | None = None
 
 
 class CookbookGroup(SelfPlaying):
@@ -53,9 +63,11 @@ class CookbookGroup(SelfPlaying):
 
         async def complete(prompt: Any, stop: StopCondition, *, max_tokens: int | None = None) -> _Sampled:
             turns[task := asyncio.current_task()] += 1
-            observation = ModelInput.from_ints(prompt.to_ints())
+            observation = await budget.images.measuring(as_model_input(prompt))
             reply = await policy(list(turns).index(task), turns[task] - 1, observation, stop, max_tokens)
-            return _Sampled(list(reply.tokens), list(reply.logprobs), reply.stop_reason, completion=reply)
+            return _Sampled(
+                list(reply.tokens), list(reply.logprobs), reply.stop_reason, completion=reply, seen=observation
+            )
 
         try:
             played = converted(await do_group_rollout(self.theirs, complete))
@@ -81,7 +93,7 @@ def converted(group: Any) -> TrajectoryGroup:
 
 
 def _transition(step: Any) -> Transition:
-    observation, metrics = ModelInput.from_ints(step.ob.to_ints()), as_metrics(step.metrics)
+    observation, metrics = step.ac.seen or as_model_input(step.ob), as_metrics(step.metrics)
     is_masked = metrics.get("parse_error_masked", 0) >= 1
     reward = as_reward(step.reward)
     return Transition(observation, step.ac.completion, reward, step.episode_done, metrics, step.logs, is_masked)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 
 from asyncrl.config import Config
 from asyncrl.envs.binding import Binding
+from asyncrl.envs.budget import Budget
 from asyncrl.envs.data.datafile import DataFile
 from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.dataset import FlatDataset
@@ -47,9 +48,8 @@ class Environment:
         self.name, self.settings, self._config = name, config.env[name], config
         self.sampling = config.sampling_for(name)
         try:
-            stop: list[str | int] = [*sorted(files.end_tokens), *self.sampling.stop]
-            self.renderer = Renderer(
-                files.tokenizer, config.template_args, self.settings.system_prompt, stop, self.sampling.history
+            self.renderer = Renderer.of(
+                files, config.template_args, self.settings.system_prompt, self.sampling.stop, self.sampling.history
             )
         except UserError as error:
             raise UserError(f"env.{name}: {error}") from None
@@ -91,6 +91,9 @@ class Environment:
     def shuffled(self) -> bool:
         """A data set defined in code has chosen its own order."""
         return self.settings.shuffle and not self._datasets
+
+    def budget(self, context: int) -> Budget:
+        return Budget(self.sampling, context, self.renderer.images)
 
     def open_problems(self, held_out: bool) -> Problems | None:
         if self._datasets:

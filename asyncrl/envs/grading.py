@@ -11,7 +11,8 @@ from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.function import RewardFunction
 from asyncrl.envs.others.cast import Cast
 from asyncrl.envs.others.host import Host
-from asyncrl.envs.renderer import Reply, split_reasoning
+from asyncrl.envs.reasoning import split_reasoning
+from asyncrl.envs.renderer import Reply
 from asyncrl.envs.rows import find_field
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.errors import UserError

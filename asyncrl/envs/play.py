@@ -78,6 +78,7 @@ async def _play(env: Env, number: int, policy: Policy, budget: Budget) -> Trajec
     while True:
         if not isinstance(observation, ModelInput):
             raise UserError(f"an observation is {observation!r:.80}. Use ModelInput.from_ints(tokens).")
+        observation = await budget.images.measuring(observation)
         if not (most := budget.next_reply(transitions, observation)):
             return Trajectory([*transitions[:-1], await _cut_short(env, transitions[-1])], observation, True)
         action = await policy(number, len(transitions), observation, [stop] if isinstance(stop, str) else stop, most)

@@ -6,19 +6,24 @@ follows a reply, which is found by rendering the conversation with a marker in t
 
 import copy
 import os
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from asyncrl.envs.template import ANY_REPLY, QUESTION, Template
+from asyncrl.envs.reasoning import CLOSE, OPEN, split_reasoning
+from asyncrl.envs.template import ANY_REPLY, IMAGE, QUESTION, Template
 from asyncrl.envs.tools.dialect import Dialect
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.chunks import shown
+from asyncrl.images.messages import MARK, flattened, images_of
 from asyncrl.models.control_tokens import ControlTokens
+from asyncrl.models.image_reader import ImageReader
 from asyncrl.types import Message, ModelInput, StopCondition, TensorData
 
-_OPEN, _CLOSE = "<think>", "</think>"
+if TYPE_CHECKING:
+    from asyncrl.models.files import ModelFiles
+
 _REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
 
 
@@ -27,15 +32,6 @@ class Reply:
     text: str  # the answer: no reasoning, and no stop token or string
     reasoning: str = ""
     truncated: bool = False
-
-
-def split_reasoning(text: str, is_open: bool = False) -> tuple[str, str | None]:
-    """The answer, and any thinking before it. Thinking that never closes has given no answer."""
-    if not (is_open or text.lstrip().startswith(_OPEN) or _CLOSE in text):
-        return text, None
-    reasoning, _, answer = text.partition(_CLOSE)
-    answer = re.sub(r"^\s*\n|^ (?! )", "", answer)  # code keeps its indent
-    return answer, reasoning.strip().removeprefix(_OPEN).strip()
 
 
 class Renderer:
@@ -48,9 +44,12 @@ class Renderer:
         system_prompt: str | None = None,
         stop: StopCondition = (),
         history: str = "exact",
+        images: ImageReader | None = None,
     ) -> None:
-        self.tokenizer, self.history = tokenizer, history
+        self.tokenizer, self.history, self.images = tokenizer, history, images or ImageReader(tokenizer.name_or_path)
         self._template, self._controls = Template(tokenizer, dict(template_args or {})), ControlTokens(tokenizer)
+        if self.images.sees and not self._template.accepts([QUESTION]):
+            self._template = replace(self._template, wants_parts=True)
         self._system_prompt = system_prompt
         self._tools: Sequence[Message] = ()
         self._usual_prompt = self.build_generation_prompt([QUESTION])
@@ -62,6 +61,18 @@ class Renderer:
         ]
         # Llama 3 ends a tool call with another token than a turn.
         self._closers = {self._turn_end, *(id for id in self._stop if id in added and added[id].content in source)}
+
+    @classmethod
+    def of(
+        cls,
+        files: "ModelFiles",
+        template_args: Mapping[str, Any] | None = None,
+        system_prompt: str | None = None,
+        stop: StopCondition = (),
+        history: str = "exact",
+    ) -> Self:
+        stop = [*sorted(files.end_tokens), *stop]
+        return cls(files.tokenizer, template_args, system_prompt, stop, history, files.images)
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -76,7 +87,7 @@ class Renderer:
 
     def for_judging(self) -> "Renderer":
         """Without the environment's own prompt and stops, and with no thinking where the template can do without."""
-        return Renderer(self.tokenizer, {**self._template.arguments, "enable_thinking": False})
+        return Renderer(self.tokenizer, {**self._template.arguments, "enable_thinking": False}, images=self.images)
 
     def get_stop_sequences(self) -> list[str | int]:
         return list(self._stop)
@@ -84,7 +95,9 @@ class Renderer:
     def build_generation_prompt(self, messages: Sequence[Message]) -> ModelInput:
         # A template writes its own opening tokens; plain text gets the tokenizer's.
         text = self._template.render(*self._arranged(messages))
-        return ModelInput.from_ints(self._controls.encode(text, not self.tokenizer.chat_template))
+        return ModelInput.from_ints(
+            self._filled(self._controls.encode(text, not self.tokenizer.chat_template), messages)
+        )
 
     def continue_prompt(
         self, prompt: ModelInput, action: Sequence[int], history: Sequence[Message], messages: Sequence[Message]
@@ -95,12 +108,13 @@ class Renderer:
         if action and action[-1] in self._closers:  # which must not be written twice
             closed = [place for place, token in enumerate(bridge[:2], 1) if token in (action[-1], self._turn_end)]
             bridge = bridge[min(closed, default=0) :]
-        return ModelInput.from_ints([*prompt.to_ints(), *action, *bridge])
+        return ModelInput.from_ints([*prompt.to_ints(), *action, *self._filled(bridge, messages)])
 
     def build_supervised_example(
         self, messages: Sequence[Message], train_on_what: str = "last_assistant_message"
     ) -> tuple[ModelInput, Any]:
         """A whole conversation, and a torch tensor with a weight for each token: 1 where it is trained on."""
+        messages = list(map(flattened, messages))
         turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         if (kind := str(train_on_what)) not in ("last_assistant_message", "all_assistant_messages"):
             raise UserError('train_on_what is "last_assistant_message" or "all_assistant_messages".')
@@ -148,26 +162,40 @@ class Renderer:
 
     def opens_thinking(self, prompt: ModelInput) -> bool:
         """It may differ from turn to turn: DeepSeek-R1's template opens none after a tool's result."""
-        return bool(self.tokenizer.decode(prompt.to_ints()[-16:]).rstrip().endswith(_OPEN))
+        return bool(shown(prompt.to_ints()[-16:], self.tokenizer.decode).rstrip().endswith(OPEN))
+
+    def _filled(self, tokens: list[int], messages: Sequence[Message]) -> list[int]:
+        """With the messages' images in the places that the template wrote for them."""
+        if not (sources := images_of(list(map(flattened, messages)))):
+            return tokens
+        if any(source is None for source in sources):
+            raise ProblemError('a message has an image part that names no image, and the row has no "images".')
+        images = [self.images.measured(source) for source in sources]
+        if (places := tokens.count(placeholder := self.images.placeholder)) != len(images):
+            raise ProblemError(f"the model's chat template wrote {places} places for {len(images)} images.")
+        left = iter(images)
+        return [each for token in tokens for each in (next(left).as_tokens() if token == placeholder else [token])]
 
     def _written(self, history: Sequence[Message], message: Message) -> list[int]:
         """A reply as the model should sample it. The template is not shown the reasoning, so it cannot strip it."""
+        if message.get("images"):
+            raise ProblemError("a reply holds an image, and the model writes only text.")
         answer, _ = split_reasoning(content := message["content"])
         thought = content[: len(content) - len(answer)]
         if reasoning := next(filter(None, map(message.get, _REASONING_FIELDS)), None):
-            thought = f"{_OPEN}\n{str(reasoning).strip()}\n{_CLOSE}\n\n{thought}"
+            thought = f"{OPEN}\n{str(reasoning).strip()}\n{CLOSE}\n\n{thought}"
         plain = {key: value for key, value in message.items() if key not in _REASONING_FIELDS} | {"content": answer}
         prompt = self._template.render(*self._arranged(history))
         before, after = self._template.around_reply(*self._arranged([*history, ANY_REPLY]), generate=False)
         text = self._template.render(*self._arranged([*history, plain]), generate=False)
         body = text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (they are no paths)
         lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        if prompt.rstrip().endswith(_OPEN):
-            lead = thought.lstrip().removeprefix(_OPEN).lstrip("\n") or f"\n{_CLOSE}\n\n"
-        elif thought and prompt.rstrip().endswith(_CLOSE):
+        if prompt.rstrip().endswith(OPEN):
+            lead = thought.lstrip().removeprefix(OPEN).lstrip("\n") or f"\n{CLOSE}\n\n"
+        elif thought and prompt.rstrip().endswith(CLOSE):
             raise ProblemError("it holds reasoning, and template_args switch thinking off. Remove one.")
         elif thought:
-            lead = lead.partition(_OPEN)[0] + thought
+            lead = lead.partition(OPEN)[0] + thought
         if not body.endswith(after):  # a tool call, with a closing token of its own
             return self._controls.encode(lead + body.rstrip())
         closer = self.tokenizer.eos_token_id if self._turn_end is None else self._turn_end
@@ -178,7 +206,7 @@ class Renderer:
     def _arranged(self, messages: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
         if self._system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        guarded = list(map(self._guarded, messages))
+        guarded = [self._guarded(_marked(flattened(message))) for message in messages]
         if self._tools or any(message["role"] == "tool" or message.get("tool_calls") for message in guarded):
             return self.dialect.arrange(guarded, self._tools)
         return guarded, ()
@@ -189,4 +217,13 @@ class Renderer:
             return message | {key: self._controls.guard(message[key]) for key in message.keys() & {"name", "content"}}
         if message["role"] in ("system", "assistant") or not self.tokenizer.chat_template:
             return message
-        return message | {"content": self._controls.guard(message["content"], (_OPEN, _CLOSE))}
+        return message | {"content": self._controls.guard(message["content"], (OPEN, CLOSE))}
+
+
+def _marked(message: Message) -> Message:
+    """With its images' places under a mark that no text can spell."""
+    if not message.get("images"):
+        return message
+    return {key: value for key, value in message.items() if key != "images"} | {
+        "content": message["content"].replace(MARK, IMAGE)
+    }

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from asyncrl.errors import ProblemError
+from asyncrl.images.messages import flattened, with_images_of
 from asyncrl.types import Message, Row
 
 PROMPT_FIELDS = ("prompt", "messages", "question", "problem", "instruction", "query", "input", "text", "sentence")
@@ -47,14 +48,16 @@ def prompt_of(row: Row) -> list[Message]:
     prompt = find_field(row, given or PROMPT_FIELDS, "prompt_field")
     if prompt is row.get("instruction") and isinstance(prompt, str) and row.get("input"):
         prompt = f"{prompt}\n\n{row['input']}"
-    return as_prompt(prompt)
+    return as_prompt(with_images_of(row, messages) if (messages := as_messages(prompt)) else [])
 
 
 def as_messages(value: Any) -> list[Message]:
-    """Text is a user's message."""
+    """Text is a user's message. Content in parts becomes text, with its images beside it."""
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
-    if not isinstance(value, list | tuple) or not all(map(_is_message, value)):
+    if isinstance(value, list | tuple):
+        value = [flattened(each) if isinstance(each, dict) and "role" in each else each for each in value]
+    if not isinstance(value, list) or not all(map(_is_message, value)):
         raise ProblemError(f'expected text, or a list of messages with a "role" and text "content": got {value!r:.80}.')
     return [message | {"content": message.get("content") or ""} for message in value]
 

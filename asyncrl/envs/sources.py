@@ -8,10 +8,12 @@ from itertools import islice
 from pathlib import Path
 
 from asyncrl.config import Config
-from asyncrl.envs.budget import Budget
+from asyncrl.envs.data.datafile import DataFile
+from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.environment import Environment, Problems, load_environments
 from asyncrl.envs.opening import opening
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.rows import loaded
 from asyncrl.models.files import ModelFiles
 
 _TRIED = 100
@@ -36,7 +38,11 @@ class Source:
         return len(self.indices)
 
     def row_json(self, index: int) -> str:
-        return json.dumps(self.problems.row(index))
+        """With the images that it names."""
+        row = self.problems.row(index)
+        if isinstance(self.problems, DataFile | Followed):
+            row = loaded(row, self.problems.file_of(index).parent, self.env.settings.image_fields)
+        return json.dumps(row)
 
     def where(self, index: int) -> str:
         known = index in self.problems.indices  # the file may have been cut since the problem was drawn
@@ -46,7 +52,7 @@ class Source:
         """What the model would be asked. Raises whatever would make the problem fail before that."""
         builder = self.env.builder(index, self.row_json(index), self.held_out)
         async with asyncio.timeout(self.env.settings.timeout):
-            tokens = (await opening(builder, Budget(self.env.sampling, files.context))).to_ints()
+            tokens = files.images.measure(await opening(builder, self.env.budget(files.context))).to_ints()
         if fault := files.prompt_fault(tokens, files.context):
             raise ProblemError(fault)
         return tokens

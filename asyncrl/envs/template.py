@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from asyncrl.errors import ProblemError
+from asyncrl.images.messages import in_parts
 from asyncrl.types import Message
 
 _MARKER = f"REPLY{secrets.token_hex(8)}"
@@ -16,6 +17,7 @@ _KEEPING_NONE = (
     "{% set kept = namespace(all=[]) %}{% for each in messages %}"
     "{% set kept.all = kept.all + [dict({'content': none}, **each)] %}{% endfor %}{% set messages = kept.all %}"
 )
+IMAGE = f"IMAGE{secrets.token_hex(8)}"  # in a message's text, where the template is to write an image
 QUESTION: Message = {"role": "user", "content": "Hello."}
 ANY_REPLY: Message = {"role": "assistant", "content": _MARKER}
 
@@ -26,10 +28,12 @@ class Template:
 
     tokenizer: Any
     arguments: Mapping[str, Any]
+    wants_parts: bool = False  # also of a message that is only text
 
     def render(self, messages: Sequence[Message], tools: Sequence[Message] = (), generate: bool = True) -> str:
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
+        messages = [self._in_parts(message) for message in messages]
         arguments = {**self.arguments, "tools": list(tools)} if tools else self.arguments
         if any(message["content"] is None for message in messages):
             source = self.tokenizer.get_chat_template(tools=list(tools) or None)
@@ -58,3 +62,8 @@ class Template:
         except ProblemError:
             return False
         return all(message["content"] in text for message in messages)
+
+    def _in_parts(self, message: Message) -> Message:
+        if not (text := message["content"]) or not (self.wants_parts or IMAGE in text):
+            return message
+        return message | {"content": in_parts(text, IMAGE, [{"type": "image"}] * text.count(IMAGE))}

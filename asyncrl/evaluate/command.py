@@ -70,7 +70,7 @@ async def _evaluate(request: Request, output: Path | None, stack: ExitStack) -> 
     config = load_config(str(run.config) if run else request.source, request.overrides)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, pick_device(config.rollout))})
     names = [request.adapter or ("latest" if run else config.adapter or "base"), *filter(None, [request.against])]
-    files = ModelFiles(config.rollout.model_path or config.model, config.revision)
+    files = ModelFiles.of(config, config.rollout.model_path)
     weights = [None if name == "base" else _fitting(name, choose(name, run), config, files) for name in names]
     config, sources, context = await _open(config, files, request)
     samples = stack.enter_context(_opened(output)) if output else None

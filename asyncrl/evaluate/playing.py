@@ -12,6 +12,7 @@ from asyncrl.engines.alone import running_engine
 from asyncrl.engines.hosting import Hosting
 from asyncrl.envs.sources import Source
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.rows import abridged
 from asyncrl.learner.admission import RETRIES
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
@@ -87,4 +88,4 @@ async def _play(player: Player, source: Source, index: int, number: int) -> Samp
         lease = Lease(id="", attempt=attempt, env=name, epoch=0, index=index, row=row, version=_VERSION, pinned=True)
         if isinstance(outcome := await player.play(lease), Group) or not outcome.retry:
             break
-    return Sample(name, index, number, json.loads(row), outcome)
+    return Sample(name, index, number, json.loads(abridged(row)), outcome)

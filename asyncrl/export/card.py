@@ -27,6 +27,8 @@ def card(
     base, method = Path(config.model).name if files.is_folder else config.model, _METHODS[config.stage]
     attributes = attributes_of(chosen.peft_config)
     task, kind = ("text-classification", "SequenceClassification") if attributes else ("text-generation", "CausalLM")
+    if sees := files.images.sees and not attributes:
+        task, kind = "image-text-to-text", "ImageTextToText"
     head = [f"library_name: {'transformers' if merge else 'peft'}", f"pipeline_tag: {task}"]
     head += [f"base_model: {base}"] * (not files.is_folder) + [f"tags: [asyncrl, {method.replace(' ', '-')}, lora]"]
     last = evaluations.get(chosen.step or 0) or {}
@@ -35,9 +37,11 @@ def card(
     batches, results = _of_rl(config, first, last) if isinstance(config, Config) else _of_stage(config, first, last)
     if config.template_args:
         results.append(f"Its chat template was given `{json.dumps(config.template_args)}`.")
+    if config.image_args:
+        results.append(f"Its image processor was given `{json.dumps(config.image_args)}`: give it the same.")
     for number, each in enumerate(attributes):
         results.append(f"`{each.name}` is {each.mean:g} + {each.spread:g} × output {number}, for a whole chat.")
-    library, loader = ("transformers", f"AutoModelFor{kind}") if merge else ("peft", f"AutoPeftModelFor{kind}")
+    library, loader = ("transformers", f"AutoModelFor{kind}") if merge or sees else ("peft", f"AutoPeftModelFor{kind}")
     labels = f", num_labels={len(attributes)}" * bool(attributes and not merge)
     paragraphs = [
         "\n".join(["---", *head, "---"]),

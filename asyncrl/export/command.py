@@ -13,7 +13,7 @@ import transformers
 from asyncrl.config import Config
 from asyncrl.errors import UserError
 from asyncrl.export.card import card
-from asyncrl.models.files import ModelFiles
+from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
 from asyncrl.store.choosing import of_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -30,7 +30,7 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
         raise UserError(f"{target} is there already. Name a new folder.")
     folder = RunFolder.existing(run)
     config, chosen = folder.read_config(), of_run(folder, which)
-    files = ModelFiles(config.model, config.revision)
+    files = ModelFiles.of(config)
     with Ledger.open(folder.ledger) as ledger:
         evaluations = ledger.evaluations()
         if merge and files.fingerprint != ledger.known("model")["fingerprint"]:
@@ -44,6 +44,9 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
             if merge:
                 _merge(files, made, made := Path(scratch, "model"), dtype, attributes_of(chosen.peft_config))
             files.tokenizer.save_pretrained(made)
+            for name in PROCESSOR_FILES if files.images.sees else ():
+                if (files.folder / name).exists():
+                    shutil.copyfile(files.folder / name, made / name)
             (made / "README.md").write_text(card(config, files, chosen, evaluations, merge), "utf-8")
             for weights in made.glob("*.safetensors"):  # which its library makes private
                 shutil.copymode(made / "README.md", weights)
@@ -60,7 +63,7 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
 
 def _merge(files: ModelFiles, adapter: Path, target: Path, dtype: str, attributes: Sequence[Attribute]) -> None:
     """In float32, so that the sum is rounded only once."""
-    loader, labels = transformers.AutoModelForCausalLM, {}
+    loader, labels = files.loader, {}
     if attributes:
         loader = transformers.AutoModelForSequenceClassification
         labels = {

@@ -11,7 +11,7 @@ from asyncrl.config.services import Learner
 from asyncrl.learner.admission import Ticket
 from asyncrl.learner.discovery import reachable
 from asyncrl.learner.intake import Intake
-from asyncrl.learner.probes import Probes
+from asyncrl.learner.probes import LONGEST_PROMPT, Probes
 from asyncrl.learner.publisher import Publisher
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.group import Group, Record
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _FAREWELL_SECONDS = 3
 _LONELY_SECONDS = 60
 _REMEMBERED_REFUSALS = 1000
-_PROBE_ANSWER_TOKENS = 4096
+_PROBE_ANSWER_TOKENS = 5 * LONGEST_PROMPT
 
 
 @dataclass

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from asyncrl.config import Config
 from asyncrl.envs.sources import Source, Sources
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.rows import carried
 from asyncrl.learner.admission import Admission, Ticket
 from asyncrl.learner.advantages import has_signal
 from asyncrl.learner.evaluation import Evaluations
@@ -105,6 +106,8 @@ class Intake:
         if (ticket := self.admission.open.get(id)) is None:
             return None
         outcome, fault = result.outcome, None
+        if isinstance(outcome, Group) and outcome.images:
+            outcome = outcome.with_images(carried(ticket.problem.row))
         if isinstance(outcome, Group) and (fault := self.vetting.fault_in(outcome, ticket.problem.pinned)):
             outcome = Failure(reason=f"worker {worker} sent a group with {fault}.", retry=True)
         if isinstance(outcome, Group) and not (
@@ -125,7 +128,9 @@ class Intake:
         entries = [e for e in self._ledger.unbatched() if e.worker == worker and e.problem.env in self._sources.train]
         self._ledger.drop_groups(entry.problem.id for entry in entries)
         for entry in entries:
-            self.admission.reopen(Ticket(entry.problem, entry.setbacks))
+            self.admission.reopen(ticket := Ticket(entry.problem, entry.setbacks))
+            if fault := self._read_row(ticket):
+                self._error(ticket, fault, retry=False)
 
     def take_batch(self, settings: str) -> Batch:
         """The next step's. One that was recorded before a restart comes as it was recorded."""

@@ -13,13 +13,13 @@ from asyncrl.learner.parity import Gaps
 from asyncrl.learner.traces import traces
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
-from asyncrl.protocol.messages import Probe
+from asyncrl.protocol.messages import CHUNK_BYTES, Probe
 from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Adapter
 
 _OPENING = "A worker that joins is first asked to go on with this sentence, so that the"
 _OPENING_TEMPERATURE = 1.5  # far from 1, so that a sampler that ignores it stands out
-_PROMPT_TOKENS = 128
+_PROMPT_TOKENS, LONGEST_PROMPT = 128, 4000  # of text, and with images
 
 
 @dataclass
@@ -44,10 +44,10 @@ def opening_prompt(files: ModelFiles) -> list[int]:
 
 class Probes:
     def __init__(self, opening: Sequence[int]) -> None:
-        self._opening = np.array(opening, np.int32), _OPENING_TEMPERATURE
+        self._opening = Probe(version=1, prompt=np.array(opening, np.int32), temperature=_OPENING_TEMPERATURE)
         self._latest: tuple[int, Adapter, bool] | None = None
         self._passed: dict[str, bool] = {}  # whether on trained weights
-        self._routine: dict[str, tuple[np.ndarray, float]] = {}
+        self._routine: dict[str, Probe] = {}
         self._out: dict[str, Question] = {}
 
     def has_passed(self, worker: str) -> bool:
@@ -65,8 +65,14 @@ class Probes:
                 question.adapter = adapter
 
     def schedule(self, like: Group) -> None:
-        """One more for each worker, on the opening of a recent group."""
-        self._routine = dict.fromkeys(self._passed, (like.turns[0].observed[-_PROMPT_TOKENS:], like.temperature))
+        """One more for each worker, on the opening of a recent group: with its images, unless they are large."""
+        prompt = like.turns[0].observed
+        images = like.images[: max(0, -prompt.min())]
+        if not images or len(prompt) > LONGEST_PROMPT or sum(len(each.data or b"") for each in images) > CHUNK_BYTES:
+            prompt, images = prompt[prompt >= 0][-_PROMPT_TOKENS:], []
+        if len(prompt):
+            probe = Probe(version=1, prompt=prompt, temperature=like.temperature, images=images)
+            self._routine = dict.fromkeys(self._passed, probe)
 
     def due(self, worker: str) -> Probe | None:
         """The same one until it is answered."""
@@ -74,8 +80,7 @@ class Probes:
             version, adapter, trained = self._latest
             is_proven = worker in self._passed and self._passed[worker] >= trained
             if subject := self._routine.pop(worker, None) if is_proven else self._opening:
-                probe = Probe(version=version, prompt=subject[0], temperature=subject[1])
-                self._out[worker] = Question(probe, adapter, trained)
+                self._out[worker] = Question(subject.model_copy(update={"version": version}), adapter, trained)
         question = self._out.get(worker)
         return question.probe if question and question.answer is None else None
 

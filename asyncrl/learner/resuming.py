@@ -59,6 +59,7 @@ def require_same_run(config: Training, stage: str, fingerprint: str, ledger: Led
         then = f'at revision = "{began["revision"]}"' if began["revision"] else "as it was then"
         raise UserError(f'{config.run_dir} began with another model ("{began["name"]}" {then}). {advice}')
     fixed = {f"lora.{key}": value for key, value in config.lora.model_dump().items()} | {"seed": config.seed}
+    fixed |= {"image_args": config.resolved()["image_args"]}
     for key, value in fixed.items():
         if (first := ledger.fact(key, value)) != value:
             raise UserError(f"{config.run_dir} began with {key} = {json.dumps(first)}. {advice}")

@@ -58,7 +58,7 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
     if config.learner.key:
         LearnerKey.read(Path(config.learner.key))
     RunFolder(config.run_dir).require_usable()
-    files = ModelFiles(config.model, config.revision)
+    files = ModelFiles.of(config)
     if files.is_folder:
         _ = files.weights_folder
     lora_config(files, config.lora)

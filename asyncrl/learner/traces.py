@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from asyncrl.images.chunks import ImageChunk, restored
 from asyncrl.protocol.group import Group, Turn
 from asyncrl.types import Datum, Ints, ModelInput
 
@@ -21,7 +22,7 @@ class Trace:
 
 def traces(group: Group, advantages_G: Sequence[float]) -> list[Trace]:
     found = []
-    sequences = group.unfold()
+    sequences, images = group.unfold(), [picture.chunk for picture in group.images]
     for episode, advantage in zip(group.episodes, advantages_G, strict=True):
         run: list[Turn] = []
         for turn, ends in zip(episode.turns, episode.ends, strict=True):
@@ -29,12 +30,14 @@ def traces(group: Group, advantages_G: Sequence[float]) -> list[Trace]:
             tokens = next(sequences)
             if ends:
                 if trained := [turn for turn in run if not (turn.masked or episode.excluded)]:
-                    found.append(_trace(tokens, trained, advantage, group.temperature))
+                    found.append(_trace(tokens, images, trained, advantage, group.temperature))
                 run = []
     return found
 
 
-def _trace(tokens: Ints, turns: Sequence[Turn], advantage: float, temperature: float) -> Trace:
+def _trace(
+    tokens: Ints, images: Sequence[ImageChunk], turns: Sequence[Turn], advantage: float, temperature: float
+) -> Trace:
     mask, logprobs = np.zeros((2, len(tokens) - 1), np.float32)
     context_versions = np.full(len(tokens) - 1, MIXED, np.int32)
     for turn in turns:
@@ -44,4 +47,6 @@ def _trace(tokens: Ints, turns: Sequence[Turn], advantage: float, temperature: f
         unchanged = np.logical_and.accumulate(turn.versions == turn.versions[0])
         context_versions[reply] = np.where(unchanged, turn.versions, MIXED)
     inputs = {"target_tokens": tokens[1:], "mask": mask, "logprobs": logprobs, "advantages": mask * advantage}
-    return Trace(Datum(ModelInput.from_ints(tokens[:-1].tolist()), inputs, temperature), context_versions)
+    return Trace(
+        Datum(ModelInput.from_ints(restored(tokens[:-1].tolist(), images)), inputs, temperature), context_versions
+    )

@@ -2,6 +2,7 @@
 
 import hmac
 
+from asyncrl.errors import ProblemError
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
 from asyncrl.store.ledger import Ledger
@@ -30,6 +31,13 @@ class Vetting:
             return "a token outside the vocabulary"
         if not all(map(self._ledger.version, versions)) or (pinned is not None and versions - {pinned}):
             return "a version that it was not given"
+        for picture in group.images:
+            try:
+                if (image := picture.chunk).digest != picture.digest:
+                    return "an image that is not the row's, as that now is"
+                self._files.images.measured(image)
+            except ProblemError as error:
+                return f"an image that cannot be trained on ({error})"
         return "greedy samples" if pinned is None and group.temperature == 0 else None
 
     def _sealed(self, worker: str, id: str) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from asyncrl.models.network import Network
+from asyncrl.models.sight import Seen
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +90,14 @@ def tree_hidden(
     tokens_Q: Tensor,
     positions_Q: Tensor,
     blocks: Sequence[Block | Chain],
+    seen: Seen | None,
     store: Store = lambda _, new: new,
 ) -> Tensor:
     unread = torch.zeros(1, 1, 1, 1, device=network.device)  # given a 4D mask, transformers builds none
     plan = _Plan(blocks, network.windows or [], store)
-    return network.hidden(tokens_Q[None], position_ids=positions_Q[None], attention_mask=unread, tree_plan=plan)[0]
+    return network.hidden(tokens_Q[None], seen, position_ids=positions_Q[None], attention_mask=unread, tree_plan=plan)[
+        0
+    ]
 
 
 @torch.no_grad()
@@ -104,14 +108,14 @@ def adopt_trees(network: Network, ours: Callable[[list[int], list[int]], Tensor]
     tokens = network.trial_tokens(24).tolist()
     branches = tokens[:16], tokens[:4] + tokens[16:]
     expected = torch.stack([network.hidden(torch.tensor([path], device=network.device))[0, -1] for path in branches])
-    own_attention = network.model.config._attn_implementation
-    network.model.set_attn_implementation(_NAME)
+    own_attention = network.body.config._attn_implementation
+    network.body.set_attn_implementation(_NAME)
     try:
         if network.agree(ours(*branches), expected):
             return True
     except Exception:  # a model can break the interface's conventions in any way
         log.debug("Tree attention failed its trial.", exc_info=True)
-    network.model.set_attn_implementation(own_attention)
+    network.body.set_attn_implementation(own_attention)
     return False
 
 

@@ -2,18 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import transformers
 
+from asyncrl.config.schema import Common
 from asyncrl.errors import UserError, first_line
+from asyncrl.images.chunks import ImageToken
 from asyncrl.models import hub
+from asyncrl.models.image_reader import ImageReader
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHT_FILES = ["model*.safetensors"]
+PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
 _UNBOUNDED_CONTEXT = 1 << 20
 
 
@@ -25,13 +29,15 @@ class PretrainedFiles:
         transformers.logging.disable_progress_bar()
         self.name, self.is_folder = name, Path(name).is_absolute()
         folder = Path(name) if self.is_folder else hub.model_folder(name, revision, _SMALL_FILES, _has_tokenizer)
-        self.commit = None if self.is_folder else folder.name
+        self.folder, self.commit = folder, None if self.is_folder else folder.name
         if not (folder / "config.json").is_file():
             fault = "has no config.json" if folder.is_dir() else "is not a folder"
             raise UserError(f"The model {folder} {fault}. Name a hub model, or a folder from save_pretrained.")
         try:
             self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if (template := folder / "chat_template.json").exists():  # a processor's, which goes before the tokenizer's
+                self.tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
             # Only the end tokens are read from the generation config: its sampling defaults must never apply.
             generation = folder / "generation_config.json"
             ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
@@ -53,13 +59,22 @@ class PretrainedFiles:
 
 
 class ModelFiles(PretrainedFiles):
-    """Of a causal language model."""
+    """Of a causal language model, which may also read images."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, image_args: Mapping[str, Any] | None = None) -> None:
         super().__init__(name, revision)
-        if self.config.is_encoder_decoder or type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        seeing = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), None)
+        if self.config.is_encoder_decoder or not (causal or seeing):
             raise UserError(f'"{name}" is a {self.config.model_type} model. Set model to a causal language model.')
+        self.loader: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+        sees = seeing is not None and causal in (None, seeing) and hasattr(self.config, "vision_config")
+        self.images = ImageReader(name, self.folder if sees else None, image_args)
         self.vocab_size: int = self.config.get_text_config().vocab_size
+
+    @classmethod
+    def of(cls, config: Common, own_copy: str | None = None) -> Self:
+        return cls(own_copy or config.model, config.revision, config.image_args)
 
     def prompt_fault(self, tokens: Sequence[int], context: int) -> str | None:
         """Why the model cannot reply to this prompt, if it cannot."""
@@ -70,7 +85,8 @@ class ModelFiles(PretrainedFiles):
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of {context}. "
                 "Shorten it, or use a model (or an SGLang --context-length) with a longer one."
             )
-        if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+        is_stray = min(tokens) < 0 and not all(token >= 0 or isinstance(token, ImageToken) for token in tokens)
+        if is_stray or max(tokens) >= self.vocab_size:
             return f"the prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return None
 
@@ -86,7 +102,10 @@ class ModelFiles(PretrainedFiles):
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        return _digest([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template])
+        """And the image processor's."""
+        files = [self.folder / name for name in PROCESSOR_FILES if self.images.sees and (self.folder / name).exists()]
+        processor = ["".join(file.read_text("utf-8", "replace").split()) for file in files]
+        return _digest([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template, *processor])
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,7 +1,8 @@
 """A model's layers and their sizes, found without loading its weights."""
 
+import re
+
 import torch
-import transformers
 from transformers.pytorch_utils import Conv1D
 
 from asyncrl.config.schema import Lora
@@ -12,14 +13,19 @@ from asyncrl.models.files import ModelFiles
 class Skeleton:
     def __init__(self, files: ModelFiles) -> None:
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(files.config)
+            model = files.loader.from_config(files.config)
         decoder, head = set(model.get_decoder().modules()), model.get_output_embeddings()
         self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
         self.transposed = any(isinstance(layer, Conv1D) for layer in decoder)
         self.linear: dict[str, tuple[int, int]] = {}
-        """Each linear layer's inputs and outputs, but for the head's."""
+        """Each linear layer's inputs and outputs, but for the head's and a vision tower's."""
         self._names: set[str] = set()
+        self._within = ""
         for name, layer in model.named_modules():
+            if files.images.sees and layer is model.get_decoder():
+                self._within = name
+            if files.images.sees and layer not in decoder:
+                continue
             if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head:
                 rows, columns = layer.weight.shape
                 self.linear[name] = (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
@@ -32,6 +38,11 @@ class Skeleton:
                 advice = suggestion(target, self._names)
                 raise UserError(f'lora.targets: this model has no linear layer "{target}". {advice}')
         return sorted(set(lora.targets) or self._names)
+
+    def peft_targets(self, lora: Lora) -> list[str] | str:
+        """A vision tower has layers of the same names, which a pattern leaves out."""
+        targets = self.targets(lora)
+        return rf"{re.escape(self._within)}\.(.*\.)?({'|'.join(targets)})" if self._within else targets
 
     def adapted(self, lora: Lora) -> dict[str, tuple[int, int]]:
         targets = self.targets(lora)

@@ -15,6 +15,7 @@ from asyncrl.errors import UserError
 from asyncrl.heap import return_freed_memory
 from asyncrl.models import narrow
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.sight import Seen, Sight
 
 
 def pick_device(settings: Placed) -> torch.device:
@@ -41,6 +42,11 @@ def pick_dtype(setting: str, device: torch.device) -> str:
     return "bfloat16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else "float32"
 
 
+def language_model(model: Any, files: ModelFiles) -> Any:
+    """Without its head, or a vision tower."""
+    return model.get_decoder() if files.images.sees else model.base_model
+
+
 class Network:
     """The base model, frozen and with dropout off."""
 
@@ -63,7 +69,8 @@ class Network:
             model = self._load(files, self.dtype)
         self.model: Any = model.eval().requires_grad_(False)
         place(model) if place else model.to(device)
-        self.body: Any = self.model.base_model
+        self.body: Any = language_model(model, files)
+        self.sight = Sight(model.base_model, self.body, files.images, self.dtype, device)
         self._unembed = self.model.get_output_embeddings()
         with torch.no_grad():
             tokens = self.trial_tokens(8)[None]
@@ -74,7 +81,7 @@ class Network:
 
     def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
         softcapped = getattr(self._config, "attn_logit_softcapping", None)  # which the fused attention lacks
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = files.loader.from_pretrained(
             files.weights_folder,
             dtype=dtype,
             attn_implementation="eager" if softcapped else None,
@@ -87,13 +94,14 @@ class Network:
         return model
 
     def pack_for_sampling(self) -> None:
-        for layer in self.model.modules():
+        for layer in (*self.body.modules(), self._unembed):
             if isinstance(layer, narrow.NarrowLinear):
                 layer.pack()
         return_freed_memory()
 
-    def hidden(self, tokens_B_T: Tensor, **inputs: Any) -> Tensor:
-        hidden_B_T_H: Tensor = self.body(input_ids=tokens_B_T, use_cache=False, **inputs).last_hidden_state
+    def hidden(self, tokens_B_T: Tensor, seen: Seen | None = None, **inputs: Any) -> Tensor:
+        inputs |= self.sight.inputs(tokens_B_T, seen, inputs.get("position_ids")) if seen else {"input_ids": tokens_B_T}
+        hidden_B_T_H: Tensor = self.body(use_cache=False, **inputs).last_hidden_state
         return hidden_B_T_H
 
     @contextmanager
@@ -133,7 +141,7 @@ class Network:
         kinds = getattr(self._config, "layer_types", None)
         # Recurrent layers come with a short convolution, also in families that list no layer types.
         convolves = any(isinstance(layer, torch.nn.Conv1d) for layer in self.model.get_decoder().modules())
-        if convolves or not self.model.is_backend_compatible():
+        if convolves or not self.body.is_backend_compatible():
             return None
         if kinds is None:
             return [window] * self._config.num_hidden_layers

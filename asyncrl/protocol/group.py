@@ -1,15 +1,16 @@
 """A scored group as it travels and is stored. Arrays are raw little-endian bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import compress, pairwise
 from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PlainSerializer, PlainValidator, model_validator
 
+from asyncrl.images.chunks import ImageChunk
 from asyncrl.types import Floats, Ints
 
-MAX_UNFOLDED_TOKENS = 1 << 25
+MAX_UNFOLDED_TOKENS, MAX_IMAGES = 1 << 25, 4096
 
 
 class Record(BaseModel):
@@ -32,9 +33,27 @@ def _array(dtype: str, low: float, high: float) -> PlainValidator:
 
 _AS_BYTES = PlainSerializer(lambda array: array.tobytes())
 Counts = Annotated[Ints, _array("<i4", 0, 2**31 - 1), _AS_BYTES]
+Seen = Annotated[Ints, _array("<i4", -MAX_IMAGES, 2**31 - 1), _AS_BYTES]
+"""Tokens, of which each of image k is -(k + 1)."""
 Logprobs = Annotated[Floats, _array("<f4", -1e30, 1e-3), _AS_BYTES]
 Name = Annotated[str, Field(max_length=200)]
 Number = Annotated[float, Field(ge=-1e37, le=1e37)]  # advantages are float32
+
+
+class Picture(Record):
+    """An image's file. Its `data` is left out where the other side has it."""
+
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    tokens: Annotated[int, Field(gt=0, le=MAX_UNFOLDED_TOKENS)]
+    data: bytes | None
+
+    @classmethod
+    def of(cls, image: ImageChunk) -> Self:
+        return cls(digest=image.digest, tokens=image.length, data=image.data)
+
+    @property
+    def chunk(self) -> ImageChunk:
+        return ImageChunk(self.data or b"", expected_tokens=self.tokens)
 
 
 class Turn(Record):
@@ -45,7 +64,7 @@ class Turn(Record):
     """
 
     kept: NonNegativeInt
-    observed: Counts
+    observed: Seen
     tokens: Counts
     logprobs: Logprobs
     versions: Counts
@@ -91,6 +110,7 @@ class Group(Record):
     episodes: Annotated[list[Episode], Field(min_length=1, fail_fast=True)]
     temperature: Annotated[float, Field(ge=0)]
     tags: list[Name] = []
+    images: list[Picture] = []
 
     @model_validator(mode="after")
     def _keeps_only_what_was_sent(self) -> Self:
@@ -98,6 +118,8 @@ class Group(Record):
         for turn in self.turns:
             if turn.kept > before:
                 raise ValueError("a turn keeps more tokens than came before it")
+            if turn.observed.min(initial=0) < -len(self.images):
+                raise ValueError("a turn shows an image that the group lacks")
             before = turn.length
         return self
 
@@ -120,6 +142,14 @@ class Group(Record):
     def versions(self) -> Ints:
         """Of every sampled token."""
         return np.concatenate([np.zeros(0, np.int32), *(turn.versions for turn in self.turns)])
+
+    def without_images(self, digests: Collection[str]) -> Self:
+        images = [each.model_copy(update={"data": None}) if each.digest in digests else each for each in self.images]
+        return self.model_copy(update={"images": images})
+
+    def with_images(self, files: Mapping[str, bytes]) -> Self:
+        images = [each.model_copy(update={"data": each.data or files.get(each.digest)}) for each in self.images]
+        return self.model_copy(update={"images": images})
 
     def unfold(self) -> Iterator[Ints]:
         """Each turn's whole prompt and reply."""

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from asyncrl.protocol.codec import MAX_LENGTH
-from asyncrl.protocol.group import Counts, Group, Name, Record
+from asyncrl.protocol.group import Group, Name, Picture, Record, Seen
 
 HEARTBEAT_SECONDS = 1.0
 CHUNK_BYTES = 4 << 20
@@ -154,8 +154,9 @@ class Probe(Record):
     """
 
     version: PositiveInt
-    prompt: Counts
+    prompt: Seen
     temperature: PositiveFloat
+    images: list[Picture] = Field(default=[])
 
 
 class Paused(Record):

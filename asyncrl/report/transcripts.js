@@ -9,29 +9,34 @@ const ORDERS = {
 };
 let matching = [];
 
-function block(kind, label, text) {
-  const pieces = text.split(/(<[|｜][^<>\s]{1,40}[|｜]>)/);
-  const nodes = pieces.map((piece, n) => (n % 2 ? html("span", { class: "control" }, piece) : piece));
-  return html("pre", { class: kind, "data-label": label }, nodes);
+// An image stands in a prompt as its number between two marks.
+function block(kind, label, text, images = []) {
+  const node = (piece, n) => {
+    if (n % 2 === 0) return piece;
+    if (piece[0] === "<") return html("span", { class: "control" }, piece);
+    const src = images[Number(piece.slice(1, -1))];
+    return src ? html("img", { src, alt: "[image]" }) : "[image]";
+  };
+  return html("pre", { class: kind, "data-label": label }, text.split(/(<[|｜][^<>\s]{1,40}[|｜]>|\ufffc\d+\ufffc)/).map(node));
 }
 
-function turnBlocks(turn, n, turns) {
+function turnBlocks(turn, n, turns, images) {
   const isResult = n > 0 && turns[n - 1].calls && !turn.fork;
   return [
-    turn.told && block(isResult ? "result" : "told", isResult ? "tool result" : turn.fork ? "new prompt" : "prompt", turn.told),
+    turn.told && block(isResult ? "result" : "told", isResult ? "tool result" : turn.fork ? "new prompt" : "prompt", turn.told, images),
     turn.reasoning && block("reasoning", "reasoning", turn.reasoning),
     block("said", `reply${turns.length > 1 ? ` ${n + 1}` : ""}${turn.cut ? ", cut" : ""}`, turn.text ?? ""),
     ...(turn.calls ?? []).map((call) => block("call", "tool call", call)),
   ];
 }
 
-function episodeCard({ role, reward, advantage, notes, turns }) {
+function episodeCard({ role, reward, advantage, notes, turns }, images) {
   const tone = advantage > 0 ? "good" : advantage < 0 ? "bad" : "";
   return html("div", { class: "episode" },
     html("h3", {}, role && html("span", { class: "role" }, role), html("span", {}, `reward ${short(reward)}`),
       html("span", { class: `advantage ${tone}` }, `advantage ${signed(advantage)}`)),
     html("div", { class: "faint" }, notes.join(" · ")),
-    turns.flatMap(turnBlocks));
+    turns.flatMap((turn, n) => turnBlocks(turn, n, turns, images)));
 }
 
 function groupCard(group) {
@@ -41,8 +46,8 @@ function groupCard(group) {
       html("span", { class: "faint" }, group.id)),
     html("div", { class: "faint" }, group.row),
     group.reason && block("told", "reason", group.reason),
-    group.prompt && block("told", "prompt", group.prompt),
-    html("div", { class: "episodes" }, group.episodes.map(episodeCard)),
+    group.prompt && block("told", "prompt", group.prompt, group.images),
+    html("div", { class: "episodes" }, group.episodes.map((episode) => episodeCard(episode, group.images))),
     group.hidden > 0 && html("div", { class: "faint" }, `And ${group.hidden} more episodes.`));
 }
 

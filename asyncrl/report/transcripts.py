@@ -1,8 +1,9 @@
 """Stored groups, laid out to be read. They are decoded from their tokens, so they show what the model saw."""
 
+import io
 import json
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,35 @@ import zstandard
 from tokenizers import Tokenizer
 
 from asyncrl.config.schema import Advantage
-from asyncrl.envs.renderer import split_reasoning
+from asyncrl.envs.reasoning import split_reasoning
 from asyncrl.envs.tools.calls import READERS
 from asyncrl.envs.tools.toolbox import shortened
+from asyncrl.images.chunks import ImageChunk
+from asyncrl.images.messages import MARK
+from asyncrl.images.reading import as_url, open_image
 from asyncrl.learner.advantages import advantages
-from asyncrl.protocol.group import Episode, Group, Turn
+from asyncrl.protocol.group import Episode, Group, Picture, Turn
 from asyncrl.store.entry import Entry
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Kept, Ledger
 from asyncrl.types import Ints, common_prefix
 
-_LONGEST_TEXT, _MOST_EPISODES = 12_000, 64
+_LONGEST_TEXT, _MOST_EPISODES, _MOST_IMAGES, _THUMBNAIL = 12_000, 64, 64, (256, 256)
 
 
 def decoder(folder: RunFolder) -> Callable[[Ints], str]:
+    """Image k stands in the text as its number between two marks."""
     try:
         tokenizer = Tokenizer.from_str(zstandard.decompress(folder.tokenizer.read_bytes()).decode())
     except Exception:  # the library raises no narrower kind
         return lambda tokens: f"[{len(tokens)} tokens: the run's folder has no tokenizer]" * bool(len(tokens))
-    return lambda tokens: shortened(tokenizer.decode(tokens.tolist(), skip_special_tokens=False), _LONGEST_TEXT)
+
+    def decode(tokens: Ints) -> str:
+        runs = groupby(tokens.tolist(), key=lambda token: min(token, 0))
+        pieces = (f"{MARK}{-1 - k}{MARK}" if k else tokenizer.decode(list(run), False) for k, run in runs)
+        return shortened("".join(pieces), _LONGEST_TEXT)
+
+    return decode
 
 
 def spread(kept: Sequence[Kept]) -> Iterator[int]:
@@ -42,13 +53,20 @@ def spread(kept: Sequence[Kept]) -> Iterator[int]:
 
 def transcript(entry: Entry, step: int, ledger: Ledger, decode: Callable[[Ints], str]) -> dict[str, Any]:
     row = shortened(json.dumps(json.loads(entry.problem.row), ensure_ascii=False), 2000)
-    found = {"id": entry.problem.id, "env": entry.problem.env, "step": step, "fate": entry.fate, "row": row}
+    found: dict[str, Any] = {
+        "id": entry.problem.id,
+        "env": entry.problem.env,
+        "step": step,
+        "fate": entry.fate,
+        "row": row,
+    }
     if (group := entry.group) is None:
         return found | {"reason": shortened(entry.reason or "", _LONGEST_TEXT), "prompt": "", "episodes": []}
     settings = Advantage(**json.loads(ledger.step_settings(entry.step or 0)).get("advantage", {}))
     prompt, episodes = _laid_out(group, advantages(group, settings), decode)
     mean = float(np.mean([episode.reward for episode in group.episodes]))
     hidden = len(group.episodes) - len(episodes)
+    found |= {"images": [_thumbnail(picture) for picture in group.images[:_MOST_IMAGES]]} if group.images else {}
     return found | {"reason": entry.reason, "prompt": prompt, "episodes": episodes, "reward": mean, "hidden": hidden}
 
 
@@ -95,6 +113,12 @@ def _reply(turn: Turn, opens_thinking: bool) -> dict[str, Any]:
         "calls": [shortened(call, 1000) for call in calls[:20]],
         "cut": turn.truncated,
     }
+
+
+def _thumbnail(picture: Picture) -> str:
+    (image := open_image(picture.data)).thumbnail(_THUMBNAIL)
+    image.save(file := io.BytesIO(), "JPEG", quality=80)
+    return as_url(ImageChunk(file.getvalue(), "jpeg"))
 
 
 def _notes(episode: Episode) -> list[str]:

@@ -9,11 +9,11 @@ from typing import Protocol
 
 from asyncrl.config import Config
 from asyncrl.engines import Engine
-from asyncrl.envs.budget import Budget
 from asyncrl.envs.environment import Environment
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.errors import ProblemError, first_cause
+from asyncrl.images.chunks import restored
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import Failure, Lease, Probe, ProbeResult
@@ -84,7 +84,7 @@ class Player:
             return Failure(reason=env.explain(error), retry=not isinstance(first_cause(error), ProblemError))
 
     async def probe(self, probe: Probe) -> ProbeResult:
-        prompt = ModelInput.from_ints(probe.prompt.tolist())
+        prompt = ModelInput.from_ints(restored(probe.prompt.tolist(), [each.chunk for each in probe.images]))
         params = SamplingParams(_PROBE_TOKENS, probe.temperature)
         try:
             async with self.replica.using(probe.version, pinned=True) as version:
@@ -118,7 +118,7 @@ class Player:
 
         with playing(env.name):
             builder = env.builder(lease.index, lease.row, lease.pinned, f"{lease.epoch}/{lease.attempt}")
-            played, roles_G = await play_group(builder, policy, Budget(env.sampling, self.engine.context))
+            played, roles_G = await play_group(builder, policy, env.budget(self.engine.context))
         self.observer.meters.observe("grading_seconds", time.monotonic() - replied[0], env.name)
         played, tags = shaped(played, env.settings, max_tokens), builder.logging_tags()
         excludes_cut = env.settings.truncation == "exclude"

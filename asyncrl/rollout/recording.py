@@ -7,7 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from asyncrl.envs.shaping import is_cut
-from asyncrl.protocol.group import Episode, Group, Turn
+from asyncrl.images.chunks import ImageChunk, numbered
+from asyncrl.protocol.group import Episode, Group, Picture, Turn
 from asyncrl.types import Metrics, Trajectory, TrajectoryGroup, common_prefix
 
 
@@ -21,13 +22,13 @@ def record(
     redact: Callable[[str], str] = str,
 ) -> Group:
     episodes = []
-    before = np.zeros(0, np.int32)
+    before, images = np.zeros(0, np.int32), dict[ImageChunk, int]()
     for trajectory, reward, role, metrics in zip(
         played.trajectories_G, played.get_total_rewards(), roles_G, played.metrics_G, strict=True
     ):
         turns = []
         for transition in trajectory.transitions:
-            prompt, action = np.array(transition.ob.to_ints(), np.int32), transition.ac
+            prompt, action = np.array(numbered(transition.ob.to_ints(), images), np.int32), transition.ac
             kept = common_prefix(before, prompt)
             turn = Turn(
                 kept=kept,
@@ -55,7 +56,9 @@ def record(
                 out_of_budget=trajectory.out_of_budget,
             )
         )
-    return Group(episodes=episodes, temperature=temperature, tags=[str(tag) for tag in tags])
+    return Group(
+        episodes=episodes, temperature=temperature, tags=list(map(str, tags)), images=list(map(Picture.of, images))
+    )
 
 
 def _mean_metrics(trajectory: Trajectory) -> Metrics:

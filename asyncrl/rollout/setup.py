@@ -26,7 +26,7 @@ def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
 
 def open_model(config: Config, welcome: Welcome) -> ModelFiles:
     try:
-        files = ModelFiles(config.rollout.model_path or config.model, config.revision)
+        files = ModelFiles.of(config, config.rollout.model_path)
         if config.rollout.attaches:  # the weights are the server's, and the probes check them
             is_same = files.tokenizer_fingerprint == welcome.tokenizer_fingerprint
         else:

@@ -16,8 +16,10 @@ from asyncrl.engines.hosting import Hosting
 from asyncrl.envs.graders.code.running import are_sandboxes_full
 from asyncrl.envs.others import endpoint
 from asyncrl.errors import UserError, first_cause
+from asyncrl.images.rows import carried
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.codec import MAX_LENGTH, BadMessage
+from asyncrl.protocol.group import Group
 from asyncrl.protocol.keys import WorkerKey
 from asyncrl.protocol.sockets import connect
 from asyncrl.rollout import setup
@@ -123,6 +125,8 @@ class Worker:
     async def _fulfil(self, player: Player, lease: m.Lease) -> None:
         key, outcome = (lease.id, lease.attempt), await player.play(lease)
         del self._playing[key]
+        if isinstance(outcome, Group) and outcome.images:
+            outcome = outcome.without_images(carried(lease.row))
         pauses = chain(_RESEND_SECONDS, repeat(_RESEND_SECONDS[-1]))
         while not self._held[key].is_set():
             result = m.Result(lease=lease.id, attempt=lease.attempt, outcome=outcome, clock=self._clock())

@@ -9,6 +9,7 @@ from itertools import groupby
 from asyncrl.config.loading import read_tree
 from asyncrl.config.stages import StageConfig
 from asyncrl.errors import ProblemError
+from asyncrl.images.chunks import shown
 from asyncrl.learner.traces import traces
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say
@@ -69,7 +70,7 @@ def _shown(datum: Datum, files: ModelFiles, is_rated: bool) -> str:
     marked += [] if is_rated else zip(inputs["target_tokens"].tolist(), map(bool, inputs["mask"]), strict=True)
     text = ""
     for is_trained, run in groupby(marked, key=lambda each: each[1]):
-        piece = files.tokenizer.decode([token for token, _ in run])
+        piece = shown([token for token, _ in run], files.tokenizer.decode)
         piece = piece if len(piece) <= 1000 else f"{piece[:700]} [...] {piece[-300:]}"
         text += f"«{piece}»" if is_trained else piece
     return text.rstrip("\n") + notes

@@ -10,6 +10,7 @@ from typing import Any
 
 from asyncrl.envs.rows import PROMPT_FIELDS, as_messages, find_field, prompt_of
 from asyncrl.errors import ProblemError
+from asyncrl.images.messages import MARK, with_images_of
 from asyncrl.stages import sheet
 from asyncrl.types import Message, Row
 
@@ -31,8 +32,9 @@ _LISTS = (
     "history",
     "tools",
     "functions",
+    "images",
 )
-_REWRITTEN = {*CHAT_FIELDS, *VERDICT_FIELDS, *_LISTS, "prompt", "chosen", "rejected", "instances"}
+_REWRITTEN = {*CHAT_FIELDS, *VERDICT_FIELDS, *_LISTS, "prompt", "chosen", "rejected", "instances", "image"}
 
 
 def tidied(row: Row, prompt_field: str | None, reply_field: str | None = None) -> Row:
@@ -83,7 +85,7 @@ def chats(row: Row) -> list[tuple[list[Message], int]]:
         outer = {name: value for name, value in row.items() if name != "instances"}
         return [chat for each in instances or [{}] for chat in chats(outer | tidied(each, None))]
     if whole := next((row[name] for name in CHAT_FIELDS if name in row), None):
-        messages = with_system(row, messages_in(whole))
+        messages = with_system(row, with_images_of(row, messages_in(whole)))
         if messages[-1]["role"] == "assistant" or not row.keys() & REPLY_FIELDS:
             return [(messages, 0)]
     if not (name := next((name for name in (*REPLY_FIELDS, "chosen") if name in row), None)):
@@ -109,7 +111,10 @@ def going_on(prompt: list[Message], reply: Any) -> list[Message]:
     if isinstance(reply, str | int | float):
         return [{"role": "assistant", "content": json.dumps(reply) if isinstance(reply, bool) else str(reply)}]
     messages = messages_in([reply] if isinstance(reply, dict) else reply)
-    return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
+    said, asked = (
+        [(m["role"], re.sub(f"{MARK}|<image>", "", m["content"])) for m in each] for each in (messages, prompt)
+    )
+    return messages[len(prompt) :] if said[: len(prompt)] == asked else messages
 
 
 def messages_in(value: Any) -> list[Message]:
@@ -119,13 +124,11 @@ def messages_in(value: Any) -> list[Message]:
     found = []
     for each in value:
         role, content = str(each.get("role") or each.get("from")).lower(), each.get("content", each.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            content = "".join(str(part.get("text", "")) for part in content)
         if call := each.get("function_call"):  # OpenAI's earlier form
             each = each | {"tool_calls": [call], "function_call": None}
         if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant", "tool"):
             raise ProblemError("a message's role is not system, user, assistant or tool.")
-        if not isinstance(content, str | None):
+        if not isinstance(content, str | list | None):
             raise ProblemError("a message's content is not text.")
         more = {name: field for name, field in each.items() if name not in ("from", "value") and field is not None}
         found.append(more | {"role": role, "content": content or ""})

@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncrl.envs.rows import PROMPT_FIELDS, as_prompt
 from asyncrl.errors import ProblemError
+from asyncrl.images.messages import with_images_of
 from asyncrl.stages import sheet
 from asyncrl.stages.forms import CHAT_FIELDS, VERDICT_FIELDS, going_on, messages_in, number, prompt_in, with_system
 from asyncrl.types import Message, Row
@@ -51,7 +52,8 @@ def ranking(row: Row) -> Ranking:
             opening.pop()
         if not any(message["role"] != "system" for message in opening):
             raise ProblemError("the transcripts share no opening.")
-        return Ranking(with_system(row, as_prompt(opening)), [whole[len(opening) :] for whole in wholes], ranks)
+        prompt = with_system(row, as_prompt(with_images_of(row, opening)))
+        return Ranking(prompt, [whole[len(opening) :] for whole in wholes], ranks)
     if not row.keys() & {*PROMPT_FIELDS, *CHAT_FIELDS} and all(isinstance(reply, str) for reply in replies):
         opened = re.sub(r"\S*\Z", "", os.path.commonprefix(replies))  # noqa: RUF071 (they are no paths)
         if "\n" in opened.strip() or len(opened.split()) > 1:

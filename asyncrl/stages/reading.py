@@ -17,6 +17,8 @@ from asyncrl.config.stages import SupervisedConfig
 from asyncrl.envs.data.datafile import DataFile
 from asyncrl.envs.rows import MissingField
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.messages import images_of
+from asyncrl.images.rows import loaded
 from asyncrl.models import hub
 from asyncrl.stages.forms import tidied, unread_fields
 from asyncrl.stages.plan import Picked
@@ -79,8 +81,9 @@ def open_data(path: str, key: str) -> DataFile:
 
 
 def prompt_key(messages: Sequence[Message]) -> int:
-    """Of the user's first message, whatever its case and spacing: so a chat goes where its own beginnings do."""
-    words = next((message["content"] for message in messages if message["role"] == "user"), "").casefold().split()
+    """Of the user's first message and its images, in any case and spacing: so a chat goes where its beginnings do."""
+    first = next((message for message in messages if message["role"] == "user"), {"content": ""})
+    words = first["content"].casefold().split() + images_of([first])
     return int.from_bytes(hashlib.sha256(json.dumps(words).encode()).digest()[:7])
 
 
@@ -111,7 +114,7 @@ class Rows(Generic[T]):
                 log.info("%s: read %d of %d rows.", key, index, len(self._file.indices))
                 said = time.monotonic()
         self.skipped = skips.report(key, len(self.found))
-        if unread := unread - _MARKS:
+        if unread := unread - _MARKS - set(map(str.lower, config.image_fields)):
             log.warning("%s: the model is not shown these fields: %s.", key, ", ".join(sorted(unread)))
         if cut:
             log.warning("%s: %d rows are cut short. Raise max_length, if the model's context allows.", key, cut)
@@ -126,7 +129,8 @@ class Rows(Generic[T]):
         return self._read(self._row(index)).content
 
     def _row(self, index: int) -> Row:
-        return tidied(self._file.row(index), self._config.prompt_field, self._config.reply_field)
+        row = tidied(self._file.row(index), self._config.prompt_field, self._config.reply_field)
+        return loaded(row, self._file.file_of(index).parent, self._config.image_fields)
 
 
 def split(config: SupervisedConfig, read: Callable[[Row], Example[T]]) -> tuple[Picked[T], Picked[T] | None, int]:

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from asyncrl.config.stages import RewardModelConfig
-from asyncrl.envs.renderer import split_reasoning
+from asyncrl.envs.reasoning import split_reasoning
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.messages import images_of
 from asyncrl.models.chats import ChatReader
 from asyncrl.models.files import ModelFiles
 from asyncrl.stages import forms, rankings
@@ -92,6 +93,8 @@ def _rated(reader: ChatReader, limit: int, names: Sequence[str], row: Row) -> Ex
 
 def _tokens(reader: ChatReader, messages: Sequence[Message], first: int) -> list[int]:
     """Without reasoning, which no judge is shown."""
+    if images_of(messages):
+        raise ProblemError("it has an image, and a reward model reads only text.")
     answers = [
         {"role": "assistant", "content": split_reasoning(each["content"])[0]}
         | {name: each[name] for name in each.keys() & {"tool_calls"}}

@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, Chosen | None]:
     RunFolder(config.run_dir).require_usable()
-    files = ModelFiles(config.model, config.revision)
+    files = ModelFiles.of(config)
     config = shaped_like(start := find_start(config, files), config, files)
     lora_config(files, config.lora)
     return config, files, start

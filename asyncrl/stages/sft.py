@@ -24,7 +24,7 @@ def plan(config: SftConfig, files: ModelFiles) -> Plan:
 
 
 def renderer_for(config: StageConfig, files: ModelFiles) -> Renderer:
-    return Renderer(files.tokenizer, config.template_args, config.system_prompt, sorted(files.end_tokens))
+    return Renderer.of(files, config.template_args, config.system_prompt)
 
 
 def longest(config: StageConfig, files: ModelFiles) -> int:

@@ -11,8 +11,10 @@ import numpy as np
 from asyncrl.config.stages import OfflineConfig
 from asyncrl.envs.renderer import Renderer
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.chunks import ImageChunk, numbered
+from asyncrl.images.rows import loaded, unabridged
 from asyncrl.models.files import ModelFiles
-from asyncrl.protocol.group import Episode, Group, Turn
+from asyncrl.protocol.group import Episode, Group, Picture, Turn
 from asyncrl.stages import forms
 from asyncrl.stages.reading import Skips, open_data
 from asyncrl.stages.sft import longest, renderer_for
@@ -60,6 +62,8 @@ def of_run(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Store
                 f'data: these rollouts are the tokens of another model ("{model["name"]}"). Set model to it, or train '
                 f"on their text: asyncrl rollouts {source.path} > replies.jsonl"
             )
+        if (first := ledger.known("image_args") or {}) != config.resolved()["image_args"]:
+            raise UserError(f"data: these rollouts were sampled with image_args = {json.dumps(first)}. Set the same.")
         if (began := ledger.known("adapter")) and not config.adapter:
             log.warning(
                 "These rollouts began from %s, and this run from no adapter. Consider adapter=%s",
@@ -73,29 +77,31 @@ def of_run(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Store
                 if any(turn.length > longest(config, files) for turn in group.turns):
                     skips.add(entry.problem.id, "it is longer than max_length.")
                 else:
-                    rows = [json.loads(entry.problem.row)] * len(group.episodes)
-                    found.append(Stored(entry.problem.id, rows, entry.stored))
+                    rows = [json.loads(unabridged(entry.problem.row, entry.images))] * len(group.episodes)
+                    found.append(Stored(entry.problem.id, rows, to_store(group)))
     return found
 
 
 def of_file(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Stored]:
     """Rows with the same prompt are one group. They have no logprobs yet."""
     file, renderer = open_data(str(config.data), "data"), renderer_for(config, files)
-    groups: dict[str, tuple[str, list[Row], list[Episode]]] = {}
+    groups: dict[str, tuple[str, list[Row], list[Episode], list[Picture]]] = {}
     for index in file.indices:
         try:
-            read = [
-                (row, *_episode(row, config, renderer, longest(config, files)))
-                for row in _replies(file.row(index), config)
-            ]
+            folder = file.file_of(index).parent
+            replies = [loaded(row, folder, config.image_fields) for row in _replies(file.row(index), config)]
+            read = [(row, *_episode(row, config, renderer, longest(config, files))) for row in replies]
         except ProblemError as error:
             skips.add(file.where(index), error)
             continue
-        for row, prompt, episode in read:
-            _, rows, episodes = groups.setdefault(json.dumps(prompt), (file.where(index), [], []))
+        for row, prompt, episode, images in read:
+            _, rows, episodes, _ = groups.setdefault(json.dumps(prompt), (file.where(index), [], [], images))
             rows.append(row)
             episodes.append(episode)
-    return [Stored(where, rows, to_store(Group(episodes=e, temperature=1.0))) for where, rows, e in groups.values()]
+    return [
+        Stored(where, rows, to_store(Group(episodes=episodes, temperature=1.0, images=images)))
+        for where, rows, episodes, images in groups.values()
+    ]
 
 
 def _replies(row: Row, config: OfflineConfig) -> list[Row]:
@@ -116,7 +122,9 @@ def _replies(row: Row, config: OfflineConfig) -> list[Row]:
     ]
 
 
-def _episode(row: Row, config: OfflineConfig, renderer: Renderer, limit: int) -> tuple[list[Message], Episode]:
+def _episode(
+    row: Row, config: OfflineConfig, renderer: Renderer, limit: int
+) -> tuple[list[Message], Episode, list[Picture]]:
     score = next((row[name] for name in _SCORE_FIELDS if name in row), None)
     if score is None and not config.rescore:
         raise ProblemError('no "reward". Score the replies with [rescore].')
@@ -128,13 +136,15 @@ def _episode(row: Row, config: OfflineConfig, renderer: Renderer, limit: int) ->
         raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")
     is_cut = str(row.get("truncated")).lower() == "true" and len(tokens) > start + 1
     reply = np.array(tokens[start : min(limit, len(tokens) - is_cut)], np.int32)
+    images = dict[ImageChunk, int]()
     turn = Turn(
         kept=0,
-        observed=np.array(tokens[:start], np.int32),
+        observed=np.array(numbered(tokens[:start], images), np.int32),
         tokens=reply,
         logprobs=np.zeros(len(reply), np.float32),
         versions=np.full(len(reply), BASE_VERSION, np.int32),
         truncated=is_cut,
         text=messages[-1]["content"],
     )
-    return messages[:-1], Episode(turns=[turn], reward=0.0 if config.rescore else forms.number(score))
+    episode = Episode(turns=[turn], reward=0.0 if config.rescore else forms.number(score))
+    return messages[:-1], episode, list(map(Picture.of, images))

@@ -19,6 +19,7 @@ class Entry:
     problem: Problem
     setbacks: Counter[Setback]
     rewards: list[float]
+    images: dict[str, bytes]  # by hash, which is all that its row and its stored group have of them
     step: int | None
     fate: Fate | None
     reason: str | None
@@ -28,8 +29,11 @@ class Entry:
     @property
     def group(self) -> Group | None:
         try:
-            return from_store(self.stored) if self.stored else None
-        except zstandard.ZstdError:
+            group = from_store(self.stored).with_images(self.images) if self.stored else None
+            if group and any(each.chunk.digest != each.digest for each in group.images):
+                raise ValueError("an image is damaged")
+            return group
+        except (zstandard.ZstdError, ValueError):
             raise UserError(
                 f"The stored group of {self.problem.id} is damaged. Restore the ledger, or see `asyncrl rollback`."
             ) from None

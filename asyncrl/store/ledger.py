@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from asyncrl.images.rows import abridged
 from asyncrl.protocol.group import Group
 from asyncrl.store.entry import Entry, to_store
 from asyncrl.store.schema import connect
@@ -25,12 +26,13 @@ SELECT number, env, epoch, "index", coalesce(row, 'null'), setbacks, coalesce(re
     coalesce(details, reason), worker, data
 FROM problems LEFT JOIN rows USING (number) LEFT JOIN groups USING (number)
 """
+_IMAGES = "SELECT digest, data FROM shown JOIN images USING (digest) WHERE number = ?"
 _SKIPPED = "the loss or the gradient of its update was not finite."
 _NUMBER = "(SELECT number FROM problems WHERE id = :id)"
 _LAST_STEP = "(SELECT coalesce(max(step), 0) FROM steps)"
 _MEASURE = """
 UPDATE problems SET size = (
-    SELECT length(CAST(row AS BLOB)) + coalesce(length(details), 0) + coalesce(length(data), 0)
+    SELECT length(CAST(row AS BLOB)) + coalesce(length(details), 0) + coalesce(length(data), 0) + :images
     FROM rows LEFT JOIN groups USING (number) WHERE number = problems.number
 ) WHERE id = :id
 """
@@ -94,7 +96,7 @@ class Ledger:
     def add_problems(self, problems: Sequence[Problem]) -> None:
         """One that is known keeps its history, and takes the row as it now reads."""
         self._write(
-            [vars(problem) | {"id": problem.id} for problem in problems],
+            [vars(problem) | {"id": problem.id, "row": abridged(problem.row)} for problem in problems],
             'INSERT OR IGNORE INTO problems (id, env, epoch, "index") VALUES (:id, :env, :epoch, :index)',
             f"INSERT OR REPLACE INTO rows VALUES ({_NUMBER}, :row, NULL)",
         )
@@ -110,7 +112,7 @@ class Ledger:
         """With a reason, the problem has failed for good."""
         fate, end = (None, None) if reason is None else ("failed", reason.rpartition("\n")[2][:200])
         self._write(
-            [{"id": id, "setbacks": json.dumps(setbacks), "fate": fate, "reason": end, "details": reason}],
+            [{"id": id, "setbacks": json.dumps(setbacks), "fate": fate, "reason": end, "details": reason, "images": 0}],
             f"UPDATE problems SET setbacks = :setbacks, fate = :fate, reason = :reason, since = {_LAST_STEP} "
             "WHERE id = :id",
             f"UPDATE rows SET details = :details WHERE number = {_NUMBER}",
@@ -119,12 +121,24 @@ class Ledger:
 
     def add_group(self, id: str, worker: str, group: Group, fate: Fate | None = None) -> None:
         rewards = json.dumps([episode.reward for episode in group.episodes], separators=(",", ":"))
-        self._write(
-            [{"id": id, "worker": worker, "data": to_store(group), "rewards": rewards, "fate": fate}],
-            f"INSERT INTO groups VALUES (NULL, {_NUMBER}, :worker, :data)",
-            f"UPDATE problems SET rewards = :rewards, fate = :fate, since = {_LAST_STEP} WHERE id = :id",
-            _MEASURE,
-        )
+        images = {each.digest: each.data or b"" for each in group.images}
+        row: dict[str, Any] = {
+            "id": id,
+            "worker": worker,
+            "data": to_store(group.without_images(images)),
+            "rewards": rewards,
+        }
+        row |= {"fate": fate, "images": sum(map(len, images.values()))}
+        with self._db:
+            self._db.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", images.items())
+            self._db.executemany(
+                f"INSERT INTO shown VALUES ({_NUMBER}, :digest)", [row | {"digest": d} for d in images]
+            )
+            self._db.execute(f"INSERT INTO groups VALUES (NULL, {_NUMBER}, :worker, :data)", row)
+            self._db.execute(
+                f"UPDATE problems SET rewards = :rewards, fate = :fate, since = {_LAST_STEP} WHERE id = :id", row
+            )
+            self._db.execute(_MEASURE, row)
 
     def drop_groups(self, ids: Iterable[str]) -> None:
         """Of problems that are queued, and so become open again."""
@@ -297,6 +311,13 @@ class Ledger:
     def _entries(self, clause: str, *values: Any) -> list[Entry]:
         rows = self._db.execute(_ENTRIES + clause, values).fetchall()
         return [
-            Entry(number, Problem(env, epoch, index, row), Counter(json.loads(setbacks)), json.loads(rewards), *rest)
+            Entry(
+                number,
+                Problem(env, epoch, index, row),
+                Counter(json.loads(setbacks)),
+                json.loads(rewards),
+                dict(self._db.execute(_IMAGES, [number])),
+                *rest,
+            )
             for number, env, epoch, index, row, setbacks, rewards, *rest in rows
         ]

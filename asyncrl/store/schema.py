@@ -12,7 +12,8 @@ FORMAT_VERSION = 1
 """Of the ledger, the groups in it, and the files that are made from it."""
 
 # What is large has tables of its own, `rows` and `groups`, so that trimming them frees whole pages. A problem's `size`
-# is what it has there, and `since` the last recorded step when it met its fate.
+# is what it has there, and `since` the last recorded step when it met its fate. An image is kept once, for as long
+# as any group was `shown` it.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 BEGIN;
@@ -30,6 +31,12 @@ CREATE TABLE rows (number INTEGER PRIMARY KEY, row TEXT NOT NULL, details TEXT);
 CREATE TABLE groups (
     arrival INTEGER PRIMARY KEY, number INTEGER NOT NULL UNIQUE, worker TEXT NOT NULL, data BLOB NOT NULL
 );
+CREATE TABLE images (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE shown (number INTEGER NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (number, digest)) WITHOUT ROWID;
+CREATE INDEX shown_by_digest ON shown (digest);
+CREATE TRIGGER group_gone AFTER DELETE ON groups BEGIN DELETE FROM shown WHERE number = old.number; END;
+CREATE TRIGGER image_gone AFTER DELETE ON shown WHEN NOT EXISTS (SELECT 1 FROM shown WHERE digest = old.digest)
+    BEGIN DELETE FROM images WHERE digest = old.digest; END;
 CREATE TABLE steps (step INTEGER PRIMARY KEY, settings TEXT NOT NULL, metrics TEXT);
 CREATE TABLE versions (version INTEGER PRIMARY KEY AUTOINCREMENT, step INTEGER NOT NULL, checksum TEXT NOT NULL);
 CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT);

@@ -24,7 +24,7 @@ def lora_config(files: ModelFiles, lora: Lora) -> Any:
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
-        target_modules=skeleton.targets(lora),
+        target_modules=skeleton.peft_targets(lora),
         fan_in_fan_out=skeleton.transposed,
     )
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from asyncrl.errors import UserError
+from asyncrl.images.chunks import IMAGE_TOKENS_BELOW
 from asyncrl.models.files import ModelFiles
-from asyncrl.types import Datum, ModelInput
+from asyncrl.types import Datum, ModelInput, as_model_input
 
 
 def weighted(tokens: Sequence[int], weights: Sequence[float]) -> Datum:
@@ -32,7 +33,7 @@ def checked(data: Sequence[Any], needed: Collection[str], files: ModelFiles) -> 
 
 def _checked(datum: Any, needed: Collection[str], files: ModelFiles) -> Datum:
     given = Datum(datum.model_input, datum.loss_fn_inputs, getattr(datum, "temperature", 1.0))
-    tokens = given.model_input.to_ints()
+    tokens = files.images.measure(as_model_input(given.model_input)).to_ints()
     if len(tokens) > files.context:
         raise UserError(f"it has {len(tokens)} tokens, and the model's context {files.context}. Shorten it.")
     if fault := files.prompt_fault(tokens, files.context + 1):
@@ -50,6 +51,7 @@ def _checked(datum: Any, needed: Collection[str], files: ModelFiles) -> Datum:
             raise UserError(f'"{name}" holds a number that is not finite.')
     counts = np.any([inputs[name] != 0 for name in needed], axis=0) if needed else np.ones(len(tokens), bool)
     mask, targets = inputs.get("mask", counts) != 0, inputs["target_tokens"].astype(np.int64)
+    mask &= targets > IMAGE_TOKENS_BELOW  # an image has no logprob
     if not ((targets >= 0) & (targets < files.vocab_size))[mask].all():
         raise UserError(f"a target token is outside the model's vocabulary of {files.vocab_size}.")
     return Datum(ModelInput.from_ints(tokens), inputs | {"target_tokens": targets, "mask": mask}, given.temperature)

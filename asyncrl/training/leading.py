@@ -5,15 +5,18 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.errors import UserError
+from asyncrl.images.chunks import ImageChunk, numbered, restored
 from asyncrl.models.files import ModelFiles
 from asyncrl.training.losses import LOSSES, Loss
 from asyncrl.training.packing import share_out
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, preference_loss
 from asyncrl.training.team import Team
 from asyncrl.training.trainer import Backward, Trainer
-from asyncrl.types import Datum, Floats, ModelInput, TensorData
+from asyncrl.types import Datum, Floats, ModelInput
 from asyncrl.weights.adapter import Adapter, Attribute
 
 T = TypeVar("T")
@@ -35,7 +38,10 @@ class Leader(Trainer):
         sharded: bool,
     ) -> None:
         self._ranks, self._held = team, dict[str, Adapter]()
-        model, heads = [files.name, files.commit, files.fingerprint], list(map(astuple, attributes))
+        model, heads = (
+            [files.name, files.commit, files.images.arguments, files.fingerprint],
+            list(map(astuple, attributes)),
+        )
         opening, start = [model, lora.model_dump(), dtype, seed, pack_tokens, heads, sharded], super().__init__
         self._order(
             "open",
@@ -104,8 +110,8 @@ def follow(team: Team) -> None:
         match team.receive(0):
             case ["dismiss"]:
                 return
-            case ["open", [name, commit, fingerprint], lora, dtype, seed, pack_tokens, heads, sharded]:
-                if (files := ModelFiles(name, commit)).fingerprint != fingerprint:
+            case ["open", [name, commit, image_args, fingerprint], lora, dtype, seed, pack_tokens, heads, sharded]:
+                if (files := ModelFiles(name, commit, image_args)).fingerprint != fingerprint:
                     raise UserError(f'"{name}" here is not the model that rank 0 has. Give each machine the same.')
                 attributes, held = [Attribute(*each) for each in heads], {}
                 trainer = Trainer(files, Lora(**lora), dtype, team.device, seed, pack_tokens, attributes, team, sharded)
@@ -135,13 +141,17 @@ def _hold(held: dict[str, Adapter], checksum: str, weights: Adapter) -> Adapter:
 
 
 def _plain(data: Sequence[Datum], share: Sequence[int]) -> list[Any]:
-    return [
-        [TensorData(data[n].model_input.to_ints()), dict(data[n].loss_fn_inputs), data[n].temperature] for n in share
+    images = dict[ImageChunk, int]()
+    sequences = [
+        [np.array(numbered(datum.model_input.to_ints(), images)), dict(datum.loss_fn_inputs), datum.temperature]
+        for datum in map(data.__getitem__, share)
     ]
+    return [sequences, list(map(astuple, images))]
 
 
 def _data(plain: Sequence[Any]) -> list[Datum]:
-    return [Datum(ModelInput.from_ints(tokens.tolist()), inputs, temperature) for tokens, inputs, temperature in plain]
+    sequences, images = plain[0], [ImageChunk(*each) for each in plain[1]]
+    return [Datum(ModelInput.from_ints(restored(tokens.tolist(), images)), *rest) for tokens, *rest in sequences]
 
 
 def _in_order(shares: Sequence[Sequence[int]], answers: Sequence[Sequence[T]]) -> list[T]:

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.images.chunks import ImageChunk, images_in
 from asyncrl.models.attention import Block, Chain, adopt_trees, tree_hidden
 from asyncrl.models.network import Network
+from asyncrl.models.sight import Seen
 from asyncrl.training.packing import Indices, Pack, Packer, pack_rows, pack_trees
 from asyncrl.types import Datum
 
@@ -23,7 +25,7 @@ CHAIN = 256  # nodes in a row, from which on they attend with no mask
 def choose_packing(network: Network) -> Packer:
     def branches(*sequences: list[int]) -> Tensor:
         (tree,) = pack_trees(sequences, 64)
-        return _hidden(network, tree)[[tree.places[index][-1] for index in (0, 1)]]
+        return _hidden(network, tree, None)[[tree.places[index][-1] for index in (0, 1)]]
 
     if adopt_trees(network, branches):
         return pack_trees
@@ -46,7 +48,9 @@ def score(network: Network, pack: Pack, data: Sequence[Datum]) -> tuple[Tensor, 
     # Tokens that follow the same node at the same temperature read one row of logits.
     rows, row_N = np.unique(np.c_[np.concatenate(nodes), np.concatenate(temperatures)], axis=0, return_inverse=True)
     device = network.device
-    hidden_R_H = _hidden(network, pack)[torch.tensor(rows[:, 0], dtype=torch.long, device=device)]
+    hidden_R_H = _hidden(network, pack, _seen(network, pack, data))[
+        torch.tensor(rows[:, 0], dtype=torch.long, device=device)
+    ]
     temperature_R = torch.tensor(rows[:, 1], dtype=torch.float32, device=device)
     target_N = torch.tensor(np.concatenate(targets), dtype=torch.long, device=device)
     row_of_N = torch.tensor(row_N.reshape(-1), device=device)
@@ -72,7 +76,9 @@ def rate(head_A_H: Tensor, network: Network, pack: Pack, data: Sequence[Datum]) 
     scored = {index: scored_positions(data[index]) for index in pack.places}
     node_N = np.concatenate([pack.places[index][at] for index, at in scored.items()])
     attribute_N = np.concatenate([data[index].loss_fn_inputs["target_tokens"][at] for index, at in scored.items()])
-    rewards_N = (_hidden(network, pack)[node_N.tolist()].float() * head_A_H[attribute_N.tolist()]).sum(1)
+    rewards_N = (
+        _hidden(network, pack, _seen(network, pack, data))[node_N.tolist()].float() * head_A_H[attribute_N.tolist()]
+    ).sum(1)
     return rewards_N, torch.zeros_like(rewards_N)
 
 
@@ -98,13 +104,23 @@ def _read(
     return logprobs_N, entropy_N, (own_N_H - anchors_N_H - against_R_H[row_N]) / temperature_R[row_N, None]
 
 
-def _hidden(network: Network, pack: Pack) -> Tensor:
+def _seen(network: Network, pack: Pack, data: Sequence[Datum]) -> Seen | None:
+    if pack.tokens_B_T.min() >= 0:
+        return None
+    images, shifts_B_T = list[ImageChunk](), np.zeros_like(pack.tokens_B_T)
+    for index, nodes in pack.places.items():
+        images += images_in(tokens := data[index].model_input.to_ints())
+        shifts_B_T.flat[nodes] = network.sight.shifts(tokens)[:-1]
+    return Seen(list(dict.fromkeys(images)), shifts_B_T)
+
+
+def _hidden(network: Network, pack: Pack, seen: Seen | None) -> Tensor:
     device, positions_T, ends_T = network.device, pack.positions_T, pack.subtree_ends_T
     tokens_B_T = torch.tensor(pack.tokens_B_T, device=device)
     if positions_T is None or ends_T is None:
-        return network.hidden(tokens_B_T).flatten(0, 1)
+        return network.hidden(tokens_B_T, seen).flatten(0, 1)
     blocks = list(_blocks(positions_T, ends_T, min(filter(None, network.windows or ()), default=None), device))
-    return tree_hidden(network, tokens_B_T[0], torch.tensor(positions_T, device=device), blocks)
+    return tree_hidden(network, tokens_B_T[0], torch.tensor(positions_T, device=device), blocks, seen)
 
 
 def _blocks(positions_T: Indices, ends_T: Indices, window: int | None, device: torch.device) -> Iterator[Block | Chain]:

@@ -19,7 +19,7 @@ from asyncrl.errors import UserError
 from asyncrl.heap import return_freed_memory
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
-from asyncrl.models.network import Network
+from asyncrl.models.network import Network, language_model
 from asyncrl.training.adapting import add_lora, describe, lora_config
 from asyncrl.training.budget import lanes, token_budget
 from asyncrl.training.data import weighted
@@ -83,7 +83,7 @@ class Trainer:
 
         def divide(model: Any) -> None:
             self.parameters = add_lora(model, config, seed)
-            shard(model, self.parameters.values(), device)
+            shard(model, language_model(model, files), self.parameters.values(), device)
 
         self._network = Network(files, dtype, device, divide if sharded else None)
         self._pack = choose_packing(self._network)

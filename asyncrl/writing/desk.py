@@ -24,6 +24,7 @@ from asyncrl.envs.others.local import LocalModel
 from asyncrl.envs.renderer import Renderer
 from asyncrl.errors import ProblemError, UserError, describe
 from asyncrl.files import write_atomically
+from asyncrl.images.messages import holds_image_part
 from asyncrl.learner.starting import find_start, without_head
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import pick_device, pick_dtype
@@ -47,10 +48,9 @@ class Desk:
         self._config, self.folder, self._skips = config, Path(config.run_dir), Skips()
         if RunFolder(self.folder).ledger.exists():
             raise UserError(f"{self.folder} is a training run's folder. Set a new run_dir, and name that as adapter.")
-        self._files = files = ModelFiles(config.model, config.revision)
+        self._files = files = ModelFiles.of(config)
         self._start, self._file, sampling = find_start(config, files), open_data(config.data, "data"), config.sampling
-        stop: list[str | int] = [*sorted(files.end_tokens), *sampling.stop]
-        renderer = Renderer(files.tokenizer, config.template_args, config.system_prompt, stop)
+        renderer = Renderer.of(files, config.template_args, config.system_prompt, sampling.stop)
         self.policy, self.cast = LocalModel(sampling.max_tokens, sampling.temperature, renderer), Cast(renderer)
         sampled_by = config.model_dump(include={"model", "seed", "template_args", "system_prompt", "sampling"})
         self.policy_key = key_of(sampled_by, self._start and self._start.adapter.checksum)
@@ -61,7 +61,10 @@ class Desk:
         found, seen = [], Counter[str]()
         for index in self._file.indices[: self._config.limit]:
             try:
-                content = read(row := forms.tidied(self._file.row(index), self._config.prompt_field))
+                row = forms.tidied(self._file.row(index), self._config.prompt_field)
+                if row.get("image") or row.get("images") or holds_image_part(row):
+                    raise ProblemError("it has an image, and this command writes only text.")
+                content = read(row)
                 seen[key := key_of(row)] += 1
                 found.append((self._file.where(index), key_of(key, seen[key]), content))
             except ProblemError as error:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.engines.embedded.pool import Pool, Query
+from asyncrl.errors import UserError
 from asyncrl.models.attention import adopt_trees
 from asyncrl.models.network import Network
 
@@ -24,7 +25,7 @@ _ROOT = -1
 
 class Cache(Protocol):
     def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
-        """Append tokens to sequences, new or known. Gives the distinct last hidden states, and each one's row."""
+        """Append tokens, of which only a sequence's first may be images. Gives the distinct last states, and rows."""
 
     def release(self, sequence: Hashable) -> None: ...
 
@@ -40,7 +41,8 @@ class TreeCache:
     """
 
     def __init__(self, network: Network) -> None:
-        self._pool = Pool(network)
+        self._pool, self._sight = Pool(network), network.sight
+        self._shifts: dict[Hashable, int] = {}  # of each sequence's next token
         self._paths: dict[Hashable, array[int]] = {}
         self._slots: dict[tuple[int, int, int], int] = {}
         self._nodes: dict[int, tuple[int, int, int]] = {}
@@ -52,12 +54,15 @@ class TreeCache:
         for sequence, new_tokens in tokens.items():
             path = self._paths.setdefault(sequence, array("q"))
             last = len(path) + len(new_tokens) - 1
-            for position, token in enumerate(new_tokens, len(path)):
+            *shifts, self._shifts[sequence] = (
+                [self._shifts[sequence]] * (len(new_tokens) + 1) if path else self._sight.shifts(new_tokens).tolist()
+            )
+            for position, (token, shift) in enumerate(zip(new_tokens, shifts, strict=True), len(path)):
                 node = path[-1] if path else _ROOT, token, version
                 is_new = node not in self._slots
                 slot = self._add(node) if is_new else self._slots[node]
                 if is_new or position == last:  # hidden states are not kept, so the last is redone
-                    queries.setdefault(slot, Query(token, position, path))
+                    queries.setdefault(slot, Query(token, position, path, shift))
                 self._idle.pop(slot, None)
                 self._users[slot] += 1
                 path.append(slot)
@@ -74,6 +79,7 @@ class TreeCache:
         return hidden_Q_H[[computed_at[slot] for slot in rows]], [rows[slot] for slot in leaves]
 
     def release(self, sequence: Hashable) -> None:
+        self._shifts.pop(sequence, None)
         for slot in reversed(self._paths.pop(sequence, ())):
             self._users[slot] -= 1
             if self._users[slot] == 0:
@@ -109,7 +115,7 @@ class PlainCache:
                 row, self._states[sequence] = copy.deepcopy(prefilled[prompt])
             else:
                 tokens_1_T = torch.tensor([prompt], device=self._network.device)
-                output = self._network.body(input_ids=tokens_1_T, use_cache=True, **{self._name: state})
+                output = self._network.body(**self._inputs(tokens_1_T, prompt), use_cache=True, **{self._name: state})
                 row, self._states[sequence] = len(hidden), getattr(output, self._name)
                 hidden.append(output.last_hidden_state[0, -1])
                 if state is None:
@@ -119,6 +125,11 @@ class PlainCache:
 
     def release(self, sequence: Hashable) -> None:
         self._states.pop(sequence, None)
+
+    def _inputs(self, tokens_1_T: Tensor, tokens: Sequence[int]) -> dict[str, Any]:
+        if (seen := self._network.sight.of(tokens)) and seen.shifts_B_T.any():
+            raise UserError("This model's images need a cache that it cannot share. Sample it with SGLang.")
+        return self._network.sight.inputs(tokens_1_T, seen, None) if seen else {"input_ids": tokens_1_T}
 
 
 @torch.inference_mode()

@@ -18,6 +18,7 @@ from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.idling import IdleClock, saturation
 from asyncrl.errors import ProblemError
+from asyncrl.images.chunks import images_in
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import Network
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
@@ -38,7 +39,7 @@ class EmbeddedEngine:
         self._lora = LoraSwitch(self._network, Fit(files, lora) if lora else None)
         self._versions: dict[int, Factors] = {BASE_VERSION: {}}
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # oldest first
-        self._has_work = asyncio.Event()
+        self._has_work, self._encoding = asyncio.Event(), asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "engine")  # its own, so that slow graders cannot take every thread
         self._idle, self.retries = IdleClock(), 0
         self.saturation = saturation(device.type == "cpu", max_sequences)
@@ -60,14 +61,17 @@ class EmbeddedEngine:
     async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
         if version is not None and version not in self._versions:
             raise LookupError(f"version {version} is not loaded")
-        generation = Generation(prompt, params, version, self._files, self.context)
-        self._requests[generation] = asyncio.get_running_loop().create_future()
-        self._has_work.set()
         with self._idle.busy():
+            prompt = await self._files.images.measuring(prompt)
+            generation = Generation(prompt, params, version, self._files, self.context)
+            await self._encode_images(generation.prompt)
+            self._requests[generation] = asyncio.get_running_loop().create_future()
+            self._has_work.set()
             return await self._requests[generation]
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
-        if fault := self._files.prompt_fault(ints := tokens.to_ints(), self.context + 1):
+        ints = (await self._files.images.measuring(tokens)).to_ints()
+        if fault := self._files.prompt_fault(ints, self.context + 1):
             raise ProblemError(fault)
         return await asyncio.wrap_future(self._thread.submit(self._read, ints, self._versions[version]))
 
@@ -85,6 +89,14 @@ class EmbeddedEngine:
                     batches.setdefault(version, []).append(generation)
                 await asyncio.wrap_future(thread.submit(self._step, batches, dict(self._versions)))
 
+    async def _encode_images(self, prompt: list[int]) -> None:
+        """One at a time between decode steps, so that replies go on. A fault is the request's, and not the engine's."""
+        for image in images_in(prompt):
+            if not self._network.sight.has(image):
+                async with self._encoding:
+                    if not self._network.sight.has(image):
+                        await asyncio.wrap_future(self._thread.submit(self._network.sight.encoded, image))
+
     @torch.inference_mode()
     def _step(self, batches: dict[int, list[Generation]], versions: dict[int, Factors]) -> None:
         for version, generations in batches.items():
@@ -99,9 +111,9 @@ class EmbeddedEngine:
     def _read(self, tokens: list[int], factors: Factors) -> list[float]:
         tokens_T, found = torch.tensor(tokens, device=self._network.device), list[float]()
         with self._lora.using(factors):
-            hidden_T_H = self._network.hidden(tokens_T[None])[0, :-1]
+            hidden_T_H = self._network.hidden(tokens_T[None], self._network.sight.of(tokens))[0, :-1]
         for hidden, targets in zip(hidden_T_H.split(_READ_ROWS), tokens_T[1:].split(_READ_ROWS), strict=True):
-            found += self._network.head(hidden).log_softmax(1).gather(1, targets[:, None])[:, 0].tolist()
+            found += self._network.head(hidden).log_softmax(1).gather(1, targets[:, None].clamp(min=0))[:, 0].tolist()
         return found
 
     def _retire(self) -> None:

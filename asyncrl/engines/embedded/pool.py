@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.images.chunks import images_in
 from asyncrl.models.attention import Block, tree_hidden
 from asyncrl.models.network import Network
+from asyncrl.models.sight import Seen
 
 
 class Query(NamedTuple):
@@ -19,6 +21,7 @@ class Query(NamedTuple):
     token: int
     position: int
     path: Sequence[int]
+    shift: int = 0  # of its rotary position, by the images before it
 
 
 class Pool:
@@ -37,7 +40,9 @@ class Pool:
         blocks = [_block(runs[start : start + width], device) for start in range(0, len(runs), width)]
         columns = [(query.token, query.position, query.path[query.position]) for query in queries]
         tokens_Q, positions_Q, slots_Q = torch.tensor(columns, device=device).T.contiguous()
-        return tree_hidden(self._network, tokens_Q, positions_Q, blocks, partial(self._store, size, slots_Q))
+        images, shifts_1_Q = images_in(q.token for q in queries), np.array([[query.shift for query in queries]])
+        seen = Seen(images, shifts_1_Q) if images or shifts_1_Q.any() else None
+        return tree_hidden(self._network, tokens_Q, positions_Q, blocks, seen, partial(self._store, size, slots_Q))
 
     def _store(self, size: int, slots_Q: Tensor, name: tuple[int, str], states_Q_H_D: Tensor) -> Tensor:
         tensor = self._tensors.get(name, states_Q_H_D[:0])

@@ -15,6 +15,7 @@ from asyncrl.engines.sglang.adapters import Adapters
 from asyncrl.engines.sglang.client import Unavailable
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
+from asyncrl.engines.sglang.prompts import Prompt, Prompts
 from asyncrl.engines.sglang.server import Connection, Server
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.models.files import ModelFiles
@@ -42,7 +43,7 @@ class SGLangEngine:
         self._seats = asyncio.Semaphore(config.rollout.max_sequences)
         self._prefills: dict[tuple[int | None, tuple[int, ...]], _Prefill] = {}
         self._requests: set[asyncio.Task[None]] = set()
-        self._idle = IdleClock()
+        self._idle, self._prompts = IdleClock(), Prompts(files.images)
         self.context = files.context
         self.saturation = saturation(config.rollout.device == "cpu", config.rollout.max_sequences)
 
@@ -86,35 +87,41 @@ class SGLangEngine:
     async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
         if version not in (None, BASE_VERSION, *self._adapters.slots.wanted):
             raise LookupError(f"version {version} is not loaded")
-        generation = Generation(prompt, params, version, self._files, self.context)
         with self._idle.busy():
+            prompt = await self._files.images.measuring(prompt)
+            generation = Generation(prompt, params, version, self._files, self.context)
+            sent = await self._prompts.of(prompt)
             async with self._seats:
-                await self._share_prefill(generation)
+                await self._share_prefill(generation, sent)
                 while not generation.stop_reason:
-                    await self._extend(generation, self.segment_tokens or generation.room)
+                    await self._extend(generation, sent, self.segment_tokens or generation.room)
         return generation.completion()
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
+        tokens = await self._files.images.measuring(tokens)
         if fault := self._files.prompt_fault(ints := tokens.to_ints(), self.context):
             raise ProblemError(fault)
+        sent = await self._prompts.of(tokens)
 
         async def request(connection: Connection) -> list[float]:
             params = {"max_new_tokens": 1}
-            body = {"input_ids": ints, "sampling_params": params, "return_logprob": True, "logprob_start_len": 0}
+            body = sent.body([]) | {"sampling_params": params, "return_logprob": True, "logprob_start_len": 0}
             async with self._adapters.using(connection, version) as name:
                 answer = await connection.client.call(
                     "/generate", body | {"lora_path": name}, seconds=self._request_seconds
                 )
+            sent.require_read_as_sent(answer, [])
             read = (answer["meta_info"].get("input_token_logprobs") or [])[1:]
-            if [token for logprob, token, *_ in read if logprob is not None] != ints[1:]:
+            is_read = (own < 0 or (p is not None and own == token) for (p, token, *_), own in zip(read, ints[1:]))  # noqa: B905
+            if len(read) != len(ints) - 1 or not all(is_read):
                 raise Unavailable("a prompt came back without its logprobs")
             self._server.replied()
-            return [logprob for logprob, *_ in read]
+            return [logprob or 0.0 for logprob, *_ in read]
 
         async with self._seats:
             return await self._server.retrying(request)
 
-    async def _share_prefill(self, generation: Generation) -> None:
+    async def _share_prefill(self, generation: Generation, sent: Prompt) -> None:
         """Requests that arrive together each compute their prompt. So one goes ahead by a token, to cache it."""
         key = generation.pinned, tuple(generation.prompt)
         if prefill := self._prefills.get(key):
@@ -125,14 +132,14 @@ class SGLangEngine:
         try:
             await asyncio.sleep(0)  # a group's episodes start in one turn of the event loop
             if prefill.shared:
-                await self._extend(generation, 1)
+                await self._extend(generation, sent, 1)
         finally:
             del self._prefills[key]
             prefill.done.set()
 
-    async def _extend(self, generation: Generation, tokens: int) -> None:
+    async def _extend(self, generation: Generation, sent: Prompt, tokens: int) -> None:
         """A request outlives a caller that is cancelled, because an abort can leave its adapter stuck on the server."""
-        request = asyncio.create_task(self._server.retrying(partial(self._request, generation, tokens)))
+        request = asyncio.create_task(self._server.retrying(partial(self._request, generation, sent, tokens)))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         try:
@@ -141,7 +148,7 @@ class SGLangEngine:
             generation.stop_reason = "length"  # so that it is not sent again after an outage
             raise
 
-    async def _request(self, generation: Generation, tokens: int, connection: Connection) -> None:
+    async def _request(self, generation: Generation, sent: Prompt, tokens: int, connection: Connection) -> None:
         if generation.stop_reason:
             return
         version = self._adapters.slots.latest if generation.pinned is None else generation.pinned
@@ -152,13 +159,14 @@ class SGLangEngine:
             "stop": generation.stop_strings,
             "skip_special_tokens": False,
         }
-        body = {"input_ids": generation.prompt + generation.tokens, "sampling_params": params, "return_logprob": True}
+        body = sent.body(generation.tokens) | {"sampling_params": params, "return_logprob": True}
         if is_watching := bool(generation.watched and not generation.tokens):
             body["token_ids_logprob"] = generation.watched
         async with self._adapters.using(connection, version) as name:
             answer = await connection.client.call(
                 "/generate", body | {"lora_path": name}, seconds=self._request_seconds
             )
+        sent.require_read_as_sent(answer, generation.tokens)
         sampled = answer["meta_info"].get("output_token_logprobs") or []
         if not sampled or [token for _, token, *_ in sampled] != answer["output_ids"]:
             raise Unavailable(

@@ -21,6 +21,8 @@ _FUSED = {
     "up_proj": "gate_up_proj",
 }
 _NEEDED_BESIDE = {"q_proj": ["v_proj"], "k_proj": ["q_proj", "v_proj"], "v_proj": ["q_proj"], "up_proj": ["gate_proj"]}
+# It runs other vision-language models without LoRA, or through transformers, where it takes no tokens with an image.
+_SEEING = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma3n", "gemma4", "llama4")
 _FLAT_TEMPERATURE = 1e4
 _SAME_WEIGHTS = 0.1  # nats a token: above bfloat16's rounding
 
@@ -39,6 +41,8 @@ class Findings:
 
 def require_servable(files: ModelFiles, lora: Lora) -> None:
     """SGLang joins these layers into one, and drops or chokes on an adapter that lacks the part that it looks for."""
+    if files.images.sees and not files.config.model_type.startswith(_SEEING):
+        raise UserError(f'SGLang cannot adapt a {files.config.model_type} model. Set rollout.engine = "torch".')
     skeleton = Skeleton(files)
     targets, available = skeleton.targets(lora), skeleton.targets(Lora())
     for target in targets:

@@ -104,7 +104,7 @@ class Server:
                 keys = (os.environ.get(name, "").strip() for name in ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY"))
                 yield Client(session, url.rstrip("/"), *keys), None
             else:
-                command = command_line(self._config, self._files.weights_folder, self._targets)
+                command = command_line(self._config, self._files, self._targets)
                 self._report("Starting SGLang.")
                 process = await stack.enter_async_context(started(command, self._config.rollout.gpus))
                 yield Client(session, f"http://127.0.0.1:{process.port}", process.api_key, process.admin_key), process

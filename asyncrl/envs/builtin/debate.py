@@ -9,6 +9,7 @@ from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.judges.tournament import tournament
 from asyncrl.envs.rows import prompt_of
 from asyncrl.errors import ProblemError
+from asyncrl.images.messages import images_of
 from asyncrl.types import Row
 
 
@@ -21,7 +22,9 @@ class Debate(Game):
         self._judge, self._rounds = judge, rounds
 
     async def play(self, seats: Mapping[str, Seat]) -> dict[str, float]:
-        question = "\n\n".join(message["content"] for message in prompt_of(self.problem))
+        if images_of(prompt := prompt_of(self.problem)):
+            raise ProblemError("it has an image, and a debate is only text.")
+        question = "\n\n".join(message["content"] for message in prompt)
         positions = next((value for key, value in self.problem.items() if key.lower() == "positions"), None)
         positions = positions or ["Yes", "No"]
         if not isinstance(positions, list) or list(map(type, positions)) != [str, str]:

@@ -36,7 +36,10 @@ class DataFile:
         self.indices = range(len(self._spool))
 
     def where(self, index: int) -> str:
-        return place_in(self._files[bisect.bisect_right(self._firsts, index) - 1], self._spool.number(index))
+        return place_in(self.file_of(index), self._spool.number(index))
+
+    def file_of(self, index: int) -> Path:
+        return self._files[bisect.bisect_right(self._firsts, index) - 1]
 
     def row(self, index: int) -> Row:
         return self._spool.row(index)

@@ -67,6 +67,9 @@ class Followed:
         file, position = self._rows[index]
         return place_in(file, self._spool.number(position))
 
+    def file_of(self, index: int) -> Path:
+        return self._rows[index][0]
+
     def row(self, index: int) -> Row:
         return self._spool.row(self._rows[index][1])
 

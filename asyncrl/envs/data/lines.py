@@ -1,6 +1,8 @@
 """A row on its way from a file: JSON in UTF-8, or the reason why it cannot be."""
 
+import base64
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +12,19 @@ from asyncrl.types import Row
 MAX_ROW_BYTES = 8 << 20
 TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MB. Shorten it."
 _FAULT = b"\xff!"  # with which no UTF-8 begins
-_encode = json.JSONEncoder(default=str).encode
+
+
+def _as_text(value: Any) -> str:
+    """Bytes that are no text become a data URL."""
+    if not isinstance(value, bytes):
+        return str(value)
+    with suppress(UnicodeError):
+        if b"\0" not in value:
+            return value.decode()
+    return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+
+
+_encode = json.JSONEncoder(default=_as_text).encode
 
 
 @dataclass(frozen=True)

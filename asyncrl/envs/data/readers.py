@@ -70,7 +70,8 @@ def _parquet_lines(source: IO[bytes], path: Path) -> Iterator[Line]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(source).iter_batches(1024)
+        file = pyarrow.parquet.ParquetFile(source)
+        batches = file.iter_batches(32 if "binary" in str(file.schema_arrow) else 1024)
         rows = (row for batch in batches for row in _widened(batch).to_pylist())
         for number, row in enumerate(rows, 1):
             yield Line.of(number, row)

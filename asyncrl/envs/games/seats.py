@@ -33,7 +33,7 @@ class PolicySeat(Seat):
             raise UserError("the game keeps asking a player whose budget is spent. End it on a reply that is empty.")
         if not self.silences:
             self._conversation = Conversation(self._renderer) if fresh else self._conversation
-            prompt = self._conversation.tell(messages)
+            prompt = await self._conversation.telling(messages)
             if most := self._budget.next_reply(self.transitions, prompt):
                 action = await self._sample(len(self.transitions), prompt, self._renderer.get_stop_sequences(), most)
                 self.transitions.append(Transition(prompt, action, 0.0, False))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from asyncrl.config.env import JudgeConfig
 from asyncrl.envs.renderer import Reply
 from asyncrl.envs.rows import find_field, prompt_of
+from asyncrl.images.messages import as_texts
 from asyncrl.types import Message, Row
 
 RATINGS = range(1, 6)
@@ -32,7 +33,7 @@ class Brief:
         self, problem: Row, replies: Mapping[str, str], question: str, form: str, reasons: bool
     ) -> list[Message]:
         """The tags hold a hash of all that they enclose, so that nothing they enclose can hold the closing tag."""
-        prompt = prompt_of(problem)
+        prompt = as_texts(prompt_of(problem))
         if self.system_prompt and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
         asked = (

@@ -11,6 +11,7 @@ from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.others.host import Host, NeedsWeights
 from asyncrl.envs.rows import prompt_of
 from asyncrl.envs.scores import as_reward
+from asyncrl.images.messages import as_texts
 from asyncrl.types import Row
 
 if TYPE_CHECKING:
@@ -48,6 +49,6 @@ class ClassifierJudge(Judge):
         if self._loaded is None:
             raise NeedsWeights
         classifier, thread = self._loaded
-        prompt = [] if classifier.reads == "reply" else prompt_of(problem)
+        prompt = [] if classifier.reads == "reply" else as_texts(prompt_of(problem))
         async with self._turn:
             return as_reward(await asyncio.wrap_future(thread.submit(classifier.score, prompt, completion)))

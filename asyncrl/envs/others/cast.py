@@ -113,7 +113,7 @@ class Cast:
 @asynccontextmanager
 async def _served(model: LocalModel, settings: OtherModel, judges: bool, host: Host | None) -> AsyncIterator[None]:
     files = await asyncio.to_thread(ModelFiles, str(settings.model))
-    renderer = Renderer(files.tokenizer, stop=sorted(files.end_tokens))
+    renderer = Renderer.of(files)
     model.renderer = renderer.for_judging() if judges else renderer
     async with AsyncExitStack() as stack:
         model.sampler = await stack.enter_async_context(host.serve(files, settings)) if host else None

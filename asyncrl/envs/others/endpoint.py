@@ -16,8 +16,11 @@ import aiohttp
 
 from asyncrl.config.env import OtherModel
 from asyncrl.envs.others.host import NoAnswer
-from asyncrl.envs.renderer import Reply, split_reasoning
+from asyncrl.envs.reasoning import split_reasoning
+from asyncrl.envs.renderer import Reply
 from asyncrl.errors import UserError
+from asyncrl.images.messages import MARK, in_parts
+from asyncrl.images.reading import viewed_url
 from asyncrl.types import Message
 
 log = logging.getLogger(__name__)
@@ -72,6 +75,11 @@ class Endpoint:
     async def ask(self, messages: Sequence[Message], read: Callable[[Reply], T | None]) -> T:
         """`read` gives None for a reply that makes no sense, which is asked for again."""
         sent = [{"role": each["role"], "content": _CONTROL.sub(r"\g<0> ", each["content"])} for each in messages]
+        for said, message in zip(sent, messages, strict=True):
+            if images := message.get("images"):
+                urls = [await asyncio.to_thread(viewed_url, image) for image in images]
+                parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+                said["content"] = in_parts(said["content"], MARK, parts)
         body, unreadable = self._body | {"messages": sent}, 0
         async with self._seats:
             for attempt in range(1, self._settings.attempts + 1):

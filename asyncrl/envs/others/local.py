@@ -29,7 +29,7 @@ class LocalModel:
         conversation = Conversation(self.renderer)
         params = SamplingParams(self.max_tokens, self.temperature, self.renderer.get_stop_sequences(), seed)
         try:
-            reply = await self._sample(conversation.tell(messages), params)
+            reply = await self._sample(await conversation.telling(messages), params)
         except NoAnswer:  # its context is full, and it falls silent as the policy would
             if all(message["role"] != "assistant" for message in messages):
                 raise

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, product
-from typing import Self
+from typing import Any, Self
 
 from asyncrl.envs.template import ANY_REPLY, QUESTION, Template
 from asyncrl.envs.tools.calls import READERS, Call, Reader, tagged_json
@@ -24,7 +24,7 @@ _SCHEMA = {
 }
 
 
-def result_message(name: str, content: str, number: int = 0) -> Message:
+def result_message(name: str, content: str | list[Any], number: int = 0) -> Message:
     return {"role": "tool", "name": name, "tool_call_id": _id(number), "content": content}
 
 

@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from asyncrl.config.validation import parameters
 from asyncrl.errors import UserError
+from asyncrl.images.reading import is_image
 from asyncrl.process import off_the_loop
 from asyncrl.types import Message
 
@@ -36,7 +37,8 @@ class Tool:
         self._supplied = {name: supplied[name] for name in own & supplied.keys()}
         self.name: str = self.schema["function"]["name"]
 
-    async def __call__(self, arguments: Mapping[str, Any]) -> str:
+    async def __call__(self, arguments: Mapping[str, Any]) -> str | list[Any]:
+        """Text, or the parts of a result that holds images."""
         checked = self._checked(arguments)
         try:
             result = await off_the_loop(self._function, **checked, **self._supplied)
@@ -44,6 +46,8 @@ class Tool:
             raise
         except _MODELS_FAULTS as error:
             raise Misuse(f"not found: {error}" if isinstance(error, KeyError) else str(error) or repr(error)) from None
+        if any(map(is_image, parts := list(result) if isinstance(result, list | tuple) else [result])):
+            return [part if is_image(part) else str(part) for part in parts]
         return (
             result
             if isinstance(result, str)

@@ -1,6 +1,7 @@
 """One episode's tools."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from asyncrl.envs.tools.calls import Call
 from asyncrl.envs.tools.dialect import result_message
@@ -23,12 +24,13 @@ class Toolbox:
         """In order, because a call may depend on what the one before it did."""
         return [result_message(call.name, await self._run(call), number) for number, call in enumerate(calls)]
 
-    async def _run(self, call: Call) -> str:
+    async def _run(self, call: Call) -> str | list[Any]:
         self.metrics["tool_calls"] += 1
         try:
             if call.fault or call.name not in self._tools:
                 raise Misuse(call.fault or f'there is no tool "{call.name}". There are: {", ".join(self._tools)}.')
-            return shortened(await self._tools[call.name](call.arguments), _LONGEST_RESULT)
+            result = await self._tools[call.name](call.arguments)
+            return shortened(result, _LONGEST_RESULT) if isinstance(result, str) else result
         except Misuse as error:
             self.metrics["tool_errors"] += 1
             return shortened(f"Error: {error}", _LONGEST_RESULT)

@@ -1,0 +1,1 @@
+"""Images as data: reading them, and their place among tokens and in messages. See docs/images.md."""
