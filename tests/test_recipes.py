@@ -6,6 +6,7 @@ import pytest
 
 from asyncrl.config import load_config
 from asyncrl.config.loading import RECIPES
+from tests.seeing import save_seeing_model
 from tests.tiny import save_classifier, save_model
 
 COLUMNS = {
@@ -25,6 +26,7 @@ COLUMNS = {
 async def test_recipe_runs(project, tmp_path, name):
     config, project.config = load_config(name), name
     model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=160 if name in COLUMNS else 2048)
+    model = save_seeing_model(tmp_path / "seeing") if name == "shapes" else model
     overrides = [
         f"model={model}",
         f"run_dir={project.run}",

@@ -175,7 +175,7 @@ def test_tinkers_own_types_and_ours_give_the_same(client, files):
         ([datum(), datum(weights=[1.0])], "cross_entropy", 'Datum 1: "weights" has the shape'),
         ([datum(weights=[1.0, np.nan, 1.0])], "cross_entropy", "not finite"),
         ([datum([8, 9, 9999])], "cross_entropy", "outside the model's vocabulary"),
-        ([Datum(ModelInput([asyncrl.ImageChunk(b"", "png")]), {})], "cross_entropy", "holds an image"),
+        ([Datum(ModelInput([asyncrl.ImageChunk(b"", "png")]), {})], "cross_entropy", "reads only text"),
         ([datum(weights=[1.0] * 3, masks=[0.0] * 3)], "cross_entropy", 'does not read "masks"'),
         ([{}], "cross_entropy", "is no Datum"),
         ([datum()], "crossentropy", 'Did you mean "cross_entropy"'),

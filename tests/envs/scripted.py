@@ -1,10 +1,10 @@
 """One problem, played by a policy that says what it is told to, and recorded as a worker would."""
 
 from asyncrl.config.schema import Advantage
-from asyncrl.envs.budget import Budget
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import open_sources
+from asyncrl.images.chunks import shown
 from asyncrl.learner.advantages import advantages
 from asyncrl.models.files import ModelFiles
 from asyncrl.rollout.recording import record
@@ -29,7 +29,7 @@ async def play(project, say, *overrides, held_out=False, host=None, index=0):
     env, end = source.env, source.env.renderer.get_stop_sequences()[0]
 
     async def policy(episode, turn, observation, stop, most=None):
-        said = say(episode, turn, files.tokenizer.decode(observation.to_ints()))
+        said = say(episode, turn, shown(observation.to_ints(), files.tokenizer.decode))
         tokens = [*files.tokenizer.encode(said), end] if isinstance(said, str) else said
         kept = tokens[:most]
         return Completion(kept, [-1.0] * len(kept), [1] * len(kept), "stop" if kept == tokens else "length")
@@ -37,7 +37,7 @@ async def play(project, say, *overrides, held_out=False, host=None, index=0):
     with only_the_cause():
         async with env.running(host):
             builder = env.builder(index, source.row_json(index), held_out)
-            played, roles = await play_group(builder, policy, Budget(env.sampling, files.context))
+            played, roles = await play_group(builder, policy, env.budget(files.context))
     played = shaped(played, env.settings, env.sampling.max_tokens)
     return record(played, roles, [], 1.0, files.reply_text, env.settings.truncation == "exclude")
 

@@ -13,10 +13,11 @@ from asyncrl.config.services import Learner
 from asyncrl.learner.ranks import leading
 from asyncrl.training.leading import Leader
 from asyncrl.training.losses import make_loss
-from asyncrl.training.supervised import preference_loss
+from asyncrl.training.supervised import CROSS_ENTROPY, preference_loss
 from asyncrl.training.team import _meet
 from asyncrl.weights.adapter import HEAD, Attribute
 from tests.groups import make_datum
+from tests.images.test_parity import data_of
 from tests.tiny import LORA, make_trainer
 from tests.training.test_trainer import DATA, LOSS
 
@@ -107,3 +108,8 @@ def test_ranks_meet_anew_in_a_store_that_earlier_ones_have_used():
             assert not first.check(["key"])
             first.set("key", "value")
             assert [each.check(["key"]) for each in rest] == [True, True]
+
+
+def test_ranks_that_hold_different_numbers_of_images_take_one_ranks_step(pair, seeing_files):
+    one, two = pair(files := seeing_files("qwen3_vl"))
+    assert_same_step(one, two, data_of(files), CROSS_ENTROPY)

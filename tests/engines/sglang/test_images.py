@@ -1,0 +1,42 @@
+import pytest
+
+from asyncrl.engines.sglang.inspection import require_servable
+from asyncrl.engines.sglang.prompts import Prompts
+from asyncrl.envs.renderer import Renderer
+from asyncrl.errors import UserError
+from tests.engines.sglang.servers import SERVE
+from tests.images.test_runs import CHAT
+from tests.runs import Project
+from tests.seeing import asking, picture
+from tests.tiny import LORA
+
+
+@pytest.mark.sglang
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images(tmp_path, seeing_files, family):
+    project = Project(tmp_path, seeing_files(family).name)
+    project.write_code(CHAT)
+    for number in range(6):
+        (tmp_path / f"{number}.png").write_bytes(picture(number, (64, 48)))
+    project.write_rows([{"prompt": "Say.", "image": f"{number}.png"} for number in range(6)])
+    engine = "rollout.engine=sglang", f"rollout.sglang.command={SERVE}", "dtype=float32"
+
+    lines = await project.train(*engine, "max_lag=0", "image_args.max_pixels=512")
+
+    assert [line["trained"] for line in lines] == [2, 2, 2]
+    assert all(line["logprob_gap"] < 1e-3 for line in lines)
+
+
+async def test_prompt_that_the_server_would_read_otherwise_is_never_trained_on(seeing_files):
+    files = seeing_files("qwen3_vl")
+    prompt = await Prompts(files.images).of(Renderer.of(files).build_generation_prompt([asking(picture(0))]))
+    prompt.require_read_as_sent({"prompt_token_ids": [*prompt.expanded, 7]}, [7])
+    with pytest.raises(UserError, match="other tokens"):
+        prompt.require_read_as_sent({"prompt_token_ids": [*prompt.expanded, 8], "meta_info": {}}, [7])
+    with pytest.raises(UserError, match="stands for an image"):
+        prompt.body([files.images.placeholder])
+
+
+def test_family_that_it_cannot_adapt_is_refused(seeing_files):
+    with pytest.raises(UserError, match="cannot adapt a idefics3 model"):
+        require_servable(seeing_files("idefics3"), LORA)

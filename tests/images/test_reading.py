@@ -1,0 +1,114 @@
+import base64
+import io
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from asyncrl import open_image
+from asyncrl.errors import ProblemError
+from asyncrl.images import reading
+from asyncrl.images.chunks import ImageChunk, numbered, restored
+from asyncrl.types import EncodedTextChunk, ModelInput
+from tests.seeing import picture, saved
+
+
+def palette_with_a_clear_entry():
+    (image := Image.new("P", (8, 8), 1)).putpalette([0, 0, 0, 255, 0, 0])
+    return saved(image, "GIF", transparency=1, optimize=False)
+
+
+def with_red_and_green_swapped():
+    """sRGB's profile, with the names of two of its primaries exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"----").replace(b"gXYZ", b"rXYZ").replace(b"----", b"gXYZ")
+    return saved(Image.new("RGB", (8, 8), "red"), icc_profile=swapped)
+
+
+COLOURS = {
+    "grey": (saved(Image.new("L", (8, 8), 100)), (100, 100, 100)),
+    "grey in 16 bits": (saved(Image.fromarray(np.full((8, 8), 100 * 257, np.uint16))), (100, 100, 100)),
+    "one bit": (saved(Image.new("1", (8, 8), 1), "BMP"), (255, 255, 255)),
+    "clear over black": (saved(Image.new("RGBA", (8, 8), (0, 0, 0, 0))), (255, 255, 255)),
+    "half clear": (saved(Image.new("RGBA", (8, 8), (255, 0, 0, 128)), "WEBP", lossless=True), (255, 127, 127)),
+    "clear grey": (saved(Image.new("LA", (8, 8), (0, 0))), (255, 255, 255)),
+    "clear palette entry": (palette_with_a_clear_entry(), (255, 255, 255)),
+    "CMYK JPEG": (saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
+    "CMYK TIFF": (saved(Image.new("CMYK", (8, 8), (0, 0, 0, 255)), "TIFF"), (0, 0, 0)),
+    "colour profile": (with_red_and_green_swapped(), (0, 255, 0)),
+    "damaged profile": (saved(Image.new("RGB", (8, 8), "red"), icc_profile=b"junk"), (255, 0, 0)),
+    "damaged EXIF": (saved(Image.new("RGB", (8, 8), "red"), exif=b"Exif\0\0junk"), (255, 0, 0)),
+}
+
+
+@pytest.mark.parametrize("name", COLOURS)
+def test_colours_are_a_viewers(name):
+    data, colour = COLOURS[name]
+    for source in (data, reading.viewed_url(data)):
+        assert (image := open_image(source)).mode == "RGB"
+        assert image.getpixel((4, 4)) == pytest.approx(colour, abs=3)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_photo_that_was_taken_sideways_is_upright_and_turned_only_once(format):
+    (image := Image.new("RGB", (40, 20), "blue")).paste("red", (0, 0, 20, 20))
+    (exif := Image.Exif())[0x0112] = 6  # a quarter turn clockwise, which takes the left to the top
+    data = saved(image, format, exif=exif)
+    for source in (data, Image.open(io.BytesIO(data)), reading.viewed_url(data)):
+        assert (upright := open_image(source)).size == (20, 40)
+        assert upright.getpixel((10, 5)) == pytest.approx((255, 0, 0), abs=8)
+
+
+def test_every_way_to_name_an_image_gives_its_file(tmp_path):
+    (tmp_path / "a.png").write_bytes(data := picture(0))
+    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    ways = [data, url, "a.png", tmp_path / "a.png", {"bytes": data, "path": "gone"}, {"bytes": None, "path": "a.png"}]
+    for source in (*ways, {"type": "image_url", "image_url": {"url": url}}, ImageChunk(data)):
+        assert reading.read_image(source, tmp_path).data == data
+
+
+def claiming_size(width, height):
+    data = picture(0)
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+FAULTS = {
+    "empty": (b"", "is damaged, or is none of PNG"),
+    "a page": (b"<html>Not found</html>", "is damaged, or is none of PNG"),
+    "PostScript": (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "is damaged, or is none of PNG"),
+    "cut short": (picture(0)[:300], "is damaged: "),
+    "many pixels": (claiming_size(8000, 8000), "has more than 50 million pixels"),
+    "past Pillow's own limit": (claiming_size(60_000, 60_000), "has more than 50 million pixels"),
+    "many bytes": (picture(0) + bytes(reading.MAX_BYTES), "is larger than 16 MB"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_bad_file_is_named_with_the_cause(tmp_path, name):
+    data, cause = FAULTS[name]
+    (tmp_path / "a.png").write_bytes(data)
+    with pytest.raises(ProblemError, match=f'a.png" {cause}'):
+        open_image(tmp_path / "a.png")
+
+
+def test_what_is_no_file_is_never_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for source in (tmp_path / "pipe", tmp_path, "a\0b"):
+        with pytest.raises(ProblemError, match="is missing"):
+            open_image(source)
+    with pytest.raises(ProblemError, match="none is fetched"):
+        open_image("http://127.0.0.1:1/a.png")
+
+
+def test_images_survive_a_list_of_tokens_and_the_wires_numbers():
+    a, b = ImageChunk(b"a", "png", 3), ImageChunk(b"b", "png", 2)
+    prompt = ModelInput((EncodedTextChunk((1, 2)), a, a, b, EncodedTextChunk((0,))))
+    tokens, numbers = prompt.to_ints(), {}
+    assert ModelInput.from_ints(tokens) == prompt
+    assert (travelling := numbered(tokens, numbers)) == [1, 2, -1, -1, -1, -1, -1, -1, -2, -2, 0]
+    assert ModelInput.from_ints(restored(travelling, list(numbers))) == prompt
+    assert ModelInput.from_ints(restored(travelling[:6], list(numbers))).to_ints() == tokens[:6]
