@@ -24,7 +24,7 @@ from asyncrl.envs.others.host import NeedsWeights
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import Source
-from asyncrl.errors import UserError, first_cause
+from asyncrl.errors import UserError, first_cause, shortened
 from asyncrl.images.chunks import shown
 from asyncrl.images.rows import abridged
 from asyncrl.learner.service import preflight
@@ -40,7 +40,7 @@ from asyncrl.training.scoring import GPU_LOGITS
 from asyncrl.types import BASE_VERSION, Completion
 from asyncrl.writing.command import check_writing
 
-_SHOWN = 3
+_SHOWN, _SHOWN_CHARACTERS = 3, 1000
 _CHECKED = 10_000
 _TRIAL_REPLY, _TRIAL_SECONDS = "42", 60
 
@@ -100,12 +100,14 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
             continue
         if len(prompts) <= _SHOWN:
             row = abridged(json.dumps(source.problems.row(index), ensure_ascii=False))
-            say(f"  {source.problems.where(index)}: {_shorten(row)}")
+            say(f"  {source.problems.where(index)}: {shortened(row, _SHOWN_CHARACTERS)}")
         if len(prompts) == 1:
             usable = index
             say(
                 textwrap.indent(
-                    _shorten(shown(prompts[0], files.tokenizer.decode)).rstrip("\n"), "    | ", lambda _: True
+                    shortened(shown(prompts[0], files.tokenizer.decode), _SHOWN_CHARACTERS).rstrip("\n"),
+                    "    | ",
+                    lambda _: True,
                 )
             )
     if not prompts:
@@ -200,7 +202,3 @@ def _total(parts: dict[str, int]) -> str:
     return (
         f"{sum(parts.values()) / 1e9:.1f} GB ({', '.join(f'{name} {size / 1e9:.1f}' for name, size in parts.items())})"
     )
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= 1000 else f"{text[:700]} [...] {text[-300:]}"

@@ -3,14 +3,10 @@
 import asyncio
 import importlib.metadata
 import json
-import os
 import shlex
 import sys
-import traceback
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
@@ -24,21 +20,13 @@ from asyncrl.config.stages import (
     OfflineConfig,
     RewardModelConfig,
     SftConfig,
-    StageConfig,
 )
 from asyncrl.config.validation import validate
-from asyncrl.errors import UserError, first_cause
-from asyncrl.heap import reuse_freed_memory
+from asyncrl.errors import UserError
+from asyncrl.files import tolerate_lost_output
 from asyncrl.monitoring.terminal import JSON_LOGS, printable, say, start_logging
-from asyncrl.process import (
-    ADDRESS_FOLLOWS,
-    CRASHED,
-    STOP_SECONDS,
-    SUPERVISED,
-    Stopping,
-    is_under_torchrun,
-    tolerate_lost_output,
-)
+from asyncrl.process import ADDRESS_FOLLOWS, STOP_SECONDS
+from asyncrl.running import choose_output, exit_now, part_from_other_ranks, report_failure, serve, train_stage
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for language models.",
@@ -58,7 +46,6 @@ JsonLogs = Annotated[
     bool, typer.Option("--json-logs", help=f"Write the output as lines of JSON, as {JSON_LOGS}=1 does.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-_STAGE_STOP_SECONDS = 600  # for its step to end: the steps since a checkpoint would have to be taken again
 ADAPTER = 'A PEFT folder, a run\'s folder, or "base"; or of the run that is named, "latest", "best" or a step.'
 
 
@@ -74,22 +61,22 @@ def train(source: Source, overrides: Overrides = None, json_logs: JsonLogs = Fal
     """Run a learner and its workers on this machine. The same command again resumes."""
     from asyncrl import launch
 
-    _choose_output(json_logs)
+    choose_output(json_logs)
     tolerate_lost_output()
-    _serve(lambda stopping: launch.train(source, overrides or [], stopping), 2 * STOP_SECONDS)
+    serve(lambda stopping: launch.train(source, overrides or [], stopping), 2 * STOP_SECONDS)
 
 
 @app.command()
 def learner(source: Source, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Run the learner alone. Workers join it with `asyncrl rollout`."""
-    _choose_output(json_logs)
+    choose_output(json_logs)
     config = load_config(source, overrides or [])
     tolerate_lost_output()
-    _part_from_other_ranks(config.learner, STOP_SECONDS)
+    part_from_other_ranks(config.learner, STOP_SECONDS)
     say(f"Loading {config.model}.", "dim")
     from asyncrl.learner.service import run_learner
 
-    _serve(lambda stopping: run_learner(config, stopping.requested, stopping.tell_launcher), STOP_SECONDS)
+    serve(lambda stopping: run_learner(config, stopping.requested, stopping.tell_launcher), STOP_SECONDS)
 
 
 @app.command()
@@ -102,7 +89,7 @@ def rollout(
     """Run a worker, which samples and scores episodes for a learner."""
     from asyncrl.protocol.keys import WorkerKey
 
-    _choose_output(json_logs)
+    choose_output(json_logs)
     if address == ADDRESS_FOLLOWS:
         importlib.import_module("asyncrl.rollout.worker")
         if not (address := sys.stdin.read()):  # the launcher has gone
@@ -114,31 +101,31 @@ def rollout(
     say(f"Joining {address}.", "dim")
     from asyncrl.rollout.worker import run_worker
 
-    _serve(lambda stopping: run_worker(address, worker_key, overrides or [], stopping.requested), STOP_SECONDS / 2)
+    serve(lambda stopping: run_worker(address, worker_key, overrides or [], stopping.requested), STOP_SECONDS / 2)
 
 
 @app.command()
 def sft(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Fine-tune on chats, or on prompts and their replies."""
-    _stage(SftConfig, source, overrides, json_logs)
+    train_stage(SftConfig, source, overrides, json_logs)
 
 
 @app.command()
 def dpo(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Train on chosen and rejected replies."""
-    _stage(DpoConfig, source, overrides, json_logs)
+    train_stage(DpoConfig, source, overrides, json_logs)
 
 
 @app.command()
 def reward_model(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Learn a reward from comparisons, labels or ratings."""
-    _stage(RewardModelConfig, source, overrides, json_logs)
+    train_stage(RewardModelConfig, source, overrides, json_logs)
 
 
 @app.command()
 def offline(source: File, overrides: Overrides = None, json_logs: JsonLogs = False) -> None:
     """Train on an earlier run's rollouts, or on scored replies."""
-    _stage(OfflineConfig, source, overrides, json_logs)
+    train_stage(OfflineConfig, source, overrides, json_logs)
 
 
 @app.command()
@@ -147,7 +134,7 @@ def feedback(source: File, overrides: Overrides = None) -> None:
     config = load_as(FeedbackConfig, source, overrides or [])
     from asyncrl.writing.command import write
 
-    _serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
+    serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
 
 
 @app.command()
@@ -156,7 +143,7 @@ def constitutional(source: File, overrides: Overrides = None) -> None:
     config = load_as(ConstitutionalConfig, source, overrides or [])
     from asyncrl.writing.command import write
 
-    _serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
+    serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
 
 
 @app.command()
@@ -191,7 +178,7 @@ def check(source: Source, overrides: Overrides = None) -> None:
     read_tree(source, overrides or [])  # its faults come before the imports' wait
     from asyncrl.check import check_any
 
-    _serve(lambda stopping: check_any(source, overrides or []), 0)
+    serve(lambda stopping: check_any(source, overrides or []), 0)
 
 
 @app.command()
@@ -203,7 +190,7 @@ def grade(
     """Score given completions: a JSON line for each row, with its reward. Needs no model."""
     from asyncrl.grade import grade
 
-    _serve(lambda stopping: grade(kind, file, overrides or []), 0)
+    serve(lambda stopping: grade(kind, file, overrides or []), 0)
 
 
 @app.command()
@@ -291,7 +278,7 @@ def evaluate(
     from asyncrl.evaluate.command import Request, evaluate
 
     request = Request(source, overrides or [], adapter, against, env or [], samples, temperature, limit, pass_at)
-    _serve(lambda stopping: evaluate(request, output, as_json, stopping.requested), STOP_SECONDS / 2)
+    serve(lambda stopping: evaluate(request, output, as_json, stopping.requested), STOP_SECONDS / 2)
 
 
 @app.command()
@@ -321,35 +308,7 @@ def main() -> None:
     try:
         app(prog_name="asyncrl")
     except Exception as error:
-        _exit(_report(error))
-
-
-def _stage(schema: type[StageConfig], source: str, overrides: list[str] | None, json_logs: bool) -> None:
-    _choose_output(json_logs)
-    config = load_as(schema, source, overrides or [])
-    tolerate_lost_output()
-    _part_from_other_ranks(config.learner, _STAGE_STOP_SECONDS)
-    say(f"Loading {config.model}, and reading the data.", "dim")
-    from asyncrl.stages.service import run_stage
-
-    _serve(lambda stopping: run_stage(config, stopping.requested), _STAGE_STOP_SECONDS)
-
-
-def _part_from_other_ranks(settings: Learner, stop_seconds: float) -> None:
-    """Returns only in the process that is to be rank 0."""
-    if is_under_torchrun() and os.environ["RANK"] != "0":
-        from asyncrl.learner.ranks import follow_under_torchrun
-
-        _serve(lambda stopping: asyncio.to_thread(follow_under_torchrun, settings), stop_seconds)
-    if settings.ranks > 1 and not (is_under_torchrun() or os.environ.get(SUPERVISED)):
-        from asyncrl.launch import supervise
-
-        _serve(lambda stopping: supervise(sys.argv[1:], settings.ranks, stopping, stop_seconds), 2 * stop_seconds)
-
-
-def _choose_output(json_logs: bool) -> None:
-    if json_logs:
-        os.environ[JSON_LOGS] = "1"
+        exit_now(report_failure(error))
 
 
 def _require_address(address: str) -> None:
@@ -357,32 +316,3 @@ def _require_address(address: str) -> None:
         validate(Learner, {"listen": address})
     except UserError:
         raise UserError(f'--learner is "{address}". Write it as tcp://HOST:PORT.') from None
-
-
-def _serve(service: Callable[[Stopping], Awaitable[int | None]], stop_seconds: float) -> NoReturn:
-    async def run() -> NoReturn:
-        stopping = Stopping(stop_seconds)
-        try:
-            status = await service(stopping)
-        except Exception as error:
-            status = _report(error)
-        _exit(130 if stopping.interrupted else status or 0)
-
-    reuse_freed_memory()
-    asyncio.run(run())
-
-
-def _report(error: Exception) -> int:
-    if isinstance(cause := first_cause(error), UserError):
-        say(str(cause), level="error")
-        return 1
-    say("asyncrl crashed.\n" + "".join(traceback.format_exception(error)).rstrip(), level="error")
-    return CRASHED
-
-
-def _exit(status: int) -> NoReturn:
-    """Without waiting for threads: one may be in a reward function that never returns."""
-    with suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)

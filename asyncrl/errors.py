@@ -35,6 +35,10 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+
+
 def as_ordinary(error: BaseException) -> Exception:
     """In place of an exception that asyncio gives a meaning of its own."""
     return RuntimeError(f"{error!r} was raised").with_traceback(error.__traceback__)

@@ -1,8 +1,11 @@
-"""Writing a file so that a crash leaves the old one or the new, and reading text as editors save it."""
+"""Files that a crash or a full disk leaves whole, and text as editors save it."""
 
 import codecs
+import io
 import os
+import sys
 from pathlib import Path
+from typing import Any
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
@@ -33,3 +36,19 @@ def text_encoding(opening: bytes) -> str:
     if len(opening) > 1 and (opening[0] == 0) != (opening[1] == 0):
         return "utf-16-le" if opening[0] else "utf-16-be"
     return "utf-8-sig"
+
+
+class _Lossy(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def tolerate_lost_output() -> None:
+    """A full disk or a closed pipe then fails no `print`, ours or an environment's."""
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Lossy(stream.fileno(), "w", closefd=False), stream.encoding, "replace", write_through=True)
+        for stream in (sys.stdout, sys.stderr)
+    )

@@ -23,11 +23,11 @@ from asyncrl.process import (
     Stopping,
     cores,
     ending,
-    first_of,
     is_under_torchrun,
 )
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.logs import Log
+from asyncrl.waiting import first_of
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +54,9 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     learner, workers = Child("The learner", arguments, threads, stopping), list[Child]()
     await learner.start()
     try:
-        for number, seat in enumerate(placement.workers):  # already, so that they import while the learner does
+        for number, allotment in enumerate(placement.workers):  # already, so that they import while the learner does
             key = str(folder.worker_key(config))
-            arguments = ["rollout", "--learner", ADDRESS_FOLLOWS, "--key", key, *seat.overrides("rollout")]
+            arguments = ["rollout", "--learner", ADDRESS_FOLLOWS, "--key", key, *allotment.overrides("rollout")]
             if first := config.rollout.metrics_port:
                 arguments.append(f"rollout.metrics_port={first + number}")
             output = Log(folder.logs / f"worker-{number}.log", config.keep)

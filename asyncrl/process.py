@@ -5,26 +5,18 @@ asked for through an event, and enforced from a thread, because the user's code 
 """
 
 import asyncio
-import inspect
-import io
 import logging
 import os
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
-
-from asyncrl.errors import as_ordinary
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 COMMAND = sys.executable, "-P", "-m", "asyncrl"
 LIFELINE = "ASYNCRL_LIFELINE"
@@ -87,49 +79,6 @@ class Stopping:
             self._loop.call_soon_threadsafe(self.requested.set)
 
 
-async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
-    """The result of whichever ends first. The others are cancelled."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(wait) for wait in waits]
-            done, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in waiting:
-                task.cancel()
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return min(done, key=tasks.index).result()
-
-
-async def finishing(function: Callable[..., T], *arguments: Any) -> T:
-    """As `asyncio.to_thread`, but a cancellation waits for the thread, so that what comes next does not meet it."""
-    running = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        with suppress(Exception):
-            await running
-        raise
-
-
-async def off_the_loop(function: Callable[..., Any], /, **arguments: Any) -> Any:
-    """A user's function, async or not. A plain one has a thread of its own, which no other waits for, nor the exit."""
-    if inspect.iscoroutinefunction(function):
-        return await function(**arguments)
-    future = Future[Any]()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function(**arguments))
-        except BaseException as error:
-            is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            future.set_exception(error if is_ordinary else as_ordinary(error))
-
-    threading.Thread(target=run, daemon=True).start()
-    result = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
-
-
 def ending(status: int) -> str:
     """How a process ended, in words."""
     if status == -signal.SIGKILL:
@@ -147,19 +96,3 @@ def cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return max(1, min(allowed, int(quota) // int(period)))
     return allowed
-
-
-class _Lossy(io.FileIO):
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError:
-            return len(data)
-
-
-def tolerate_lost_output() -> None:
-    """A full disk or a closed pipe then fails no `print`, ours or an environment's."""
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(_Lossy(stream.fileno(), "w", closefd=False), stream.encoding, "replace", write_through=True)
-        for stream in (sys.stdout, sys.stderr)
-    )

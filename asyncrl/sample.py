@@ -1,20 +1,20 @@
 """`asyncrl sample`: replies from a run's newest adapter, prompted as in training."""
 
-import asyncio
+import logging
 from pathlib import Path
 
 from asyncrl.config import Config
 from asyncrl.config.env import Sampling
-from asyncrl.config.services import Placed, Rollout
+from asyncrl.config.services import Rollout
 from asyncrl.config.stages import RewardModelConfig
-from asyncrl.engines.embedded import EmbeddedEngine
+from asyncrl.engines.alone import Alone, running_engine
 from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.rows import as_prompt
 from asyncrl.errors import UserError, suggestion
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import pick_device
 from asyncrl.store.folder import RunFolder
 from asyncrl.types import SamplingParams
+from asyncrl.waiting import together
 from asyncrl.weights.adapter import read_peft_folder
 
 
@@ -46,11 +46,11 @@ async def sample(
     renderer = Renderer.of(files, config.template_args, system_prompt, sampling.stop)
     observation = renderer.build_generation_prompt(as_prompt([{"role": "user", "content": prompt, "images": images}]))
     params = SamplingParams(max_tokens or sampling.max_tokens, temperature, renderer.get_stop_sequences())
-    engine = EmbeddedEngine(files, config.dtype, pick_device(Placed()), config.lora, rollout.max_sequences)
-    if adapter:
-        await engine.load(1, adapter)
-    async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(engine.run())
-        replies = await asyncio.gather(*(engine.sample(observation, params) for _ in range(count)))
-        running.cancel()
+    embedded = Rollout(engine="torch", max_sequences=rollout.max_sequences)
+    async with running_engine(
+        Alone(config.model, config.dtype, config.lora, embedded), files, level=logging.DEBUG
+    ) as engine:
+        if adapter:
+            await engine.load(1, adapter)
+        replies = await together(engine.sample(observation, params) for _ in range(count))
     return [files.reply_text(reply.tokens) for reply in replies]

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from asyncrl.errors import UserError
 from asyncrl.monitoring.status import Status
-from asyncrl.process import first_of
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.keys import WorkerKey
 from asyncrl.protocol.sockets import WorkerSocket, connect
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.status import read_status
+from asyncrl.waiting import first_of
 
 _ANSWER_SECONDS = 10
 

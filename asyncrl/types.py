@@ -103,7 +103,6 @@ class SamplingParams:
     temperature: float = 1.0  # 0 is greedy, with the logprobs of temperature 1
     stop: StopCondition | None = None  # beside the model's own end tokens
     seed: int | None = None
-    watched: Sequence[int] = ()  # tokens whose logprobs, as the reply's first, are wanted
     top_k: int = -1
     top_p: float = 1.0
 
@@ -116,6 +115,13 @@ class SamplingParams:
     @property
     def stops(self) -> StopCondition:
         return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+
+@dataclass(frozen=True)
+class Watching(SamplingParams):
+    """A judge's."""
+
+    watched: Sequence[int] = ()  # tokens whose logprobs, as the reply's first, are wanted
 
 
 @dataclass(frozen=True, kw_only=True)

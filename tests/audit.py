@@ -9,10 +9,10 @@ from asyncrl.training.trainer import Trainer
 from tests.tiny import CPU
 
 
-def replay(project, spoil=lambda step, groups: groups):
+def replay(project, spoil=lambda step, groups: groups, trainer=None):
     """The adapter that the recorded steps give, from the start."""
     config = project.load()
-    trainer = Trainer(ModelFiles(config.model), config.lora, "float32", CPU, config.seed)
+    trainer = trainer or Trainer(ModelFiles(config.model), config.lora, "float32", CPU, config.seed)
     start = trainer.snapshot()
     with Ledger.open(project.run / "ledger.sqlite") as ledger:
         for step in range(1, ledger.last_recorded_step() + 1):

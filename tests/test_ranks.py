@@ -1,5 +1,6 @@
 """Whole runs on several ranks."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import psutil
 import pytest
 import safetensors.torch
 
+from asyncrl.learner.ranks import leading
+from asyncrl.training.leading import Leader
 from tests.audit import replay
 from tests.runs import command, is_alive, started, wait_until
 from tests.staging import PAIRS
@@ -31,7 +34,7 @@ def other_ranks(process):
 
 
 @pytest.mark.parametrize("sharded", ["false", "true"])
-def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_trained_once(project, sharded):
+async def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_trained_once(project, files, sharded):
     project.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(80)])
     settings = "steps=", "epochs=1", "learner.ranks=2", f"learner.sharded={sharded}", "loss.kl_coef=0.1", STEADY
     with started("train", project.config, *settings, log=project.folder / "log") as process:
@@ -42,10 +45,12 @@ def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_trained_onc
     assert "Resuming after step 10" in (project.folder / "log").read_text()
     assert sorted(each["problem"]["n"] for each in project.rollouts()) == list(range(80))
     assert [line["step"] for line in project.metrics()] == list(range(1, 41))
-    without_one = replay(project, lambda step, groups: groups[1:] if step == 12 else groups)
-    assert (
-        distance(project.weights(), replay(project)) < 1e-3 < distance(project.weights(), without_one)
-    )  # 40 roundings
+    config, replays = project.load(*settings), []
+    async with leading(config.learner, asyncio.Event()) as team:  # one rank rounds otherwise, and 40 steps magnify that
+        for spoil in (lambda step, groups: groups, lambda step, groups: groups[1:] if step == 12 else groups):
+            trainer = Leader(team, files, config.lora, "float32", config.seed, None, (), config.learner.sharded)
+            replays.append(replay(project, spoil, trainer))
+    assert replays[0] == project.weights() != replays[1]
 
 
 async def test_checkpoint_resumes_on_other_numbers_of_ranks_and_under_torchrun(staging):

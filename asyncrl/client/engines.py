@@ -14,14 +14,14 @@ from asyncrl.engines import Engine
 from asyncrl.engines.alone import Alone, running_engine
 from asyncrl.errors import UserError, first_cause
 from asyncrl.models.files import ModelFiles
-from asyncrl.process import first_of
+from asyncrl.waiting import first_of
 
 T = TypeVar("T")
 
 _CLOSING_SECONDS = 30
 
 
-class Host:
+class Served:
     """One engine. It starts when it is first used, and if it fails so does every call."""
 
     def __init__(self, settings: Alone, files: ModelFiles) -> None:
@@ -51,7 +51,7 @@ class Host:
 
 class Engines:
     def __init__(self, dtype: str, rollout: Rollout) -> None:
-        self._dtype, self._rollout, self._hosts = dtype, rollout, list[Host]()
+        self._dtype, self._rollout, self._served = dtype, rollout, list[Served]()
         self._loop, self._is_closed = asyncio.new_event_loop(), False
         threading.Thread(target=self._loop.run_forever, name="engines", daemon=True).start()
 
@@ -61,20 +61,20 @@ class Engines:
             raise UserError("The ServiceClient has been closed.")
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def host(self, files: ModelFiles, lora: Lora | None) -> Host:
+    def served(self, files: ModelFiles, lora: Lora | None) -> Served:
         """On the loop. Adapters of one shape share an engine, and any engine has the base model."""
-        for host in self._hosts:
-            if host.files is files and lora in (None, host.settings.lora):
-                return host
-        self._hosts.append(Host(Alone(files.name, self._dtype, lora or Lora(), self._rollout), files))
-        return self._hosts[-1]
+        for served in self._served:
+            if served.files is files and lora in (None, served.settings.lora):
+                return served
+        self._served.append(Served(Alone(files.name, self._dtype, lora or Lora(), self._rollout), files))
+        return self._served[-1]
 
     def close(self) -> None:
         async def end() -> None:
-            for host in self._hosts:
-                host.task.cancel()
+            for served in self._served:
+                served.task.cancel()
             await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}), return_exceptions=True)
-            self._hosts.clear()
+            self._served.clear()
 
         if not self._is_closed:
             ending, self._is_closed = self.submit(end()), True

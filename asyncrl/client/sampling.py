@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncrl.client.engines import Engines, Host
+from asyncrl.client.engines import Engines, Served
 from asyncrl.client.futures import APIFuture, Ready
 from asyncrl.config.schema import Lora
 from asyncrl.engines import Engine
-from asyncrl.envs.judges.judge import together
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams, StopReason, as_model_input
+from asyncrl.waiting import together
 from asyncrl.weights.adapter import Adapter
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class SamplingClient(Ready):
 
     def __init__(self, engines: Engines, files: ModelFiles, lora: Lora | None, weights: Future[Adapter] | None) -> None:
         self._engines, self._files, self._lora, self._weights = engines, files, lora, weights
-        self._loading: asyncio.Task[tuple[Host, int]] | None = None
+        self._loading: asyncio.Task[tuple[Served, int]] | None = None
 
     def sample(
         self,
@@ -91,22 +91,22 @@ class SamplingClient(Ready):
     def _submit(self, action: Callable[[Engine, int], Awaitable[T]]) -> APIFuture[T]:
         async def call() -> T:  # it refers to the client, whose weights so outlast it
             self._loading = self._loading or asyncio.create_task(self._load())
-            host, version = await asyncio.shield(self._loading)
-            return await host.call(lambda engine: action(engine, version))
+            served, version = await asyncio.shield(self._loading)
+            return await served.call(lambda engine: action(engine, version))
 
         return APIFuture(self._engines.submit(call()))
 
-    async def _load(self) -> tuple[Host, int]:
-        host = self._engines.host(self._files, self._lora)
+    async def _load(self) -> tuple[Served, int]:
+        served = self._engines.served(self._files, self._lora)
         if self._weights is None:
-            return host, BASE_VERSION
-        adapter, version = await asyncio.wrap_future(self._weights), next(host.versions)
-        await host.call(lambda engine: engine.load(version, adapter))
-        weakref.finalize(self, _unload, self._engines, host, version).atexit = False
+            return served, BASE_VERSION
+        adapter, version = await asyncio.wrap_future(self._weights), next(served.versions)
+        await served.call(lambda engine: engine.load(version, adapter))
+        weakref.finalize(self, _unload, self._engines, served, version).atexit = False
         self._weights = None
-        return host, version
+        return served, version
 
 
-def _unload(engines: Engines, host: Host, version: int) -> None:
+def _unload(engines: Engines, served: Served, version: int) -> None:
     with suppress(UserError):  # they are closed
-        engines.submit(host.call(lambda engine: engine.unload(version)))
+        engines.submit(served.call(lambda engine: engine.unload(version)))

@@ -22,8 +22,9 @@ from asyncrl.errors import UserError, suggestion
 from asyncrl.models.files import ModelFiles
 from asyncrl.training.data import checked
 from asyncrl.training.losses import LOSSES, Loss, make_loss
+from asyncrl.training.scored import as_scored
 from asyncrl.training.supervised import CROSS_ENTROPY
-from asyncrl.training.trainer import Trainer, as_scored
+from asyncrl.training.trainer import Trainer
 from asyncrl.types import AdamParams, Datum, Floats, TensorData
 
 T = TypeVar("T")

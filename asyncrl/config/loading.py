@@ -19,6 +19,7 @@ from asyncrl.files import text_encoding
 C = TypeVar("C", bound=Common)
 
 RECIPES = Path(__file__).parent.parent / "recipes"
+_ALWAYS_TEXT = ("run_dir",), ("adapter",), ("revision",)  # though they may look like a number or a date
 _NAMING_CODE = ("kind", "tools", "judge", "opponents", "eval_opponents", "seats")
 
 
@@ -126,9 +127,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
-    if path in (("run_dir",), ("adapter",), ("revision",)) and not isinstance(
-        value, str
-    ):  # these may look like a number or a date
+    if path in _ALWAYS_TEXT and not isinstance(value, str):
         value = text
     table[path[-1]] = _anchor(value, path, Path.cwd())
     if path[0] == "env" and path[2:3] and path[2] in _NAMING_CODE:

@@ -11,7 +11,7 @@ _LEARNER_SHARE, _WORKERS_BESIDE_LEARNER, _WORKERS_ALONE = 0.5, 0.35, 0.8
 
 
 @dataclass(frozen=True)
-class Seat:
+class Allotment:
     gpus: list[int]
     memory_fraction: float | None
 
@@ -26,8 +26,8 @@ class Seat:
 
 @dataclass(frozen=True)
 class Placement:
-    learner: Seat
-    workers: list[Seat]
+    learner: Allotment
+    workers: list[Allotment]
 
     def __str__(self) -> str:
         return f"The learner has {self.learner}; the workers have {', '.join(map(str, self.workers)) or 'none'}."
@@ -66,6 +66,6 @@ def place(config: Config, gpu_count: int) -> Placement:
 
     learner_share = _LEARNER_SHARE if any(sharing[gpu] for gpu in learners) else None
     return Placement(
-        Seat(learners, learner.memory_fraction or learner_share),
-        [Seat(team, rollout.memory_fraction or share(team)) for team in seated],
+        Allotment(learners, learner.memory_fraction or learner_share),
+        [Allotment(team, rollout.memory_fraction or share(team)) for team in seated],
     )

@@ -31,9 +31,11 @@ class Alone:
 
 
 @asynccontextmanager
-async def running_engine(settings: EngineSettings, files: ModelFiles, context: int = 1) -> AsyncIterator[Engine]:
-    """If the engine fails, so does the block."""
-    engine = await asyncio.to_thread(open_engine, settings, files, secrets.token_hex(4), partial(log.info, "%s"))
+async def running_engine(
+    settings: EngineSettings, files: ModelFiles, context: int = 1, level: int = logging.INFO
+) -> AsyncIterator[Engine]:
+    """If the engine fails, so does the block. `level` is that of its news in the log."""
+    engine = await asyncio.to_thread(open_engine, settings, files, secrets.token_hex(4), partial(log.log, level, "%s"))
     try:
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(engine.run())

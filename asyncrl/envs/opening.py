@@ -7,8 +7,8 @@ from asyncrl.envs.budget import Budget
 from asyncrl.envs.games.group import GameGroup
 from asyncrl.envs.tokens import EnvGroupBuilder
 from asyncrl.errors import UserError
-from asyncrl.process import first_of
 from asyncrl.types import ModelInput
+from asyncrl.waiting import first_of
 
 
 async def opening(builder: EnvGroupBuilder, budget: Budget) -> ModelInput:

@@ -13,20 +13,19 @@ from pathlib import Path
 from typing import IO, Any
 
 from asyncrl.config import Config, load_config
-from asyncrl.engines.fit import Fit
 from asyncrl.envs.environment import Environment
 from asyncrl.envs.sources import Source, longest_prompt
 from asyncrl.errors import UserError, suggestion
 from asyncrl.evaluate.playing import Sample, play_all
 from asyncrl.evaluate.results import Results
 from asyncrl.evaluate.statistics import compare
+from asyncrl.learner.starting import fitting, without_head
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.network import pick_device, pick_dtype
 from asyncrl.monitoring.terminal import printable
-from asyncrl.process import first_of
 from asyncrl.protocol.group import Group
-from asyncrl.store.choosing import Chosen, choose
 from asyncrl.store.folder import RunFolder
+from asyncrl.waiting import first_of
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ async def _evaluate(request: Request, output: Path | None, stack: ExitStack) -> 
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, pick_device(config.rollout))})
     names = [request.adapter or ("latest" if run else config.adapter or "base"), *filter(None, [request.against])]
     files = ModelFiles.of(config, config.rollout.model_path)
-    weights = [None if name == "base" else _fitting(name, choose(name, run), config, files) for name in names]
+    weights = [None if name == "base" else without_head(fitting(name, files, run)) for name in names]
     config, sources, context = await _open(config, files, request)
     samples = stack.enter_context(_opened(output)) if output else None
     results = [{env: Results(request.threshold) for env in sources} for _ in names]
@@ -91,13 +90,6 @@ async def _evaluate(request: Request, output: Path | None, stack: ExitStack) -> 
             "comparison": comparison and asdict(comparison),
         }
     return found
-
-
-def _fitting(name: str, chosen: Chosen, config: Config, files: ModelFiles) -> Chosen:
-    Fit(files, chosen.lora()).tensors(chosen.adapter)
-    if (base := chosen.peft_config.get("base_model_name_or_path")) and Path(base).name != Path(config.model).name:
-        log.warning('%s was trained on "%s", and is put on "%s".', name, base, config.model)
-    return chosen
 
 
 async def _open(config: Config, files: ModelFiles, request: Request) -> tuple[Config, dict[str, Source], int]:
@@ -151,8 +143,8 @@ def _record(sample: Sample) -> dict[str, Any]:
         "sample": sample.number,
         "problem": sample.row,
         "rewards": [episode.reward for episode in episodes],
-        "text": ["\n\n".join(turn.text for turn in episode.turns) for episode in episodes],
-        "truncated": [any(turn.truncated for turn in episode.turns) for episode in episodes],
+        "text": [episode.text for episode in episodes],
+        "truncated": [episode.truncated for episode in episodes],
         "reason": getattr(sample.outcome, "reason", None),
     }
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from asyncrl.config.schema import Training
-from asyncrl.process import finishing
 from asyncrl.store.best import Best
 from asyncrl.store.checkpoints import Checkpoints, StepFiles
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.training.trainer import Trainer
+from asyncrl.waiting import finishing
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
 _TRIM_SECONDS = 60  # for a run that stores groups and takes no step

@@ -16,7 +16,6 @@ from asyncrl.learner.observer import Observer
 from asyncrl.learner.parity import Gaps
 from asyncrl.learner.update import Outcome, StepSettings, update
 from asyncrl.monitoring.progress import Progress
-from asyncrl.process import finishing
 from asyncrl.protocol.group import Group
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -24,6 +23,7 @@ from asyncrl.store.metrics import MetricsFile
 from asyncrl.training.schedule import learning_rate
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Problem
+from asyncrl.waiting import finishing
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
@@ -170,9 +170,7 @@ class Loop:
 
     def _take_gaps(self, batch: Batch, outcome: Outcome) -> Gaps:
         gaps, self._gaps, publisher = self._gaps, Gaps(), self._fleet.publisher
-        if (
-            self._config.learner.deltas == "quantised"
-        ):  # no token was sampled under exactly the weights that are trained
+        if self._config.learner.deltas == "quantised":  # no token was sampled under exactly these weights
             return gaps
         trained = publisher.adapters[max(publisher.adapters)].checksum
         numbers = {number for group in batch.groups for number in group.versions.tolist()}

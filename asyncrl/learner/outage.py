@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from asyncrl.monitoring.health import Health
-from asyncrl.process import first_of
 from asyncrl.protocol.messages import Goodbye, Paused
 from asyncrl.protocol.sockets import LearnerSocket
 from asyncrl.store.room import has_room
+from asyncrl.waiting import first_of
 
 log = logging.getLogger(__name__)
 

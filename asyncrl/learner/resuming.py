@@ -28,13 +28,22 @@ def resume(
     require_same_run(config, config.stage, fingerprint, ledger)
     keep_start(config, start, folder, ledger)
     _require_same_following(config, ledger)
-    step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
+    step, state = newest_checkpoint(folder, ledger)
     _rewind(folder, ledger, step)
     settings: dict[str, Any] = {f"env.{name}.code": source.env.code_checksum for name, source in sources.train.items()}
     for kind, opened in (("problems", sources.train), ("held_out_problems", sources.held_out)):
         fixed = {name: source for name, source in opened.items() if source.held_out or not config.env[name].follow}
         settings |= {f"env.{name}.{kind}": source.count for name, source in fixed.items()}
     record_settings(config, settings, folder, ledger)
+    return step, state
+
+
+def newest_checkpoint(folder: RunFolder, ledger: Ledger) -> tuple[int, bytes | None]:
+    step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
+    if step > (recorded := ledger.last_recorded_step()):
+        raise UserError(
+            f"The checkpoint is of step {step}, but the ledger ends at {recorded}. Restore the two together."
+        )
     return step, state
 
 
@@ -76,10 +85,6 @@ def _require_same_following(config: Config, ledger: Ledger) -> None:
 
 def _rewind(folder: RunFolder, ledger: Ledger, step: int) -> None:
     recorded = ledger.last_recorded_step()
-    if step > recorded:
-        raise UserError(
-            f"The checkpoint is of step {step}, but the ledger ends at {recorded}. Restore the two together."
-        )
     if not ledger.can_redo(after=step):
         other = f"go back with `asyncrl rollback {folder.path} {step}`" if step else "set a new run_dir"
         raise UserError(

@@ -31,7 +31,6 @@ from asyncrl.monitoring.endpoints import serving
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.sinks import tracking
 from asyncrl.monitoring.summary import print_summary
-from asyncrl.process import finishing, first_of
 from asyncrl.protocol.keys import LearnerKey, issue_key
 from asyncrl.protocol.messages import Paused, Welcome
 from asyncrl.protocol.sockets import LearnerSocket, listen
@@ -44,6 +43,7 @@ from asyncrl.training.adapting import lora_config
 from asyncrl.training.losses import make_loss
 from asyncrl.training.team import Team
 from asyncrl.training.trainer import Trainer
+from asyncrl.waiting import finishing, first_of
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)

@@ -34,9 +34,9 @@ def find_start(config: Common, files: ModelFiles) -> Chosen | None:
         raise UserError(f"adapter: {error}") from None
 
 
-def fitting(source: str, files: ModelFiles) -> Chosen:
+def fitting(source: str, files: ModelFiles, run: RunFolder | None = None) -> Chosen:
     """Refuses one that was trained on another model, even of the same shape."""
-    chosen = choose(source, None)
+    chosen = choose(source, run)
     base, trained_on = str(chosen.peft_config.get("base_model_name_or_path") or ""), notes(chosen.peft_config)
     if "model" in trained_on:
         is_same, advice = trained_on["model"] == files.fingerprint, ""

@@ -10,10 +10,10 @@ from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.sources import Source, Sources
 from asyncrl.learner.admission import Ticket
 from asyncrl.learner.order import LONGEST_REST, Feed, Mix, Passes, order_seed
-from asyncrl.process import finishing
 from asyncrl.protocol.group import Group
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
+from asyncrl.waiting import finishing
 
 FOLLOW_SECONDS = 1.0
 

@@ -38,7 +38,7 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
     loss, optimizer = make_loss(settings.loss), settings.optimizer
     advantages_P_G = [advantages(group, settings.advantage) for group in groups_P]
     traces_P = [traces(group, advantages_G) for group, advantages_G in zip(groups_P, advantages_P_G, strict=True)]
-    live = [p for p, advantages_G in enumerate(advantages_P_G) if has_signal(advantages_G)]
+    live = [p for p, advantages_G in enumerate(advantages_P_G) if is_live(advantages_G)]
     fates_P: list[Fate] = ["trained" if p in live else "no_signal" for p in range(len(groups_P))]
     if not live:
         unknown = dict.fromkeys(["grad_norm", "entropy", "clip_share", "kl", "sampler_kl", "effective_samples"])
@@ -79,7 +79,7 @@ def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, 
     return Outcome(fates_P, {name: v if v is None or math.isfinite(v) else None for name, v in metrics.items()}, before)
 
 
-def has_signal(advantages_G: Sequence[float]) -> bool:
+def is_live(advantages_G: Sequence[float]) -> bool:
     return any(advantages_G)
 
 

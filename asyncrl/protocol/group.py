@@ -33,7 +33,7 @@ def _array(dtype: str, low: float, high: float) -> PlainValidator:
 
 _AS_BYTES = PlainSerializer(lambda array: array.tobytes())
 Counts = Annotated[Ints, _array("<i4", 0, 2**31 - 1), _AS_BYTES]
-Seen = Annotated[Ints, _array("<i4", -MAX_IMAGES, 2**31 - 1), _AS_BYTES]
+Tokens = Annotated[Ints, _array("<i4", -MAX_IMAGES, 2**31 - 1), _AS_BYTES]
 """Tokens, of which each of image k is -(k + 1)."""
 Logprobs = Annotated[Floats, _array("<f4", -1e30, 1e-3), _AS_BYTES]
 Name = Annotated[str, Field(max_length=200)]
@@ -64,7 +64,7 @@ class Turn(Record):
     """
 
     kept: NonNegativeInt
-    observed: Seen
+    observed: Tokens
     tokens: Counts
     logprobs: Logprobs
     versions: Counts
@@ -99,6 +99,14 @@ class Episode(Record):
         if not (self.turns or self.excluded):
             raise ValueError("an episode needs a turn")
         return self
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(turn.text for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return any(turn.truncated for turn in self.turns)
 
     @property
     def ends(self) -> list[bool]:

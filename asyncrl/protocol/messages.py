@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from asyncrl.protocol.codec import MAX_LENGTH
-from asyncrl.protocol.group import Group, Name, Picture, Record, Seen
+from asyncrl.protocol.group import Group, Name, Picture, Record, Tokens
 
 HEARTBEAT_SECONDS = 1.0
 CHUNK_BYTES = 4 << 20
@@ -154,7 +154,7 @@ class Probe(Record):
     """
 
     version: PositiveInt
-    prompt: Seen
+    prompt: Tokens
     temperature: PositiveFloat
     images: list[Picture] = Field(default=[])
 

@@ -24,8 +24,8 @@ def rollouts(run: Path) -> Iterator[dict[str, Any]]:
                 "step": entry.step,
                 "rewards": entry.rewards,
                 "roles": [episode.role for episode in episodes],
-                "text": ["\n\n".join(turn.text for turn in episode.turns) for episode in episodes],
-                "truncated": [any(turn.truncated for turn in episode.turns) for episode in episodes],
+                "text": [episode.text for episode in episodes],
+                "truncated": [episode.truncated for episode in episodes],
                 "logs": [episode.logs for episode in episodes],
                 "reason": entry.reason,
             }

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from asyncrl.config.schema import Advantage
 from asyncrl.envs.reasoning import split_reasoning
 from asyncrl.envs.tools.calls import READERS
-from asyncrl.envs.tools.toolbox import shortened
+from asyncrl.errors import shortened
 from asyncrl.images.chunks import ImageChunk
 from asyncrl.images.messages import MARK
 from asyncrl.images.reading import as_url, open_image

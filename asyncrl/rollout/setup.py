@@ -41,13 +41,13 @@ def open_model(config: Config, welcome: Welcome) -> ModelFiles:
     return files
 
 
-class Stage(AsyncExitStack):
+class Environments(AsyncExitStack):
     """The environments, set up. They outlast a learner's restart that changes nothing of theirs."""
 
     def __init__(self, host: Host) -> None:
         super().__init__()
         self._host = host
-        self.environments: dict[str, Environment] = {}
+        self.by_name: dict[str, Environment] = {}
         self._made_for: object = None
 
     def fits(self, config: Config, welcome: Welcome) -> bool:
@@ -55,14 +55,14 @@ class Stage(AsyncExitStack):
 
     async def change(self, config: Config, files: ModelFiles, welcome: Welcome) -> None:
         await self.aclose()
-        self.environments = await load_environments(config, files)
-        for name, environment in self.environments.items():
+        self.by_name = await load_environments(config, files)
+        for name, environment in self.by_name.items():
             if environment.fingerprint != welcome.env_fingerprints[name]:
                 raise UserError(
                     f"env.{name} differs from the learner's. Give both the same code, and if it defines the data set, "
                     "make that depend only on the config and the seed."
                 )
-        for environment in self.environments.values():
+        for environment in self.by_name.values():
             await self.enter_async_context(environment.running(self._host))
         self._made_for = _what_environments_take(config, welcome)
 

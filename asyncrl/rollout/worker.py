@@ -152,16 +152,16 @@ class Worker:
 
     async def _prepare(self) -> None:
         """Again whenever a restarted learner brings other settings. The engine stays warm."""
-        async with setup.Stage(Hosting(self._sample_base)) as stage, _overhearing(self._news.append):
+        async with setup.Environments(Hosting(self._sample_base)) as envs, _overhearing(self._news.append):
             while await self._welcomed.wait() and (welcome := self._welcome):
                 self._welcomed.clear()
-                await self._take_up(welcome, stage)
+                await self._take_up(welcome, envs)
                 if not self._welcomed.is_set():
                     self._ready.set()
                     log.info("Joined run %s.", welcome.run)
                     await self._link.beat(self._heartbeat())
 
-    async def _take_up(self, welcome: m.Welcome, stage: setup.Stage) -> None:
+    async def _take_up(self, welcome: m.Welcome, envs: setup.Environments) -> None:
         config, earlier = setup.worker_config(welcome, self._overrides), self._player
         self._link.patience = config.rollout.patience
         self._observer.serve(config.rollout)
@@ -170,9 +170,9 @@ class Worker:
         files = earlier.files if earlier else await asyncio.to_thread(setup.open_model, config, welcome)
         self._watchdog.allow(math.inf)  # an import or a set-up may take as long as it likes
         self._observer.health.rest()
-        if not stage.fits(config, welcome):
+        if not envs.fits(config, welcome):
             await self._drop_unfinished()
-            await stage.change(config, files, welcome)
+            await envs.change(config, files, welcome)
         if earlier and self._replica:
             engine, replica = earlier.engine, self._replica
         else:
@@ -182,7 +182,7 @@ class Worker:
             self._tasks.create_task(replica.follow())
         await engine.ready(welcome.context)
         self._player, self._replica = (
-            Player(config, files, stage.environments, engine, replica, self._observer),
+            Player(config, files, envs.by_name, engine, replica, self._observer),
             replica,
         )
         self._watchdog.allow(min(config.rollout.block_timeout, config.longest_timeout))

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from asyncrl.config.loading import read_tree
 from asyncrl.config.stages import StageConfig
-from asyncrl.errors import ProblemError
+from asyncrl.errors import ProblemError, shortened
 from asyncrl.images.chunks import shown
 from asyncrl.learner.traces import traces
 from asyncrl.models.files import ModelFiles
@@ -70,7 +70,6 @@ def _shown(datum: Datum, files: ModelFiles, is_rated: bool) -> str:
     marked += [] if is_rated else zip(inputs["target_tokens"].tolist(), map(bool, inputs["mask"]), strict=True)
     text = ""
     for is_trained, run in groupby(marked, key=lambda each: each[1]):
-        piece = shown([token for token, _ in run], files.tokenizer.decode)
-        piece = piece if len(piece) <= 1000 else f"{piece[:700]} [...] {piece[-300:]}"
+        piece = shortened(shown([token for token, _ in run], files.tokenizer.decode), 1000)
         text += f"«{piece}»" if is_trained else piece
     return text.rstrip("\n") + notes

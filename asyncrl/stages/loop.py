@@ -11,7 +11,6 @@ from typing import Any, Self
 from asyncrl.config.stages import StageConfig, SupervisedConfig
 from asyncrl.errors import UserError
 from asyncrl.learner.keeper import Keeper
-from asyncrl.process import finishing
 from asyncrl.stages.observer import Observer
 from asyncrl.stages.plan import Batches, Figures, Plan
 from asyncrl.store.folder import RunFolder
@@ -19,6 +18,7 @@ from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import MetricsFile
 from asyncrl.training.schedule import learning_rate
 from asyncrl.training.trainer import Trainer
+from asyncrl.waiting import finishing
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)

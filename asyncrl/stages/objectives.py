@@ -13,8 +13,9 @@ import torch
 from asyncrl.config.schema import Optimizer
 from asyncrl.stages.plan import Figures
 from asyncrl.training.losses import Loss, Scored
+from asyncrl.training.scored import as_scored
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, comparisons, preference_loss
-from asyncrl.training.trainer import Trainer, as_scored
+from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum
 from asyncrl.weights.adapter import Adapter, Attribute
 

@@ -11,7 +11,7 @@ from functools import partial
 from asyncrl.config.stages import DpoConfig, OfflineConfig, RewardModelConfig, SftConfig, StageConfig
 from asyncrl.errors import UserError, first_cause
 from asyncrl.learner.ranks import leading, open_trainer, own_device
-from asyncrl.learner.resuming import record_settings, require_same_run
+from asyncrl.learner.resuming import newest_checkpoint, record_settings, require_same_run
 from asyncrl.learner.service import DEFAULT_METRICS_PORT
 from asyncrl.learner.starting import find_start, keep_start, shaped_like, without_head
 from asyncrl.models.files import ModelFiles
@@ -23,14 +23,12 @@ from asyncrl.monitoring.meters import Meters
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.sinks import tracking
 from asyncrl.monitoring.summary import print_stage_summary
-from asyncrl.process import first_of
 from asyncrl.stages import built, dpo, offline, reward_model, sft
 from asyncrl.stages.journal import Journal
 from asyncrl.stages.loop import Loop, Place
 from asyncrl.stages.observer import Observer
 from asyncrl.stages.plan import Plan
 from asyncrl.store.best import Best
-from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.choosing import Chosen
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -38,6 +36,7 @@ from asyncrl.store.room import is_out_of_room
 from asyncrl.training.adapting import lora_config
 from asyncrl.training.team import Team
 from asyncrl.training.trainer import Trainer
+from asyncrl.waiting import first_of
 from asyncrl.weights.adapter import Adapter, Attribute, attributes_of
 
 log = logging.getLogger(__name__)
@@ -135,11 +134,7 @@ def _resume(
     if (began := ledger.fact("attributes", now := list(map(asdict, plan.attributes)))) != now:
         names = json.dumps([each["name"] for each in began])
         raise UserError(f"{folder.path} began with a head for {names}. Give it such data, or set a new run_dir.")
-    step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
-    if step > (recorded := ledger.last_recorded_step()):
-        raise UserError(
-            f"The checkpoint is of step {step}, but the ledger ends at {recorded}. Restore the two together."
-        )
+    (step, state), recorded = newest_checkpoint(folder, ledger), ledger.last_recorded_step()
     ledger.forget_steps(after=step)
     place = Place.after(step, ledger, plan.train)
     if step >= place.last_step(config, plan.train):

@@ -13,15 +13,8 @@ from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.weights.adapter import HEAD, Adapter, adapter_of_checkpoint, read_peft_folder
 
-_UNSUPPORTED: tuple[str, ...] = (
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "modules_to_save",
-    "layer_replication",
-    "lora_bias",
-)
-_UNSUPPORTED += ("layers_to_transform",)
+_UNSUPPORTED = ["use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layer_replication", "lora_bias"]
+_UNSUPPORTED += ["layers_to_transform"]
 
 
 @dataclass(frozen=True)

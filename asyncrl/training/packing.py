@@ -76,9 +76,8 @@ def pack_bundles(
     chosen, size = list[int](), 0
     for members in sorted(bundles.values(), key=lambda members: sequences[members[0]]):
         size += (own := packed(members).tokens_B_T.size)
-        if (
-            chosen and size > budget and (size := packed(chosen + members).tokens_B_T.size) > budget
-        ):  # less what they share
+        # The sum is quick, and counts twice what they share.
+        if chosen and size > budget and (size := packed(chosen + members).tokens_B_T.size) > budget:
             yield packed(chosen)
             chosen, size = [], own
         chosen += members

@@ -13,6 +13,7 @@ from asyncrl.models.attention import Block, Chain, adopt_trees, tree_hidden
 from asyncrl.models.network import Network
 from asyncrl.models.sight import Seen
 from asyncrl.training.packing import Indices, Pack, Packer, pack_rows, pack_trees
+from asyncrl.training.scored import scored_positions
 from asyncrl.types import Datum
 
 log = logging.getLogger(__name__)
@@ -31,10 +32,6 @@ def choose_packing(network: Network) -> Packer:
         return pack_trees
     log.info("A prefix tree's mask is not valid for this architecture, so each sequence is trained on its own row.")
     return pack_rows
-
-
-def scored_positions(datum: Datum) -> np.ndarray:
-    return np.flatnonzero(datum.loss_fn_inputs["mask"])
 
 
 def score(network: Network, pack: Pack, data: Sequence[Datum]) -> tuple[Tensor, Tensor]:

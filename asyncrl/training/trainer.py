@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -23,9 +22,10 @@ from asyncrl.models.network import Network, language_model
 from asyncrl.training.adapting import add_lora, describe, lora_config
 from asyncrl.training.budget import lanes, token_budget
 from asyncrl.training.data import weighted
-from asyncrl.training.losses import Loss, Scored
+from asyncrl.training.losses import Loss
 from asyncrl.training.packing import Pack, pack_bundles
-from asyncrl.training.scoring import choose_packing, rate, score, scored_positions
+from asyncrl.training.scored import blank_logprobs, for_loss, scored_positions, spread
+from asyncrl.training.scoring import choose_packing, rate, score
 from asyncrl.training.sharding import shard
 from asyncrl.training.team import Team
 from asyncrl.types import Datum, Floats
@@ -211,9 +211,9 @@ class Trainer:
         def scores_of(pack: Pack) -> tuple[Tensor, Pack]:
             return self._score(self._network, pack, data)[0], pack
 
-        logprobs_D = _blank(data)
+        logprobs_D = blank_logprobs(data)
         for logprobs_N, pack in self._each(scores_of, list(self._packs(data)), backward=False):
-            _spread(logprobs_N, pack, data, logprobs_D)
+            spread(logprobs_N, pack, data, logprobs_D)
         return logprobs_D
 
     def _forward_backward(
@@ -221,16 +221,16 @@ class Trainer:
     ) -> tuple[Backward, dict[str, Tensor]]:
         def share_of(pack: Pack) -> _Share:
             logprobs_N, entropy_N = self._score(self._network, pack, data)
-            terms = loss.terms(_scored(logprobs_N, [data[index] for index in pack.places]))
+            terms = loss.terms(for_loss(logprobs_N, [data[index] for index in pack.places]))
             value = terms.loss.sum() / denominator
             gradients = torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
             clipped = 0 if terms.clipped is None else int(terms.clipped.sum())
             return _Share(pack, logprobs_N.detach(), value.item(), entropy_N.sum().item(), clipped, gradients)
 
-        logprobs_D, sums = _blank(data), dict[str, Tensor]()
+        logprobs_D, sums = blank_logprobs(data), dict[str, Tensor]()
         total, entropy, clipped, computed = 0.0, 0.0, 0, 0
         for share in self._each(share_of, list(self._packs(data)), backward=True):
-            _spread(share.logprobs_N, share.pack, data, logprobs_D)
+            spread(share.logprobs_N, share.pack, data, logprobs_D)
             total, entropy, clipped = total + share.loss, entropy + share.entropy, clipped + share.clipped
             computed += share.pack.tokens_B_T.size
             for name, gradient in zip(self.parameters, share.gradients, strict=True):
@@ -280,32 +280,3 @@ class Trainer:
         finally:
             for name, parameter in self.parameters.items():
                 parameter.data = own[name]
-
-
-def as_scored(data: Sequence[Datum], logprobs_D: Sequence[Floats]) -> Scored:
-    """What `forward` gave, as a loss takes it."""
-    scored = [logprobs[scored_positions(datum)] for datum, logprobs in zip(data, logprobs_D, strict=True)]
-    return _scored(torch.tensor(np.concatenate(scored)), data)
-
-
-def _scored(logprobs_N: Tensor, data: Sequence[Datum]) -> Scored:
-    positions_D = [scored_positions(datum) for datum in data]
-    inputs = {
-        name: logprobs_N.new_tensor(
-            np.concatenate([datum.loss_fn_inputs[name][at] for datum, at in zip(data, positions_D, strict=True)])
-        )
-        for name in data[0].loss_fn_inputs.keys() - {"target_tokens", "mask"}
-    }
-    sequence_N = np.arange(len(data)).repeat([len(at) for at in positions_D])
-    return Scored(logprobs_N, inputs, torch.tensor(sequence_N, device=logprobs_N.device))
-
-
-def _blank(data: Sequence[Datum]) -> list[Floats]:
-    return [np.zeros(datum.model_input.length, np.float32) for datum in data]
-
-
-def _spread(logprobs_N: Tensor, pack: Pack, data: Sequence[Datum], logprobs_D: list[Floats]) -> None:
-    rest = logprobs_N.cpu().numpy()
-    for index in pack.places:
-        at = scored_positions(data[index])
-        logprobs_D[index][at], rest = rest[: len(at)], rest[len(at) :]

@@ -6,8 +6,8 @@ import logging
 from asyncrl.config.stages import ConstitutionalConfig, FeedbackConfig, WritingConfig
 from asyncrl.errors import UserError, first_cause
 from asyncrl.monitoring.terminal import say
-from asyncrl.process import first_of
 from asyncrl.store.room import is_out_of_room
+from asyncrl.waiting import first_of
 from asyncrl.writing.constitutional import Constitutional
 from asyncrl.writing.feedback import Feedback
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from asyncrl.config.env import JudgeConfig
 from asyncrl.config.stages import FeedbackConfig
 from asyncrl.envs.judges.briefs import Brief, CommentBrief
-from asyncrl.envs.judges.judge import together
 from asyncrl.envs.kinds import load_kind
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.files import write_atomically
@@ -16,6 +15,7 @@ from asyncrl.monitoring.terminal import say
 from asyncrl.stages import forms, rankings, sheet
 from asyncrl.stages.journal import key_of
 from asyncrl.types import Message, Row
+from asyncrl.waiting import together
 from asyncrl.writing.desk import Desk, identity
 
 _DRAWS = 4

@@ -17,7 +17,7 @@ def no_packing() -> None:
 def no_skipping() -> None:
     from asyncrl.learner import update
 
-    update.has_signal = lambda advantages_G: True
+    update.is_live = lambda advantages_G: True
 
 
 def full_lag() -> None:

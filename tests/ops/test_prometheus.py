@@ -89,7 +89,7 @@ def test_prometheus_finds_the_workers_answers_every_query_and_alerts_when_they_s
         for each, declared in ((port, catalogue.LEARNER), (targets[0], catalogue.WORKER)):
             promtool("check", "metrics", text=get(each, "/metrics")[1])
             served = {name.split()[0].removesuffix("_count") for name in scrape(each)}
-            assert declared.keys() <= served
+            assert declared.keys() - {"eval_loss", "eval_accuracy"} <= served  # which only a stage has
         wait_until(lambda: not firing() & {"AsyncrlNoWorkers", "AsyncrlLearnerDown"})
         for worker in workers:
             worker.terminate()

@@ -18,7 +18,8 @@ from asyncrl.engines.sglang.inspection import Findings, inspect
 from asyncrl.engines.sglang.process import ServerProcess, started
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.process import ending, first_of
+from asyncrl.process import ending
+from asyncrl.waiting import first_of
 
 T = TypeVar("T")
 

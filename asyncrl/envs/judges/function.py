@@ -11,8 +11,8 @@ from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.others.host import NoAnswer
 from asyncrl.envs.scores import as_reward
 from asyncrl.errors import UserError
-from asyncrl.process import off_the_loop
 from asyncrl.types import Row
+from asyncrl.waiting import off_the_loop
 
 _OFFERED = {"problem", "rubric", "principles"}
 

@@ -1,15 +1,10 @@
 """What every judge can do."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
-from asyncrl.errors import first_cause
 from asyncrl.types import Metrics, Row
-
-T = TypeVar("T")
+from asyncrl.waiting import together
 
 
 @dataclass(frozen=True)
@@ -58,13 +53,3 @@ class Judge(ABC):
 
 def by_scores(a: float, b: float) -> Match:
     return Match() if a == b else Match(float(a > b), float(a > b))
-
-
-async def together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure ends the others, and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(call) for call in calls]
-    except ExceptionGroup as errors:
-        raise first_cause(errors) from None
-    return [task.result() for task in tasks]

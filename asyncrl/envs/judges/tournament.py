@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeVar
 
-from asyncrl.envs.judges.judge import Judge, Match, by_scores, together
+from asyncrl.envs.judges.judge import Judge, Match, by_scores
 from asyncrl.envs.others.host import NoAnswer
 from asyncrl.errors import UserError
 from asyncrl.types import Metrics, Row
+from asyncrl.waiting import together
 
 T = TypeVar("T")
 Pair = tuple[int, int]

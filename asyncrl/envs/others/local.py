@@ -8,7 +8,7 @@ from asyncrl.envs.conversation import Conversation
 from asyncrl.envs.others.host import NeedsWeights, NoAnswer
 from asyncrl.envs.renderer import Renderer, Reply
 from asyncrl.errors import ProblemError, UserError
-from asyncrl.types import Completion, Message, ModelInput, Sampler, SamplingParams, common_prefix
+from asyncrl.types import Completion, Message, ModelInput, Sampler, SamplingParams, Watching, common_prefix
 
 
 @dataclass
@@ -48,7 +48,7 @@ class LocalModel:
         if len(set(watched)) < len(replies):
             raise UserError(f"its tokenizer does not tell {replies} apart by one token. Serve it at a url instead.")
         opened = ModelInput.from_ints([*prompt.to_ints(), *spelt[0][:shared]])
-        logprobs = (await self._sample(opened, SamplingParams(1, 0.0, watched=watched))).watched
+        logprobs = (await self._sample(opened, Watching(1, 0.0, watched=watched))).watched
         weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
         return [weight / sum(weights) for weight in weights]
 

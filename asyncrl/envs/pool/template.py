@@ -16,7 +16,7 @@ from asyncrl.config.env import EnvConfig
 from asyncrl.envs.binding import TEARDOWN_SECONDS, Binding
 from asyncrl.envs.scores import as_score
 from asyncrl.errors import ProblemError, UserError, describe, first_cause
-from asyncrl.process import tolerate_lost_output
+from asyncrl.files import tolerate_lost_output
 
 _REASON_LENGTH = 10_000
 

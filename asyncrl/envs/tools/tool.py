@@ -16,8 +16,8 @@ from pydantic_core import to_jsonable_python
 from asyncrl.config.validation import parameters
 from asyncrl.errors import UserError
 from asyncrl.images.reading import is_image
-from asyncrl.process import off_the_loop
 from asyncrl.types import Message
+from asyncrl.waiting import off_the_loop
 
 _MODELS_FAULTS = (ValueError, LookupError, ArithmeticError)  # any other exception is the tool's own
 

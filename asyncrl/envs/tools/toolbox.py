@@ -6,7 +6,7 @@ from typing import Any
 from asyncrl.envs.tools.calls import Call
 from asyncrl.envs.tools.dialect import result_message
 from asyncrl.envs.tools.tool import Misuse, Tool
-from asyncrl.errors import UserError
+from asyncrl.errors import UserError, shortened
 from asyncrl.types import Message, Metrics
 
 _LONGEST_RESULT = 1 << 20  # characters. It is tokenised on the event loop.
@@ -34,7 +34,3 @@ class Toolbox:
         except Misuse as error:
             self.metrics["tool_errors"] += 1
             return shortened(f"Error: {error}", _LONGEST_RESULT)
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
