@@ -6,6 +6,7 @@ import math
 import shlex
 import shutil
 import textwrap
+import time
 from collections.abc import Sequence
 from itertools import islice
 
@@ -41,7 +42,7 @@ from asyncrl.types import BASE_VERSION, Completion
 from asyncrl.writing.command import check_writing
 
 _SHOWN, _SHOWN_CHARACTERS = 3, 1000
-_CHECKED = 10_000
+_CHECKED, _CHECKING_SECONDS = 10_000, 60
 _TRIAL_REPLY, _TRIAL_SECONDS = "42", 60
 
 
@@ -92,7 +93,11 @@ async def _inspect(source: Source, files: ModelFiles) -> tuple[list[tuple[int, .
         say(f"  Rows that are added to {env.settings.data} are taken up while the run goes on.")
         if not checked:
             return [], 0, False
-    for index in islice(source.indices, checked):
+    deadline = time.monotonic() + _CHECKING_SECONDS
+    for count, index in enumerate(islice(source.indices, checked)):
+        if time.monotonic() > deadline:
+            say(f"  After {_CHECKING_SECONDS} s only the first {count} have been checked. The rest are left.")
+            break
         try:
             prompts.append(tuple(map(int, await source.first_prompt(index, files))))
         except Exception as error:

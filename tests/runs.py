@@ -44,8 +44,11 @@ def reward(completion):
 class Project:
     """A tiny model is rewarded for writing letters."""
 
-    def __init__(self, folder, model):
+    def __init__(self, folder, model=None):
+        """Without a model, its files are there already."""
         self.folder, self.run, self.config = folder, folder / "run", folder / "config.toml"
+        if model is None:
+            return
         self.config.write_text(CONFIG.format(model=model))
         self.write_code(LETTERS)
         self.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(20)])

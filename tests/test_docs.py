@@ -41,10 +41,10 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("examples/*/config.toml")), ids=lambda config: config.parent.name)
-async def test_example_runs(project, roomy_model, config):
-    project.config = config
+async def test_example_runs(project, roomy_model, seeing_files, config):
+    project.config, model = config, seeing_files().name if "image_args" in config.read_text() else roomy_model
     overrides = f"run_dir={project.run}", "steps=1", "learner.listen=tcp://127.0.0.1:*", "groups_per_step=2"
-    last = (await project.train(f"model={roomy_model}", *overrides))[-1]
+    last = (await project.train(f"model={model}", *overrides))[-1]
     assert [len(each["rewards"]) >= 8 for each in project.rollouts()] == [True] * 2
     assert (last["error"], last.get("eval_failed", 0)) == (0, 0)
 

@@ -118,7 +118,7 @@ class Common(Section):
     template_args: dict[str, Any] = {}
     """Passed to the chat template, such as `{enable_thinking = false}`."""
     image_args: dict[str, Any] = {}
-    """Settings of the model's [image processor](images.md#tokens-and-cost), such as `{do_image_splitting = false}`."""
+    """Settings of the model's [image processor](images.md#cost), such as `{do_image_splitting = false}`."""
 
     def resolved(self) -> dict[str, Any]:
         """The settings spelled out, as plain data that validates to the same run."""

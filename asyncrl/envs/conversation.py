@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from asyncrl.envs.renderer import Renderer, Reply
 from asyncrl.envs.rows import as_messages, as_prompt
+from asyncrl.images.messages import images_of
 from asyncrl.types import Message, ModelInput
 
 
@@ -20,6 +21,7 @@ class Conversation:
     def tell(self, messages: str | Sequence[Message]) -> ModelInput:
         """The prompt for the next reply."""
         news = as_messages(messages) if self._messages else as_prompt(messages)
+        news = list(map(self._as_it_is_now, news))
         if self._messages and self._renderer.history == "exact":
             self._prompt = self._renderer.continue_prompt(self._prompt, self._action, self._messages[:-1], news)
         else:
@@ -36,3 +38,8 @@ class Conversation:
         self._action = action
         self._messages.append(message)
         return Reply(message["content"], message.get("reasoning_content", ""), is_cut)
+
+    def _as_it_is_now(self, message: Message) -> Message:
+        """An environment may go on drawing on a picture that it has shown."""
+        images = [each if each is None else self._renderer.images.measured(each) for each in images_of([message])]
+        return message | {"images": images} if images else message

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 3
 _LONELY_SECONDS = 60
+_PICTURED_PROBE_SECONDS = 20  # before a probe with images is sent again
 _REMEMBERED_REFUSALS = 1000
 _PROBE_ANSWER_TOKENS = 5 * LONGEST_PROMPT
 
@@ -32,6 +33,7 @@ class Peer:
     fetching: bool = False
     beat: m.Heartbeat = field(default_factory=lambda: m.Heartbeat(capacity=0, holding=[], clock=m.Clock()))
     metrics_address: str | None = None
+    no_probe_before: float = 0.0
 
 
 class Fleet:
@@ -198,8 +200,11 @@ class Fleet:
         admission, vetting = self._intake.admission, self._intake.vetting
         admission.renew(worker, [id for lease in holding if (id := vetting.problem_id(worker, lease))], now)
         if latest := self.publisher.latest:
-            for ticket in admission.unclaimed(worker, now - 2 * m.HEARTBEAT_SECONDS):  # lost on the way
-                self._send_lease(worker, ticket, latest)
+            for ticket in admission.unclaimed(worker, now - 2 * m.HEARTBEAT_SECONDS):
+                if self._socket.is_backed_up(worker):  # it is on its way, and a second copy would only crowd the link
+                    admission.renew(worker, [ticket.problem.id], now)
+                else:
+                    self._send_lease(worker, ticket, latest)
 
     def _send_lease(self, worker: str, ticket: Ticket, latest: int) -> None:
         problem = ticket.problem
@@ -239,8 +244,10 @@ class Fleet:
     def _bring_up_to_date(self, worker: str) -> None:
         if (latest := self.publisher.latest) is not None:
             self.send(worker, m.Published(version=latest, pinned=list(self._intake.evaluations.running)))
-        if self.peers[worker].beat.capacity and (probe := self.probes.due(worker)):
+        peer, now = self.peers[worker], time.monotonic()
+        if peer.beat.capacity and now > peer.no_probe_before and (probe := self.probes.due(worker)):
             self.send(worker, probe)
+            peer.no_probe_before = now + _PICTURED_PROBE_SECONDS * bool(probe.images)
 
     def _read_clock(self, peer: Peer, clock: m.Clock) -> None:
         if self.first_lease and peer.beat.capacity and clock.running > peer.clock.running > 0:

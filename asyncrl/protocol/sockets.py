@@ -31,6 +31,7 @@ Handshake = Literal["succeeded", "refused", "failed"]
 
 _WAITING_MESSAGES = 2  # from each worker
 _WAITING_CHUNKS = 4  # for each worker
+_BULKY_BYTES = 1 << 16
 _REMEMBERED_CALLERS = 10_000
 
 
@@ -39,6 +40,7 @@ class _Caller:
     key: str
     host: str = ""
     chunks: deque[zmq.MessageTracker] = field(default_factory=lambda: deque(maxlen=_WAITING_CHUNKS))
+    bulky: zmq.MessageTracker | None = None  # the last other message that was large
 
 
 class LearnerSocket:
@@ -63,6 +65,9 @@ class LearnerSocket:
                 return
             frame = zmq.Frame(frame, track=True, copy=False)
             chunks.append(frame.tracker)
+        elif len(frame) > _BULKY_BYTES:
+            frame = zmq.Frame(frame, track=True, copy=False)
+            self._callers[worker].bulky = frame.tracker
         self._router.send_multipart([worker.encode("latin-1"), frame], zmq.DONTWAIT)
 
     async def receive(self) -> tuple[str, Record]:
@@ -80,6 +85,10 @@ class LearnerSocket:
                 self.reject(worker, str(error))
                 if isinstance(error, codec.OtherProtocol):
                     self.send(worker, messages.Dismissed(reason=str(error), at_fault=True))
+
+    def is_backed_up(self, worker: str) -> bool:
+        """Whether a large message, such as a lease with images, has yet to leave for it."""
+        return (bulky := self._callers[worker].bulky) is not None and not bulky.done
 
     def host_of(self, worker: str) -> str:
         """The address that its connection comes from."""

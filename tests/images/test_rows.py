@@ -3,10 +3,13 @@
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
+from asyncrl.envs.conversation import Conversation
 from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.sources import open_sources
 from asyncrl.errors import ProblemError, UserError
+from asyncrl.images.chunks import images_in
 from asyncrl.images.reading import as_url, read_image
 from asyncrl.types import ImageChunk, ModelInput
 from tests.runs import Project
@@ -117,3 +120,12 @@ def test_text_cannot_pose_as_an_images_place(seeing_files):
     assert told(files, prompt.to_ints()) == "[A]<image>"
     with pytest.raises(ProblemError, match="2 places for 1 images"):
         renderer.build_generation_prompt([{"role": "system", "content": "<image>"}, *user([HOLE | {"image": A}])])
+
+
+def test_picture_that_is_drawn_on_later_stays_in_the_history_as_it_was_shown(seeing_files):
+    conversation, canvas = Conversation(Renderer.of(seeing_files(), history="template")), Image.new("RGB", (8, 8))
+    first = conversation.tell(user([canvas])).to_ints()
+    conversation.hear([40], False)
+    canvas.paste("red", (0, 0, 8, 8))
+    second = conversation.tell(user([canvas])).to_ints()
+    assert (second[: len(first)], len(images_in(second))) == (first, 2)

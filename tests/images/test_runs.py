@@ -1,9 +1,10 @@
 """Whole runs, stages and a loop of one's own, on a tiny vision-language model."""
 
+import asyncio
 import json
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import torch
@@ -12,10 +13,12 @@ from playwright.async_api import async_playwright
 
 import asyncrl
 from asyncrl.export.command import export
+from asyncrl.learner.fleet import Fleet
 from asyncrl.learner.intake import Intake
 from asyncrl.learner.vetting import Vetting
 from asyncrl.protocol.group import Group, Picture
 from asyncrl.report.page import write_report
+from asyncrl.rollout.worker import run_worker
 from asyncrl.sample import sample
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
@@ -215,3 +218,29 @@ async def test_report_shows_each_image_in_its_place(project):
         sizes = "images => images.map(each => [each.naturalWidth, each.naturalHeight])"
         assert await page.eval_on_selector_all(".group > pre img", sizes) == [[24, 16]] * 2
         assert await page.eval_on_selector_all(".episode img", sizes) == [[20, 30]] * 8
+
+
+@pytest.mark.system
+async def test_leases_with_large_images_cross_a_slow_link_about_once(project, monkeypatch):
+    (project.folder / "0.png").write_bytes(picture(0, (900, 900)))
+    project.write_rows([{"prompt": "Say.", "image": "0.png"}] * 8)
+    sent, send = [], Fleet._send_lease
+    monkeypatch.setattr(Fleet, "_send_lease", lambda *each: sent.append(each[2].problem.id) or send(*each))
+
+    async def copy(reader, writer, seconds_a_byte):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                await asyncio.sleep(len(data) * seconds_a_byte)
+
+    async def relay(reader, writer):
+        learners = await asyncio.open_connection("127.0.0.1", learner.address.result().rpartition(":")[2])
+        await asyncio.gather(copy(reader, learners[1], 0), copy(learners[0], writer, 3e-7))
+
+    async with (
+        project.learner("steps=1", "groups_per_step=8") as learner,
+        await asyncio.start_server(relay, "127.0.0.1") as link,
+    ):
+        await run_worker(f"tcp://127.0.0.1:{link.sockets[0].getsockname()[1]}", learner.key, [], learner.stop)
+    assert (project.metrics()[0]["lost"], len(set(sent))) == (0, 8)
+    assert len(sent) <= 13  # the few that the kernel had taken, and the worker not yet read

@@ -1,0 +1,17 @@
+"""A chat of two turns, of which the second shows the middle of the row's picture."""
+
+from PIL import ImageOps
+
+from asyncrl import ChatEnv, ChatStep, Reply, open_image
+
+
+class Closer(ChatEnv):
+    has_looked = False
+
+    async def respond(self, reply: Reply) -> ChatStep:
+        if self.has_looked:
+            return ChatStep(reward=float(self.problem["answer"] in reply.text.lower()))
+        self.has_looked, picture = True, open_image(self.problem["images"][0])
+        middle = ImageOps.crop(picture, min(picture.size) // 4)
+        parts = [{"type": "image", "image": middle}, {"type": "text", "text": "This is its middle. And now?"}]
+        return ChatStep(messages=[{"role": "user", "content": parts}])
