@@ -28,7 +28,8 @@ _TOWER |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.2}
 _QWEN_TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
 _QWEN_TOWER |= {"patch_size": 4, "initializer_range": 0.2}
 _QWEN_TEXT = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
-_QWEN_TEXT |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]}}
+_ROTATION = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]}
+_QWEN_TEXT |= {"rope_parameters": _ROTATION}
 _QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 64, "max_pixels": 1024}
 _TILES = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
 _SQUARE = {"size": {"height": 16, "width": 16}, "do_center_crop": False}
@@ -51,7 +52,7 @@ FAMILIES = {  # what the template writes, and the settings of the model, its pro
     "qwen3_vl": (
         _QWEN_PLACE,
         {
-            "text_config": _QWEN_TEXT | {"head_dim": 64},
+            "text_config": _QWEN_TEXT | {"head_dim": 64, "rope_parameters": _ROTATION | {"mrope_interleaved": True}},
             "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
         },
         {},

@@ -65,6 +65,14 @@ class ImageReader:
         """The model's, for this image and no text."""
         return self._process(open_image(image))
 
+    def resized(self, image: ImageChunk) -> Image.Image:
+        """To the size that one of Qwen's processors gives it. Another such processor then finds nothing to resize."""
+        viewed, own = open_image(image), self._processor.image_processor
+        if (grid := self._process(viewed).get("image_grid_thw")) is None:
+            return viewed
+        _, rows, columns = grid[0].tolist()
+        return viewed.resize((columns * own.patch_size, rows * own.patch_size), own.resample)
+
     def _lay_out(self, size: tuple[int, int]) -> list[int]:
         return list(self._process(Image.new("RGB", size))["input_ids"][0].tolist())
 

@@ -32,6 +32,14 @@ def _missing_kernel(name: str) -> Callable[..., Any]:
 
 sys.modules["sgl_kernel"] = types.ModuleType("sgl_kernel")
 sys.modules["sgl_kernel"].__getattr__ = _missing_kernel
+# Qwen-VL's processor imports Qwen3.5's model, which looks these up.
+for op in (
+    "fused_sigmoid_mul_cpu",
+    "fused_qk_gemma_rmsnorm_cpu",
+    "fused_qk_gemma_rmsnorm_with_gate_cpu",
+    "fused_qkvzba_split_reshape_cat_contiguous_cpu",
+):
+    torch.library.define(f"sgl_kernel::{op}", "(Tensor input) -> Tensor")
 
 
 # 3. SGLang's LoRA layers always ask for pinned memory, which needs an accelerator. Pinning

@@ -62,4 +62,5 @@ class Prompts:
         return prompt
 
     def _prepare(self, image: ImageChunk) -> tuple[str, list[int]]:
-        return viewed_url(image), self._reader.layout(image)
+        """The server would resize with other rounding, and under image_args would also tokenise the text anew."""
+        return viewed_url(self._reader.resized(image)), self._reader.layout(image)

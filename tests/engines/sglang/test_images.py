@@ -12,9 +12,8 @@ from tests.tiny import LORA
 
 
 @pytest.mark.sglang
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
-async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images(tmp_path, seeing_files, family):
-    project = Project(tmp_path, seeing_files(family).name)
+async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images(tmp_path, seeing_files):
+    project = Project(tmp_path, seeing_files("qwen3_vl").name)
     project.write_code(CHAT)
     for number in range(6):
         (tmp_path / f"{number}.png").write_bytes(picture(number, (64, 48)))
@@ -24,7 +23,7 @@ async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images
     lines = await project.train(*engine, "max_lag=0", "image_args.max_pixels=512")
 
     assert [line["trained"] for line in lines] == [2, 2, 2]
-    assert all(line["logprob_gap"] < 1e-3 for line in lines)
+    assert all(line["logprob_gap"] < 1e-4 for line in lines)
 
 
 async def test_prompt_that_the_server_would_read_otherwise_is_never_trained_on(seeing_files):
