@@ -61,7 +61,7 @@ async def _graded(grader: Grader, data: DataFile, index: int) -> Row:
         if isinstance(completion, list | dict):
             raise ProblemError('"completion" is not text.')
         text = "" if completion is None else str(completion)
-        problem = loaded(data.row(index), data.file_of(index).parent, grader.binding.settings.image_fields)
+        problem = loaded(data.row(index), data.file_of(index).parent, grader.binding.settings.image_fields, False)
         reward, metrics = await grader(text, problem, row.get("truncated") is True)
         return row | {"reward": reward, "metrics": metrics}
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.errors import UserError
+from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.chunks import ImageChunk as ImageChunk
 from asyncrl.images.chunks import image_of
 
@@ -61,6 +61,8 @@ class ModelInput:
             run = list(group)
             if image and run == image.as_tokens() * (count := len(run) // image.length):
                 chunks += [image] * count
+            elif image and run[0] != image.first_token:
+                raise ProblemError("the tokens begin within an image. Keep all of it, or none.")
             else:
                 chunks.append(EncodedTextChunk(tuple(run if image else map(int, run))))
         return cls(tuple(chunks))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from asyncrl.envs.renderer import Renderer, Reply
 from asyncrl.envs.rows import as_messages, as_prompt
-from asyncrl.images.messages import images_of
+from asyncrl.images.messages import images_of, is_place
 from asyncrl.types import Message, ModelInput
 
 
@@ -41,5 +41,5 @@ class Conversation:
 
     def _as_it_is_now(self, message: Message) -> Message:
         """An environment may go on drawing on a picture that it has shown."""
-        images = [each if each is None else self._renderer.images.measured(each) for each in images_of([message])]
+        images = [each if is_place(each) else self._renderer.images.measured(each) for each in images_of([message])]
         return message | {"images": images} if images else message

@@ -16,7 +16,7 @@ from asyncrl.envs.template import ANY_REPLY, IMAGE, QUESTION, Template
 from asyncrl.envs.tools.dialect import Dialect
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.chunks import shown
-from asyncrl.images.messages import MARK, flattened, images_of
+from asyncrl.images.messages import MARK, flattened, images_of, is_place
 from asyncrl.models.control_tokens import ControlTokens
 from asyncrl.models.image_reader import ImageReader
 from asyncrl.types import Message, ModelInput, StopCondition, TensorData
@@ -168,7 +168,7 @@ class Renderer:
         """With the messages' images in the places that the template wrote for them."""
         if not (sources := images_of(list(map(flattened, messages)))):
             return tokens
-        if any(source is None for source in sources):
+        if any(map(is_place, sources)):
             raise ProblemError('a message has an image part that names no image, and the row has no "images".')
         images = [self.images.measured(source) for source in sources]
         if (places := tokens.count(placeholder := self.images.placeholder)) != len(images):

@@ -41,7 +41,8 @@ class Source:
         """With the images that it names."""
         row = self.problems.row(index)
         if isinstance(self.problems, DataFile | Followed):
-            row = loaded(row, self.problems.file_of(index).parent, self.env.settings.image_fields)
+            folder, sees = self.problems.file_of(index).parent, self.env.renderer.images.sees
+            row = loaded(row, folder, self.env.settings.image_fields, sees)
         return json.dumps(row)
 
     def where(self, index: int) -> str:

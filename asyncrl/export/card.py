@@ -38,7 +38,7 @@ def card(
     if config.template_args:
         results.append(f"Its chat template was given `{json.dumps(config.template_args)}`.")
     if config.image_args:
-        results.append(f"Its image processor was given `{json.dumps(config.image_args)}`: give it the same.")
+        results.append(f"Its image processor, which is in this folder, has `{json.dumps(config.image_args)}`.")
     for number, each in enumerate(attributes):
         results.append(f"`{each.name}` is {each.mean:g} + {each.spread:g} × output {number}, for a whole chat.")
     library, loader = ("transformers", f"AutoModelFor{kind}") if merge or sees else ("peft", f"AutoPeftModelFor{kind}")

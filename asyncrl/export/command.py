@@ -44,9 +44,7 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
             if merge:
                 _merge(files, made, made := Path(scratch, "model"), dtype, attributes_of(chosen.peft_config))
             files.tokenizer.save_pretrained(made)
-            for name in PROCESSOR_FILES if files.images.sees else ():
-                if (files.folder / name).exists():
-                    shutil.copyfile(files.folder / name, made / name)
+            _copy_processor(files, made)
             (made / "README.md").write_text(card(config, files, chosen, evaluations, merge), "utf-8")
             for weights in made.glob("*.safetensors"):  # which its library makes private
                 shutil.copymode(made / "README.md", weights)
@@ -59,6 +57,15 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
         check = f"asyncrl eval {run if isinstance(config, Config) else 'CONFIG'} model={target} --adapter base"
         notes.append(f"Rounding to {dtype} loses part of a small update. Measure what is left with: {check}")
     return " ".join(notes)
+
+
+def _copy_processor(files: ModelFiles, target: Path) -> None:
+    """With the run's image_args, in whichever file has the image processor's settings."""
+    for name in (name for name in PROCESSOR_FILES if files.images.sees and (files.folder / name).exists()):
+        settings = json.loads((files.folder / name).read_bytes())
+        own = settings if name == "preprocessor_config.json" else settings.get("image_processor", {})
+        own.update(files.images.arguments)
+        (target / name).write_text(json.dumps(settings, indent=2))
 
 
 def _merge(files: ModelFiles, adapter: Path, target: Path, dtype: str, attributes: Sequence[Attribute]) -> None:

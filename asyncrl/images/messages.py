@@ -7,7 +7,7 @@ from asyncrl.errors import ProblemError
 from asyncrl.images.reading import is_image, named_in
 
 MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
-_TAG = "<image>"  # how data sets mark the place
+TAG = "<image>"  # how data sets mark the place
 
 Message = dict[str, Any]
 
@@ -21,22 +21,20 @@ def holds_image_part(value: Any) -> bool:
     return is_image_part(value) or any(map(holds_image_part, inner))
 
 
+def is_place(image: Any) -> bool:
+    """Of a part that names no image, and is to be filled: with the next of the row's, or with the one of this index."""
+    return image is None or isinstance(image, int)
+
+
 def flattened(message: Message) -> Message:
-    """From content in parts, or with `images` beside it. An image part that names none stays to be filled."""
-    if not isinstance(parts := message.get("content"), list | tuple):
-        images = message.get("images")
-        if not (images and isinstance(parts, str)) or parts.count(MARK) == len(images):
-            return message
-        return _with([{key: value for key, value in message.items() if key != "images"}], images)[0]
-    text, images = "", []
-    for part in parts:
-        if is_image(part) or is_image_part(part):
-            text, images = text + MARK, [*images, named_in(part)]
-        elif isinstance(said := part.get("text") if isinstance(part, Mapping) else part, str):
-            text += said.replace(MARK, "")
-        else:
-            raise ProblemError("a message holds a part that is neither text nor an image.")
-    return message | {"content": text} | ({"images": images} if images else {})
+    """From content in parts, or with `images` beside it."""
+    content, beside = message.get("content"), message.get("images")
+    if isinstance(content, str) and (not beside or content.count(MARK) == len(beside)):
+        return message
+    flat = {key: value for key, value in message.items() if key != "images"}
+    if isinstance(content, list | tuple):
+        flat |= _joined(content)
+    return _with([flat], beside)[0] if beside and isinstance(flat.get("content"), str) else flat
 
 
 def images_of(messages: Sequence[Message]) -> list[Any]:
@@ -64,6 +62,19 @@ def in_parts(text: str, mark: str, image_parts: Sequence[Message]) -> list[Messa
     return first + [part for image, after in zip(image_parts, rest, strict=True) for part in (image, *after)]
 
 
+def _joined(parts: Sequence[Any]) -> Message:
+    text, images = "", []
+    for part in parts:
+        if is_image(part) or is_image_part(part):
+            text, source = text + MARK, named_in(part)
+            images.append(part.get("index") if source is None else source)
+        elif isinstance(said := part.get("text") if isinstance(part, Mapping) else part, str):
+            text += said.replace(MARK, "")
+        else:
+            raise ProblemError("a message holds a part that is neither text nor an image.")
+    return {"content": text} | ({"images": images} if images else {})
+
+
 def _with(messages: list[Message], images: Sequence[Any]) -> list[Message]:
     """They go to the empty image parts, or else to the tags, or else before the user's first words."""
     if not isinstance(images, list | tuple):
@@ -74,11 +85,13 @@ def _with(messages: list[Message], images: Sequence[Any]) -> list[Message]:
         first = next((place for place, each in enumerate(messages) if each["role"] == "user"), 0)
         opened = {"content": MARK * len(images) + messages[first]["content"].replace(MARK, ""), "images": list(images)}
         return [*messages[:first], messages[first] | opened, *messages[first + 1 :]]
-    if (places := sum(each is None for each in images_of(messages))) != len(images):
-        raise ProblemError(f"it has {len(images)} images, and its messages have places for {places}.")
-    left = iter(images)
+    places = [each for each in images_of(messages) if is_place(each)]
+    order = [number if index is None else index for number, index in enumerate(places)]
+    if set(order) != set(range(len(images))):
+        raise ProblemError(f"it has {len(images)} images, and its messages have places for {len(places)}.")
+    left = map(images.__getitem__, order)
     return [
-        each | {"images": [next(left) if own is None else own for own in each["images"]]}
+        each | {"images": [next(left) if is_place(own) else own for own in each["images"]]}
         if each.get("images")
         else each
         for each in messages
@@ -86,6 +99,6 @@ def _with(messages: list[Message], images: Sequence[Any]) -> list[Message]:
 
 
 def _tags_as_places(message: Message) -> Message:
-    if message["role"] == "assistant" or not (count := message["content"].count(_TAG)):
+    if message["role"] in ("system", "assistant") or not (count := message["content"].count(TAG)):
         return message
-    return message | {"content": message["content"].replace(MARK, "").replace(_TAG, MARK), "images": [None] * count}
+    return message | {"content": message["content"].replace(MARK, "").replace(TAG, MARK), "images": [None] * count}

@@ -15,6 +15,7 @@ from asyncrl.images.chunks import ImageChunk
 
 MAX_BYTES, MAX_PIXELS = 16 << 20, 50_000_000
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # some of Pillow's others run a program
+_LONGEST_PATH = 4096
 _SOURCE_KEYS = "bytes", "image", "image_url", "url", "path"
 
 
@@ -33,7 +34,7 @@ def open_image(source: Any) -> Image.Image:
 
 def read_image(source: Any, folder: Path = Path()) -> ImageChunk:
     """Only its header is checked. A path is relative to `folder`."""
-    source = named_in(source)
+    source = named_in(source) if isinstance(source, Mapping) else source
     if len(data := _bytes_of(source, folder)) > MAX_BYTES:
         raise ProblemError(f"{_name(source)} is larger than {MAX_BYTES >> 20} MB. Scale it down.")
     with _opened(data, _name(source)) as image:
@@ -43,8 +44,11 @@ def read_image(source: Any, folder: Path = Path()) -> ImageChunk:
 def named_in(source: Any) -> Any:
     """What a table such as {"bytes": ..., "path": ...} or {"image_url": {"url": ...}} holds, if anything."""
     while isinstance(source, Mapping):
-        source = next((source[key] for key in _SOURCE_KEYS if source.get(key) is not None), None)
-    return source
+        given = {key: value for key, value in source.items() if _is_given(value)}
+        if not given.keys() & _SOURCE_KEYS and (others := given.keys() - {"type", "index"}):
+            raise ProblemError(f'an image is named by "{min(others)}". Name it by one of {", ".join(_SOURCE_KEYS)}.')
+        source = next((given[key] for key in _SOURCE_KEYS if key in given), None)
+    return source if _is_given(source) else None
 
 
 def is_image(value: Any) -> bool:
@@ -58,6 +62,10 @@ def as_url(image: ImageChunk) -> str:
 def viewed_url(source: Any) -> str:
     """For a program that may not read it as a viewer does."""
     return as_url(ImageChunk(_as_png(open_image(source))))
+
+
+def _is_given(value: Any) -> bool:
+    return bool(value.strip()) if isinstance(value, str | bytes) else value is not None
 
 
 def _name(source: Any) -> str:
@@ -79,7 +87,13 @@ def _bytes_of(source: Any, folder: Path) -> bytes:
                 return base64.b64decode(source.partition(",")[2])
         case str() if source.startswith(("http://", "https://")):
             raise ProblemError(f"{_name(source)} is an address, and none is fetched. Download it, and name the file.")
-        case str() | Path():
+        case str() if source.startswith("sha256:"):
+            raise ProblemError("it has only an image's hash. Name the run's folder as data, which has the image.")
+        case str() if len(source) > _LONGEST_PATH:
+            raise ProblemError('an image is too long for a path. If it is base64, put "data:;base64," before it.')
+        case str():
+            return _file_bytes(folder / source.strip().removeprefix("file://"), _name(source))
+        case Path():
             return _file_bytes(folder / source, _name(source))
     raise ProblemError(f"an image is {source!r:.60}. Give a path, a file's bytes, a data URL or a PIL image.")
 
@@ -116,9 +130,8 @@ def _explained(name: str) -> Iterator[None]:
 
 def _flattened(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):  # which Pillow would clip at 255
-        levels = np.asarray(image, np.float32) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = _in_8_bits(image)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     colours = image.convert(image.mode if image.mode in ("L", "CMYK") else "RGBA" if alpha else "RGB")
     if profile:
@@ -128,6 +141,14 @@ def _flattened(image: Image.Image) -> Image.Image:
     flat = Image.new("RGB", image.size, "white")
     flat.paste(colours.convert("RGB"), mask=alpha)
     return flat
+
+
+def _in_8_bits(grey: Image.Image) -> Image.Image:
+    """Pillow would clip at 255. Only 16 bits state their range: for the others, the brightest pixel shows it."""
+    levels = np.nan_to_num(np.asarray(grey, np.float32))
+    white = 65535 if ";16" in grey.mode or levels.max() > 255 else 1 if grey.mode == "F" and levels.max() <= 1 else 255
+    levels = np.where(levels == grey.info.get("transparency", np.nan), white, levels)
+    return Image.fromarray((levels * 255 / white).clip(0, 255).round().astype(np.uint8))
 
 
 def _as_png(image: Image.Image) -> bytes:

@@ -81,7 +81,9 @@ class Evaluations:
 
 def _test(config: Config, sources: Mapping[str, Source]) -> int:
     """A checksum of what an evaluation's reward depends on, besides the weights."""
-    checksum = zlib.crc32(json.dumps([config.eval.temperature, config.template_args], default=str).encode())
+    checksum = zlib.crc32(
+        json.dumps([config.eval.temperature, config.template_args | config.image_args], default=str).encode()
+    )
     for name, source in sorted(sources.items()):
         env = source.env
         settings: list[object] = [name, env.fingerprint, source.count, env.settings.options]

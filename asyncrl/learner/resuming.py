@@ -69,6 +69,8 @@ def require_same_run(config: Training, stage: str, fingerprint: str, ledger: Led
         raise UserError(f'{config.run_dir} began with another model ("{began["name"]}" {then}). {advice}')
     fixed = {f"lora.{key}": value for key, value in config.lora.model_dump().items()} | {"seed": config.seed}
     fixed |= {"image_args": config.resolved()["image_args"]}
+    if not (ledger.last_recorded_step() or any(entry.stored for entry in ledger.unbatched())):
+        ledger.forget("image_args")  # nothing depends on them yet, and they may be why
     for key, value in fixed.items():
         if (first := ledger.fact(key, value)) != value:
             raise UserError(f"{config.run_dir} began with {key} = {json.dumps(first)}. {advice}")

@@ -11,7 +11,7 @@ import transformers
 
 from asyncrl.config.schema import Common
 from asyncrl.errors import UserError, first_line
-from asyncrl.images.chunks import ImageToken
+from asyncrl.images.chunks import IMAGE_TOKENS_BELOW, ImageToken
 from asyncrl.models import hub
 from asyncrl.models.image_reader import ImageReader
 
@@ -85,8 +85,12 @@ class ModelFiles(PretrainedFiles):
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of {context}. "
                 "Shorten it, or use a model (or an SGLang --context-length) with a longer one."
             )
-        is_stray = min(tokens) < 0 and not all(token >= 0 or isinstance(token, ImageToken) for token in tokens)
-        if is_stray or max(tokens) >= self.vocab_size:
+        strays = (
+            [token for token in tokens if token < 0 and not isinstance(token, ImageToken)] if min(tokens) < 0 else []
+        )
+        if strays and min(strays) < IMAGE_TOKENS_BELOW:
+            return "an image's tokens have been through an array, and so lost their image. Keep them in a list."
+        if strays or max(tokens) >= self.vocab_size:
             return f"the prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return None
 

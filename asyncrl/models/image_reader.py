@@ -74,7 +74,12 @@ class ImageReader:
         return viewed.resize((columns * own.patch_size, rows * own.patch_size), own.resample)
 
     def _lay_out(self, size: tuple[int, int]) -> list[int]:
-        return list(self._process(Image.new("RGB", size))["input_ids"][0].tolist())
+        inputs = self._process(Image.new("RGB", size))
+        if "token_type_ids" in inputs and inputs["token_type_ids"].any():
+            raise ProblemError(
+                f'the images of "{self._model}" attend in both directions, so they cannot be trained on.'
+            )
+        return list(inputs["input_ids"][0].tolist())
 
     def _process(self, image: Image.Image) -> dict[str, Any]:
         with self._lock:
@@ -106,6 +111,9 @@ class ImageReader:
             raise UserError(f'Cannot read the image processor of "{self._model}": {first_line(error)}') from None
         for key in self.arguments.keys() - (known := own.valid_kwargs.__annotations__.keys()):
             raise UserError(f'Unknown key "image_args.{key}". {suggestion(key, known)}')
+        for key, value in self.arguments.items():
+            if isinstance(getattr(own, key, None), bool) and not isinstance(value, bool):
+                raise UserError(f"image_args.{key} is {value!r}. Write it as true or false.")
         try:
             processor.image_processor = type(own).from_dict(own.to_dict() | self.arguments)
         except (ValueError, TypeError) as error:

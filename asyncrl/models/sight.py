@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncrl.errors import ProblemError
+from asyncrl.errors import ProblemError, UserError, first_line
 from asyncrl.images.chunks import ImageChunk, ImageToken, images_in
 from asyncrl.models.image_reader import ImageReader
 
@@ -124,6 +124,12 @@ class Sight:
                 self._whole(**inputs, use_cache=False)
         except _Reached as reached:
             return _as_encoded(reached.args[0])
+        except (RuntimeError, ValueError, IndexError) as error:
+            if self._reader.arguments and not isinstance(error, torch.OutOfMemoryError):
+                raise UserError(
+                    f"the vision tower fails on an image ({first_line(error)}). Check image_args."
+                ) from None
+            raise
         finally:
             self._encoder = 0
         raise ProblemError("this model's images cannot be trained on: it goes round its language model.")

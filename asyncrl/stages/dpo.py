@@ -19,7 +19,9 @@ from asyncrl.types import Datum, Row
 
 
 def plan(config: DpoConfig, files: ModelFiles) -> Plan:
-    train, held_out, skipped = split(config, partial(_example, renderer_for(config, files), longest(config, files)))
+    train, held_out, skipped = split(
+        config, files, partial(_example, renderer_for(config, files), longest(config, files))
+    )
     return Plan(Preference(config.optimizer, config.loss.beta), train, held_out, skipped=skipped)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncrl.envs.rows import PROMPT_FIELDS, as_messages, find_field, prompt_of
 from asyncrl.errors import ProblemError
-from asyncrl.images.messages import MARK, with_images_of
+from asyncrl.images.messages import MARK, TAG, with_images_of
 from asyncrl.stages import sheet
 from asyncrl.types import Message, Row
 
@@ -56,13 +56,13 @@ def prompt_in(row: Row) -> list[Message]:
         row = row | {"prompt": chat}
     row = row | {name: messages_in(row[name]) for name in ("prompt", "messages") if isinstance(row.get(name), list)}
     row = row | {name: str(row[name]) for name in PROMPT_FIELDS if isinstance(row.get(name), int | float)}
-    *earlier, last = prompt_of(row)
+    *earlier, last = prompt_of(row if row.get("prompt") == "" else row | {"images": None})
     if not any(isinstance(row.get(name), list) for name in ("prompt", "messages")):
         for more in (row.get(name) for name in ("input", "context")):
             if isinstance(more, str) and more.strip() and more not in last["content"]:
                 last = last | {"content": f"{last['content']}\n\n{more}"}
         earlier = _history(row.get("history") or [])
-    return with_system(row, [*earlier, last])
+    return with_system(row, with_images_of(row, [*earlier, last]))
 
 
 def unread_fields(row: Row, messages: Sequence[Message]) -> list[str]:
@@ -112,7 +112,7 @@ def going_on(prompt: list[Message], reply: Any) -> list[Message]:
         return [{"role": "assistant", "content": json.dumps(reply) if isinstance(reply, bool) else str(reply)}]
     messages = messages_in([reply] if isinstance(reply, dict) else reply)
     said, asked = (
-        [(m["role"], re.sub(f"{MARK}|<image>", "", m["content"])) for m in each] for each in (messages, prompt)
+        [(m["role"], re.sub(f"{MARK}|{TAG}", "", m["content"])) for m in each] for each in (messages, prompt)
     )
     return messages[len(prompt) :] if said[: len(prompt)] == asked else messages
 

@@ -47,12 +47,13 @@ def ranking(row: Row) -> Ranking:
         raise ProblemError("fewer than two replies.")
     wholes = [_transcript(reply) for reply in replies]
     if all(whole and whole[0]["role"] != "assistant" for whole in wholes):
+        wholes = [with_images_of(row, whole) for whole in wholes]
         opening = [each[0] for each in takewhile(lambda each: each.count(each[0]) == len(each), zip(*wholes))]  # noqa: B905
         while opening and opening[-1]["role"] == "assistant":  # one of them ends there, or they part at a user's turn
             opening.pop()
         if not any(message["role"] != "system" for message in opening):
             raise ProblemError("the transcripts share no opening.")
-        prompt = with_system(row, as_prompt(with_images_of(row, opening)))
+        prompt = with_system(row, as_prompt(opening))
         return Ranking(prompt, [whole[len(opening) :] for whole in wholes], ranks)
     if not row.keys() & {*PROMPT_FIELDS, *CHAT_FIELDS} and all(isinstance(reply, str) for reply in replies):
         opened = re.sub(r"\S*\Z", "", os.path.commonprefix(replies))  # noqa: RUF071 (they are no paths)

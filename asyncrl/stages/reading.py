@@ -20,6 +20,7 @@ from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.messages import images_of
 from asyncrl.images.rows import loaded
 from asyncrl.models import hub
+from asyncrl.models.files import ModelFiles
 from asyncrl.stages.forms import tidied, unread_fields
 from asyncrl.stages.plan import Picked
 from asyncrl.types import Message, Row
@@ -81,9 +82,12 @@ def open_data(path: str, key: str) -> DataFile:
 
 
 def prompt_key(messages: Sequence[Message]) -> int:
-    """Of the user's first message and its images, in any case and spacing: so a chat goes where its beginnings do."""
-    first = next((message for message in messages if message["role"] == "user"), {"content": ""})
-    words = first["content"].casefold().split() + images_of([first])
+    """Of the user's first message, whatever its case and spacing: so a chat goes where its own beginnings do.
+
+    Where there are images it is of those alone, so that all questions on one picture go to one side.
+    """
+    first = next((message["content"] for message in messages if message["role"] == "user"), "")
+    words = sorted(set(images_of(messages))) or first.casefold().split()
     return int.from_bytes(hashlib.sha256(json.dumps(words).encode()).digest()[:7])
 
 
@@ -97,7 +101,8 @@ def held_out_keys(keys: set[int], share: float | None) -> set[int]:
 class Rows(Generic[T]):
     """The usable rows of one file."""
 
-    def __init__(self, config: SupervisedConfig, key: str, read: Callable[[Row], Example[T]]) -> None:
+    def __init__(self, config: SupervisedConfig, sees: bool, key: str, read: Callable[[Row], Example[T]]) -> None:
+        self._sees = sees
         self._config, self._read, self._file = config, read, open_data(getattr(config, key), key)
         self.found: list[tuple[int, int, int]] = []  # each one's index, its prompt's key, and its checksum
         skips, cut, unread, said = Skips(), 0, set[str](), time.monotonic()
@@ -130,18 +135,22 @@ class Rows(Generic[T]):
 
     def _row(self, index: int) -> Row:
         row = tidied(self._file.row(index), self._config.prompt_field, self._config.reply_field)
-        return loaded(row, self._file.file_of(index).parent, self._config.image_fields)
+        return loaded(row, self._file.file_of(index).parent, self._config.image_fields, self._sees)
 
 
-def split(config: SupervisedConfig, read: Callable[[Row], Example[T]]) -> tuple[Picked[T], Picked[T] | None, int]:
+def split(
+    config: SupervisedConfig, files: ModelFiles, read: Callable[[Row], Example[T]]
+) -> tuple[Picked[T], Picked[T] | None, int]:
     """Gives the training rows, any held-out ones, and how many were skipped."""
-    rows, limit = Rows(config, "data", read), config.eval.limit
+    rows, limit = Rows(config, files.images.sees, "data", read), config.eval.limit
     keys, skipped = {key for _, key, _ in rows.found}, rows.skipped
     if config.eval_data and limit != 0:
-        others = Rows(config, "eval_data", read)
+        others = Rows(config, files.images.sees, "eval_data", read)
         if shared := sum(key in keys for _, key, _ in others.found):
             log.warning("eval_data: %d of its %d rows have a prompt that is trained on.", shared, len(others.found))
         return rows.picked(lambda key: True), others.picked(lambda key: True, limit), skipped + others.skipped
     apart = held_out_keys(keys, 0 if limit == 0 and config.held_out is None else config.held_out)
+    if config.held_out and not apart:
+        log.warning("held_out: every row has the same first message or images, so none is held out. Set eval_data.")
     held_out = rows.picked(lambda key: key in apart, _USUAL_LIMIT if limit is None else limit)
     return rows.picked(lambda key: key not in apart), held_out if held_out.count else None, skipped

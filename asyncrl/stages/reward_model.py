@@ -32,9 +32,9 @@ def plan(config: RewardModelConfig, files: ModelFiles, known: Sequence[Attribute
     _require_classifier(files)
     reader, limit = ChatReader(files), longest(config, files)
     if not (names := [name.lower() for name in config.attributes] or _rated_field(config)):
-        train, held_out, skipped = split(config, partial(_comparison, reader, limit))
+        train, held_out, skipped = split(config, files, partial(_comparison, reader, limit))
         return Plan(Preference(config.optimizer, None), train, held_out, [Attribute("preference")], skipped)
-    train, held_out, skipped = split(config, partial(_rated, reader, limit, names))
+    train, held_out, skipped = split(config, files, partial(_rated, reader, limit, names))
     ratings = _ratings(train, names)
     attributes = [Attribute(name, float(each.mean()), float(each.std())) for name, each in ratings.items()]
     attributes = list(known) if [each.name for each in known] == names else attributes

@@ -19,7 +19,7 @@ _WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "fal
 
 def plan(config: SftConfig, files: ModelFiles) -> Plan:
     read = partial(_example, config, renderer_for(config, files), longest(config, files))
-    train, held_out, skipped = split(config, read)
+    train, held_out, skipped = split(config, files, read)
     return Plan(Imitation(config.optimizer), train, held_out, skipped=skipped)
 
 

@@ -89,7 +89,9 @@ def of_file(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Stor
     for index in file.indices:
         try:
             folder = file.file_of(index).parent
-            replies = [loaded(row, folder, config.image_fields) for row in _replies(file.row(index), config)]
+            replies = [
+                loaded(row, folder, config.image_fields, files.images.sees) for row in _replies(file.row(index), config)
+            ]
             read = [(row, *_episode(row, config, renderer, longest(config, files))) for row in replies]
         except ProblemError as error:
             skips.add(file.where(index), error)

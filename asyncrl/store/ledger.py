@@ -70,6 +70,9 @@ class Ledger:
         self._write([{"name": name, "value": json.dumps(value)}], "INSERT OR IGNORE INTO facts VALUES (:name, :value)")
         return json.loads(self._one("SELECT value FROM facts WHERE name = ?", name))
 
+    def forget(self, name: str) -> None:
+        self._write([{"name": name}], "DELETE FROM facts WHERE name = :name")
+
     def known(self, name: str) -> Any:
         """A fact, or None, for a reader."""
         return json.loads(self._one("SELECT max(value) FROM facts WHERE name = ?", name) or "null")

@@ -123,14 +123,16 @@ async def test_bad_image_fails_its_request_and_not_the_engine(seeing_files):
         assert (await engine.sample(prompt(picture(1)), SamplingParams(1))).tokens
 
 
-async def test_model_whose_images_attend_both_ways_is_refused_them_and_still_trains_on_text(seeing_files):
+def test_model_whose_images_attend_both_ways_is_refused_them_and_still_trains_on_text(seeing_files, monkeypatch):
     trainer = tiny.make_trainer(files := seeing_files("gemma3"))
     found = trainer.forward([weighted([5, 6, 7, 8], [0, 0, 1, 1])])[0][1:]
     expected = tiny.reference_logprobs(reference(files, trainer), [5, 6], [7, 8])
     assert found == pytest.approx(expected.tolist(), abs=1e-4)
-    async with serving(files) as engine:
-        with pytest.raises(ProblemError, match="reach its language model through attention_mask"):
-            await engine.sample(Renderer.of(files).build_generation_prompt(CHATS[0]), SamplingParams(1))
+    with pytest.raises(ProblemError, match="attend in both directions"):
+        files.images.measured(picture(1))
+    monkeypatch.setattr(files.images, "measured", lambda image: image)  # as a family that gives no such sign
+    with pytest.raises(ProblemError, match="reach its language model through attention_mask"):
+        trainer._network.sight.encoded(ImageChunk(picture(1)))
 
 
 def test_image_args_reach_the_processor(seeing_files, files):
@@ -139,5 +141,7 @@ def test_image_args_reach_the_processor(seeing_files, files):
     assert ModelFiles(name).images.measured(picture(1)).length > 5 * 4
     with pytest.raises(UserError, match='Did you mean "do_image_splitting"'):
         ModelFiles(name, None, {"do_image_spliting": False})
+    with pytest.raises(UserError, match="true or false"):
+        ModelFiles(name, None, {"do_image_splitting": "False"})
     with pytest.raises(UserError, match="reads only text"):
         ModelFiles(files.name, None, {"do_image_splitting": False})

@@ -31,6 +31,9 @@ def with_red_and_green_swapped():
 COLOURS = {
     "grey": (saved(Image.new("L", (8, 8), 100)), (100, 100, 100)),
     "grey in 16 bits": (saved(Image.fromarray(np.full((8, 8), 100 * 257, np.uint16))), (100, 100, 100)),
+    "grey as floats": (saved(Image.new("F", (8, 8), 100), "TIFF"), (100, 100, 100)),
+    "grey as integers": (saved(Image.new("I", (8, 8), 100), "TIFF"), (100, 100, 100)),
+    "clear in 16 bits": (saved(Image.new("I;16", (8, 8), 0), transparency=0), (255, 255, 255)),
     "one bit": (saved(Image.new("1", (8, 8), 1), "BMP"), (255, 255, 255)),
     "clear over black": (saved(Image.new("RGBA", (8, 8), (0, 0, 0, 0))), (255, 255, 255)),
     "half clear": (saved(Image.new("RGBA", (8, 8), (255, 0, 0, 128)), "WEBP", lossless=True), (255, 127, 127)),
@@ -112,3 +115,5 @@ def test_images_survive_a_list_of_tokens_and_the_wires_numbers():
     assert (travelling := numbered(tokens, numbers)) == [1, 2, -1, -1, -1, -1, -1, -1, -2, -2, 0]
     assert ModelInput.from_ints(restored(travelling, list(numbers))) == prompt
     assert ModelInput.from_ints(restored(travelling[:6], list(numbers))).to_ints() == tokens[:6]
+    with pytest.raises(ProblemError, match="begin within an image"):
+        ModelInput.from_ints(tokens[3:])

@@ -7,10 +7,15 @@ from PIL import Image
 
 from asyncrl.envs.conversation import Conversation
 from asyncrl.envs.renderer import Renderer
+from asyncrl.envs.rows import as_messages
 from asyncrl.envs.sources import open_sources
+from asyncrl.envs.tools.tool import Tool
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.chunks import images_in
+from asyncrl.images.messages import as_texts
 from asyncrl.images.reading import as_url, read_image
+from asyncrl.stages import forms
+from asyncrl.stages.reading import prompt_key
 from asyncrl.types import ImageChunk, ModelInput
 from tests.runs import Project
 from tests.seeing import picture
@@ -57,7 +62,12 @@ def first_prompt(tmp_path, seeing_files):
         ({"prompt": "Look.", "image": None, "images": []}, "Look."),
         ({"prompt": "Look.", "images": ["b.png", as_url(read_image(A))]}, "[B][A]Look."),
         ({"prompt": "Is <image> like <image>?", "images": ["pictures/a.png", "b.png"]}, "Is [A] like [B]?"),
-        ({"prompt": "An <image> tag."}, "An <image> tag."),
+        ({"prompt": "Look.", "image": "b.png", "images": ["b.png"]}, "[B]Look."),
+        ({"prompt": "Look.", "image": "b.png", "images": ["sha256:" + 64 * "0"]}, "[B]Look."),
+        ({"prompt": "Look.", "images": '["b.png"]'}, "[B]Look."),
+        ({"prompt": user([HOLE | {"index": 1}, HOLE | {"index": 0}]), "images": ["pictures/a.png", "b.png"]}, "[B][A]"),
+        ({"messages": user([TEXT, HOLE], images=["b.png"])}, "Look.[B]"),
+        ({"messages": user("Look.", image="b.png")}, "[B]Look."),
         ({"prompt": "A \ufffc stray mark.", "image": "b.png"}, "[B]A  stray mark."),
         ({"prompt": user([TEXT, HOLE]), "images": ["b.png"]}, "Look.[B]"),
         ({"messages": user([TEXT, HOLE | {"path": "b.png"}, TEXT])}, "Look.[B]Look."),
@@ -74,6 +84,7 @@ async def test_row_shows_its_images_where_it_says(first_prompt, row, expected):
     [
         {"prompt": "Look.", "image": A},
         {"prompt": "Look.", "image": {"bytes": A, "path": "elsewhere.png"}},
+        {"prompt": "Look.", "image": {"bytes": b"", "path": "pictures/a.png"}},
         {"prompt": "Look.", "image": {"bytes": None, "path": "pictures/a.png"}},
         {"prompt": user([HOLE, TEXT]), "images": [{"bytes": A, "path": None}]},
     ],
@@ -98,6 +109,10 @@ async def test_images_can_be_left_unread(first_prompt, files, fields):
         ({"image": "gone.png"}, r'"gone.png" is missing: there is no file .*data/gone.png.*image_fields'),
         ({"image": "rows.jsonl"}, '"rows.jsonl" is damaged'),
         ({"image": "data:image/png;base64," + as_url(read_image(A))[22:422]}, "an image is damaged"),
+        ({"prompt": "<image> Look.", "image": None}, '"prompt" speaks of an image'),
+        ({"image_path": "b.png"}, '"image_path" speaks of an image.*Set image_fields'),
+        ({"image": {"src": "b.png"}}, 'named by "src"'),
+        ({"images": ["sha256:" + 64 * "0"]}, "only an image's hash"),
         ({"image": 3}, "an image is 3"),
         ({"image": "b.png", "prompt": "<image><image>"}, "1 images, and its messages have places for 2"),
         ({"prompt": user([HOLE, TEXT])}, "names no image"),
@@ -129,3 +144,52 @@ def test_picture_that_is_drawn_on_later_stays_in_the_history_as_it_was_shown(see
     canvas.paste("red", (0, 0, 8, 8))
     second = conversation.tell(user([canvas])).to_ints()
     assert (second[: len(first)], len(images_in(second))) == (first, 2)
+
+
+async def test_image_may_stand_within_another_field(first_prompt):
+    row = {"prompt": "Look.", "extra": {"Image": "b.png"}}
+    assert await first_prompt(row, 'env.letters.image_fields=["extra.image"]') == "[B]Look."
+
+
+async def test_text_model_may_be_asked_about_a_tag(first_prompt, files):
+    assert await first_prompt({"prompt": "An <image> tag."}, files=files) == "An <image> tag."
+
+
+URL = as_url(read_image(A))
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"prompt": "And?", "history": [["<image>", "Yes."]]}, ["[image]", "Yes.", "And?"]),
+        ({"instruction": "Say.", "input": "<image>"}, ["Say.\n\n[image]"]),
+        ({"prompt": "Say.", "context": "See <image>."}, ["Say.\n\nSee [image]."]),
+        ({"prompt": "Say.", "system": "Given an <image>:"}, ["Given an <image>:", "[image]Say."]),
+    ],
+)
+def test_stage_puts_the_image_at_its_tag_in_any_field(fields, said):
+    assert [each["content"] for each in as_texts(forms.prompt_in(fields | {"images": [URL]}))] == said
+
+
+def test_all_rows_on_one_picture_are_held_out_together_whatever_their_form():
+    def key(prompt, url=URL):
+        return prompt_key(forms.prompt_in({"prompt": prompt, "images": [url]}))
+
+    late = [*user("Hi."), {"role": "assistant", "content": "Hi."}, *user("<image>")]
+    assert key("<image>\nWhat?") == key(user([HOLE, TEXT])) == key(late) != key(late, as_url(read_image(B)))
+
+
+async def test_tools_image_is_shown_in_any_form_or_refused():
+    image = Image.new("RGB", (8, 8))
+
+    async def result(value):
+        def tool():
+            return value
+
+        return as_messages(user(await Tool(tool, {})({})))[0]
+
+    for value, source in ((image, image), (A, A), ([TEXT, HOLE | {"image": image}], image)):
+        assert (await result(value))["images"] == [source]
+    assert "images" not in await result({"type": "image", "path": "a search result"})
+    with pytest.raises(UserError, match="an image within other data"):
+        await result({"caption": "Look.", "image": image})

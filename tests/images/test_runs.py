@@ -163,13 +163,14 @@ def test_group_whose_image_could_not_be_trained_on_is_turned_away(tmp_path, seei
 async def test_sft_learns_what_only_the_image_tells_and_its_export_says_the_same(project, staging, seeing_files):
     turns = [[{"from": "human", "value": "<image>\nName it."}, {"from": "gpt", "value": name}] for name in "xy"]
     staging.write([{"image": f"{n}.png", "conversations": each} for n, each in enumerate(turns)])
-    await staging.run("sft", "steps=40", "optimizer.learning_rate=0.02")
+    await staging.run("sft", "steps=80", "optimizer.learning_rate=0.004", "image_args.max_pixels=256")
     run, options = staging.folder / "sft", {"env": None, "count": 1, "temperature": 0, "max_tokens": 4, "base": False}
 
     assert [await sample(run, "\nName it.", [staging.folder / f"{n}.png"], **options) for n in (0, 1)] == [["x"], ["y"]]
 
     export(run, merged := staging.folder / "merged", "latest", True, "float32")
     model, files = transformers.AutoModelForImageTextToText.from_pretrained(merged), type(seeing_files())(str(merged))
+    assert files.images.measured(picture(1)).length < seeing_files("qwen3_vl").images.measured(picture(1)).length
     with torch.no_grad():
         inputs = reference_inputs(files, [asking(picture(1), "\nName it.")])
         assert reference_logprobs(model, inputs, files.tokenizer.encode("y")) > -0.5
@@ -244,3 +245,11 @@ async def test_leases_with_large_images_cross_a_slow_link_about_once(project, mo
         await run_worker(f"tcp://127.0.0.1:{link.sockets[0].getsockname()[1]}", learner.key, [], learner.stop)
     assert (project.metrics()[0]["lost"], len(set(sent))) == (0, 8)
     assert len(sent) <= 13  # the few that the kernel had taken, and the worker not yet read
+
+
+async def test_image_args_that_break_the_tower_are_named_and_can_be_mended_until_a_group_is_stored(project):
+    with pytest.raises(asyncrl.UserError, match="Check image_args"):
+        await project.train("image_args.patch_size=3", "learner.max_failures=2")
+    assert len(await project.train("steps=1")) == 1
+    with pytest.raises(asyncrl.UserError, match="began with image_args"):
+        await project.train("image_args.max_pixels=256")

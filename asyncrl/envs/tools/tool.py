@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from asyncrl.config.validation import parameters
 from asyncrl.errors import UserError
+from asyncrl.images.messages import is_image_part
 from asyncrl.images.reading import is_image
 from asyncrl.types import Message
 from asyncrl.waiting import off_the_loop
@@ -46,13 +47,17 @@ class Tool:
             raise
         except _MODELS_FAULTS as error:
             raise Misuse(f"not found: {error}" if isinstance(error, KeyError) else str(error) or repr(error)) from None
-        if any(map(is_image, parts := list(result) if isinstance(result, list | tuple) else [result])):
-            return [part if is_image(part) else str(part) for part in parts]
-        return (
-            result
-            if isinstance(result, str)
-            else json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
-        )
+        if isinstance(result, str):
+            return result
+        parts = list(result) if isinstance(result, list | tuple) else [result]
+        if any(_shows_image(part) for part in parts):
+            return list(map(_as_part, parts))
+        return json.dumps(to_jsonable_python(result, fallback=self._as_text), ensure_ascii=False)
+
+    def _as_text(self, value: Any) -> str:
+        if is_image(value):
+            raise UserError(f"{self.name}() returns an image within other data. Return a list of images and text.")
+        return str(value)
 
     def _checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -69,6 +74,19 @@ class Tool:
 
 def own_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {name: each for name, each in parameters(function).items() if each.kind is each.KEYWORD_ONLY}
+
+
+def _shows_image(part: Any) -> bool:
+    """Bytes that are no text are taken for one. A record whose type is "image" may be only data."""
+    if isinstance(part, bytes):
+        return not part.isascii()
+    return is_image(part) or (is_image_part(part) and bool(part.keys() & {"image", "image_url"}))
+
+
+def _as_part(part: Any) -> Any:
+    if isinstance(part, bytes):
+        return {"type": "image", "image": part}
+    return part if is_image(part) or (isinstance(part, dict) and "type" in part) else str(part)
 
 
 def _read(value: Any) -> Any:
