@@ -163,7 +163,7 @@ def test_group_whose_image_could_not_be_trained_on_is_turned_away(tmp_path, seei
 async def test_sft_learns_what_only_the_image_tells_and_its_export_says_the_same(project, staging, seeing_files):
     turns = [[{"from": "human", "value": "<image>\nName it."}, {"from": "gpt", "value": name}] for name in "xy"]
     staging.write([{"image": f"{n}.png", "conversations": each} for n, each in enumerate(turns)])
-    await staging.run("sft", "steps=80", "optimizer.learning_rate=0.004", "image_args.max_pixels=256")
+    await staging.run("sft", "steps=30", "optimizer.learning_rate=0.004", "image_args.max_pixels=256")
     run, options = staging.folder / "sft", {"env": None, "count": 1, "temperature": 0, "max_tokens": 4, "base": False}
 
     assert [await sample(run, "\nName it.", [staging.folder / f"{n}.png"], **options) for n in (0, 1)] == [["x"], ["y"]]

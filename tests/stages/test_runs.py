@@ -267,7 +267,7 @@ async def test_commands_for_a_run_read_a_stages(staging, tmp_path):
     assert '"title":"Loss"' in (run / "report.html").read_text()
     export(run, tmp_path / "out", "latest", False, "float32")
     assert "supervised fine-tuning" in (tmp_path / "out/README.md").read_text()
-    assert len(await sample(run, "Hi", env=None, count=2, temperature=0, max_tokens=3, base=False)) == 2
+    assert len(await sample(run, "Hi", [], env=None, count=2, temperature=0, max_tokens=3, base=False)) == 2
     weights = staging.weights("sft")
     roll_back(run, 2)
     assert staging.weights("sft") != weights
