@@ -85,6 +85,8 @@ def __getattr__(name: str) -> object:
     """A name is imported when it is first used, so that a command starts without what it does not need."""
     if name == "types":
         return import_module(f"{__name__}.types")
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := import_module(f"{__name__}.{home}"), name):
             return getattr(module, name)

@@ -46,7 +46,7 @@ JsonLogs = Annotated[
     bool, typer.Option("--json-logs", help=f"Write the output as lines of JSON, as {JSON_LOGS}=1 does.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-ADAPTER = 'A PEFT folder, a run\'s folder, or "base"; or of the run that is named, "latest", "best" or a step.'
+ADAPTER = 'A PEFT folder, a run\'s folder, "base" or "start"; or of the run that is named, "latest", "best" or a step.'
 
 
 @app.callback(invoke_without_command=True)
@@ -199,7 +199,7 @@ def sample(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
     image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Shown before the prompt.")] = None,
     base: Annotated[bool, typer.Option("--base", help="Use the model without the adapter.")] = False,
-    count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many replies.")] = 1,
+    count: Annotated[int, typer.Option("--samples", "-n", min=1, help="How many replies.")] = 1,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="By default, as in training.")] = None,
     env: Annotated[str | None, typer.Option(help="Whose system prompt and limits. By default, the first's.")] = None,

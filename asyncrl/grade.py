@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from asyncrl.config.env import EnvConfig
 from asyncrl.config.loading import env_settings
 from asyncrl.engines.hosting import Hosting
 from asyncrl.envs.data.datafile import DataFile
@@ -25,7 +26,9 @@ async def grade(kind: str, file: Path, overrides: Sequence[str]) -> int:
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)  # what a reward prints is no part of the result
         try:
-            return await _grade(kind, DataFile(file), overrides, lambda line: print(line, file=output, flush=True))
+            settings = env_settings(kind, overrides)
+            data = DataFile(file, typed=not settings.text_cells)
+            return await _grade(settings, data, lambda line: print(line, file=output, flush=True))
         except BrokenPipeError:
             os.dup2(2, output.fileno())
             return 0
@@ -33,8 +36,8 @@ async def grade(kind: str, file: Path, overrides: Sequence[str]) -> int:
             raise UserError(as_typed(str(error))) from None
 
 
-async def _grade(kind: str, data: DataFile, overrides: Sequence[str], write: Callable[[str], None]) -> int:
-    grader, waiting = Grader(env_settings(kind, overrides)), deque[asyncio.Task[Row]]()
+async def _grade(settings: EnvConfig, data: DataFile, write: Callable[[str], None]) -> int:
+    grader, waiting = Grader(settings), deque[asyncio.Task[Row]]()
     total, failed = 0.0, 0
     async with grader.running(Hosting()), asyncio.TaskGroup() as tasks:
         began = time.monotonic()

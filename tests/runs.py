@@ -168,3 +168,10 @@ def enter_namespaces():
         unshare = ["unshare", "--map-root-user", "--mount", "--net"]
         os.execvpe("unshare", [*unshare, *sys.orig_argv], os.environ | {"IN_NAMESPACES": "1"})
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def loaded_as_its_card_says(folder):
+    code = (folder / "README.md").read_text().split("```")[1].removeprefix("python")
+    code = code.partition("processor =")[0]  # Qwen's would need torchvision, for videos
+    exec(code.replace("THIS_FOLDER", str(folder)), names := {})  # noqa: S102
+    return names["model"].eval()

@@ -1,6 +1,5 @@
 import huggingface_hub
 import numpy as np
-import peft
 import pytest
 import transformers
 
@@ -11,7 +10,7 @@ from asyncrl.store.choosing import of_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum, ModelInput
-from tests.runs import Project
+from tests.runs import Project, loaded_as_its_card_says
 from tests.tiny import CPU, reference_logprobs, reference_model, save_model
 
 PROMPT, REPLY = [0, *range(40, 50)], list(range(60, 70))
@@ -27,13 +26,10 @@ async def test_merged_model_and_peft_folder_give_the_learners_logprobs(tmp_path,
         ModelInput.from_ints(tokens[:-1]), {"target_tokens": np.array(tokens[1:]), "mask": np.ones(len(tokens) - 1)}
     )
     trainer, found = Trainer(files, Lora(rank=4), "float32", CPU, 0), {}
-    for which, merge, loader in (
-        ("latest", True, transformers.AutoModelForCausalLM),
-        ("2", False, peft.AutoPeftModelForCausalLM),
-    ):
+    for which, merge in (("latest", True), ("2", False)):
         export(project.run, folder := tmp_path / which, which, merge, "float32")
         expected = trainer.forward([datum], of_run(RunFolder(project.run), which).adapter)[0][-len(REPLY) :]
-        found[which] = reference_logprobs(loader.from_pretrained(folder).eval(), PROMPT, REPLY).detach()
+        found[which] = reference_logprobs(loaded_as_its_card_says(folder), PROMPT, REPLY).detach()
         assert found[which].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
         assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
         assert (folder / "adapter_config.json").exists() != merge
@@ -47,6 +43,7 @@ async def test_card_has_the_measured_rewards_and_no_path(project):
     export(project.run, project.folder / "out", "latest", False, "float32")
     card = huggingface_hub.ModelCard.load(project.folder / "out/README.md")
     assert card.data.library_name == "peft"
+    assert 'dtype="float32"' in card.text
     assert f"| {lines[0]['eval_reward']:.3f} | {lines[-1]['eval_reward']:.3f} |" in card.text
     assert ("Use letters." in card.text, str(project.folder.parent) in card.content) == (True, False)
 

@@ -60,7 +60,7 @@ def is_from_an_example(code):
     "code", [each for each in blocks("python") if "def reward" in each], ids=lambda code: code[:30]
 )
 def test_reward_in_the_manual_grades(tmp_path, code, monkeypatch):
-    judge = "class Judge:\n def __init__(self, url, key): ...\n async def score(self, text): return 1"
+    judge = "class GradingClient:\n def __init__(self, url, key): ...\n async def score(self, text): return 1"
     judge += "\n def close(self): ..."
     (tmp_path / "reward.py").write_text(
         f"import os\nos.environ['JUDGE_KEY'] = 'k'\n{judge}\ndef one(completion): return 0\n{code}"

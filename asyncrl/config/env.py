@@ -125,6 +125,8 @@ class EnvConfig(OpenSection):
     `follow`."""
     prompt_field: Text | None = None
     """The field with the prompt, if it has no [usual name](data.md#fields)."""
+    text_cells: bool = False
+    """Keep a [table's](data.md#tables) cells as text, where `1.10` would be read as 1.1."""
     image_fields: list[Text] = ["image", "images"]
     """The fields with the prompt's [images](images.md). `[]` reads none."""
     system_prompt: str | None = None

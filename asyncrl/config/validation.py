@@ -70,7 +70,9 @@ def _explain(schema: type[BaseModel], fault: ErrorDetails, prefix: str) -> str:
         case "missing" | "too_short" if key == "env":
             return "There is no environment. Add a table such as [env.mine], with a kind."
         case "missing":
-            return f"{key} is not set, and has no default. Set it."
+            is_parameter = issubclass(schema, _Options) and prefix.startswith("env.")
+            advice = f""" If it is a field of the row, take problem and read problem["{path[0]}"].""" * is_parameter
+            return f"{key} is not set, and has no default. Set it.{advice}"
         case "model_type" | "dict_type" if path[0] == "env" and len(path) < 3:
             return f"{key} must be a table. Put an environment's keys under a name: [env.mine]."
         case "model_type" | "dict_type":

@@ -43,6 +43,7 @@ class Binding:
         more = [*map(own_parameters, tools), *map(parameters, self.hooks.values())]
         supplied = *self._supplied(), "judge", *["number"] * ("problem" in self.hooks)
         self.options = declared_options(self.target, settings, f"env.{name}.", supplied, *more)
+        self.defaulted = parameters(self.target).keys() - {*supplied, *self.options}
         self._wanted = {function: parameters(function).keys() for function in (self.target, *self.hooks.values())}
         self._refuse_what_does_not_fit()
 

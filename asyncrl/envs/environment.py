@@ -23,7 +23,7 @@ from asyncrl.envs.numbered import Numbered
 from asyncrl.envs.others.cast import Cast
 from asyncrl.envs.others.host import Host
 from asyncrl.envs.renderer import Renderer
-from asyncrl.envs.rows import find_field
+from asyncrl.envs.rows import Fields, find_field
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
 from asyncrl.errors import UserError, describe
 from asyncrl.models import hub
@@ -108,12 +108,13 @@ class Environment:
             return None
         if path is None:
             raise UserError(f"env.{self.name}.data is not set. Name a file with a problem in each row.")
+        typed = not self.settings.text_cells
         try:
             if self.settings.follow and not held_out:
                 if path.startswith("hf://"):
                     raise UserError("a file on the hub cannot be followed. Name a folder, or remove follow.")
-                return Followed(Path(path))
-            return DataFile(Path(path), hub.data_files(path) if path.startswith("hf://") else ())
+                return Followed(Path(path), typed)
+            return DataFile(Path(path), hub.data_files(path) if path.startswith("hf://") else (), typed)
         except UserError as error:
             raise UserError(f"env.{self.name}.{key}: {error}") from None
 
@@ -121,7 +122,7 @@ class Environment:
         """`draw` tells apart the times that a problem is played."""
         if self._datasets:
             return self._datasets[held_out].builder(index)
-        row, size = json.loads(row_json), 1 if held_out else self._config.group_size
+        row, size = Fields(json.loads(row_json)), 1 if held_out else self._config.group_size
         if self.settings.prompt_field:
             row["prompt"] = find_field(row, [self.settings.prompt_field], "prompt_field")
         make = partial(self._construct, size=size)

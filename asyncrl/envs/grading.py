@@ -13,7 +13,7 @@ from asyncrl.envs.others.cast import Cast
 from asyncrl.envs.others.host import Host
 from asyncrl.envs.reasoning import split_reasoning
 from asyncrl.envs.renderer import Reply
-from asyncrl.envs.rows import find_field
+from asyncrl.envs.rows import Fields, find_field
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.errors import UserError
 from asyncrl.types import Metrics, Row
@@ -37,8 +37,9 @@ class Grader:
 
     async def __call__(self, completion: str, row: Row, truncated: bool) -> tuple[float, Metrics]:
         answer, reasoning = split_reasoning(completion)
+        row = Fields(row)
         if field := self.binding.settings.prompt_field:
-            row = row | {"prompt": find_field(row, [field], "prompt_field")}
+            row["prompt"] = find_field(row, [field], "prompt_field")
         step = await self._respond(Reply(answer, reasoning or "", truncated), row)
         return as_reward(step.reward), as_metrics(step.metrics)
 

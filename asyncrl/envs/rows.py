@@ -13,6 +13,21 @@ PROMPT_FIELDS = ("prompt", "messages", "question", "problem", "instruction", "qu
 ANSWER_FIELDS = ("answer", "final_answer", "ground_truth", "target", "label", "solution", "output")
 
 
+class Fields(dict[str, Any]):
+    """A row for the user's code. A table's column names are kept in lower case, and found as its header has them."""
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return self[name.lower()]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or (isinstance(name, str) and super().__contains__(name.lower()))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (this is that method)
+
+
 class MissingField(ProblemError):
     def __init__(self, row: Row, name: str, setting: str) -> None:
         is_empty = name.lower() in map(str.lower, row)

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,6 +17,8 @@ from asyncrl.envs.opening import opening
 from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.rows import loaded
 from asyncrl.models.files import ModelFiles
+
+log = logging.getLogger(__name__)
 
 _TRIED = 100
 
@@ -76,6 +80,7 @@ async def open_sources(config: Config, files: ModelFiles) -> Sources:
                 opened[name] = Source(env, problems, held_out, limit)
                 needed = await longest_prompt(opened[name], files) + env.sampling.max_tokens
                 sources.context = max(sources.context, min(needed, files.context))
+        _warn_of_fields_taken_for_options(sources.train.get(name))
         if name in sources.held_out and not sources.held_out[name].count:
             del sources.held_out[name]
     return sources
@@ -86,6 +91,19 @@ def _require_apart(env: Environment) -> None:
         data, held_out = Path(env.settings.data).resolve(), Path(env.settings.eval_data).resolve()
         if data == held_out or (data == held_out.parent and held_out.is_file()) or data.parent == held_out:
             raise UserError(f"env.{env.name}.eval_data and data overlap. Name problems that are not trained on.")
+
+
+def _warn_of_fields_taken_for_options(source: Source | None) -> None:
+    """As in reward(completion, answer=None), which would score every reply against None."""
+    if source is None or source.env.code.kind.is_builtin or not isinstance(source.problems, DataFile | Followed):
+        return
+    for index in islice(source.indices, 1):
+        with suppress(ProblemError):
+            for name in sorted(source.env.code.defaulted & source.problems.row(index).keys()):
+                log.warning(
+                    f'env.{source.env.name}: the parameter "{name}" is an option, and keeps its default. '
+                    f'For the row\'s field, take problem and read problem["{name}"].'
+                )
 
 
 async def longest_prompt(source: Source, files: ModelFiles) -> int:

@@ -52,7 +52,7 @@ async def evaluate(request: Request, output: Path | None, as_json: bool, stop: a
         os.dup2(2, 1)  # progress, and what a reward prints, are no part of the result
         if (found := await first_of(_evaluate(request, output, stack), stop.wait())) is True:
             return 1
-        print(json.dumps(found) if as_json else printable("\n".join(_lines(found))), file=result)
+        print(json.dumps({"envs": found}) if as_json else printable("\n".join(_lines(found))), file=result)
     return int(any(each["reward"] is None for env in found.values() for each in env["results"]))
 
 
@@ -70,7 +70,9 @@ async def _evaluate(request: Request, output: Path | None, stack: ExitStack) -> 
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, pick_device(config.rollout))})
     names = [request.adapter or ("latest" if run else config.adapter or "base"), *filter(None, [request.against])]
     files = ModelFiles.of(config, config.rollout.model_path)
-    weights = [None if name == "base" else without_head(fitting(name, files, run)) for name in names]
+    start = (str(run.start) if run and run.start.exists() else config.adapter) or "base"
+    places = [start if name == "start" else name for name in names]
+    weights = [None if place == "base" else without_head(fitting(place, files, run)) for place in places]
     config, sources, context = await _open(config, files, request)
     samples = stack.enter_context(_opened(output)) if output else None
     results = [{env: Results(request.threshold) for env in sources} for _ in names]

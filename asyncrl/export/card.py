@@ -27,7 +27,7 @@ def card(
     base, method = Path(config.model).name if files.is_folder else config.model, _METHODS[config.stage]
     attributes = attributes_of(chosen.peft_config)
     task, kind = ("text-classification", "SequenceClassification") if attributes else ("text-generation", "CausalLM")
-    if sees := files.images.sees and not attributes:
+    if files.images.sees and not attributes:
         task, kind = "image-text-to-text", "ImageTextToText"
     head = [f"library_name: {'transformers' if merge else 'peft'}", f"pipeline_tag: {task}"]
     head += [f"base_model: {base}"] * (not files.is_folder) + [f"tags: [asyncrl, {method.replace(' ', '-')}, lora]"]
@@ -41,8 +41,6 @@ def card(
         results.append(f"Its image processor, which is in this folder, has `{json.dumps(config.image_args)}`.")
     for number, each in enumerate(attributes):
         results.append(f"`{each.name}` is {each.mean:g} + {each.spread:g} × output {number}, for a whole chat.")
-    library, loader = ("transformers", f"AutoModelFor{kind}") if merge or sees else ("peft", f"AutoPeftModelFor{kind}")
-    labels = f", num_labels={len(attributes)}" * bool(attributes and not merge)
     paragraphs = [
         "\n".join(["---", *head, "---"]),
         f"# {base}, trained by {method}",
@@ -52,9 +50,24 @@ def card(
         f"with {batches} a step, at a learning rate of {config.optimizer.learning_rate:g}. "
         "Those are the run's last settings.",
         *results,
-        f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained("THIS_FOLDER"{labels})\n```',
+        _usage(config, kind, merge, len(attributes)),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _usage(config: Config | StageConfig, kind: str, merge: bool, labels: int) -> str:
+    """It names the dtype, or an adapter would be loaded in that of the base model's files."""
+    sees = kind == "ImageTextToText"
+    library, loader = ("transformers", f"AutoModelFor{kind}") if merge or sees else ("peft", f"AutoPeftModelFor{kind}")
+    reader = "AutoProcessor" if sees else "AutoTokenizer"
+    arguments = "" if merge else f', dtype="{config.dtype}"' + f", num_labels={labels}" * bool(labels)
+    lines = [
+        f"from {library} import {loader}",
+        f"from transformers import {reader}\n",
+        f'model = {loader}.from_pretrained("THIS_FOLDER"{arguments})',
+        f'{"processor" if sees else "tokenizer"} = {reader}.from_pretrained("THIS_FOLDER")',
+    ]
+    return "\n".join(["```python", *lines, "```"])
 
 
 def _of_rl(config: Config, first: Mapping[str, Any], last: Mapping[str, Any]) -> tuple[str, list[str]]:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from asyncrl.config import Config
-from asyncrl.envs.rows import PROMPT_FIELDS
+from asyncrl.envs.rows import PROMPT_FIELDS, Fields
 from asyncrl.envs.sources import Sources, open_sources
 from asyncrl.errors import UserError, first_cause
 from asyncrl.learner.fleet import Fleet
@@ -155,7 +155,7 @@ class Learner:
             if finished:
                 await fleet.dismiss("The run is finished.")
                 results = ledger.step_metrics(0), ledger.evaluations(), ledger.fates()
-                print_summary(folder.path, *results, Best(folder).record(), _example(loop))
+                print_summary(folder.path, *results, Best(folder).record(), _example(loop, config))
             else:
                 log.info("Stopped after step %d. The run is saved, and can be resumed.", intake.step)
 
@@ -211,10 +211,11 @@ def _key_file(config: Config, folder: RunFolder) -> Path:
     return file
 
 
-def _example(loop: Loop) -> tuple[str | None, str] | None:
+def _example(loop: Loop, config: Config) -> tuple[str | None, str] | None:
     if loop.example is None or not loop.example[1].turns:
         return None
     problem, group = loop.example
-    row = json.loads(problem.row)
-    prompt = next((row[field] for field in PROMPT_FIELDS if isinstance(row.get(field), str)), None)
+    row, env = Fields(json.loads(problem.row)), config.env.get(problem.env)  # which a resume may have removed
+    fields = [env.prompt_field] if env and env.prompt_field else PROMPT_FIELDS
+    prompt = next((row[field] for field in fields if isinstance(row.get(field), str)), None)
     return prompt, group.turns[0].text

@@ -8,7 +8,7 @@ from asyncrl.monitoring.pace import Bottleneck
 from asyncrl.monitoring.progress import duration
 from asyncrl.types import Fate
 
-_OVERDUE_SECONDS = 30
+_OVERDUE_SECONDS, _SILENT_SECONDS = 30, 5
 
 State = Literal["loading", "running", "finished", "stopped", "killed"]
 
@@ -20,6 +20,10 @@ class WorkerStatus(BaseModel):
     version: int
     full: float
     silent_seconds: float
+
+    @property
+    def is_silent(self) -> bool:
+        return self.silent_seconds > _SILENT_SECONDS
 
 
 class Status(BaseModel):
@@ -58,7 +62,13 @@ class Status(BaseModel):
             return ""
         waits = f"{self.learner_wait or 0:.0%} of the time"
         lead = f"The bottleneck {'is' if self.is_live else 'was'} the"
+        silent = [each.name for each in self.workers if each.leases and each.is_silent]
         match self.bottleneck:
+            case "max_lag" if silent and self.is_live:
+                return (
+                    f"{silent[0]} holds problems and is silent. Unless it is heard again, they go to other workers "
+                    "after learner.lease_timeout."
+                )
             case None:
                 return "No bottleneck can be named" + (" while it is unhealthy." if self.fault else " yet.")
             case "workers" if self.is_live and not any(worker.ready for worker in self.workers):
@@ -108,9 +118,7 @@ class Status(BaseModel):
             doing = (
                 f"{each.leases} problems, version {each.version}, full {each.full:.0%}" if each.ready else "starting"
             )
-            lines.append(
-                f"  {each.name}  {doing}" + f", silent for {each.silent_seconds:.0f} s" * (each.silent_seconds > 5)
-            )
+            lines.append(f"  {each.name}  {doing}" + f", silent for {each.silent_seconds:.0f} s" * each.is_silent)
         return [*lines, "", self.advice] if self.advice else lines
 
     def _figures(self, trained: float | None, held_out: float | None) -> str:

@@ -26,6 +26,7 @@ def rollouts(run: Path) -> Iterator[dict[str, Any]]:
                 "roles": [episode.role for episode in episodes],
                 "text": [episode.text for episode in episodes],
                 "truncated": [episode.truncated for episode in episodes],
+                "metrics": [episode.metrics for episode in episodes],
                 "logs": [episode.logs for episode in episodes],
                 "reason": entry.reason,
             }

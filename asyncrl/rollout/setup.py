@@ -1,6 +1,7 @@
 """What a worker builds from the learner's welcome, checked to be the same as the learner's own."""
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -12,6 +13,8 @@ from asyncrl.envs.others.host import Host
 from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.messages import Welcome
+
+log = logging.getLogger(__name__)
 
 
 def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
@@ -57,11 +60,14 @@ class Environments(AsyncExitStack):
         await self.aclose()
         self.by_name = await load_environments(config, files)
         for name, environment in self.by_name.items():
+            file = environment.code.kind.module.__file__
             if environment.fingerprint != welcome.env_fingerprints[name]:
                 raise UserError(
-                    f"env.{name} differs from the learner's. Give both the same code, and if it defines the data set, "
-                    "make that depend only on the config and the seed."
+                    f"env.{name} differs from the learner's. Here it is {file}. Give both the same code, or set "
+                    "rollout.code_dir. If it defines the data set, make that depend only on the config and the seed."
                 )
+            if not environment.code.kind.is_builtin:
+                log.info("env.%s is played from %s.", name, file)
         for environment in self.by_name.values():
             await self.enter_async_context(environment.running(self._host))
         self._made_for = _what_environments_take(config, welcome)

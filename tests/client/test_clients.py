@@ -102,7 +102,7 @@ def test_snapshots_keep_their_weights_while_training_goes_on_and_leave_with_thei
             None,
             pytest.approx(reference_logprobs(model, PROMPT[:1], PROMPT[1:] + REPLY).tolist(), abs=1e-4),
         )
-    (host,) = service._engines._hosts
+    (host,) = service._engines._served
     del sampler, samplers[1:]
     wait_until(lambda: gc.collect() >= 0 and len(host._engine.result()._versions) == 1, 10)
 

@@ -1,5 +1,4 @@
 import importlib.util
-from pathlib import Path
 
 import pytest
 import torch
@@ -34,11 +33,11 @@ def test_missing_sglang_is_named_with_its_install_command(monkeypatch):
         uses_sglang(Rollout(engine="sglang"))
 
 
-def test_server_is_started_for_the_run_and_the_users_flags_come_last(project):
+def test_server_is_started_for_the_run_and_the_users_flags_come_last(project, files):
     settings = ["command=sglang serve", "args=--max-device-loras 9", "tensor_parallel=2"]
     config = project.load("dtype=bfloat16", "rollout.memory_fraction=0.35", *(f"rollout.sglang.{s}" for s in settings))
-    assert " ".join(command_line(config, Path("/model"), ["q_proj", "v_proj"])) == (
-        "sglang serve --model-path /model --dtype bfloat16 --tp-size 2 --enable-lora --max-lora-rank 4 "
+    assert " ".join(command_line(config, files, ["q_proj", "v_proj"])) == (
+        f"sglang serve --model-path {files.name} --dtype bfloat16 --tp-size 2 --enable-lora --max-lora-rank 4 "
         "--lora-target-modules q_proj v_proj --max-device-loras 6 --mem-fraction-static 0.35 "
         "--log-level-http warning --max-device-loras 9"
     )

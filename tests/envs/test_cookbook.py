@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from asyncrl.config.env import Sampling
 from asyncrl.config.schema import Advantage
+from asyncrl.envs.budget import Budget
 from asyncrl.envs.sources import open_sources
 from asyncrl.errors import UserError
 from asyncrl.learner.advantages import advantages
@@ -46,7 +48,7 @@ async def test_advantages_and_data_equal_the_cookbooks(project, files, monkeypat
         return convert(played)
 
     monkeypatch.setattr(cookbook_group, "converted", keep)
-    ours = record(*await group.play(policy, None), [], 1.0, files.reply_text)
+    ours = record(*await group.play(policy, Budget(Sampling(), files.context)), [], 1.0, files.reply_text)
     expected_G = data_processing.compute_advantages(theirs)
     expected_D = data_processing.assemble_training_data(theirs, expected_G)[0]
     expected_D = [datum for datum in expected_D if datum.loss_fn_inputs["mask"].to_numpy().any()]

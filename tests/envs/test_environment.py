@@ -45,6 +45,37 @@ async def test_function_gets_what_it_names_and_its_options(play, keyword):
     assert group.get_total_rewards() == [2.5] * 4
 
 
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+async def test_column_is_found_as_its_header_has_it(play, project, keyword):
+    (project.folder / "rows.csv").write_text("Question,Best Answer\nWhy?,7\n")
+    code = f"""
+{keyword} reward(completion, problem):
+    assert "Best Answer" in problem and "Worst" not in problem and problem.get("Worst", 1) == 1
+    return problem["Best Answer"] + problem.get("Best Answer", 0) + problem["best answer"]
+"""
+    assert (await play(code, "env.letters.data=rows.csv")).get_total_rewards() == [21] * 4
+
+
+@pytest.mark.parametrize("follow", ["false", "true"])
+@pytest.mark.parametrize(("text_cells", "version"), [("false", 1.1), ("true", "1.10")])
+async def test_cells_stay_text_if_asked(project, files, follow, text_cells, version):
+    (project.folder / "rows.csv").write_text("question,version\nWhich?,1.10\n")
+    keys = "data=rows.csv", f"follow={follow}", f"text_cells={text_cells}"
+    problems = (
+        (await open_sources(project.load(*(f"env.letters.{key}" for key in keys)), files)).train["letters"].problems
+    )
+    assert [problems.row(index)["version"] for index in problems.indices] == [version]
+
+
+async def test_parameter_named_as_a_field_is_not_silently_left_at_its_default(play, caplog):
+    await play("def reward(completion, n=0, bonus=0): return n", "env.letters.n=1")
+    assert "keeps its default" not in caplog.text
+    await play("def reward(completion, n=0, bonus=0): return n")
+    assert re.findall(r'"(\w+)" is an option, and keeps its default', caplog.text) == ["n"]
+    with pytest.raises(UserError, match=r'read problem\["n"\]'):
+        await play("def reward(completion, n): return n")
+
+
 CHAT = """
 from asyncrl import ChatEnv, ChatStep
 class reward(ChatEnv):

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import peft
 import pytest
@@ -11,7 +12,7 @@ from tests.commands import run
 def evaluate(project, *arguments):
     status, output, errors = run("eval", *arguments, "--json", cwd=project.folder)
     assert status == 0, errors
-    return json.loads(output)["letters"]
+    return json.loads(output)["envs"]["letters"]
 
 
 async def test_eval_gives_what_the_run_measured_of_each_of_its_weights(project):
@@ -20,7 +21,7 @@ async def test_eval_gives_what_the_run_measured_of_each_of_its_weights(project):
     )
     rewards = [line["eval_reward"] for line in lines]
     assert len(set(rewards)) > 2
-    found = evaluate(project, "run", "--against", "base")
+    found = evaluate(project, "run", "--against", "start")
     assert [each["reward"]["mean"] for each in found["results"]] == pytest.approx([rewards[3], rewards[0]])
     assert found["comparison"]["difference"]["mean"] == pytest.approx(rewards[3] - rewards[0])
     base = found["results"][1]["reward"]
@@ -32,6 +33,17 @@ async def test_eval_gives_what_the_run_measured_of_each_of_its_weights(project):
     assert (found["temperature"], found["comparison"]["equal"]) == (1, 5)  # the same random numbers
     assert evaluate(project, "run", "sampling.max_tokens=2")["results"][0]["reply_tokens"] == 2
     assert lines[0]["eval_env/letters/reward_error"] * 2.7764 == pytest.approx(base["high"] - base["mean"], 1e-3)
+
+
+async def test_start_is_the_adapter_that_a_run_began_from_also_once_that_is_gone(project):
+    lines = await project.train(project.with_eval, "optimizer.learning_rate=0.05")
+    first = project.run.rename(project.folder / "first")
+    await project.train(project.with_eval, f"adapter={first}", "steps=1")
+    shutil.rmtree(first)
+    found = evaluate(project, "run", "--adapter", "start", "--against", "base")
+    rewards = [lines[-1]["eval_reward"], lines[0]["eval_reward"]]
+    assert rewards[0] != rewards[1]
+    assert [each["reward"]["mean"] for each in found["results"]] == pytest.approx(rewards)
 
 
 def test_samples_differ_and_a_failure_is_no_zero(project):

@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 
 import pytest
 import torch
-import transformers
 from playwright.async_api import async_playwright
 
 import asyncrl
@@ -24,7 +23,7 @@ from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
 from tests.envs.scripted import by_episode, env_keys, play
 from tests.groups import make_group, make_turn
-from tests.runs import Project
+from tests.runs import Project, loaded_as_its_card_says
 from tests.seeing import asking, picture, reference, reference_inputs, reference_logprobs
 from tests.staging import Staging
 
@@ -169,10 +168,13 @@ async def test_sft_learns_what_only_the_image_tells_and_its_export_says_the_same
     assert [await sample(run, "\nName it.", [staging.folder / f"{n}.png"], **options) for n in (0, 1)] == [["x"], ["y"]]
 
     export(run, merged := staging.folder / "merged", "latest", True, "float32")
-    model, files = transformers.AutoModelForImageTextToText.from_pretrained(merged), type(seeing_files())(str(merged))
+    model, files = loaded_as_its_card_says(merged), type(seeing_files())(str(merged))
     assert files.images.measured(picture(1)).length < seeing_files("qwen3_vl").images.measured(picture(1)).length
     with torch.no_grad():
         inputs = reference_inputs(files, [asking(picture(1), "\nName it.")])
+        assert reference_logprobs(model, inputs, files.tokenizer.encode("y")) > -0.5
+        export(run, staging.folder / "peft", "latest", False, "float32")
+        model = loaded_as_its_card_says(staging.folder / "peft")
         assert reference_logprobs(model, inputs, files.tokenizer.encode("y")) > -0.5
 
 

@@ -111,6 +111,13 @@ def test_groups_that_do_not_come_back_are_not_blamed_on_max_lag():
     assert "No group has come back for 1m30s" in status.advice
 
 
+def test_silent_workers_problems_are_not_blamed_on_max_lag():
+    worker = {"name": "lost", "ready": True, "leases": 3, "version": 1, "full": 0, "silent_seconds": 20}
+    for changes, advice in (({}, "lost holds"), ({"leases": 0}, "Raise"), ({"silent_seconds": 1}, "Raise")):
+        status = Status(state="running", time=0, step=9, bottleneck="max_lag", workers=[worker | changes])
+        assert advice in status.advice
+
+
 async def test_status_is_only_for_key_holders(project):
     async with project.learner() as learner:
         key = WorkerKey.read(issue_key(project.run, "old"))

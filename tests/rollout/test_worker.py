@@ -34,7 +34,7 @@ async def test_worker_with_other_code_is_refused(project, tmp_path_factory, diff
     theirs = shutil.copytree(project.folder, tmp_path_factory.mktemp("theirs"), dirs_exist_ok=True)
     (theirs / differing).write_text((theirs / differing).read_text().replace("6", "7"))
     async with project.learner() as learner:
-        with pytest.raises(UserError, match=r"env\.letters differs"), only_the_cause():
+        with pytest.raises(UserError, match=r"env\.letters differs.*Here it is /.*\.py"), only_the_cause():
             await learner.worker(f"rollout.code_dir={theirs}")
 
 

@@ -20,7 +20,7 @@ from asyncrl.stages.observer import Observer
 from asyncrl.status import of_folder
 from asyncrl.weights.adapter import read_peft_folder
 from tests import commands
-from tests.runs import wait_until
+from tests.runs import loaded_as_its_card_says, wait_until
 from tests.staging import CHATS, PAIRS
 from tests.tiny import reference_model, save_model
 
@@ -172,7 +172,8 @@ async def test_reward_model_scores_the_same_in_training_served_and_merged(stagin
     for score in (served(tmp_path / "reward-model"), served(tmp_path / "merged")):
         margins = [score(row["prompt"], row["chosen"]) - score(row["prompt"], row["rejected"]) for row in PAIRS[:3]]
         assert sum(margins) / 3 == pytest.approx(last["eval_margin"], abs=1e-4)
-    model = peft.AutoPeftModelForSequenceClassification.from_pretrained(tmp_path / "reward-model/adapter", num_labels=1)
+    export(tmp_path / "reward-model", tmp_path / "peft", "latest", False, "float32")
+    model = loaded_as_its_card_says(tmp_path / "peft")
     text = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n"
     tokens = transformers.AutoTokenizer.from_pretrained(staging.model)(text, return_tensors="pt").input_ids
     assert model(tokens).logits.item() == pytest.approx(score("a", "b"), abs=1e-4)

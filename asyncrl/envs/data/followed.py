@@ -48,10 +48,10 @@ class News:
 
 
 class Followed:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, typed: bool = True) -> None:
         if not path.exists():
             raise UserError(f"there is no {path}. Make the folder, which may be empty.")
-        self._path, self._spool = path, Spool()
+        self._path, self._typed, self._spool = path, typed, Spool()
         self._files: dict[Path, _File] = {}
         self._rows: dict[int, tuple[Path, int]] = {}
         self._news = News()
@@ -118,7 +118,7 @@ class Followed:
 
     def _read_on(self, file: _File, known: Collection[int]) -> None:
         unmarked = Counter[int]()
-        for line in read_lines(file.path, file.mark):
+        for line in read_lines(file.path, file.mark, self._typed):
             text = _hash(os.fsencode(file.path.name), line.identity or line.text)
             repeat = file.repeats[text] + unmarked[text]
             index = _hash(b"%d/%d" % (text, repeat)) if repeat else text

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from asyncrl.config.env import EnvConfig
 from asyncrl.envs.binding import TEARDOWN_SECONDS, Binding
+from asyncrl.envs.rows import Fields
 from asyncrl.envs.scores import as_score
 from asyncrl.errors import ProblemError, UserError, describe, first_cause
 from asyncrl.files import tolerate_lost_output
@@ -87,6 +88,8 @@ def _serve(channel: socket.socket, binding: Binding) -> NoReturn:
 
 
 def _grade(binding: Binding, offered: dict[str, Any]) -> dict[str, Any]:
+    if "problem" in offered:
+        offered["problem"] = Fields(offered["problem"])
     try:
         result = binding.call(binding.target, **offered)
         return {"score": as_score(asyncio.run(result) if inspect.iscoroutine(result) else result)}
