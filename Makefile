@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := --quiet --disable-pip-version-check
 INSTALL := $(BIN)/pip install $(QUIET) --constraint constraints.txt
+PYTEST := $(BIN)/pytest --durations 10 --numprocesses
 
 .PHONY: quickstart test test-system test-sglang sglang-cpu lint docs bubblewrap observers
 
@@ -9,13 +10,13 @@ quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
 
 test: .venv/installed-dev bubblewrap
-	$(BIN)/pytest
+	$(PYTEST) 2 --dist worksteal
 
 test-system: .venv/installed-dev observers
-	$(BIN)/pytest -m system --timeout 600
+	$(PYTEST) 3 --dist worksteal -m system --timeout 600
 
 test-sglang: .venv/installed-dev sglang-cpu
-	$(BIN)/pytest -m sglang --timeout 600
+	$(PYTEST) 2 --dist loadfile -m sglang --timeout 600
 
 sglang-cpu: .venv-sglang/installed
 

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+import asyncrl
+from tests import commands
 from tests.runs import command, is_alive, started, wait_until
 
 
@@ -24,17 +26,21 @@ def test_public_names_are_imported_on_first_use():
     assert output.split() == ["False", "asyncrl.envs.games.game"]
 
 
+def test_package_and_command_name_one_version():
+    assert command("--version").stdout == f"asyncrl {asyncrl.__version__}\n"
+
+
 def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files, monkeypatch):
     monkeypatch.setenv("SGLANG_API_KEY", "a dummy secret")
     assert command("init", "task", cwd=tmp_path).returncode == 0
     assert "exists already" in command("init", "task", cwd=tmp_path).stderr
     settings = "task/config.toml", f"model={files.name}", "steps=2", "eval.limit=4"
-    checked = command("check", *settings, cwd=tmp_path)
-    assert "400 training problems" in checked.stdout
-    assert "| <|im_start|>user" in checked.stdout
-    assert 'the reply "42" scores 0' in checked.stdout
-    assert "would sample with" in checked.stdout
-    assert "max_lag = 2 allows 192 sequences in flight" in checked.stdout
+    _, checked, _ = commands.run("check", *settings, cwd=tmp_path)
+    assert "400 training problems" in checked
+    assert "| <|im_start|>user" in checked
+    assert 'the reply "42" scores 0' in checked
+    assert "would sample with" in checked
+    assert "max_lag = 2 allows 192 sequences in flight" in checked
     assert not (tmp_path / "task/runs").exists()
 
     trained = command("train", *settings, cwd=tmp_path)
@@ -49,9 +55,9 @@ def test_new_project_is_checked_trained_read_and_sampled(tmp_path, files, monkey
     assert command("rollback", run).stdout.startswith("step 2  reward")
     lines = [json.loads(line) for line in command("rollouts", "task/runs/first", cwd=tmp_path).stdout.splitlines()]
     assert len(lines) == 16
-    assert lines[0].keys() >= {"id", "env", "problem", "fate", "step", "rewards", "text"}
-    sampled = command("sample", "task/runs/first", "Hi", "-n", "2", cwd=tmp_path)
-    first, second = sampled.stdout.removesuffix("\n").split("\n---\n")
+    assert lines[0].keys() >= {"id", "env", "problem", "fate", "step", "rewards", "text", "metrics"}
+    _, sampled, _ = commands.run("sample", "task/runs/first", "Hi", "-n", "2", cwd=tmp_path)
+    first, second = sampled.removesuffix("\n").split("\n---\n")
     assert first == second != ""
 
 
@@ -110,6 +116,7 @@ def test_ctrl_c_during_start_up_leaves_no_process_and_no_run(project):
     assert not project.run.exists()
 
 
+@pytest.mark.system
 def test_second_ctrl_c_ends_every_process_at_once(project):
     log = project.folder / "log"
     with started("train", project.config, "steps=", log=log) as launcher:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def test_output_on_a_full_disk_fails_no_print():
-    code = "import asyncrl.process as p; {}; print('lost', flush=True)"
+    code = "import asyncrl.files as p; {}; print('lost', flush=True)"
     with Path("/dev/full").open("w") as full:
         statuses = [
             subprocess.run([sys.executable, "-c", code.format(call)], stdout=full, stderr=full, check=False).returncode
