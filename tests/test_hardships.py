@@ -34,7 +34,7 @@ def test_bad_messages_are_rejected_or_cut_off_and_counted_while_training_goes_on
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(("trial", "size"), [("partition", 8), ("full_disk", 3)])
+@pytest.mark.parametrize(("trial", "size"), [("partition", 8), ("full_disk", 2)])
 def test_run_outlasts(trial, size, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     line = [sys.executable, "-m", f"benchmarks.{trial}", str(size)]

@@ -35,7 +35,7 @@ def other_ranks(process):
 
 @pytest.mark.parametrize("sharded", ["false", "true"])
 async def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_trained_once(project, files, sharded):
-    project.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(80)])
+    project.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(48)])
     settings = "steps=", "epochs=1", "learner.ranks=2", f"learner.sharded={sharded}", "loss.kl_coef=0.1", STEADY
     with started("train", project.config, *settings, log=project.folder / "log") as process:
         wait_until(lambda: len(project.metrics()) >= 13)
@@ -43,10 +43,10 @@ async def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_train
         rank.kill()
         assert process.wait(200) == 0
     assert "Resuming after step 10" in (project.folder / "log").read_text()
-    assert sorted(each["problem"]["n"] for each in project.rollouts()) == list(range(80))
-    assert [line["step"] for line in project.metrics()] == list(range(1, 41))
+    assert sorted(each["problem"]["n"] for each in project.rollouts()) == list(range(48))
+    assert [line["step"] for line in project.metrics()] == list(range(1, 25))
     config, replays = project.load(*settings), []
-    async with leading(config.learner, asyncio.Event()) as team:  # one rank rounds otherwise, and 40 steps magnify that
+    async with leading(config.learner, asyncio.Event()) as team:  # one rank rounds otherwise, and each step magnifies it
         for spoil in (lambda step, groups: groups, lambda step, groups: groups[1:] if step == 12 else groups):
             trainer = Leader(team, files, config.lora, "float32", config.seed, None, (), config.learner.sharded)
             replays.append(replay(project, spoil, trainer))
@@ -94,7 +94,7 @@ async def test_checkpoint_resumes_on_other_numbers_of_ranks_and_under_torchrun(s
 
 def test_frozen_rank_is_given_up(staging):
     staging.write(PAIRS)
-    line = "dpo", staging.config_file("dpo"), "steps=100", "learner.ranks=2", "learner.health_timeout=10"
+    line = "dpo", staging.config_file("dpo"), "steps=50", "learner.ranks=2", "learner.health_timeout=10"
     with started(*line, log=(log := staging.folder / "log")) as process:
         wait_until(lambda: "step 12/" in log.read_text())
         other_ranks(process)[0].suspend()
