@@ -46,7 +46,7 @@ async def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_train
     assert sorted(each["problem"]["n"] for each in project.rollouts()) == list(range(48))
     assert [line["step"] for line in project.metrics()] == list(range(1, 25))
     config, replays = project.load(*settings), []
-    async with leading(config.learner, asyncio.Event()) as team:  # one rank rounds otherwise, and each step magnifies it
+    async with leading(config.learner, asyncio.Event()) as team:  # one rank rounds otherwise, and steps magnify that
         for spoil in (lambda step, groups: groups, lambda step, groups: groups[1:] if step == 12 else groups):
             trainer = Leader(team, files, config.lora, "float32", config.seed, None, (), config.learner.sharded)
             replays.append(replay(project, spoil, trainer))
