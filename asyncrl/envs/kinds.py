@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import pkgutil
 import sys
 import types
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 from asyncrl.envs import builtin
 from asyncrl.envs.fingerprint import code_fingerprint
+from asyncrl.envs.kind_versions import VERSIONS, builtin_fingerprint
 from asyncrl.errors import UserError, describe, suggestion
 
 _TOOLS = ("calculator", "python")
@@ -28,7 +28,7 @@ def load_kind(kind: str, code_dir: Path) -> Kind:
     """A built-in's name, "file.py:name" or "package.module:name"."""
     where, colon, name = kind.rpartition(":")
     if not colon:
-        known = [module.name for module in pkgutil.iter_modules(builtin.__path__)]
+        known = list(VERSIONS)
         if kind not in known:
             raise UserError(f'there is no kind "{kind}". {suggestion(kind, known)} Write your own as "file.py:name".')
         where, name = f"{builtin.__name__}.{kind}", "KIND"
@@ -54,11 +54,12 @@ def _fingerprint(module: types.ModuleType, code_dir: Path) -> str:
     """Libraries are left out: only the folder or the package that the kind is from counts."""
     if module.__file__ is None:
         return ""
+    package, _, name = module.__name__.rpartition(".")
+    if package == builtin.__name__:
+        return builtin_fingerprint(name)
     file, ours = Path(module.__file__), Path(__file__).parent
     packages = module.__name__.split(".")[: None if file.stem == "__init__" else -1]
     root = file.parents[len(packages)]
-    if file.is_relative_to(ours):
-        return code_fingerprint(file, root, lambda path: path.is_relative_to(ours))
     is_installed = module.__spec__ is not None and root != code_dir
     home = root / module.__name__.partition(".")[0] if is_installed else root
     return code_fingerprint(file, root, lambda path: path.is_relative_to(home) and not path.is_relative_to(ours.parent))
