@@ -15,69 +15,80 @@ from asyncrl.images.chunks import IMAGE_TOKENS_BELOW, ImageToken
 from asyncrl.models import hub
 from asyncrl.models.image_reader import ImageReader
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_WEIGHT_FILES = ["model*.safetensors"]
-PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_UNSHARDED_WEIGHTS = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
 _UNBOUNDED_CONTEXT = 1 << 20
+_HASHED_BYTES_PER_TENSOR = 1 << 16
 
 
 class PretrainedFiles:
-    """A hub model or a folder. Its weights are downloaded only when `weights_folder` is asked for."""
+    """The config, tokenizer and weight files of a hub model or a folder.
+
+    A name that is an absolute path is a folder. A hub model's weights are downloaded on first use.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.name, self.is_folder = name, Path(name).is_absolute()
-        folder = Path(name) if self.is_folder else hub.model_folder(name, revision, _SMALL_FILES, _has_tokenizer)
-        self.folder, self.commit = folder, None if self.is_folder else folder.name
-        if not (folder / "config.json").is_file():
-            fault = "has no config.json" if folder.is_dir() else "is not a folder"
-            raise UserError(f"The model {folder} {fault}. Name a hub model, or a folder from save_pretrained.")
+        self.name = name
+        self.is_folder = Path(name).is_absolute()
+        self.folder = Path(name) if self.is_folder else hub.download_metadata(name, revision)
+        self.commit = None if self.is_folder else self.folder.name
+        if not (self.folder / "config.json").is_file():
+            fault = "has no config.json" if self.folder.is_dir() else "is not a folder"
+            raise UserError(f"The model {self.folder} {fault}. Name a hub model, or a folder from save_pretrained.")
         try:
-            self.config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            if (template := folder / "chat_template.json").exists():  # a processor's, which goes before the tokenizer's
-                self.tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
-            # Only the end tokens are read from the generation config: its sampling defaults must never apply.
-            generation = folder / "generation_config.json"
-            ends = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
+            self.config: Any = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.tokenizer: Any = _load_tokenizer(self.folder)
+            generation_end_tokens = _read_generation_end_tokens(self.folder)
         except Exception as error:  # transformers raises many kinds for a damaged or foreign folder
             raise UserError(f'Cannot read model "{name}": {first_line(error)}') from None
-        self.context: int = (
-            getattr(self.config.get_text_config(), "max_position_embeddings", None) or _UNBOUNDED_CONTEXT
-        )
-        ends = ends if isinstance(ends, list) else [ends]
-        self.end_tokens: frozenset[int] = frozenset({*ends, self.tokenizer.eos_token_id} - {None})
+        max_positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        self.context: int = max_positions or _UNBOUNDED_CONTEXT
+        end_tokens = {*generation_end_tokens, self.tokenizer.eos_token_id}
+        self.end_tokens: frozenset[int] = frozenset(end_tokens - {None})
 
     @cached_property
     def weights_folder(self) -> Path:
-        patterns = _SMALL_FILES + _WEIGHT_FILES
-        folder = Path(self.name) if self.is_folder else hub.model_folder(self.name, self.commit, patterns, _has_weights)
-        if not _has_weights(folder):
-            raise UserError(f'Model "{self.name}" lacks its model.safetensors files. Other formats are not read.')
-        return folder
+        """The model's folder, once all of its weights are in it."""
+        if not self.is_folder and not _weight_files(self.folder):
+            hub.download_weights(self.name, self.folder, _shard_names(self.folder))
+            # transformers loads this file wherever it exists, even beside shards.
+            hub.download_weights(self.name, self.folder, [_UNSHARDED_WEIGHTS])
+        if not _weight_files(self.folder):
+            missing = [name for name in _shard_names(self.folder) if not (self.folder / name).exists()]
+            detail = f" ({missing[0]} is missing)" if missing else ""
+            raise UserError(
+                f'Model "{self.name}" lacks its model.safetensors files{detail}. Other formats are not read.'
+            )
+        return self.folder
 
 
 class ModelFiles(PretrainedFiles):
-    """Of a causal language model, which may also read images."""
+    """The files of a causal language model, which may also read images."""
 
     def __init__(self, name: str, revision: str | None = None, image_args: Mapping[str, Any] | None = None) -> None:
         super().__init__(name, revision)
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
-        seeing = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), None)
-        if self.config.is_encoder_decoder or not (causal or seeing):
+        causal_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        vision_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), None)
+        if self.config.is_encoder_decoder or not (causal_class or vision_class):
             raise UserError(f'"{name}" is a {self.config.model_type} model. Set model to a causal language model.')
-        self.loader: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
-        sees = seeing is not None and causal in (None, seeing) and hasattr(self.config, "vision_config")
-        self.images = ImageReader(name, self.folder if sees else None, image_args)
+        self.loader: Any = (
+            transformers.AutoModelForCausalLM if causal_class else transformers.AutoModelForImageTextToText
+        )
+        loads_vision_class = vision_class is not None and causal_class in (None, vision_class)
+        reads_images = loads_vision_class and hasattr(self.config, "vision_config")
+        self.images = ImageReader(name, self.folder if reads_images else None, image_args)
         self.vocab_size: int = self.config.get_text_config().vocab_size
 
     @classmethod
     def of(cls, config: Common, own_copy: str | None = None) -> Self:
+        """Opens a run's model, or the copy of it that this machine has under another name."""
         return cls(own_copy or config.model, config.revision, config.image_args)
 
     def prompt_fault(self, tokens: Sequence[int], context: int) -> str | None:
-        """Why the model cannot reply to this prompt, if it cannot."""
+        """Returns why the model cannot reply to this prompt, or None if it can."""
         if not tokens:
             return "the prompt is empty."
         if len(tokens) >= context:
@@ -85,76 +96,112 @@ class ModelFiles(PretrainedFiles):
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of {context}. "
                 "Shorten it, or use a model (or an SGLang --context-length) with a longer one."
             )
-        strays = (
-            [token for token in tokens if token < 0 and not isinstance(token, ImageToken)] if min(tokens) < 0 else []
-        )
-        if strays and min(strays) < IMAGE_TOKENS_BELOW:
+        negative_ids = []
+        if min(tokens) < 0:  # Only an image's tokens may be negative.
+            negative_ids = [token for token in tokens if token < 0 and not isinstance(token, ImageToken)]
+        if negative_ids and min(negative_ids) < IMAGE_TOKENS_BELOW:
             return "an image's tokens have been through an array, and so lost their image. Keep them in a list."
-        if strays or max(tokens) >= self.vocab_size:
+        if negative_ids or max(tokens) >= self.vocab_size:
             return f"the prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return None
 
     def reply_text(self, tokens: list[int]) -> str:
-        """All of a reply but its end token."""
+        """Decodes a reply without its end token."""
         shown = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
     def tokenizer_json(self) -> str | None:
-        """As the tokenizers library reads it, if it is one of that library's."""
+        """Returns the tokenizer in the format of the tokenizers library, or None if that library does not back it."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return backend.to_str() if backend else None
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        """And the image processor's."""
-        files = [self.folder / name for name in PROCESSOR_FILES if self.images.sees and (self.folder / name).exists()]
-        processor = ["".join(file.read_text("utf-8", "replace").split()) for file in files]
-        return _digest([sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template, *processor])
+        """A hash of the vocabulary, the chat template and the image processor's settings.
+
+        Run folders and adapters store it, so what it hashes must never change.
+        """
+        processor_settings = []
+        for name in PROCESSOR_FILES:
+            if self.images.sees and (self.folder / name).exists():
+                text = (self.folder / name).read_text("utf-8", "replace")
+                processor_settings.append("".join(text.split()))
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        return _digest([vocabulary, self.tokenizer.chat_template, *processor_settings])
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for copies of one model, however they are sharded: the tokenizer, and the start of each tensor."""
-        openings = {}
-        for shard in _shards(self.weights_folder):
+        """A hash of the tokenizer and the start of each tensor, which is equal however a model's copies are sharded.
+
+        Run folders and adapters store it, so what it hashes must never change.
+        """
+        tensor_hashes = {}
+        for file in _weight_files(self.weights_folder):
             try:
-                openings.update(_tensor_openings(shard))
+                tensor_hashes.update(_hash_tensor_prefixes(file))
             except (ValueError, KeyError):
-                raise UserError(f"{shard} is damaged. Download or copy it again.") from None
-        return _digest([sorted(openings.items()), self.tokenizer_fingerprint])
+                raise UserError(f"{file} is damaged. Download or copy it again.") from None
+        return _digest([sorted(tensor_hashes.items()), self.tokenizer_fingerprint])
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    """Loads the tokenizer. A processor's chat template replaces the tokenizer's own."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    processor_template = folder / "chat_template.json"
+    if processor_template.exists():
+        tokenizer.chat_template = json.loads(processor_template.read_bytes())["chat_template"]
+    return tokenizer
+
+
+def _read_generation_end_tokens(folder: Path) -> list[Any]:
+    """Returns the generation config's end tokens. Its sampling defaults must never apply, so they are not read."""
+    file = folder / "generation_config.json"
+    if not file.exists():
+        return []
+    end_tokens = json.loads(file.read_bytes()).get("eos_token_id")
+    return end_tokens if isinstance(end_tokens, list) else [end_tokens]
 
 
 def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    return (folder / "config.json").exists() and any(folder.glob("tokenizer*"))
-
-
-def _shards(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+def _shard_names(folder: Path) -> list[str]:
+    """Returns the files that the shard index names, and none if the model has no index."""
+    index = folder / _SHARD_INDEX
     if not index.exists():
-        return [folder / "model.safetensors"]
+        return []
     try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        shard_of_tensor = json.loads(index.read_bytes())["weight_map"]
     except (ValueError, KeyError):
         raise UserError(f"{index} is damaged. Download or copy it again.") from None
+    return sorted(set(shard_of_tensor.values()))
 
 
-def _has_weights(folder: Path) -> bool:
-    return all(shard.exists() for shard in _shards(folder))
+def _weight_files(folder: Path) -> list[Path]:
+    """Returns the files that together hold all the weights, or none if the folder has no whole set."""
+    shards = [folder / name for name in _shard_names(folder)]
+    if shards and all(shard.exists() for shard in shards):
+        return shards
+    unsharded = folder / _UNSHARDED_WEIGHTS
+    return [unsharded] if unsharded.exists() else []
 
 
-def _tensor_openings(shard: Path) -> dict[str, str]:
-    openings, size = {}, shard.stat().st_size
-    with shard.open("rb") as file:
+def _hash_tensor_prefixes(path: Path) -> dict[str, str]:
+    """Returns a hash of the first bytes of each tensor in a safetensors file."""
+    hashes = {}
+    file_size = path.stat().st_size
+    with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(min(header_size, size)))
+        header_bytes = file.read(min(header_size, file_size))
+        header = json.loads(header_bytes)
         header.pop("__metadata__", None)
+        data_start = 8 + header_size
         for name, tensor in header.items():
-            start, end = (8 + header_size + offset for offset in tensor["data_offsets"])
-            if end > size:
-                raise ValueError("cut short")
-            file.seek(start)
-            openings[name] = hashlib.sha256(file.read(min(end - start, 1 << 16))).hexdigest()
-    return openings
+            start, end = tensor["data_offsets"]
+            if data_start + end > file_size:
+                raise ValueError("the file is truncated")
+            file.seek(data_start + start)
+            prefix = file.read(min(end - start, _HASHED_BYTES_PER_TENSOR))
+            hashes[name] = hashlib.sha256(prefix).hexdigest()
+    return hashes

@@ -1,6 +1,10 @@
+"""What is known of a model from its folder."""
+
 import shutil
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import transformers
 
 from asyncrl.errors import UserError
@@ -16,8 +20,17 @@ def test_fingerprint_follows_content_not_place_or_sharding(files, tmp_path):
     assert ModelFiles(str(save_model(tmp_path / "other", seed=1))).fingerprint != files.fingerprint
 
 
+def test_fingerprints_are_those_that_released_runs_store(files, tmp_path):
+    folder = shutil.copytree(files.name, tmp_path / "model")
+    tensors = {"long": np.arange(20_000, dtype=np.float32), "short": np.ones(3, dtype=np.float32)}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    fixed = ModelFiles(str(folder))
+    assert fixed.tokenizer_fingerprint == "d95ec2d6c432ea5d43eff2c4988c4d796cebbb851e91dcef6cd732fcba1370a8"
+    assert fixed.fingerprint == "3feff94e4d8dbd9e8593d10768a9efbc7103eefc7982d01401951943b93bf2d7"
+
+
 @pytest.mark.parametrize(
-    ("name", "damage", "message"),
+    ("name", "kept_bytes", "message"),
     [
         ("config.json", None, "has no config.json"),
         ("config.json", 10, "Cannot read model"),
@@ -26,8 +39,11 @@ def test_fingerprint_follows_content_not_place_or_sharding(files, tmp_path):
         ("model.safetensors", 9000, "is damaged"),
     ],
 )
-def test_incomplete_model_is_named(files, tmp_path, name, damage, message):
+def test_incomplete_model_is_named(files, tmp_path, name, kept_bytes, message):
     file = shutil.copytree(files.name, tmp_path / "model") / name
-    file.unlink() if damage is None else file.write_bytes(file.read_bytes()[:damage])
+    if kept_bytes is None:
+        file.unlink()
+    else:
+        file.write_bytes(file.read_bytes()[:kept_bytes])
     with pytest.raises(UserError, match=message):
         _ = ModelFiles(str(file.parent)).fingerprint
