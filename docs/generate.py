@@ -1,18 +1,22 @@
 """Rewrites the tables of docs/config.md and docs/metrics.md from the code: python -m docs.generate
 
-A table follows a comment that names what it lists. A setting's text is the docstring under its field, and a last
-sentence that begins "Default:" replaces its value.
+Each generated table follows a comment that names what it lists, such as `<!-- settings: lora loss -->`. A setting's
+meaning is the docstring under its field. If that docstring ends with "Default: ...", the table shows those words in
+place of the field's default value.
 """
 
 import ast
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from asyncrl.config import Config
 from asyncrl.config.env import EnvConfig, JudgeConfig
@@ -20,64 +24,113 @@ from asyncrl.config.stages import STAGES
 from asyncrl.monitoring import catalogue
 
 PAGES = [Path(__file__).with_name(name) for name in ("config.md", "metrics.md")]
+_GENERATED_TABLE = re.compile(
+    r"^(?P<comment><!-- (?P<subject>settings|stages|metrics): (?P<names>.*) -->\n)(?:\|.*\n)*", re.MULTILINE
+)
+
+
+class Setting(NamedTuple):
+    """One config key, as the manual shows it. `table` is "top" for a key that is in no table."""
+
+    table: str
+    key: str
+    default: str
+    meaning: str
 
 
 def regenerated(page: Path) -> str:
-    tables = re.compile(r"^(<!-- (settings|stages|metrics): (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
-    write = {"settings": _settings_table, "stages": _stages_table, "metrics": _metrics_table}
-    return tables.sub(lambda match: match[1] + write[match[2]](match[3]), page.read_text())
+    """Returns the page's text with each generated table brought up to date."""
+    writers = {"settings": _settings_table, "stages": _stages_table, "metrics": _metrics_table}
+
+    def rewrite(match: re.Match[str]) -> str:
+        write = writers[match["subject"]]
+        return match["comment"] + write(match["names"].split())
+
+    return _GENERATED_TABLE.sub(rewrite, page.read_text())
 
 
-def settings(schema: type[BaseModel] = Config, table: str = "") -> Iterator[tuple[str, str, str, str]]:
-    """Each one's table, key, default and meaning."""
-    notes = {name: text for base in reversed(schema.__mro__) for name, text in _docstrings(base)}
+def settings(schema: type[BaseModel] = Config, table: str = "") -> Iterator[Setting]:
+    """Yields every setting of a schema and of the tables nested in it."""
+    docstrings: dict[str, str] = {}
+    for base in reversed(schema.__mro__):
+        docstrings.update(_field_docstrings(base))
+
     for name, field in schema.model_fields.items():
-        key = f"{table}.{name}".lstrip(".")
-        if key in ("env", "env.NAME.judge"):
-            yield from settings(*((EnvConfig, "env.NAME") if key == "env" else (JudgeConfig, key)))
-        elif isinstance(field.default, BaseModel) and name not in notes:
+        key = f"{table}.{name}" if table else name
+        if key == "env":
+            yield from settings(EnvConfig, "env.NAME")
+        elif key == "env.NAME.judge":
+            yield from settings(JudgeConfig, key)
+        elif isinstance(field.default, BaseModel) and name not in docstrings:
             yield from settings(type(field.default), key)
         else:
-            meaning, _, default = notes.get(name, "").partition("Default: ")
-            if not default:
-                default = (
-                    "required" if field.is_required() else f"`{json.dumps(field.default)}`".replace("`null`", "none")
-                )
-            yield table or "top", key, default.removesuffix("."), meaning.strip()
+            meaning, _, stated_default = docstrings.get(name, "").partition("Default: ")
+            default = stated_default.removesuffix(".") or _format_default(field)
+            yield Setting(table or "top", key, default, meaning.strip())
 
 
-def _docstrings(schema: type) -> Iterator[tuple[str, str]]:
-    if schema.__module__.startswith("asyncrl."):
-        for field, following in pairwise(ast.parse(inspect.getsource(schema)).body[0].body):
-            if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr):
-                yield field.target.id, " ".join(following.value.value.split())
+def _format_default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default is None:
+        return "none"
+    return f"`{json.dumps(field.default)}`"
 
 
-def _settings_table(tables: str) -> str:
-    rows = [f"| `{k}` | {d} | {m} |\n" for name in tables.split() for table, k, d, m in settings() if table == name]
-    return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
+def _field_docstrings(schema: type) -> Iterator[tuple[str, str]]:
+    """Yields the name and the docstring, as one line, of each documented field that the class itself declares."""
+    if not schema.__module__.startswith("asyncrl."):
+        return
+    class_definition = ast.parse(inspect.getsource(schema)).body[0]
+    for statement, following in pairwise(class_definition.body):
+        if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+            docstring = following.value.value
+            yield statement.target.id, " ".join(docstring.split())
 
 
-def _stages_table(stages: str) -> str:
-    """Their keys that reinforcement learning lacks, or has with another default."""
-    known, users = set(settings()), {}
-    for stage in stages.split():
-        for each in settings(STAGES[stage]):
-            if each not in known and each[1] != "stage":
-                users.setdefault(each[1:], []).append(f"`{stage}`")
-    rows = [
-        f"| `{k}` | {'all' if len(who) == len(stages.split()) else ', '.join(who)} | {d} | {m} |\n"
-        for (k, d, m), who in users.items()
-    ]
-    return "| Key | For | Default | Meaning |\n|---|---|---|---|\n" + "".join(rows)
+def _settings_table(tables: Sequence[str]) -> str:
+    """Returns a table of the RL settings in the named config tables."""
+    rows = []
+    for table in tables:
+        for setting in settings():
+            if setting.table == table:
+                rows.append([f"`{setting.key}`", setting.default, setting.meaning])
+    return _markdown_table(["Key", "Default", "Meaning"], rows)
 
 
-def _metrics_table(service: str) -> str:
-    meters = getattr(catalogue, service).items()
-    rows = [f"| `asyncrl_{name}` | {each.kind} | {', '.join(each.labels)} | {each.help} |\n" for name, each in meters]
-    return "| Metric | Kind | Labels | |\n|---|---|---|---|\n" + "".join(rows)
+def _stages_table(stages: Sequence[str]) -> str:
+    """Returns a table of the named stages' settings that RL lacks, or has with another default or meaning."""
+    rl_settings = set(settings())
+    stages_by_setting: dict[Setting, list[str]] = defaultdict(list)
+    for stage in stages:
+        for setting in settings(STAGES[stage]):
+            if setting not in rl_settings and setting.key != "stage":
+                stages_by_setting[setting].append(f"`{stage}`")
+
+    rows = []
+    for setting, its_stages in stages_by_setting.items():
+        applies_to = "all" if len(its_stages) == len(stages) else ", ".join(its_stages)
+        rows.append([f"`{setting.key}`", applies_to, setting.default, setting.meaning])
+    return _markdown_table(["Key", "For", "Default", "Meaning"], rows)
+
+
+def _metrics_table(services: Sequence[str]) -> str:
+    """Returns a table of the Prometheus metrics of the named services, LEARNER or WORKER."""
+    rows = []
+    for service in services:
+        for name, metric in getattr(catalogue, service).items():
+            rows.append([f"`asyncrl_{name}`", metric.kind, ", ".join(metric.labels), metric.help])
+    return _markdown_table(["Metric", "Type", "Labels", "Meaning"], rows)
+
+
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(cells) + " |\n"
+
+    rule = "|---" * len(header) + "|\n"
+    return line(header) + rule + "".join(line(row) for row in rows)
 
 
 if __name__ == "__main__":
-    for each in PAGES:
-        each.write_text(regenerated(each))
+    for generated_page in PAGES:
+        generated_page.write_text(regenerated(generated_page))

@@ -1,4 +1,4 @@
-"""The manual and the examples, held to the code."""
+"""Checks that the manual's tables and links agree with the code, and that the programs in examples/ run."""
 
 import re
 import subprocess
@@ -10,7 +10,9 @@ import pytest
 from docs import generate
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "README.md", *MANUAL]
+EXAMPLE_CONFIGS = sorted(ROOT.glob("examples/*/config.toml"))
 
 
 @pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
@@ -20,14 +22,23 @@ def test_generated_tables_are_up_to_date(page):
 
 def test_every_setting_is_in_a_table_with_its_meaning():
     page = (ROOT / "docs/config.md").read_text()
-    assert [key for _, key, _, meaning in generate.settings() if not meaning or f"| `{key}` |" not in page] == []
+    for setting in generate.settings():
+        assert setting.meaning, f"{setting.key} needs a docstring."
+        assert f"| `{setting.key}` |" in page
 
 
 async def test_every_metric_is_documented(project):
     page = (ROOT / "docs/metrics.md").read_text()
-    names = {name for line in await project.train(project.with_eval) for name in line}
-    for name in (name.replace("letters", "NAME") for name in names):
-        assert f"`{name}`" in page or f"`{name.removeprefix('eval_')}`" in page
+    for line in await project.train(project.with_eval):
+        for field in line:
+            name = field.replace("letters", "NAME")
+            assert f"`{name}`" in page or f"`{name.removeprefix('eval_')}`" in page
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -36,25 +47,36 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors(target)
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("examples/*/config.toml")), ids=lambda config: config.parent.name)
+def test_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in MANUAL if f"](docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("config", EXAMPLE_CONFIGS, ids=lambda config: config.parent.name)
 async def test_example_runs(project, roomy_model, seeing_files, config):
-    project.config, model = config, seeing_files().name if "image_args" in config.read_text() else roomy_model
-    overrides = f"run_dir={project.run}", "steps=1", "learner.listen=tcp://127.0.0.1:*", "groups_per_step=2"
-    last = (await project.train(f"model={model}", *overrides))[-1]
-    assert [len(each["rewards"]) >= 8 for each in project.rollouts()] == [True] * 2
-    assert (last["error"], last.get("eval_failed", 0)) == (0, 0)
+    project.config = config
+    model = seeing_files().name if "image_args" in config.read_text() else roomy_model
+
+    metrics = await project.train(
+        f"model={model}", f"run_dir={project.run}", "steps=1", "groups_per_step=2", "learner.listen=tcp://127.0.0.1:*"
+    )
+
+    group_sizes = [len(group["rewards"]) for group in project.rollouts()]
+    assert len(group_sizes) == 2
+    assert min(group_sizes) >= 8
+    assert metrics[-1]["error"] == 0
+    assert metrics[-1].get("eval_failed", 0) == 0
 
 
 def run_script(path, *arguments, cwd):
-    done = subprocess.run(
-        [sys.executable, ROOT / path, *arguments], cwd=cwd, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    """Runs one of the project's scripts, which must succeed, and returns its output."""
+    command = [sys.executable, ROOT / path, *arguments]
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.mark.system
@@ -66,4 +88,5 @@ def test_own_loop_example_runs(files, tmp_path):
 @pytest.mark.system
 def test_rlhf_example_runs_every_stage(files, tmp_path):
     output = run_script("examples/rlhf/run.py", f"model={files.name}", "steps=1", cwd=tmp_path)
-    assert (output.count("Finished at step 1"), "Win rate" in output) == (3, True)
+    assert output.count("Finished at step 1") == 3
+    assert "Win rate" in output

@@ -1,11 +1,17 @@
-"""The manual's commands and examples, as they stand there, with a tiny model and fewer steps."""
+"""Follows the manual as a reader would, with a tiny model and fewer steps.
+
+A code block is saved as a file if the sentence before it ends with "as `NAME`:". In a block with no language, each line
+that starts with `asyncrl` is a command to run.
+"""
 
 import asyncio
+import contextlib
 import json
 import re
 import shlex
 import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -14,166 +20,268 @@ from asyncrl.config.stages import STAGES
 from asyncrl.config.validation import validate
 from tests.commands import parse, run, start
 from tests.envs.judges.standin import serving
-from tests.runs import wait_until
+from tests.runs import Project, until
 from tests.scraping import free_port
-from tests.staging import CHATS, PAIRS, Staging
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEEDING_SGLANG = "sglang"  # whose commands are only parsed here
+PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+HUB_MODEL = re.compile(r"HuggingFaceTB/[\w-]+")
+CODE_BLOCK = re.compile(r"(?:as\s`(?P<file>[\w.]+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```", re.M | re.S)
+
+# Each of these pages brings all the files that it needs.
+SELF_CONTAINED = ["environments", "data", "tools", "rewards", "algorithms"]
+# These pages are followed in order, in one folder, because the later ones use the quickstart's run.
+WALKTHROUGH = ["quickstart", "config", "metrics", "formats", "api", "runbook", "deploying", "stages", "service"]
+# The commands of these pages need SGLang or a real model, so they are only parsed.
+ONLY_PARSED = ["scaling", "results"]
 
 
-def blocks(language, *pages):
-    fenced = (each for page in pages or PAGES for each in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", PAGES[page]))
-    return [text for found, text in fenced if found == language]
+class Block(NamedTuple):
+    file: str
+    language: str
+    text: str
+
+
+def blocks(*pages):
+    """Returns the code blocks of the named pages in order, or those of the whole manual."""
+    return [Block(*found) for page in pages or PAGES for found in CODE_BLOCK.findall(PAGES[page])]
+
+
+def code(language, *pages):
+    return [block.text for block in blocks(*pages) if block.language == language]
+
+
+def words(line):
+    return shlex.split(line, comments=True)
 
 
 def commands(*pages):
-    lines = (line for block in blocks("", *pages) for line in block.splitlines())
-    return [line for line in lines if line.startswith("asyncrl ")]
+    """Returns the arguments of each asyncrl command."""
+    lines = "".join(code("", *pages)).splitlines()
+    return [words(line)[1:] for line in lines if line.startswith("asyncrl ")]
 
 
-def test_every_command_parses():
-    shown = {parse(shlex.split(line, comments=True)[1:]) for line in commands()}
-    assert shown | {"rollouts"} == set(re.findall(r"^\| `asyncrl ([\w-]+)", PAGES["commands"], re.MULTILINE))
-
-
-@pytest.mark.parametrize("text", blocks("toml"), ids=lambda text: text[:16])
-def test_every_config_is_valid(text):
-    tree = tomllib.loads(text)
-    if tree.keys() >= {"model", "data"}:
-        assert validate(STAGES[tree.get("stage", "sft")], tree | {"run_dir": "any"}).data
-        return
-    if not any(isinstance(value, dict) and key in Config.model_fields for key, value in tree.items()):
-        tree = {"env": {"mine": {"kind": "math", **tree}}}  # keys of an environment's table
-    assert validate(Config, {"model": "any", "run_dir": "any", "env": {"mine": {"kind": "math"}}} | tree).env
-
-
-def is_from_an_example(code):
-    lines = set(code.splitlines())
+def is_from_an_example(source):
+    lines = set(source.splitlines())
     return any(lines <= set(file.read_text().splitlines()) for file in ROOT.glob("examples/*/*.py"))
 
 
+def is_a_reward(source):
+    return "def reward" in source
+
+
+def is_a_script(block):
+    """Tells whether a block is Python that the reader runs as it stands."""
+    if block.language != "python" or block.file:
+        return False
+    return not is_a_reward(block.text) and not is_from_an_example(block.text)
+
+
+def test_every_command_parses_and_has_an_example():
+    shown = {parse(arguments) for arguments in commands()}
+    listed = re.findall(r"^\| `asyncrl ([\w-]+)", PAGES["api"], re.MULTILINE)
+    assert shown == set(listed)
+
+
+def test_every_command_is_on_a_page_that_a_test_follows():
+    covered = commands(*SELF_CONTAINED, *WALKTHROUGH, *ONLY_PARSED)
+    assert [arguments for arguments in commands() if arguments not in covered] == []
+
+
+def test_every_script_is_on_a_page_that_a_test_follows():
+    covered = blocks(*SELF_CONTAINED, *WALKTHROUGH, "loop")
+    assert [block for block in blocks() if is_a_script(block) and block not in covered] == []
+
+
+def test_every_saved_python_file_is_run_by_a_test():
+    saved = [block for block in blocks() if block.language == "python" and block.file]
+    others = [block.file for block in saved if not is_a_reward(block.text) and not is_from_an_example(block.text)]
+    assert others == ["mine.py"]
+
+
+@pytest.mark.parametrize("block", [block for block in blocks() if block.language == "toml"], ids=lambda b: b.file)
+def test_every_config_is_valid(block):
+    tree = tomllib.loads(block.text)
+    if tree.keys() >= {"model", "data"}:
+        stage_of_file = {"dpo.toml": "dpo", "reward.toml": "reward-model", "offline.toml": "offline"}
+        stage = tree.get("stage") or stage_of_file.get(block.file, "sft")
+        assert validate(STAGES[stage], tree | {"run_dir": "any"}).data
+        return
+
+    has_a_config_table = any(isinstance(value, dict) and key in Config.model_fields for key, value in tree.items())
+    if not has_a_config_table:  # The block shows keys of an environment's table.
+        tree = {"env": {"mine": {"kind": "math", **tree}}}
+    required = {"model": "any", "run_dir": "any", "env": {"mine": {"kind": "math"}}}
+    assert validate(Config, required | tree).env
+
+
+# What the manual's rewards take for granted: a secret, a client for a grading service, and a judge.
+REWARD_PRELUDE = """
+import os
+
+os.environ["JUDGE_KEY"] = "any"
+
+class GradingClient:
+    def __init__(self, url, key): ...
+    async def score(self, text): return 1
+    def close(self): ...
+
+def zero(completion): return 0
+"""
+
+
 @pytest.mark.system
-@pytest.mark.parametrize(
-    "code", [each for each in blocks("python") if "def reward" in each], ids=lambda code: code[:30]
-)
-def test_reward_in_the_manual_grades(tmp_path, code, monkeypatch):
-    judge = "class GradingClient:\n def __init__(self, url, key): ...\n async def score(self, text): return 1"
-    judge += "\n def close(self): ..."
-    (tmp_path / "reward.py").write_text(
-        f"import os\nos.environ['JUDGE_KEY'] = 'k'\n{judge}\ndef one(completion): return 0\n{code}"
-    )
+@pytest.mark.parametrize("source", list(filter(is_a_reward, code("python"))), ids=lambda source: source[:30])
+def test_reward_in_the_manual_grades(tmp_path, source):
+    (tmp_path / "reward.py").write_text(REWARD_PRELUDE + source)
     (tmp_path / "rows.jsonl").write_text('{"completion": "It is 42.", "answer": "42"}')
-    keys = ["url=any"] * ("url: str" in code) + ["judge.function=reward.py:one"] * ("judge)" in code)
-    assert json.loads(run("grade", "reward.py:reward", "rows.jsonl", *keys, cwd=tmp_path)[1])["reward"] == 1
+    settings = []
+    if "url: str" in source:
+        settings.append("url=any")
+    if "judge)" in source:
+        settings.append("judge.function=reward.py:zero")
 
+    _, output, _ = run("grade", "reward.py:reward", "rows.jsonl", *settings, cwd=tmp_path)
 
-def test_every_other_piece_of_python_is_run_by_a_test():
-    others = [each for each in blocks("python") if "def reward" not in each and not is_from_an_example(each)]
-    assert sorted(others) == sorted(blocks("python", "using", "stages", "loop"))
+    assert json.loads(output)["reward"] == 1
 
 
 async def test_manuals_own_data_set_is_trained_on(staging):
-    (file := staging.folder / "mine.py").write_text(*blocks("python", "stages"))
-    assert len(await staging.run("sft", "data=", f"builder={file}:Builder")) == 10
+    (source,) = code("python", "stages")
+    file = staging.folder / "mine.py"
+    file.write_text(source)
+    metrics = await staging.run("sft", "data=", f"builder={file}:Builder")
+    assert len(metrics) == 10
 
 
 def test_manuals_own_loop_learns_its_sentence(files, capsys):
-    (code,) = blocks("python", "loop")
-    exec(code.replace(MODEL, files.name).replace("1e-3", "2e-2"), names := {})  # noqa: S102
+    (source,) = code("python", "loop")
+    source = HUB_MODEL.sub(files.name, source).replace("1e-3", "2e-2")
+    names = {}
+    exec(source, names)  # noqa: S102
     names["service"].close()
     assert capsys.readouterr().out == " pas\n"
 
 
 class Reader:
-    """Types a page's commands. A learner is left running until the next command that needs the run to itself."""
+    """Saves a page's files, runs its scripts and types its commands, in the order of the page.
 
-    def __init__(self, folder, model, replaced):
-        self.folder, self._model, self._replaced, self._services, self.typed = folder, model, replaced, [], []
+    A learner or a worker is left running until a later command needs the run folder to itself.
+    """
 
-    def type(self, line):
-        self.typed.append(line)
-        for old, new in self._replaced.items():
-            line = line.replace(old, new)
-        name, *arguments = shlex.split(line, comments=True)[1:]
-        if name in ("learner", "train", "rollback"):
-            self.stop()
-        if name in ("learner", "rollout"):
-            return self._serve(name, arguments)
-        status, output, errors = run(name, *arguments, cwd=self.folder)
-        assert status == 0, line + output + errors
-        if name == "init":
-            config = self.folder / arguments[0] / "config.toml"
-            text = re.sub(r'model = ".*?"', f'model = "{self._model}"', config.read_text())
-            config.write_text(text.replace("steps = 20", "steps = 2") + "[eval]\nlimit = 4\n")
+    def __init__(self, folder, model, judge_url):
+        self.folder = folder
+        self._model = str(model)
+        self._learner_address = f"tcp://127.0.0.1:{free_port()}"
+        self._services = []
+        self._replacements = {
+            "http://127.0.0.1:8000/v1": judge_url,
+            "tcp://LEARNER:5555": self._learner_address,
+            "0.0.0.0": "127.0.0.1",
+            "--key worker.key": "--key runs/first/worker.key",
+            "steps = 20": "steps = 2",
+            "steps = 5": "steps = 1",
+            "steps=100": "steps=3",
+            "rollback runs/first 500": "rollback runs/first 2",
+            "ops/kubernetes/": "k8s/",
+        }
 
-    def stop(self):
+    async def follow(self, page):
+        for block in blocks(page):
+            text = self._adapt(block.text)
+            if block.file:
+                self._save(block.file, text)
+            elif is_a_script(block):
+                with contextlib.chdir(self.folder):
+                    exec(text, {})  # noqa: S102
+            elif not block.language:
+                for line in text.splitlines():
+                    await self._type(line)
+
+    def stop_services(self):
         while self._services:
-            (process := self._services.pop()).terminate()
+            process = self._services.pop()
+            process.terminate()
             process.join()
 
-    def _serve(self, name, arguments):
-        (log := self.folder / f"{name}.log").write_text("")
-        own = ["steps=", "optimizer.schedule=constant", f"learner.listen={self._replaced['tcp://LEARNER:5555']}"]
-        self._services.append(process := start([name, *arguments, *own * (name == "learner")], self.folder, log))
-        wait_until(lambda: re.search("Workers join|Joined run", log.read_text()) or not process.is_alive())
+    async def run_command(self, name, arguments):
+        status, output, errors = await asyncio.to_thread(run, name, *arguments, cwd=self.folder)
+        assert status == 0, f"asyncrl {name} {shlex.join(arguments)}\n{output}{errors}"
+
+    def _adapt(self, text):
+        """Returns the text with the tiny model, this test's addresses and fewer steps in place of the manual's."""
+        for old, new in self._replacements.items():
+            text = text.replace(old, new)
+        return HUB_MODEL.sub(self._model, text)
+
+    def _save(self, name, text):
+        if name == "offline.toml":
+            # The tiny model never answers right, so its stored groups have no signal until they are scored anew.
+            (self.folder / "longer.py").write_text("async def reward(completion): return len(completion.encode())")
+            text += "[rescore]\nkind = 'longer.py:reward'\n"
+        (self.folder / name).write_text(text)
+
+    async def _type(self, line):
+        if line.startswith("cd "):
+            self.folder /= words(line)[1]
+        if not line.startswith("asyncrl "):
+            return
+
+        _, name, *arguments = words(line)
+        if name in ("learner", "train", "rollback"):
+            self.stop_services()
+        if name in ("learner", "rollout"):
+            await self._start_service(name, arguments)
+        else:
+            await self.run_command(name, arguments)
+        if name == "init":
+            config = self.folder / arguments[0] / "config.toml"
+            config.write_text(self._adapt(config.read_text()) + "[eval]\nlimit = 4\n")
+
+    async def _start_service(self, name, arguments):
+        if name == "learner":
+            endless = ["steps=", "optimizer.schedule=constant", "keep.checkpoints=all"]
+            arguments = [*arguments, *endless, f"learner.listen={self._learner_address}"]
+        log = self.folder / f"{name}.log"
+        log.write_text("")
+        process = start([name, *arguments], self.folder, log)
+        self._services.append(process)
+        await until(lambda: re.search("Workers join|Joined run", log.read_text()) or not process.is_alive(), 120)
         assert process.is_alive(), Path(f"{log}.err").read_text()
 
 
-def prepare_stages(folder, roomy_model, model, url):
-    staging, (sft,), (feedback, principles) = (
-        Staging(folder, model),
-        blocks("toml", "stages"),
-        blocks("toml", "feedback"),
-    )
-    for name, rows in (("chats", CHATS), ("pairs", PAIRS), ("prompts", CHATS[:2])):
-        staging.write(rows, f"{name}.jsonl")
-    texts = {"sft": sft, "dpo": sft.replace("chats", "pairs"), "reward": sft.replace("chats", "pairs")}
-    texts["offline"] = sft + "[rescore]\nkind = 'longer.py:reward'"
-    (folder / "longer.py").write_text("async def reward(completion): return len(completion.encode())")
-    for name, text in texts.items():
-        (folder / f"{name}.toml").write_text(text.replace(MODEL, model))
-    for name, text in (("feedback", feedback), ("principles", principles)):
-        (folder / f"{name}.toml").write_text(
-            text.replace(MODEL, str(roomy_model)).replace("http://127.0.0.1:8000/v1", url)
-        )
+class InProcessReader(Reader):
+    """Trains in this process, which spares the start-up of `asyncrl train`. The walkthrough runs the real command."""
+
+    async def run_command(self, name, arguments):
+        if name != "train":
+            await super().run_command(name, arguments)
+            return
+        config, *overrides = arguments
+        project = Project(self.folder)
+        project.config = self.folder / config
+        metrics = await project.train(*overrides, f"run_dir={project.run}", "learner.listen=tcp://127.0.0.1:*")
+        assert metrics[-1]["error"] == 0
+        assert metrics[-1]["failed"] == 0
+
+
+def judge_reply(request):
+    return "Verdict: A" if "Verdict" in str(request) else "Score: 5"
 
 
 @pytest.mark.system
-async def test_manuals_commands_work_one_after_another(tmp_path, files, roomy_model):
-    address = f"tcp://127.0.0.1:{free_port()}"
-    replaced = {"tcp://LEARNER:5555": address, "0.0.0.0": "127.0.0.1", "key worker.key": "key runs/first/worker.key"}
-    replaced |= {"steps=100": "steps=3", "first 500": "first 2", "ops/kubernetes/": "k8s/"}
-    reader = Reader(tmp_path, files.name, replaced)
+@pytest.mark.parametrize("page", SELF_CONTAINED)
+async def test_page_works_from_an_empty_folder(tmp_path, roomy_model, page):
+    async with serving(judge_reply) as judge:
+        await InProcessReader(tmp_path, roomy_model, judge.url).follow(page)
 
-    def follow():
-        for line in commands("README"):
-            reader.type(line)
-        (tmp_path / "my-task").rename(tmp_path / "from-the-readme")
-        init, *rest = commands("quickstart")
-        reader.type(init)
-        reader.folder = tmp_path / "my-task"
-        (reader.folder / "replies.jsonl").write_text('{"prompt": "6 x 7?", "completion": "42", "answer": 42}')
-        for line in rest + commands("using", "config", "judges", "deploying"):
-            reader.type(line)
-        prepare_stages(reader.folder, roomy_model, files.name, replaced["http://127.0.0.1:8000/v1"])
-        for line in commands("stages", "feedback"):
-            reader.type(line)
-        *status, learner = commands("operating")
-        for line in (learner, *status):
-            reader.type(line)
-        (reader.folder / "reward.py").write_text(blocks("python", "environments")[0])
-        for line in commands("service", "environments"):
-            reader.type(line)
 
-    async with serving(lambda body: "Verdict: A" if "Verdict" in str(body) else "Score: 5") as server:
-        replaced["http://127.0.0.1:8000/v1"] = server.url
+@pytest.mark.system
+async def test_quickstart_and_the_pages_that_build_on_it_work_in_order(tmp_path, roomy_model):
+    async with serving(judge_reply) as judge:
+        reader = Reader(tmp_path, roomy_model, judge.url)
         try:
-            await asyncio.to_thread(follow)
+            for page in WALKTHROUGH:
+                await reader.follow(page)
         finally:
-            reader.stop()
-    assert set(reader.typed) == set(commands(*PAGES.keys() - {NEEDING_SGLANG}))
-    (snippet,) = blocks("python", "using")
-    exec(snippet.replace("runs/arithmetic", str(reader.folder / "runs/first")), {})  # noqa: S102
+            reader.stop_services()

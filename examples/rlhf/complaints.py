@@ -14,23 +14,26 @@ SECOND = ["We will send a new one.", "You will get a refund.", "Try again later.
 
 
 def complaints(things: str) -> list[tuple[str, str]]:
-    """Each with the thing that it is about."""
+    """Returns every complaint about these things, each paired with the thing that it is about."""
     return [
         (opening.format(thing, fault), thing) for opening, thing, fault in product(OPENINGS, things.split(), FAULTS)
     ]
 
 
 def merit(reply: str, thing: str) -> int:
-    """A good reply apologises, names the thing and makes amends."""
+    """Returns a score from 0 to 3: a point each for apologising, naming the thing and making amends."""
     text = reply.lower()
-    return ("sorry" in text) + (thing in text) + ("refund" in text or "new one" in text)
+    criteria = ["sorry" in text, thing in text, "refund" in text or "new one" in text]
+    return criteria.count(True)
 
 
 def write_data(folder: Path) -> None:
-    chance, asked = random.Random(0), complaints(THINGS)
+    """Writes the data for the three stages: chats.jsonl, pairs.jsonl and prompts.jsonl."""
+    rng = random.Random(0)
+    asked = complaints(THINGS)
 
     def reply(thing: str) -> str:
-        return f"{chance.choice(FIRST).format(thing)} {chance.choice(SECOND)}"
+        return f"{rng.choice(FIRST).format(thing)} {rng.choice(SECOND)}"
 
     pairs = []
     for prompt, thing in asked * 2:

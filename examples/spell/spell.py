@@ -1,4 +1,4 @@
-"""The token level: a data set made in code, and a reward that looks at the whole group."""
+"""A token-level environment, with a data set made in code and a reward that depends on the whole group."""
 
 import random
 import string
@@ -37,7 +37,7 @@ class Round(EnvGroupBuilder):
     async def compute_group_rewards(
         self, trajectory_group: list[Trajectory], env_group: Sequence[Any]
     ) -> list[tuple[float, dict[str, float]]]:
-        """An answer that another episode also gave is worth less."""
+        """Penalises each answer that another episode of the group also gave."""
         answers = [env.answer for env in env_group]
         repeated = [float(answers.count(answer) > 1) for answer in answers]
         return [(-0.2 * each, {"repeated": each}) for each in repeated]
