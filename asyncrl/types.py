@@ -9,9 +9,9 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.chunks import ImageChunk as ImageChunk
 from asyncrl.images.chunks import image_of
+from asyncrl.runtime.errors import ProblemError, UserError
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
@@ -120,7 +120,7 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
-class Watching(SamplingParams):
+class LogprobQuery(SamplingParams):
     """A judge's."""
 
     watched: Sequence[int] = ()  # tokens whose logprobs, as the reply's first, are wanted

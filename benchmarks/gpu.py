@@ -20,10 +20,10 @@ import peft
 import torch
 import transformers
 
+from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layers import Skeleton
-from asyncrl.training.losses import LOSSES
+from asyncrl.models.layout import ModelLayout
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum
 from tests.groups import make_datum
@@ -122,7 +122,7 @@ def timed(make: Callable[[], Step], data: list[Datum], warm_up: list[Datum]) -> 
 
 def operations(files: ModelFiles, prompt: int, replies: list[int]) -> float:
     """The least that the step needs: the prompt once, no gradient for the base weights, and nothing computed twice."""
-    config, matrices = files.config, sum(a * b for a, b in Skeleton(files).linear.values())
+    config, matrices = files.config, sum(a * b for a, b in ModelLayout(files).linear.values())
     pairs = prompt**2 / 2 + sum(n * (prompt + n / 2) for n in replies)
     attention = 12 * config.num_hidden_layers * config.hidden_size * pairs
     return (

@@ -12,11 +12,11 @@ import time
 from pathlib import Path
 
 from asyncrl.config.loading import env_settings
-from asyncrl.envs.binding import Binding
-from asyncrl.envs.data.datafile import DataFile
+from asyncrl.data.datafile import DataFile
+from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.function import RewardFunction
 from asyncrl.envs.graders.code.tasks import task_of
-from asyncrl.envs.renderer import Reply
+from asyncrl.rendering.renderer import Reply
 from asyncrl.types import Row
 
 OFF_BY_ONE = """
@@ -54,7 +54,7 @@ async def measure(path: Path) -> None:
     data = DataFile(path)
     rows = [data.row(index) for index in data.indices]
     (kind, *_), *both = zip(*map(answers, rows), strict=True)
-    function = RewardFunction(Binding("measured", env_settings(kind, []), Path.cwd()))
+    function = RewardFunction(EnvCode("measured", env_settings(kind, []), Path.cwd()))
     async with function.running():
         for name, expected, texts in zip(("right", "wrong"), (1, 0), both, strict=True):
             began = time.monotonic()

@@ -14,7 +14,7 @@ import psutil
 import pyarrow.json
 import pyarrow.parquet
 
-from asyncrl.envs.data.datafile import DataFile
+from asyncrl.data.datafile import DataFile
 
 ROWS = 1_000_000
 

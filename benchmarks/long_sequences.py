@@ -11,9 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from asyncrl.heap import reuse_freed_memory
+from asyncrl.algorithms.losses import LOSSES
 from asyncrl.models.files import ModelFiles
-from asyncrl.training.losses import LOSSES
+from asyncrl.runtime.heap import reuse_freed_memory
 from tests.groups import make_datum
 from tests.tiny import make_trainer, save_model
 

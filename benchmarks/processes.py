@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from asyncrl import cli
+from asyncrl.cli import app as cli
 from tests.runs import Project
 from tests.tiny import save_model
 

@@ -16,8 +16,8 @@ import torch
 
 from asyncrl.config import load_config
 from asyncrl.engines.sglang import SGLangEngine
-from asyncrl.envs.renderer import Renderer
 from asyncrl.models.files import ModelFiles
+from asyncrl.rendering.renderer import Renderer
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import SamplingParams
 

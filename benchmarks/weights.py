@@ -19,8 +19,8 @@ import torch
 from asyncrl.learner.publisher import Publisher
 from asyncrl.protocol.keys import WorkerKey, issue_key
 from asyncrl.protocol.sockets import connect, listen
-from asyncrl.rollout.observer import Observer
-from asyncrl.rollout.replica import Replica
+from asyncrl.rollout.monitor import Observer
+from asyncrl.rollout.weights import WeightReceiver
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.weights import delta, quantised
 from asyncrl.weights.adapter import Adapter, adapter_of_checkpoint
@@ -67,7 +67,7 @@ async def times(mode: str, folder: Path) -> None:
 
     with listen("tcp://127.0.0.1:*", folder / "learner.key") as router:  # noqa: SIM117
         with connect(router.address, WorkerKey.read(folder / "worker.key")) as dealer:
-            replica = Replica(SimpleNamespace(), dealer.send, Observer())
+            replica = WeightReceiver(SimpleNamespace(), dealer.send, Observer())
             await anext(dealer.handshakes())
             async with asyncio.TaskGroup() as tasks:
                 duties = [tasks.create_task(each) for each in (serve(), hear(), tick())]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from asyncrl.learner.update import StepSettings, update
+from asyncrl.algorithms.update import StepSettings, update
 from asyncrl.models.files import ModelFiles
 from asyncrl.store.ledger import Ledger
 from asyncrl.training.trainer import Trainer

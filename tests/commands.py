@@ -8,7 +8,7 @@ import tempfile
 import torch
 import typer.main
 
-from asyncrl import cli
+from asyncrl.cli import app as cli
 from asyncrl.config import load_config, override_rollout
 from asyncrl.config.loading import env_settings, load_as
 from asyncrl.config.services import Learner, Rollout

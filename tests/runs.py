@@ -10,12 +10,12 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 import psutil
 
+from asyncrl.cli.report.rollouts import rollouts
 from asyncrl.config import load_config
-from asyncrl.errors import first_cause
 from asyncrl.learner.service import run_learner
 from asyncrl.protocol.keys import WorkerKey
-from asyncrl.report.rollouts import rollouts
 from asyncrl.rollout.worker import run_worker
+from asyncrl.runtime.errors import first_cause
 
 CONFIG = """
 model = "{model}"

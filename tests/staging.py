@@ -5,8 +5,8 @@ import json
 
 from asyncrl.config.loading import load_as
 from asyncrl.config.stages import STAGES
+from asyncrl.datagen.command import write
 from asyncrl.stages.service import make_plan, preflight, run_stage
-from asyncrl.writing.command import write
 
 CHATS = [{"prompt": f"Say {n}.", "completion": f"It is {n}" + "!" * (n % 4)} for n in range(12)]
 PAIRS = [{"prompt": f"Say {n}.", "chosen": f"yes {n}", "rejected": "no" + "?" * (n % 5)} for n in range(12)]

@@ -9,8 +9,8 @@ import psutil
 import pytest
 import safetensors.torch
 
-from asyncrl.learner.ranks import leading
-from asyncrl.training.leading import Leader
+from asyncrl.session.ranks import leading
+from asyncrl.training.distributed import DistributedTrainer
 from tests.audit import replay
 from tests.runs import command, is_alive, started, wait_until
 from tests.staging import PAIRS
@@ -29,7 +29,7 @@ def other_ranks(process):
     return [
         each
         for each in process.children(recursive=True)
-        if is_alive(each) and "asyncrl.learner.ranks" in each.cmdline()
+        if is_alive(each) and "asyncrl.session.ranks" in each.cmdline()
     ]
 
 
@@ -48,7 +48,9 @@ async def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_train
     config, replays = project.load(*settings), []
     async with leading(config.learner, asyncio.Event()) as team:  # one rank rounds otherwise, and steps magnify that
         for spoil in (lambda step, groups: groups, lambda step, groups: groups[1:] if step == 12 else groups):
-            trainer = Leader(team, files, config.lora, "float32", config.seed, None, (), config.learner.sharded)
+            trainer = DistributedTrainer(
+                team, files, config.lora, "float32", config.seed, None, (), config.learner.sharded
+            )
             replays.append(replay(project, spoil, trainer))
     assert replays[0] == project.weights() != replays[1]
 

@@ -8,10 +8,10 @@ from statistics import fmean
 
 import pytest
 
-from asyncrl.errors import UserError
 from asyncrl.learner import loop
-from asyncrl.learner.admission import RETRIES
+from asyncrl.learner.scheduler import RETRIES
 from asyncrl.protocol.keys import issue_key, revoke_key
+from asyncrl.runtime.errors import UserError
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.ledger import Ledger
 from tests.runs import LETTERS, until, wait_until

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from asyncrl.config.schema import Lora
 from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
-from asyncrl.engines.alone import Alone, running_engine
-from asyncrl.errors import UserError, first_cause
+from asyncrl.engines.standalone import EngineConfig, running_engine
 from asyncrl.models.files import ModelFiles
-from asyncrl.waiting import first_of
+from asyncrl.runtime.errors import UserError, first_cause
+from asyncrl.runtime.tasks import first_of
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _CLOSING_SECONDS = 30
 class Served:
     """One engine. It starts when it is first used, and if it fails so does every call."""
 
-    def __init__(self, settings: Alone, files: ModelFiles) -> None:
+    def __init__(self, settings: EngineConfig, files: ModelFiles) -> None:
         self.settings, self.files, self.versions = settings, files, count(1)
         self._engine, self.task = asyncio.Future[Engine](), asyncio.create_task(self._run())
 
@@ -66,7 +66,7 @@ class Engines:
         for served in self._served:
             if served.files is files and lora in (None, served.settings.lora):
                 return served
-        self._served.append(Served(Alone(files.name, self._dtype, lora or Lora(), self._rollout), files))
+        self._served.append(Served(EngineConfig(files.name, self._dtype, lora or Lora(), self._rollout), files))
         return self._served[-1]
 
     def close(self) -> None:

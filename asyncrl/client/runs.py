@@ -14,8 +14,8 @@ from typing import Any
 from asyncrl.client.futures import APIFuture
 from asyncrl.config.loading import load_as, read_tree, stage_of
 from asyncrl.config.stages import STAGES
-from asyncrl.errors import UserError, suggestion
-from asyncrl.process import COMMAND, LIFELINE, ending
+from asyncrl.runtime.errors import UserError, suggestion
+from asyncrl.runtime.process import COMMAND, LIFELINE, ending
 from asyncrl.store.folder import RunFolder
 
 

@@ -14,10 +14,10 @@ from asyncrl.client.engines import Engines, Served
 from asyncrl.client.futures import APIFuture, Ready
 from asyncrl.config.schema import Lora
 from asyncrl.engines import Engine
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.tasks import gather
 from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams, StopReason, as_model_input
-from asyncrl.waiting import together
 from asyncrl.weights.adapter import Adapter
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class SamplingClient(Ready):
         params_G = [replace(sampling_params, seed=seeds.getrandbits(56)) for _ in range(num_samples)]
 
         async def sample(engine: Engine, version: int) -> SampleResponse:
-            replies = await together(engine.sample(prompt, params, version) for params in params_G)
+            replies = await gather(engine.sample(prompt, params, version) for params in params_G)
             read = await self._logprobs(prompt, engine, version) if include_prompt_logprobs else None
             return SampleResponse([SampledSequence(r.tokens, r.logprobs, r.stop_reason) for r in replies], read)
 

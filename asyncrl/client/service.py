@@ -16,11 +16,11 @@ from asyncrl.client.training import TrainingClient
 from asyncrl.config.schema import Lora
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
-from asyncrl.envs.renderer import Renderer
-from asyncrl.errors import UserError
+from asyncrl.models.base import claim_device, pick_dtype
 from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
-from asyncrl.models.layers import Skeleton
-from asyncrl.models.network import claim_device, pick_dtype
+from asyncrl.models.layout import ModelLayout
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import UserError
 from asyncrl.store.choosing import choose
 from asyncrl.training.trainer import Trainer
 
@@ -58,7 +58,7 @@ class ServiceClient:
             self._open(_located(base_model), None),
             validate(Lora, {"rank": rank, "alpha": alpha, "targets": targets}),
         )
-        return self._training(files, lora.model_copy(update={"targets": Skeleton(files).targets(lora)}), seed)
+        return self._training(files, lora.model_copy(update={"targets": ModelLayout(files).targets(lora)}), seed)
 
     def create_training_client_from_state(self, path: str) -> TrainingClient:
         """From any PEFT folder or run's folder."""

@@ -8,10 +8,10 @@ import safetensors
 from asyncrl.client.engines import Engines
 from asyncrl.client.sampling import SamplingClient
 from asyncrl.config.schema import Lora
-from asyncrl.errors import UserError
-from asyncrl.files import write_atomically
-from asyncrl.learner.starting import fitting, without_head
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.files import write_atomically
+from asyncrl.session.start import load_matching_adapter, without_reward_head
 from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
@@ -29,7 +29,7 @@ def write_state(folder: Path, trainer: Trainer, with_optimizer: bool) -> None:
 
 
 def read_state(path: str, trainer: Trainer, files: ModelFiles, lora: Lora, with_optimizer: bool) -> None:
-    chosen = without_head(fitting(path, files))
+    chosen = without_reward_head(load_matching_adapter(path, files))
     if (theirs := chosen.lora()) != lora:
         raise UserError(f"{path} has another shape ({theirs}). Open it with create_training_client_from_state.")
     if not with_optimizer:
@@ -41,6 +41,6 @@ def read_state(path: str, trainer: Trainer, files: ModelFiles, lora: Lora, with_
 
 
 def open_weights(engines: Engines, files: ModelFiles, path: str) -> SamplingClient:
-    chosen, weights = without_head(fitting(path, files)), Future[Adapter]()
+    chosen, weights = without_reward_head(load_matching_adapter(path, files)), Future[Adapter]()
     weights.set_result(chosen.adapter)
     return SamplingClient(engines, files, chosen.lora(), weights)

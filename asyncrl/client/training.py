@@ -12,16 +12,17 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import torch
 
+from asyncrl.algorithms.losses import LOSSES, make_loss
 from asyncrl.client.engines import Engines
 from asyncrl.client.futures import APIFuture, Ready, in_a_thread, queued
 from asyncrl.client.sampling import SamplingClient
 from asyncrl.client.states import open_weights, read_state, write_state
 from asyncrl.config import schema
 from asyncrl.config.validation import validate
-from asyncrl.errors import UserError, suggestion
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.training.data import checked
-from asyncrl.training.losses import LOSSES, Loss, make_loss
+from asyncrl.training.loss import Loss
 from asyncrl.training.scored import as_scored
 from asyncrl.training.supervised import CROSS_ENTROPY
 from asyncrl.training.trainer import Trainer
@@ -96,8 +97,8 @@ class TrainingClient(Ready):
             if not (value.isfinite() and all(np.isfinite(each).all() for each in slopes_D)):
                 raise UserError("The custom loss or its gradient is not finite.")
             weighted = [
-                datum.with_inputs(weights=-slopes, mask=(slopes != 0) & datum.loss_fn_inputs["mask"])
-                for datum, slopes in zip(scored, slopes_D, strict=True)
+                datum.with_inputs(weights=-grads, mask=(grads != 0) & datum.loss_fn_inputs["mask"])
+                for datum, grads in zip(scored, slopes_D, strict=True)
             ]
             self._trainer.forward_backward(weighted, CROSS_ENTROPY, 1.0)
             return _output(logprobs_D, value.item(), **metrics)

@@ -13,8 +13,8 @@ from asyncrl.config.schema import Common, Config
 from asyncrl.config.services import Rollout
 from asyncrl.config.stages import STAGES, AnyConfig
 from asyncrl.config.validation import validate
-from asyncrl.errors import UserError, suggestion
-from asyncrl.files import text_encoding
+from asyncrl.runtime.errors import UserError, suggestion
+from asyncrl.runtime.files import text_encoding
 
 C = TypeVar("C", bound=Common)
 

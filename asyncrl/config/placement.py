@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from asyncrl.config.schema import Config
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 
 # Shares of a GPU's memory. SGLang's covers its weights and cache, and it needs some more on top.
 _LEARNER_SHARE, _WORKERS_BESIDE_LEARNER, _WORKERS_ALONE = 0.5, 0.35, 0.8

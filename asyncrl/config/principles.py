@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from asyncrl.config.section import Text
-from asyncrl.files import text_encoding
+from asyncrl.runtime.files import text_encoding
 
 
 def _read(value: Any) -> Any:

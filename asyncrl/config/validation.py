@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from asyncrl.config.section import OpenSection, Section
-from asyncrl.errors import UserError, suggestion
+from asyncrl.runtime.errors import UserError, suggestion
 
 S = TypeVar("S", bound=BaseModel)
 

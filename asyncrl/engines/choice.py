@@ -10,9 +10,9 @@ from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.engines.sglang import SGLangEngine
-from asyncrl.errors import UserError
+from asyncrl.models.base import claim_device, pick_device
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import claim_device, pick_device
+from asyncrl.runtime.errors import UserError
 
 
 def uses_sglang(rollout: Rollout) -> bool:

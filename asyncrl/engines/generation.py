@@ -2,9 +2,9 @@
 
 import random
 
-from asyncrl.errors import ProblemError
 from asyncrl.models.files import ModelFiles
-from asyncrl.types import Completion, ModelInput, SamplingParams, StopReason, Watching
+from asyncrl.runtime.errors import ProblemError
+from asyncrl.types import Completion, LogprobQuery, ModelInput, SamplingParams, StopReason
 
 
 class Generation:
@@ -18,7 +18,7 @@ class Generation:
         self.random = random.Random(params.seed)
         self.stop_tokens = files.end_tokens | {stop for stop in params.stops if not isinstance(stop, str)}
         self.stop_strings = [stop for stop in params.stops if isinstance(stop, str)]
-        self.watched = list(params.watched) if isinstance(params, Watching) else []
+        self.watched = list(params.watched) if isinstance(params, LogprobQuery) else []
         self.watched_logprobs: list[float] = []
         self.stop_reason: StopReason | None = None
         self.tokens: list[int] = []

@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from asyncrl.config.env import OtherModel
 from asyncrl.config.services import Placed
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import BASE_VERSION, Sampler
 
 
@@ -19,14 +19,14 @@ async def _no_base(*_: object) -> NoReturn:
 
 
 @dataclass(frozen=True)
-class Hosting:
+class EngineProvider:
     base: Sampler = field(default_factory=lambda: _no_base)
 
     @asynccontextmanager
     async def serve(self, files: ModelFiles, settings: OtherModel) -> AsyncIterator[Sampler]:
         """On an embedded engine of its own."""
         from asyncrl.engines.embedded import EmbeddedEngine
-        from asyncrl.models.network import pick_device, pick_dtype
+        from asyncrl.models.base import pick_device, pick_dtype
 
         device = pick_device(Placed(device=settings.device))
         arguments = files, pick_dtype("auto", device), device, None, settings.concurrency

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
-from asyncrl.envs.conversation import Conversation
-from asyncrl.envs.renderer import Renderer, Reply
-from asyncrl.envs.rows import as_messages, prompt_of
+from asyncrl.data.rows import as_messages, prompt_of
 from asyncrl.envs.tokens import Env, StepResult
 from asyncrl.envs.tools.tool import Tool
 from asyncrl.envs.tools.toolbox import Toolbox
-from asyncrl.errors import UserError
+from asyncrl.rendering.conversation import Conversation
+from asyncrl.rendering.renderer import Renderer, Reply
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Message, Metrics, ModelInput, Row, StopCondition
 
 

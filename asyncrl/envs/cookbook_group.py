@@ -13,7 +13,7 @@ from asyncrl.envs.budget import Budget
 from asyncrl.envs.play import Policy, SelfPlaying
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.envs.tokens import Env
-from asyncrl.errors import ProblemError
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import (
     Completion,
     ModelInput,

@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from asyncrl.config import Config
-from asyncrl.envs.binding import Binding
+from asyncrl.data.datafile import DataFile
+from asyncrl.data.followed import Followed
+from asyncrl.data.rows import Fields, find_field
+from asyncrl.envs.aux_models.provider import ModelProvider
+from asyncrl.envs.aux_models.registry import AuxModels
 from asyncrl.envs.budget import Budget
-from asyncrl.envs.data.datafile import DataFile
-from asyncrl.envs.data.followed import Followed
 from asyncrl.envs.dataset import FlatDataset
+from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.function import GradedOnce, RewardFunction
 from asyncrl.envs.games.game import Game
 from asyncrl.envs.games.group import GameGroup
 from asyncrl.envs.groups import RowGroup
 from asyncrl.envs.numbered import Numbered
-from asyncrl.envs.others.cast import Cast
-from asyncrl.envs.others.host import Host
-from asyncrl.envs.renderer import Renderer
-from asyncrl.envs.rows import Fields, find_field
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
-from asyncrl.errors import UserError, describe
 from asyncrl.models import hub
 from asyncrl.models.files import ModelFiles
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import UserError, describe
 from asyncrl.types import Row
 
 _NEEDING_EXTRAS = ("cookbook", "textarena")
@@ -53,8 +53,8 @@ class Environment:
             )
         except UserError as error:
             raise UserError(f"env.{name}: {error}") from None
-        self.code = Binding(name, self.settings, Path(config.rollout.code_dir))
-        self._cast = Cast.of(self.code, self.sampling, self.renderer)
+        self.code = EnvCode(name, self.settings, Path(config.rollout.code_dir))
+        self._cast = AuxModels.of(self.code, self.sampling, self.renderer)
         self._base = self._cast.base(self.sampling.max_tokens, config.eval.temperature)
         self._reward = RewardFunction(self.code) if self.code.is_function else None
         if not self._reward:
@@ -137,7 +137,7 @@ class Environment:
         return RowGroup(row, size, make, self.renderer, self.code.tools, self.code.options)
 
     @asynccontextmanager
-    async def running(self, host: Host | None = None) -> AsyncIterator[None]:
+    async def running(self, host: ModelProvider | None = None) -> AsyncIterator[None]:
         """Set up, for as long as it is played. Without a host, what needs a model's weights fails when it is used."""
         async with self._cast.running(host), self._reward.running() if self._reward else self.code.set_up():
             yield

@@ -5,13 +5,13 @@ import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from asyncrl.envs.binding import Binding
 from asyncrl.envs.chat import ChatEnv, ChatStep
+from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.pool.graders import Graders
-from asyncrl.envs.renderer import Reply
 from asyncrl.envs.scores import as_score
-from asyncrl.errors import UserError, suggestion
-from asyncrl.process import cores
+from asyncrl.rendering.renderer import Reply
+from asyncrl.runtime.errors import UserError, suggestion
+from asyncrl.runtime.process import cores
 from asyncrl.types import Message, Metrics, Row
 
 _SECONDS = 60.0
@@ -21,7 +21,7 @@ _ASYNC_CALLS = 1024
 class RewardFunction:
     """Its time begins when its turn does, so no answer suffers for the slow ones before it."""
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: EnvCode) -> None:
         self._binding, settings = binding, binding.settings
         is_async = binding.is_async
         self._graders = None if is_async else Graders(binding)
@@ -86,7 +86,7 @@ class RewardFunction:
 
 
 class GradedOnce(ChatEnv):
-    def __init__(self, problem: Row, binding: Binding, reward: RewardFunction) -> None:
+    def __init__(self, problem: Row, binding: EnvCode, reward: RewardFunction) -> None:
         super().__init__(problem)
         self._binding, self._reward = binding, reward
 

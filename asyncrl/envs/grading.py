@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.env import EnvConfig
-from asyncrl.envs.binding import Binding
+from asyncrl.data.rows import Fields, find_field
+from asyncrl.envs.aux_models.provider import ModelProvider
+from asyncrl.envs.aux_models.registry import AuxModels
 from asyncrl.envs.chat import ChatEnv, ChatStep
+from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.function import RewardFunction
-from asyncrl.envs.others.cast import Cast
-from asyncrl.envs.others.host import Host
-from asyncrl.envs.reasoning import split_reasoning
-from asyncrl.envs.renderer import Reply
-from asyncrl.envs.rows import Fields, find_field
 from asyncrl.envs.scores import as_metrics, as_reward
-from asyncrl.errors import UserError
+from asyncrl.rendering.reasoning import split_reasoning
+from asyncrl.rendering.renderer import Reply
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Metrics, Row
 
 _NAME = "graded"
@@ -23,15 +23,15 @@ _NAME = "graded"
 
 class Grader:
     def __init__(self, settings: EnvConfig) -> None:
-        self.binding = binding = Binding(_NAME, settings, Path.cwd())
+        self.binding = binding = EnvCode(_NAME, settings, Path.cwd())
         if "length" in settings.rewards or settings.truncation == "penalty":
             raise UserError("A length is counted in a model's tokens. Remove rewards.length, and the penalty.")
         self._function = RewardFunction(binding) if binding.is_function else None
         self._respond = self._function or _chat(binding)
-        self._cast = Cast.of(binding, settings.sampling, None)
+        self._cast = AuxModels.of(binding, settings.sampling, None)
 
     @asynccontextmanager
-    async def running(self, host: Host) -> AsyncIterator[None]:
+    async def running(self, host: ModelProvider) -> AsyncIterator[None]:
         async with self._cast.running(host), self._function.running() if self._function else self.binding.set_up():
             yield
 
@@ -51,7 +51,7 @@ def as_typed(message: str, table: str = "") -> str:
     return message.replace(f"{own} ", f"{table or 'The kind'} ")
 
 
-def _chat(binding: Binding) -> Callable[[Reply, Row], Awaitable[ChatStep]]:
+def _chat(binding: EnvCode) -> Callable[[Reply, Row], Awaitable[ChatStep]]:
     if not binding.is_a(ChatEnv) or binding.wants("renderer"):
         raise UserError(
             f'"{binding.settings.kind}" needs a model. Name math, match, code, judged, a function or a ChatEnv.'

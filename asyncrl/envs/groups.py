@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncrl.envs.chat import ChatEnv, RenderedChat
-from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.tokens import Env, EnvGroupBuilder
 from asyncrl.envs.tools.tool import Tool
+from asyncrl.rendering.renderer import Renderer
 from asyncrl.types import Row
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from asyncrl.envs import builtin
 from asyncrl.envs.fingerprint import code_fingerprint
 from asyncrl.envs.kind_versions import VERSIONS, builtin_fingerprint
-from asyncrl.errors import UserError, describe, suggestion
+from asyncrl.runtime.errors import UserError, describe, suggestion
 
 _TOOLS = ("calculator", "python")
 

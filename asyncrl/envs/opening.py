@@ -6,9 +6,9 @@ from typing import Any
 from asyncrl.envs.budget import Budget
 from asyncrl.envs.games.group import GameGroup
 from asyncrl.envs.tokens import EnvGroupBuilder
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.tasks import first_of
 from asyncrl.types import ModelInput
-from asyncrl.waiting import first_of
 
 
 async def opening(builder: EnvGroupBuilder, budget: Budget) -> ModelInput:

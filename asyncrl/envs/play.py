@@ -11,7 +11,7 @@ from asyncrl.envs.budget import Budget
 from asyncrl.envs.chat import RenderedChat
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.envs.tokens import Env, EnvGroupBuilder, StepResult
-from asyncrl.errors import UserError, as_ordinary
+from asyncrl.runtime.errors import UserError, as_ordinary
 from asyncrl.types import Completion, ModelInput, StopCondition, Trajectory, TrajectoryGroup, Transition
 
 

@@ -10,13 +10,13 @@ from itertools import islice
 from pathlib import Path
 
 from asyncrl.config import Config
-from asyncrl.envs.data.datafile import DataFile
-from asyncrl.envs.data.followed import Followed
+from asyncrl.data.datafile import DataFile
+from asyncrl.data.followed import Followed
 from asyncrl.envs.environment import Environment, Problems, load_environments
 from asyncrl.envs.opening import opening
-from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.rows import loaded
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import ProblemError, UserError
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
-from asyncrl.errors import ProblemError
+from asyncrl.runtime.errors import ProblemError
 
 IMAGE_TOKENS_BELOW = -(1 << 61)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from asyncrl.errors import ProblemError
 from asyncrl.images.reading import is_image, named_in
+from asyncrl.runtime.errors import ProblemError
 
 MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 TAG = "<image>"  # how data sets mark the place

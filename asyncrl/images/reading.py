@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from asyncrl.errors import ProblemError, first_line
 from asyncrl.images.chunks import ImageChunk
+from asyncrl.runtime.errors import ProblemError, first_line
 
 MAX_BYTES, MAX_PIXELS = 16 << 20, 50_000_000
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # some of Pillow's others run a program

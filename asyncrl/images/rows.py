@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asyncrl.errors import ProblemError
 from asyncrl.images.messages import is_image_part
 from asyncrl.images.reading import MissingImage, as_url, named_in, read_image
+from asyncrl.runtime.errors import ProblemError
 
 _ROW_BYTES = 24 << 20  # as base64 they fit a message
 _URL = re.compile(r'(?<=")data:(?:image/\w+|application/octet-stream);base64,([A-Za-z0-9+/=]+)(?=")')

@@ -11,9 +11,9 @@ from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.envs.sources import Source
-from asyncrl.errors import ProblemError
-from asyncrl.learner.tally import Tally
+from asyncrl.monitoring.accumulator import MetricAccumulator
 from asyncrl.protocol.group import Group
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Problem
 
 _CHECKED_ROWS = 2000
@@ -34,7 +34,7 @@ class Evaluation:
     test: int
     scored: int = 0
     failed: int = 0
-    tally: Tally = field(default_factory=Tally)
+    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
     rewards: dict[str, list[float]] = field(default_factory=dict)  # of each problem, by environment
     example: tuple[Problem, Group] | None = None
 

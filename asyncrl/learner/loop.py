@@ -7,23 +7,23 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from asyncrl.algorithms.update import Outcome, StepSettings, update
 from asyncrl.config import Config
 from asyncrl.envs.sources import Sources
-from asyncrl.learner.fleet import Fleet
-from asyncrl.learner.intake import Batch, Intake
-from asyncrl.learner.keeper import Keeper
+from asyncrl.learner.buffer import Batch, RolloutBuffer
 from asyncrl.learner.observer import Observer
-from asyncrl.learner.parity import Gaps
-from asyncrl.learner.update import Outcome, StepSettings, update
+from asyncrl.learner.parity import LogprobMismatch
+from asyncrl.learner.workers import WorkerPool
 from asyncrl.monitoring.progress import Progress
 from asyncrl.protocol.group import Group
+from asyncrl.runtime.tasks import run_in_thread
+from asyncrl.session.checkpoint_writer import CheckpointWriter
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import MetricsFile
 from asyncrl.training.schedule import learning_rate
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Problem
-from asyncrl.waiting import finishing
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ class Loop:
         sources: Sources,
         folder: RunFolder,
         ledger: Ledger,
-        intake: Intake,
-        fleet: Fleet,
+        intake: RolloutBuffer,
+        fleet: WorkerPool,
         trainer: Trainer,
         reference: Adapter,
         progress: Progress,
@@ -54,10 +54,10 @@ class Loop:
         self._observer, self._planned_steps = observer, planned_steps(config, sources)
         self._evaluates = bool(sources.held_out)
         self._metrics = MetricsFile(folder.metrics, ledger)
-        self._keeper = Keeper(config, folder, ledger, trainer, intake.step)
+        self._keeper = CheckpointWriter(config, folder, ledger, trainer, intake.step)
         self._earlier_seconds = next((line["elapsed"] for line in ledger.step_metrics(intake.step - 1)), 0.0)
         self._last_step_end = self._waited = 0.0
-        self._gaps = Gaps()  # since the last step
+        self._gaps = LogprobMismatch()  # since the last step
         self.example: tuple[Problem, Group] | None = None
 
     async def run(self, stop: asyncio.Event) -> bool:
@@ -87,7 +87,7 @@ class Loop:
 
     async def _step(self, batch: Batch) -> None:
         began, settings = time.monotonic(), StepSettings.model_validate_json(batch.settings)
-        outcome = await finishing(update, self._trainer, batch.groups, settings, self._reference)
+        outcome = await run_in_thread(update, self._trainer, batch.groups, settings, self._reference)
         gaps = self._take_gaps(batch, outcome)
         adapter = await self._snapshot()
         # From here to the next await is one moment to the workers: room for new leases comes with the new version.
@@ -160,16 +160,16 @@ class Loop:
     async def _judge_probes(self) -> None:
         """Between steps, because it needs the trainer."""
         for worker, question in self._fleet.probes.answered():
-            gaps = await finishing(question.measure, worker, self._trainer)
+            gaps = await run_in_thread(question.measure, worker, self._trainer)
             if self._fleet.probes.has_passed(worker):
                 self._gaps.include(gaps)
             if reason := gaps.broken(self._config.dtype).get(worker):
-                self._fleet.put_out(worker, reason)
+                self._fleet.evict(worker, reason)
             else:
                 self._fleet.approve(worker)
 
-    def _take_gaps(self, batch: Batch, outcome: Outcome) -> Gaps:
-        gaps, self._gaps, publisher = self._gaps, Gaps(), self._fleet.publisher
+    def _take_gaps(self, batch: Batch, outcome: Outcome) -> LogprobMismatch:
+        gaps, self._gaps, publisher = self._gaps, LogprobMismatch(), self._fleet.publisher
         if self._config.learner.deltas == "quantised":  # no token was sampled under exactly these weights
             return gaps
         trained = publisher.adapters[max(publisher.adapters)].checksum
@@ -179,14 +179,14 @@ class Loop:
             gaps.add(batch.entries[group].worker or "", trace, logprobs, same)
         return gaps
 
-    def _police(self, batch: Batch, gaps: Gaps) -> None:
+    def _police(self, batch: Batch, gaps: LogprobMismatch) -> None:
         for worker, reason in gaps.broken(self._config.dtype).items():
-            self._fleet.put_out(worker, reason)
+            self._fleet.evict(worker, reason)
         like = next((group for group in batch.groups if group.turns), None)
         if like and batch.step % self._config.learner.probe_every == 0:
             self._fleet.probes.schedule(like)
 
-    def _line(self, batch: Batch, outcome: Outcome, sampled: dict[str, float], gaps: Gaps) -> dict[str, Any]:
+    def _line(self, batch: Batch, outcome: Outcome, sampled: dict[str, float], gaps: LogprobMismatch) -> dict[str, Any]:
         now = time.monotonic()
         start = self._fleet.first_lease or now  # steps that are done again after a restart come before any lease
         seconds, self._last_step_end = now - max(start, self._last_step_end), now
@@ -228,6 +228,6 @@ class Loop:
         return settings.model_dump_json()
 
     async def _snapshot(self) -> Adapter:
-        adapter = await finishing(self._trainer.snapshot, self._config.dtype)
-        await finishing(lambda: adapter.checksum)
+        adapter = await run_in_thread(self._trainer.snapshot, self._config.dtype)
+        await run_in_thread(lambda: adapter.checksum)
         return adapter

@@ -11,13 +11,13 @@ from statistics import fmean
 from typing import Any, get_args
 
 from asyncrl.config import Config
-from asyncrl.learner.fleet import Fleet
-from asyncrl.learner.intake import Batch, Intake
+from asyncrl.learner.buffer import Batch, RolloutBuffer
 from asyncrl.learner.parity import TOLERANCE
+from asyncrl.learner.workers import WorkerPool
+from asyncrl.monitoring.bottleneck import Bottleneck, BottleneckEstimator, TimeShares
 from asyncrl.monitoring.catalogue import GAUGED, LEARNER
 from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.meters import Meters
-from asyncrl.monitoring.pace import Bottleneck, Pace, Shares
+from asyncrl.monitoring.meters import PrometheusMetrics
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.status import State, Status, WorkerStatus
 from asyncrl.store.checkpoints import Checkpoints
@@ -36,7 +36,7 @@ class Display:
 
     def __init__(self, config: Config) -> None:
         self.health = Health(config.learner.health_timeout)
-        self.meters = meters = Meters(LEARNER, self.health)
+        self.meters = meters = PrometheusMetrics(LEARNER, self.health)
         self.targets: list[dict[str, Any]] = []
         self.started = time.time()
         for env, fate in product(config.env, get_args(Fate)):  # a rate misses a counter's first value
@@ -56,14 +56,14 @@ class Observer:
         config: Config,
         display: Display,
         ledger: Ledger,
-        intake: Intake,
-        fleet: Fleet,
+        intake: RolloutBuffer,
+        fleet: WorkerPool,
         progress: Progress,
         track: Callable[[int, Mapping[str, Any]], None],
     ) -> None:
         self._config, self._display, self._intake, self._fleet = config, display, intake, fleet
         self._meters, self._progress, self._track = display.meters, progress, track
-        self._folder, self._pace = RunFolder(config.run_dir), Pace(config.window)
+        self._folder, self._pace = RunFolder(config.run_dir), BottleneckEstimator(config.window)
         self._fates, self._results = Counter[str](ledger.fates()), last_results(ledger)
         self._checkpoint_step, self._recent, self._last_group = 0, deque[float](maxlen=_RECENT_STEPS), time.monotonic()
         self.state: State = "loading"
@@ -181,7 +181,7 @@ class Observer:
         lacks_data = self.is_waiting and self._intake.lacks_data
         if ready or lacks_data:
             full = fmean(fleet.peers[name].beat.full for name in ready) if ready else 0.0
-            self._pace.note(seconds, Shares(self.is_waiting, lacks_data, full))
+            self._pace.note(seconds, TimeShares(self.is_waiting, lacks_data, full))
         meters.add("learner_wait_seconds_total", seconds * self.is_waiting)
         if not (ready and self._intake.admission.leased):
             self._last_group = time.monotonic()

@@ -38,7 +38,7 @@ class Mix:
         return env, *self._streams[env].take()
 
 
-class Passes:
+class EpochSampler:
     """A fixed set of problems, epoch after epoch. One that was solved n times in a row sits out 2^n - 1 epochs."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Passes:
             self._back_in[index] = epoch + 1 + rest
 
 
-class Feed:
+class StreamSampler:
     """Problems as they come. Those that come together are shuffled, and a first turn goes before any second."""
 
     def __init__(self, seed: Sequence[int] | None, epochs: int) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from asyncrl.monitoring.health import Health
 from asyncrl.protocol.messages import Goodbye, Paused
 from asyncrl.protocol.sockets import LearnerSocket
-from asyncrl.store.room import has_room
-from asyncrl.waiting import first_of
+from asyncrl.runtime.tasks import first_of
+from asyncrl.store.disk_space import has_space
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Outages:
             reminder = time.monotonic() + _REMINDER_SECONDS
             await asyncio.sleep(self._pause)
             while time.monotonic() < reminder:
-                if await asyncio.to_thread(has_room, self._folder, size):
+                if await asyncio.to_thread(has_space, self._folder, size):
                     return log.info("The disk was full, and has room again.")
                 await asyncio.sleep(2)
 

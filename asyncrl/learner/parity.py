@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from asyncrl.learner.traces import Trace
+from asyncrl.algorithms.sequences import TrainSequence
 from asyncrl.types import Floats
 
 # Mean nats a token. Rounding gives about 1e-5 in float32, and 0.01 to 0.05 in bfloat16.
@@ -17,17 +17,17 @@ _ENOUGH_TOKENS = 4  # the fewest that a probe can have
 
 
 @dataclass
-class Gaps:
+class LogprobMismatch:
     """|learner - sampler| for each token that can tell, by worker."""
 
     by_worker: dict[str, list[float]] = field(default_factory=dict)
 
-    def add(self, worker: str, trace: Trace, logprobs: Floats, versions: Collection[int]) -> None:
+    def add(self, worker: str, trace: TrainSequence, logprobs: Floats, versions: Collection[int]) -> None:
         telling = np.isin(trace.context_versions, list(versions))
         gaps = np.abs(logprobs - trace.datum.loss_fn_inputs["logprobs"])[telling]
         self.by_worker.setdefault(worker, []).extend(gaps[np.isfinite(gaps)].tolist())
 
-    def include(self, other: "Gaps") -> None:
+    def include(self, other: "LogprobMismatch") -> None:
         for worker, gaps in other.by_worker.items():
             self.by_worker.setdefault(worker, []).extend(gaps)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncrl.learner.parity import Gaps
-from asyncrl.learner.traces import traces
+from asyncrl.algorithms.sequences import traces
+from asyncrl.learner.parity import LogprobMismatch
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import CHUNK_BYTES, Probe
@@ -23,15 +23,15 @@ _PROMPT_TOKENS, LONGEST_PROMPT = 128, 4000  # of text, and with images
 
 
 @dataclass
-class Question:
+class PendingProbe:
     probe: Probe
     adapter: Adapter
     trained: bool
     answer: Group | None = None
 
-    def measure(self, worker: str, trainer: Trainer) -> Gaps:
+    def measure(self, worker: str, trainer: Trainer) -> LogprobMismatch:
         assert self.answer is not None
-        gaps, traces_D = Gaps(), traces(self.answer, [0.0] * len(self.answer.episodes))
+        gaps, traces_D = LogprobMismatch(), traces(self.answer, [0.0] * len(self.answer.episodes))
         logprobs_D = trainer.forward([trace.datum for trace in traces_D], self.adapter)
         for trace, logprobs in zip(traces_D, logprobs_D, strict=True):
             gaps.add(worker, trace, logprobs, [self.probe.version])
@@ -48,7 +48,7 @@ class Probes:
         self._latest: tuple[int, Adapter, bool] | None = None
         self._passed: dict[str, bool] = {}  # whether on trained weights
         self._routine: dict[str, Probe] = {}
-        self._out: dict[str, Question] = {}
+        self._out: dict[str, PendingProbe] = {}
 
     def has_passed(self, worker: str) -> bool:
         return worker in self._passed
@@ -80,7 +80,7 @@ class Probes:
             version, adapter, trained = self._latest
             is_proven = worker in self._passed and self._passed[worker] >= trained
             if subject := self._routine.pop(worker, None) if is_proven else self._opening:
-                self._out[worker] = Question(subject.model_copy(update={"version": version}), adapter, trained)
+                self._out[worker] = PendingProbe(subject.model_copy(update={"version": version}), adapter, trained)
         question = self._out.get(worker)
         return question.probe if question and question.answer is None else None
 
@@ -92,7 +92,7 @@ class Probes:
             if answer is None:
                 del self._out[worker]
 
-    def answered(self) -> list[tuple[str, Question]]:
+    def answered(self) -> list[tuple[str, PendingProbe]]:
         return [(worker, question) for worker, question in self._out.items() if question.answer is not None]
 
     def approve(self, worker: str) -> None:

@@ -11,44 +11,44 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+from asyncrl.algorithms.losses import make_loss
 from asyncrl.config import Config
-from asyncrl.envs.rows import PROMPT_FIELDS, Fields
+from asyncrl.data.rows import PROMPT_FIELDS, Fields
 from asyncrl.envs.sources import Sources, open_sources
-from asyncrl.errors import UserError, first_cause
-from asyncrl.learner.fleet import Fleet
-from asyncrl.learner.intake import Intake
+from asyncrl.learner.buffer import RolloutBuffer
 from asyncrl.learner.loop import Loop, planned_steps
 from asyncrl.learner.observer import Display, Observer
 from asyncrl.learner.outage import Outages
 from asyncrl.learner.probes import Probes, opening_prompt
-from asyncrl.learner.ranks import leading, open_trainer, own_device
-from asyncrl.learner.resuming import resume
-from asyncrl.learner.starting import find_start, shaped_like, without_head
-from asyncrl.learner.vetting import Vetting
+from asyncrl.learner.validator import GroupValidator
+from asyncrl.learner.workers import WorkerPool
+from asyncrl.models.base import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import pick_device, pick_dtype
-from asyncrl.monitoring.endpoints import serving
+from asyncrl.monitoring.endpoints import DEFAULT_METRICS_PORT, serving
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.sinks import tracking
 from asyncrl.monitoring.summary import print_summary
 from asyncrl.protocol.keys import LearnerKey, issue_key
 from asyncrl.protocol.messages import Paused, Welcome
 from asyncrl.protocol.sockets import LearnerSocket, listen
+from asyncrl.runtime.errors import UserError, first_cause
+from asyncrl.runtime.tasks import first_of, run_in_thread
+from asyncrl.session.ranks import leading, open_trainer, own_device
+from asyncrl.session.resume import resume
+from asyncrl.session.start import find_start, shaped_like, without_reward_head
 from asyncrl.store.best import Best
-from asyncrl.store.choosing import Chosen
+from asyncrl.store.choosing import StoredAdapter
+from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.store.room import is_out_of_room
 from asyncrl.training.adapting import lora_config
-from asyncrl.training.losses import make_loss
-from asyncrl.training.team import Team
+from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.trainer import Trainer
-from asyncrl.waiting import finishing, first_of
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
-DEFAULT_ADDRESS, DEFAULT_METRICS_PORT = "tcp://127.0.0.1:5555", 9400
+DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"
 
 
 async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
@@ -71,7 +71,7 @@ async def run_learner(config: Config, stop: asyncio.Event, listening: Callable[[
         await _run(config, team, stop, listening)
 
 
-async def _run(config: Config, team: Team | None, stop: asyncio.Event, listening: Callable[[str], None]) -> None:
+async def _run(config: Config, team: RankGroup | None, stop: asyncio.Event, listening: Callable[[str], None]) -> None:
     files, sources = await preflight(config)
     device, start = own_device(config.learner), find_start(config, files)
     config = shaped_like(start, config, files)
@@ -103,7 +103,7 @@ async def _run(config: Config, team: Team | None, stop: asyncio.Event, listening
             try:
                 return await learner.run(stop)
             except Exception as error:
-                if not is_out_of_room(cause := first_cause(error)):
+                if not is_disk_full(cause := first_cause(error)):
                     raise
             await outages.wait_for_room(cause, learner.room_needed, stop)
         log.info("Stopped. All that was acknowledged is on the disk, and the run can be resumed.")
@@ -116,7 +116,7 @@ class Learner:
         self,
         config: Config,
         files: ModelFiles,
-        start: Chosen | None,
+        start: StoredAdapter | None,
         sources: Sources,
         make_trainer: Callable[[], Trainer],
         socket: LearnerSocket,
@@ -132,12 +132,12 @@ class Learner:
         config, sources, folder = self._config, self._sources, self._folder
         with Ledger.open(folder.ledger) as ledger:
             step, state = resume(config, self._files.fingerprint, self._start, sources, folder, ledger)
-            intake = Intake(config, Vetting(self._files, ledger), sources, ledger, step, time.monotonic())
+            intake = RolloutBuffer(config, GroupValidator(self._files, ledger), sources, ledger, step, time.monotonic())
             if step and intake.is_drained:
                 log.info("This run has no steps left. To train on, give it more steps or epochs.")
             probes = Probes(opening_prompt(self._files))
             folder.keep_tokenizer(self._files.tokenizer_json)
-            fleet = Fleet(self._socket, welcome := self._welcome(ledger), intake, probes, config.learner)
+            fleet = WorkerPool(self._socket, welcome := self._welcome(ledger), intake, probes, config.learner)
             progress = Progress(step, planned_steps(config, sources))
             with tracking(config, welcome.run, step) as track:
                 observer = Observer(config, self._display, ledger, intake, fleet, progress, track)
@@ -178,18 +178,18 @@ class Learner:
             self._loading = asyncio.get_running_loop().run_in_executor(None, self._load)
         trainer, reference, start = await asyncio.shield(self._loading)
         self.room_needed = 6 * len(reference.data)  # a checkpoint is three times the adapter; then the adapters
-        await finishing(trainer.load, state or start)
+        await run_in_thread(trainer.load, state or start)
         return trainer, reference
 
     def _load(self) -> tuple[Trainer, Adapter, bytes]:
         trainer = self._make_trainer()
         if self._start:
-            trainer.start_from(without_head(self._start).adapter)
+            trainer.start_from(without_reward_head(self._start).adapter)
         return trainer, trainer.snapshot(), trainer.save()
 
 
 @asynccontextmanager
-async def _served(fleet: Fleet, observer: Observer) -> AsyncIterator[None]:
+async def _served(fleet: WorkerPool, observer: Observer) -> AsyncIterator[None]:
     fleet.status = lambda: observer.status().model_dump_json()
     try:
         async with asyncio.TaskGroup() as tasks:

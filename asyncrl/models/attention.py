@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncrl.models.network import Network
-from asyncrl.models.sight import Seen
+from asyncrl.models.base import BaseModel
+from asyncrl.models.vision import Seen
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class _Plan:
 
 
 def tree_hidden(
-    network: Network,
+    network: BaseModel,
     tokens_Q: Tensor,
     positions_Q: Tensor,
     blocks: Sequence[Block | Chain],
@@ -101,7 +101,7 @@ def tree_hidden(
 
 
 @torch.no_grad()
-def adopt_trees(network: Network, ours: Callable[[list[int], list[int]], Tensor]) -> bool:
+def adopt_trees(network: BaseModel, ours: Callable[[list[int], list[int]], Tensor]) -> bool:
     """Use this attention, if with it `ours` gives the last hidden states of two branches as the model itself does."""
     if network.windows is None:
         return False

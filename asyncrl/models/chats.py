@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import jinja2
 
-from asyncrl.errors import ProblemError
 from asyncrl.models.control_tokens import ControlTokens
 from asyncrl.models.files import PretrainedFiles
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message
 
 

@@ -13,10 +13,10 @@ import transformers
 
 from asyncrl.config.env import JudgeConfig
 from asyncrl.config.services import Placed
-from asyncrl.errors import UserError, first_line, suggestion
+from asyncrl.models.base import pick_device, pick_dtype
 from asyncrl.models.chats import ChatReader
 from asyncrl.models.files import ModelFiles, PretrainedFiles
-from asyncrl.models.network import pick_device, pick_dtype
+from asyncrl.runtime.errors import UserError, first_line, suggestion
 from asyncrl.types import Message
 from asyncrl.weights.adapter import Attribute, attributes_of, notes
 

@@ -10,10 +10,10 @@ from typing import Any, Self
 import transformers
 
 from asyncrl.config.schema import Common
-from asyncrl.errors import UserError, first_line
 from asyncrl.images.chunks import IMAGE_TOKENS_BELOW, ImageToken
 from asyncrl.models import hub
 from asyncrl.models.image_reader import ImageReader
+from asyncrl.runtime.errors import UserError, first_line
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _UNSHARDED_WEIGHTS = "model.safetensors"

@@ -27,8 +27,8 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from asyncrl.errors import UserError, first_line
-from asyncrl.files import write_atomically
+from asyncrl.runtime.errors import UserError, first_line
+from asyncrl.runtime.files import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from weakref import WeakValueDictionary
 
 from PIL import Image
 
-from asyncrl.errors import ProblemError, UserError, first_line, suggestion
 from asyncrl.images.chunks import ImageChunk
 from asyncrl.images.reading import open_image, read_image
+from asyncrl.runtime.errors import ProblemError, UserError, first_line, suggestion
 from asyncrl.types import ModelInput
 
 

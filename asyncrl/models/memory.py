@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from asyncrl.config.schema import Lora
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layers import Skeleton
+from asyncrl.models.layout import ModelLayout
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Sizes:
 
 
 def sizes(files: ModelFiles, lora: Lora, dtype: str) -> Sizes:
-    skeleton, text, width = Skeleton(files), files.config.get_text_config(), 4 if dtype == "float32" else 2
+    skeleton, text, width = ModelLayout(files), files.config.get_text_config(), 4 if dtype == "float32" else 2
     adapted, layers = skeleton.adapted(lora).values(), text.num_hidden_layers
     adapter = lora.rank * sum(inputs + outputs for inputs, outputs in adapted)
     heads = getattr(text, "num_attention_heads", None) or 1

@@ -1,56 +1,58 @@
 """Every Prometheus metric, without its prefix. docs/metrics.md is generated from this."""
 
-from asyncrl.monitoring.meters import TOKENS, Meter
+from asyncrl.monitoring.meters import TOKENS, MetricSpec
 
 _ENV = ("env",)
-_HEALTHY = Meter("gauge", "1 while /healthz passes.")
+_HEALTHY = MetricSpec("gauge", "1 while /healthz passes.")
 
 LEARNER = {
     "healthy": _HEALTHY,
-    "step": Meter("gauge", "The last step taken."),
-    "planned_steps": Meter("gauge", "The step at which the run ends, if it has one."),
-    "step_seconds": Meter("gauge", "The mean time of the last 20 steps."),
-    "last_step_timestamp_seconds": Meter("gauge", "When the last step ended, or else the learner started."),
-    "reward": Meter("gauge", "Mean reward, in the last step that had the environment.", _ENV),
-    "env_metric": Meter("gauge", "An environment's own metrics, likewise: the first 200.", ("env", "name")),
-    "eval_reward": Meter("gauge", "Mean reward in the last evaluation.", _ENV),
-    "eval_reward_error": Meter("gauge", "Its standard error.", _ENV),
-    "eval_loss": Meter("gauge", "The loss in a stage's last evaluation."),
-    "eval_accuracy": Meter("gauge", "The accuracy there, for DPO and reward models."),
-    "eval_step": Meter("gauge", "The step whose weights that evaluation measured."),
-    "loss": Meter("gauge", "The last step's loss."),
-    "entropy": Meter("gauge", "Mean entropy of a trained token, in nats."),
-    "kl": Meter("gauge", "KL from the starting policy, in nats a token. It needs loss.kl_coef."),
-    "sampler_kl": Meter("gauge", "KL from the weights that sampled to those that are trained, in nats a token."),
-    "clip_ratio": Meter("gauge", "The share of trained tokens that the loss clipped."),
-    "effective_sample_ratio": Meter(
+    "step": MetricSpec("gauge", "The last step taken."),
+    "planned_steps": MetricSpec("gauge", "The step at which the run ends, if it has one."),
+    "step_seconds": MetricSpec("gauge", "The mean time of the last 20 steps."),
+    "last_step_timestamp_seconds": MetricSpec("gauge", "When the last step ended, or else the learner started."),
+    "reward": MetricSpec("gauge", "Mean reward, in the last step that had the environment.", _ENV),
+    "env_metric": MetricSpec("gauge", "An environment's own metrics, likewise: the first 200.", ("env", "name")),
+    "eval_reward": MetricSpec("gauge", "Mean reward in the last evaluation.", _ENV),
+    "eval_reward_error": MetricSpec("gauge", "Its standard error.", _ENV),
+    "eval_loss": MetricSpec("gauge", "The loss in a stage's last evaluation."),
+    "eval_accuracy": MetricSpec("gauge", "The accuracy there, for DPO and reward models."),
+    "eval_step": MetricSpec("gauge", "The step whose weights that evaluation measured."),
+    "loss": MetricSpec("gauge", "The last step's loss."),
+    "entropy": MetricSpec("gauge", "Mean entropy of a trained token, in nats."),
+    "kl": MetricSpec("gauge", "KL from the starting policy, in nats a token. It needs loss.kl_coef."),
+    "sampler_kl": MetricSpec("gauge", "KL from the weights that sampled to those that are trained, in nats a token."),
+    "clip_ratio": MetricSpec("gauge", "The share of trained tokens that the loss clipped."),
+    "effective_sample_ratio": MetricSpec(
         "gauge", "The importance weights' effective sample size, as a share of the tokens."
     ),
-    "gradient_norm": Meter("gauge", "The gradient's norm before clipping."),
-    "learning_rate": Meter("gauge", "The last step's learning rate."),
-    "lag_steps": Meter("gauge", "Mean steps between sampling a token and training on it."),
-    "logprob_gap": Meter("gauge", "How far sampler and learner last disagreed, in nats a token."),
-    "logprob_gap_limit": Meter("gauge", "The gap at which a worker is refused."),
-    "groups_total": Meter("counter", "Problems that have met their fate.", ("env", "fate")),
-    "setbacks_total": Meter("counter", "Attempts that came to nothing: error, stale or lost.", ("env", "kind")),
-    "reply_tokens": Meter(
+    "gradient_norm": MetricSpec("gauge", "The gradient's norm before clipping."),
+    "learning_rate": MetricSpec("gauge", "The last step's learning rate."),
+    "lag_steps": MetricSpec("gauge", "Mean steps between sampling a token and training on it."),
+    "logprob_gap": MetricSpec("gauge", "How far sampler and learner last disagreed, in nats a token."),
+    "logprob_gap_limit": MetricSpec("gauge", "The gap at which a worker is refused."),
+    "groups_total": MetricSpec("counter", "Problems that have met their fate.", ("env", "fate")),
+    "setbacks_total": MetricSpec("counter", "Attempts that came to nothing: error, stale or lost.", ("env", "kind")),
+    "reply_tokens": MetricSpec(
         "histogram", "Lengths of the steps' replies. The sum's rate is tokens a second.", _ENV, TOKENS
     ),
-    "truncated_replies_total": Meter("counter", "Those of the replies that were cut.", _ENV),
-    "computed_tokens_total": Meter("counter", "Tokens in the learner's passes, after packing."),
-    "skipped_updates_total": Meter("counter", "Updates that were left out because they were not finite."),
-    "groups_in_flight": Meter("gauge", "Problems that are unleased, leased, queued or training.", ("state",)),
-    "groups_in_flight_limit": Meter("gauge", "How many max_lag allows."),
-    "learner_wait_seconds_total": Meter("counter", "Time in which the learner waited for groups."),
-    "bottleneck": Meter("gauge", "1 for what holds the run back: workers, learner, data or max_lag.", ("cause",)),
-    "workers": Meter("gauge", "Workers that are ready, or starting.", ("state",)),
-    "workers_wanted": Meter("gauge", "How many workers the run could use: the signal to scale on."),
-    "refused_workers_total": Meter("counter", "Workers that were put out because their samples were wrong."),
-    "rejected_messages_total": Meter("counter", "Messages that were malformed, or for a lease that was not given."),
-    "weights_encode_seconds": Meter("histogram", "Time to make a delta or a snapshot."),
-    "weights_sent_bytes_total": Meter("counter", "Deltas and snapshots sent to workers."),
-    "checkpoint_step": Meter("gauge", "The step of the newest checkpoint."),
-    "checkpoint_timestamp_seconds": Meter("gauge", "When it was written, or else the learner started."),
+    "truncated_replies_total": MetricSpec("counter", "Those of the replies that were cut.", _ENV),
+    "computed_tokens_total": MetricSpec("counter", "Tokens in the learner's passes, after packing."),
+    "skipped_updates_total": MetricSpec("counter", "Updates that were left out because they were not finite."),
+    "groups_in_flight": MetricSpec("gauge", "Problems that are unleased, leased, queued or training.", ("state",)),
+    "groups_in_flight_limit": MetricSpec("gauge", "How many max_lag allows."),
+    "learner_wait_seconds_total": MetricSpec("counter", "Time in which the learner waited for groups."),
+    "bottleneck": MetricSpec("gauge", "1 for what holds the run back: workers, learner, data or max_lag.", ("cause",)),
+    "workers": MetricSpec("gauge", "Workers that are ready, or starting.", ("state",)),
+    "workers_wanted": MetricSpec("gauge", "How many workers the run could use: the signal to scale on."),
+    "refused_workers_total": MetricSpec("counter", "Workers that were put out because their samples were wrong."),
+    "rejected_messages_total": MetricSpec(
+        "counter", "Messages that were malformed, or for a lease that was not given."
+    ),
+    "weights_encode_seconds": MetricSpec("histogram", "Time to make a delta or a snapshot."),
+    "weights_sent_bytes_total": MetricSpec("counter", "Deltas and snapshots sent to workers."),
+    "checkpoint_step": MetricSpec("gauge", "The step of the newest checkpoint."),
+    "checkpoint_timestamp_seconds": MetricSpec("gauge", "When it was written, or else the learner started."),
 }
 
 GAUGED = {"step": "step", "grad_norm": "gradient_norm", "clip_share": "clip_ratio", "lag": "lag_steps"}
@@ -60,18 +62,18 @@ GAUGED |= {name: name for name in ("loss", "entropy", "kl", "sampler_kl", "learn
 
 WORKER = {
     "healthy": _HEALTHY,
-    "worker_version": Meter("gauge", "The newest version of the weights that it has."),
-    "worker_groups": Meter("gauge", "Problems that it holds."),
-    "worker_idle_seconds_total": Meter("counter", "Time in which its engine had nothing to sample."),
-    "worker_full_seconds_total": Meter("counter", "Time in which it could not have done more."),
-    "worker_sampled_tokens_total": Meter("counter", "Tokens sampled, for evaluations and judges too."),
-    "engine_requests": Meter("gauge", "Replies that are being sampled, or wait to be."),
-    "engine_request_seconds": Meter("histogram", "Time for one reply, its wait included."),
-    "engine_errors_total": Meter("counter", "Calls to the engine that failed, also those that were made again."),
-    "grading_seconds": Meter("histogram", "Time from a group's last reply until it was scored.", _ENV),
-    "grading_errors_total": Meter(
+    "worker_version": MetricSpec("gauge", "The newest version of the weights that it has."),
+    "worker_groups": MetricSpec("gauge", "Problems that it holds."),
+    "worker_idle_seconds_total": MetricSpec("counter", "Time in which its engine had nothing to sample."),
+    "worker_full_seconds_total": MetricSpec("counter", "Time in which it could not have done more."),
+    "worker_sampled_tokens_total": MetricSpec("counter", "Tokens sampled, for evaluations and judges too."),
+    "engine_requests": MetricSpec("gauge", "Replies that are being sampled, or wait to be."),
+    "engine_request_seconds": MetricSpec("histogram", "Time for one reply, its wait included."),
+    "engine_errors_total": MetricSpec("counter", "Calls to the engine that failed, also those that were made again."),
+    "grading_seconds": MetricSpec("histogram", "Time from a group's last reply until it was scored.", _ENV),
+    "grading_errors_total": MetricSpec(
         "counter", "Attempts that failed or timed out, in the environment or its grader.", _ENV
     ),
-    "weights_update_seconds": Meter("histogram", "Time to fetch a version and load it into the engine."),
-    "weights_received_bytes_total": Meter("counter", "Deltas and snapshots received."),
+    "weights_update_seconds": MetricSpec("histogram", "Time to fetch a version and load it into the engine."),
+    "weights_received_bytes_total": MetricSpec("counter", "Deltas and snapshots received."),
 }

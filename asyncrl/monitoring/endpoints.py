@@ -14,10 +14,12 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from asyncrl.errors import UserError
 from asyncrl.monitoring.health import Health
+from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
+
+DEFAULT_METRICS_PORT = 9400
 
 _CONNECTIONS = 64
 

@@ -6,7 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
-from asyncrl.errors import is_plumbing
+from asyncrl.runtime.errors import is_plumbing
 
 _BLOCKED_SECONDS = 30.0
 

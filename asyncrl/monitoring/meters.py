@@ -18,17 +18,17 @@ prometheus.disable_created_metrics()
 
 
 @dataclass(frozen=True)
-class Meter:
+class MetricSpec:
     kind: Literal["gauge", "counter", "histogram"]
     help: str
     labels: tuple[str, ...] = ()
     buckets: tuple[float, ...] = SECONDS
 
 
-class Meters:
+class PrometheusMetrics:
     """A gauge is absent until it has a value, because a zero or a NaN would spoil the means that alerts take."""
 
-    def __init__(self, declared: Mapping[str, Meter], health: Health) -> None:
+    def __init__(self, declared: Mapping[str, MetricSpec], health: Health) -> None:
         self.registry, self._declared, self._health = prometheus.CollectorRegistry(), declared, health
         self._gauges: dict[str, dict[tuple[str, ...], float]] = {}
         self._counters: dict[str, prometheus.Counter] = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from asyncrl.config.schema import Training
-from asyncrl.errors import first_line
+from asyncrl.runtime.errors import first_line
 from asyncrl.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def missing_sinks(config: Training) -> dict[str, str]:
     }
 
 
-class Feed:
+class SinkThread:
     """A line that a sink fails on is tried again, with a new one, until newer lines crowd it out."""
 
     def __init__(self, name: str, open_sink: Callable[[int], Sink], first_step: int) -> None:
@@ -134,7 +134,7 @@ def tracking(config: Training, run: str, step: int) -> Iterator[Callable[[int, M
     for warning in missing.values():
         log.warning("%s", warning)
     sinks = {name: sink for name, sink in _chosen(config).items() if name not in missing}
-    feeds = [Feed(name, partial(sink, config, run), step and step + 1) for name, sink in sinks.items()]
+    feeds = [SinkThread(name, partial(sink, config, run), step and step + 1) for name, sink in sinks.items()]
 
     def track(step: int, fields: Mapping[str, Any]) -> None:
         numbers = {k: v for k, v in fields.items() if isinstance(v, int | float) and k not in _NO_MEASURES}

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel
 
-from asyncrl.monitoring.pace import Bottleneck
+from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.monitoring.progress import duration
 from asyncrl.types import Fate
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import msgpack
 from pydantic import ValidationError
 
-from asyncrl.errors import first_line
 from asyncrl.protocol.group import Record
+from asyncrl.runtime.errors import first_line
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 64 << 20

@@ -9,8 +9,8 @@ from typing import Annotated, ClassVar, Literal, Self
 import zmq
 from pydantic import BaseModel, Field, ValidationError
 
-from asyncrl.errors import UserError, suggestion
-from asyncrl.files import write_atomically
+from asyncrl.runtime.errors import UserError, suggestion
+from asyncrl.runtime.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def revoke_key(folder: Path, name: str) -> None:
         raise UserError(f"Cannot write {file}: {error.strerror}. The key is not revoked.") from None
 
 
-class Doorkeeper:
+class Authenticator:
     """Who may come in, as a learner's key file says now."""
 
     def __init__(self, file: Path) -> None:

@@ -19,11 +19,11 @@ import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 from zmq.utils.monitor import parse_monitor_message
 
-from asyncrl.errors import UserError
 from asyncrl.protocol import codec, messages
 from asyncrl.protocol.connections import Connections
 from asyncrl.protocol.group import Record
-from asyncrl.protocol.keys import Doorkeeper, WorkerKey
+from asyncrl.protocol.keys import Authenticator, WorkerKey
+from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class _Caller:
 class LearnerSocket:
     """A key that is revoked gets nothing more, also on a connection that is open. Its worker seems to say goodbye."""
 
-    def __init__(self, router: zmq.asyncio.Socket, doorkeeper: Doorkeeper, connections: Connections) -> None:
+    def __init__(self, router: zmq.asyncio.Socket, doorkeeper: Authenticator, connections: Connections) -> None:
         self._router, self._doorkeeper, self.connections = router, doorkeeper, connections
         self._callers: dict[str, _Caller] = {}  # the longest silent first
         self._refreshed = 0.0
@@ -147,7 +147,7 @@ class WorkerSocket:
 
 @contextmanager
 def listen(address: str, key_file: Path) -> Iterator[LearnerSocket]:
-    doorkeeper = Doorkeeper(key_file)
+    doorkeeper = Authenticator(key_file)
     with _socket(zmq.ROUTER, address) as router:
         gate = AsyncioAuthenticator(router.context)
         gate.configure_curve_callback(credentials_provider=doorkeeper)

@@ -3,10 +3,10 @@
 import logging
 import time
 
-from asyncrl.errors import UserError
 from asyncrl.protocol.group import Record
 from asyncrl.protocol.messages import Hello, Paused, Rejoin, Welcome
 from asyncrl.protocol.sockets import WorkerSocket
+from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 

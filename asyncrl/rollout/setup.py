@@ -8,11 +8,11 @@ from pathlib import Path
 
 from asyncrl.config import Config, override_rollout
 from asyncrl.config.validation import validate
+from asyncrl.envs.aux_models.provider import ModelProvider
 from asyncrl.envs.environment import Environment, load_environments
-from asyncrl.envs.others.host import Host
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.messages import Welcome
+from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def open_model(config: Config, welcome: Welcome) -> ModelFiles:
 class Environments(AsyncExitStack):
     """The environments, set up. They outlast a learner's restart that changes nothing of theirs."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: ModelProvider) -> None:
         super().__init__()
         self._host = host
         self.by_name: dict[str, Environment] = {}

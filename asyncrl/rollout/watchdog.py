@@ -21,8 +21,8 @@ from pathlib import Path
 from types import FrameType
 from typing import IO
 
-from asyncrl.errors import UserError, is_plumbing
 from asyncrl.rollout import sentinel
+from asyncrl.runtime.errors import UserError, is_plumbing
 
 _playing: ContextVar[str | None] = ContextVar("playing", default=None)
 

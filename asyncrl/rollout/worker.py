@@ -12,10 +12,9 @@ from itertools import chain, repeat
 from asyncrl.config import override_rollout
 from asyncrl.config.services import Rollout
 from asyncrl.engines.choice import open_engine
-from asyncrl.engines.hosting import Hosting
+from asyncrl.engines.hosting import EngineProvider
+from asyncrl.envs.aux_models import endpoint
 from asyncrl.envs.graders.code.running import are_sandboxes_full
-from asyncrl.envs.others import endpoint
-from asyncrl.errors import UserError, first_cause
 from asyncrl.images.rows import carried
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.codec import MAX_LENGTH, BadMessage
@@ -24,10 +23,11 @@ from asyncrl.protocol.keys import WorkerKey
 from asyncrl.protocol.sockets import connect
 from asyncrl.rollout import setup
 from asyncrl.rollout.link import Link
-from asyncrl.rollout.observer import Activity, Observer
-from asyncrl.rollout.player import Player
-from asyncrl.rollout.replica import Replica
+from asyncrl.rollout.monitor import Activity, Observer
+from asyncrl.rollout.runner import GroupRunner
 from asyncrl.rollout.watchdog import Watchdog, playing
+from asyncrl.rollout.weights import WeightReceiver
+from asyncrl.runtime.errors import UserError, first_cause
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,8 @@ async def run_worker(address: str, key: WorkerKey, overrides: Sequence[str], sto
 class Worker:
     def __init__(self, link: Link, overrides: Sequence[str], observer: Observer, tasks: asyncio.TaskGroup) -> None:
         self._link, self._overrides, self._observer, self._tasks = link, overrides, observer, tasks
-        self._replica: Replica | None = None
-        self._player: Player | None = None
+        self._replica: WeightReceiver | None = None
+        self._player: GroupRunner | None = None
         self._welcome: m.Welcome | None = None
         self._welcomed = asyncio.Event()
         self._ready = asyncio.Event()  # the player is the one that the last welcome asks for
@@ -122,7 +122,7 @@ class Worker:
         for result in list(self._finished.values()):
             await self._link.send(result)
 
-    async def _fulfil(self, player: Player, lease: m.Lease) -> None:
+    async def _fulfil(self, player: GroupRunner, lease: m.Lease) -> None:
         key, outcome = (lease.id, lease.attempt), await player.play(lease)
         del self._playing[key]
         if isinstance(outcome, Group) and outcome.images:
@@ -142,7 +142,7 @@ class Worker:
         del self._held[key]
         self._finished.pop(key, None)
 
-    async def _answer(self, player: Player, probe: m.Probe) -> None:
+    async def _answer(self, player: GroupRunner, probe: m.Probe) -> None:
         await self._link.send(await player.probe(probe))
 
     async def _beat(self) -> None:
@@ -152,7 +152,7 @@ class Worker:
 
     async def _prepare(self) -> None:
         """Again whenever a restarted learner brings other settings. The engine stays warm."""
-        async with setup.Environments(Hosting(self._sample_base)) as envs, _overhearing(self._news.append):
+        async with setup.Environments(EngineProvider(self._sample_base)) as envs, _overhearing(self._news.append):
             while await self._welcomed.wait() and (welcome := self._welcome):
                 self._welcomed.clear()
                 await self._take_up(welcome, envs)
@@ -177,12 +177,12 @@ class Worker:
             engine, replica = earlier.engine, self._replica
         else:
             engine = await asyncio.to_thread(open_engine, config, files, welcome.run, self._report)
-            replica, self._engine_started = Replica(engine, self._link.send, self._observer), time.monotonic()
+            replica, self._engine_started = WeightReceiver(engine, self._link.send, self._observer), time.monotonic()
             self._tasks.create_task(engine.run())
             self._tasks.create_task(replica.follow())
         await engine.ready(welcome.context)
         self._player, self._replica = (
-            Player(config, files, envs.by_name, engine, replica, self._observer),
+            GroupRunner(config, files, envs.by_name, engine, replica, self._observer),
             replica,
         )
         self._watchdog.allow(min(config.rollout.block_timeout, config.longest_timeout))

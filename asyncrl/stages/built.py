@@ -11,9 +11,9 @@ from asyncrl.config.section import OpenSection
 from asyncrl.config.stages import SftConfig
 from asyncrl.config.validation import declared_options, parameters
 from asyncrl.envs.kinds import load_kind
-from asyncrl.errors import UserError, describe
 from asyncrl.models.files import ModelFiles
-from asyncrl.stages.objectives import Batch, Imitation
+from asyncrl.runtime.errors import UserError, describe
+from asyncrl.stages.objectives import Batch, SFTObjective
 from asyncrl.stages.plan import Plan
 from asyncrl.stages.sft import renderer_for
 from asyncrl.training.data import checked
@@ -32,7 +32,7 @@ async def plan(config: SftConfig, files: ModelFiles) -> Plan:
         train, test = (_Built(each, files, kind.source_hash) if each else None for each in sets)
     assert train
     train.take(0, 0)
-    return Plan(Imitation(config.optimizer), train, None if config.eval.limit == 0 else test)
+    return Plan(SFTObjective(config.optimizer), train, None if config.eval.limit == 0 else test)
 
 
 class _Built:

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from asyncrl.config.stages import DpoConfig
-from asyncrl.envs.renderer import Renderer
-from asyncrl.errors import ProblemError
+from asyncrl.data import preferences
 from asyncrl.models.files import ModelFiles
-from asyncrl.stages import rankings
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.stages.objectives import Preference
 from asyncrl.stages.plan import Plan
 from asyncrl.stages.reading import Example, split
@@ -37,10 +37,10 @@ def distinct(sequences: Sequence[list[int]], ranks: Sequence[float], limit: int)
 
 
 def _example(renderer: Renderer, limit: int, row: Row) -> Example[list[Datum]]:
-    ranking, renderer, sequences = rankings.ranking(row), with_tools(renderer, row), []
+    ranking, renderer, sequences = preferences.ranking(row), with_tools(renderer, row), []
     for reply in ranking.replies:
         messages = [*ranking.prompt, *reply]
-        sequences += renderer.demonstrate(messages, replies_in(messages, len(ranking.prompt)), whole=True)
+        sequences += renderer.build_sft_sequences(messages, replies_in(messages, len(ranking.prompt)), whole=True)
     data = []
     for place, rank in distinct([tokens for tokens, _ in sequences], ranking.ranks, limit).items():
         tokens, mask = (each[:limit] for each in sequences[place])

@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from asyncrl.config.stages import StageConfig, SupervisedConfig
-from asyncrl.errors import UserError
-from asyncrl.learner.keeper import Keeper
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.tasks import run_in_thread
+from asyncrl.session.checkpoint_writer import CheckpointWriter
 from asyncrl.stages.observer import Observer
 from asyncrl.stages.plan import Batches, Figures, Plan
 from asyncrl.store.folder import RunFolder
@@ -18,7 +19,6 @@ from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import MetricsFile
 from asyncrl.training.schedule import learning_rate
 from asyncrl.training.trainer import Trainer
-from asyncrl.waiting import finishing
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Loop:
         self._every = config.eval.every if isinstance(config, SupervisedConfig) else 0
         self._metrics, self._keeper = (
             MetricsFile(folder.metrics, ledger),
-            Keeper(config, folder, ledger, trainer, place.step),
+            CheckpointWriter(config, folder, ledger, trainer, place.step),
         )
         self._elapsed = next((line["elapsed"] for line in ledger.step_metrics(place.step - 1)), 0.0)
 
@@ -94,12 +94,12 @@ class Loop:
         place = before.following(batches)
         rate = learning_rate(self._config.optimizer, place.step, self._last_step)
         try:
-            batch = await finishing(batches.take, before.epoch, before.taken)
+            batch = await run_in_thread(batches.take, before.epoch, before.taken)
         except UserError:  # of a user's data set, which is to be mended without losing the steps so far
             await self._keeper.checkpoint(before.step)
             await self._keeper.flush()
             raise
-        figures = await finishing(self._plan.objective.step, self._trainer, self._reference, batch, rate)
+        figures = await run_in_thread(self._plan.objective.step, self._trainer, self._reference, batch, rate)
         await self._keeper.save_adapter()
         self._elapsed += (seconds := time.monotonic() - began)
         if figures["skipped_updates"]:
@@ -121,10 +121,10 @@ class Loop:
         if not (batches and is_due) or self._ledger.evaluations(after=step - 1).get(step):
             return
         taken = (batches.take(None, at) for at in range(0, batches.count, batches.size) if not (at and stop.is_set()))
-        figures = await finishing(self._plan.objective.evaluate, self._trainer, self._reference, taken)
+        figures = await run_in_thread(self._plan.objective.evaluate, self._trainer, self._reference, taken)
         if not stop.is_set():
             metrics = {f"eval_{name}": v for name, v in (_finite(figures) | {"test": batches.checksum}).items()}
-            await self._keeper.offer(step, metrics, await finishing(self._trainer.snapshot))
+            await self._keeper.offer(step, metrics, await run_in_thread(self._trainer.snapshot))
             self._ledger.set_evaluation(step, metrics)
             self._metrics.amend(step)
             self._observer.evaluation(step, metrics)

@@ -12,7 +12,7 @@ import torch
 
 from asyncrl.config.schema import Optimizer
 from asyncrl.stages.plan import Figures
-from asyncrl.training.losses import Loss, Scored
+from asyncrl.training.loss import Loss, Scored
 from asyncrl.training.scored import as_scored
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, comparisons, preference_loss
 from asyncrl.training.trainer import Trainer
@@ -23,7 +23,7 @@ Batch: TypeAlias = list[list[Datum]]
 
 
 @dataclass
-class Imitation:
+class SFTObjective:
     """The mean of -logprob over a step's trained tokens. The others differ in their loss and in what they report."""
 
     optimizer: Optimizer
@@ -60,7 +60,7 @@ class Imitation:
 
 
 @dataclass
-class Preference(Imitation):
+class Preference(SFTObjective):
     """The mean over rows of Bradley-Terry's loss: on a reward head, or with `beta` as DPO."""
 
     beta: float | None
@@ -88,7 +88,7 @@ class Preference(Imitation):
 
 
 @dataclass
-class Regression(Imitation):
+class Regression(SFTObjective):
     """The mean squared error over a step's ratings, each in standard deviations of its attribute."""
 
     attributes: Sequence[Attribute]

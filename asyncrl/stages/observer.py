@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncrl.monitoring.catalogue import GAUGED
 from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.meters import Meters
+from asyncrl.monitoring.meters import PrometheusMetrics
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.status import State, Status
 from asyncrl.store.checkpoints import Checkpoints
@@ -24,7 +24,7 @@ class Observer:
         self,
         folder: RunFolder,
         ledger: Ledger,
-        meters: Meters,
+        meters: PrometheusMetrics,
         health: Health,
         progress: Progress,
         track: Callable[[int, Mapping[str, Any]], None],

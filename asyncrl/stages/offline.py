@@ -6,22 +6,22 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from asyncrl.algorithms.advantages import has_signal
+from asyncrl.algorithms.losses import make_loss
+from asyncrl.algorithms.sequences import traces
+from asyncrl.algorithms.update import StepSettings, update
 from asyncrl.config.env import EnvConfig
 from asyncrl.config.stages import OfflineConfig
-from asyncrl.engines.hosting import Hosting
+from asyncrl.engines.hosting import EngineProvider
 from asyncrl.envs.grading import Grader, as_typed
-from asyncrl.errors import UserError
-from asyncrl.learner.advantages import has_signal
-from asyncrl.learner.traces import traces
-from asyncrl.learner.update import StepSettings, update
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Episode, Group
+from asyncrl.runtime.errors import UserError
 from asyncrl.stages import stored
-from asyncrl.stages.journal import Journal, key_of
 from asyncrl.stages.plan import Figures, Picked, Plan
 from asyncrl.stages.reading import Skips
 from asyncrl.stages.stored import Stored
-from asyncrl.training.losses import make_loss
+from asyncrl.store.result_cache import ResultCache, key_of
 from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Adapter
 
@@ -47,7 +47,7 @@ class Replay:
         raise TypeError("offline RL holds nothing out: it has no sampler to measure a policy with")
 
 
-async def plan(config: OfflineConfig, files: ModelFiles, journal: Journal | None) -> Plan:
+async def plan(config: OfflineConfig, files: ModelFiles, journal: ResultCache | None) -> Plan:
     """Without a journal nothing is scored anew."""
     make_loss(config.loss)
     skips, is_run = Skips(), stored.is_run(config)
@@ -72,7 +72,7 @@ async def plan(config: OfflineConfig, files: ModelFiles, journal: Journal | None
 
 
 async def _rescored(
-    groups: list[Stored], grader: Grader, settings: EnvConfig, journal: Journal, skips: Skips
+    groups: list[Stored], grader: Grader, settings: EnvConfig, journal: ResultCache, skips: Skips
 ) -> list[Stored]:
     """A group with a reply that cannot be scored is left out: a grader's failure is not a zero."""
     method, work, done = (
@@ -97,7 +97,7 @@ async def _rescored(
                 skips.add(each.where, as_typed(grader.binding.explain(error), "rescore"))
 
     log.info("Scoring %d groups anew.", len(groups))
-    async with grader.running(Hosting()), asyncio.TaskGroup() as tasks:
+    async with grader.running(EngineProvider()), asyncio.TaskGroup() as tasks:
         for _ in range(_AT_ONCE):
             tasks.create_task(score_on())
     return [done[number] for number in sorted(done)]

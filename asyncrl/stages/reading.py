@@ -14,14 +14,14 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from asyncrl.config.stages import SupervisedConfig
-from asyncrl.envs.data.datafile import DataFile
-from asyncrl.envs.rows import MissingField
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.data.chats import tidied, unread_fields
+from asyncrl.data.datafile import DataFile
+from asyncrl.data.rows import MissingField
 from asyncrl.images.messages import images_of
 from asyncrl.images.rows import loaded
 from asyncrl.models import hub
 from asyncrl.models.files import ModelFiles
-from asyncrl.stages.forms import tidied, unread_fields
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.plan import Picked
 from asyncrl.types import Message, Row
 

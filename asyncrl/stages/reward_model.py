@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from asyncrl.config.stages import RewardModelConfig
-from asyncrl.envs.reasoning import split_reasoning
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.data import chats, preferences
 from asyncrl.images.messages import images_of
 from asyncrl.models.chats import ChatReader
 from asyncrl.models.files import ModelFiles
-from asyncrl.stages import forms, rankings
+from asyncrl.rendering.reasoning import split_reasoning
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.dpo import distinct
 from asyncrl.stages.objectives import Preference, Regression
 from asyncrl.stages.plan import Picked, Plan
@@ -55,10 +55,10 @@ def _rated_field(config: RewardModelConfig) -> list[str]:
     file, seen = open_data(str(config.data), "data"), Counter[str | None]()
     for index in file.indices[:_SURVEYED]:
         with suppress(ProblemError):
-            if rankings.is_comparison(row := forms.tidied(file.row(index), None)):
+            if preferences.is_comparison(row := chats.tidied(file.row(index), None)):
                 seen[None] += 1
             else:
-                seen.update([name for name in forms.RATING_FIELDS if name in row][:1])
+                seen.update([name for name in chats.RATING_FIELDS if name in row][:1])
     return [name for name, _ in seen.most_common(1) if name]
 
 
@@ -72,7 +72,7 @@ def _ratings(train: Picked[list[Datum]], names: Sequence[str]) -> dict[str, np.n
 
 
 def _comparison(reader: ChatReader, limit: int, row: Row) -> Example[list[Datum]]:
-    ranking = rankings.ranking(row)
+    ranking = preferences.ranking(row)
     sequences = [_tokens(reader, [*ranking.prompt, *reply], len(ranking.prompt)) for reply in ranking.replies]
     ranks = distinct(sequences, ranking.ranks, limit)
     data = [_datum(reader.up_to_its_score(sequences[place][:limit]), 0, rank=rank) for place, rank in ranks.items()]
@@ -81,9 +81,9 @@ def _comparison(reader: ChatReader, limit: int, row: Row) -> Example[list[Datum]
 
 def _rated(reader: ChatReader, limit: int, names: Sequence[str], row: Row) -> Example[list[Datum]]:
     """A datum for each rating. They share every node of the tree."""
-    if not (ratings := {number: forms.number(row[name]) for number, name in enumerate(names) if name in row}):
+    if not (ratings := {number: chats.number(row[name]) for number, name in enumerate(names) if name in row}):
         raise ProblemError(f"no {' or '.join(map(repr, names))}.")
-    messages, _ = forms.chats(row)[0]
+    messages, _ = chats.chats(row)[0]
     tokens = _tokens(reader, messages, len(messages) - 1)
     if len(tokens) > limit and len(reader.tokens([*messages[:-1], {"role": "assistant", "content": ""}])) >= limit:
         raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")

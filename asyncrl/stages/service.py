@@ -9,40 +9,39 @@ from dataclasses import asdict
 from functools import partial
 
 from asyncrl.config.stages import DpoConfig, OfflineConfig, RewardModelConfig, SftConfig, StageConfig
-from asyncrl.errors import UserError, first_cause
-from asyncrl.learner.ranks import leading, open_trainer, own_device
-from asyncrl.learner.resuming import newest_checkpoint, record_settings, require_same_run
-from asyncrl.learner.service import DEFAULT_METRICS_PORT
-from asyncrl.learner.starting import find_start, keep_start, shaped_like, without_head
+from asyncrl.models.base import pick_dtype
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import pick_dtype
 from asyncrl.monitoring.catalogue import LEARNER
-from asyncrl.monitoring.endpoints import serving
+from asyncrl.monitoring.endpoints import DEFAULT_METRICS_PORT, serving
 from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.meters import Meters
+from asyncrl.monitoring.meters import PrometheusMetrics
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.sinks import tracking
 from asyncrl.monitoring.summary import print_stage_summary
+from asyncrl.runtime.errors import UserError, first_cause
+from asyncrl.runtime.tasks import first_of
+from asyncrl.session.ranks import leading, open_trainer, own_device
+from asyncrl.session.resume import newest_checkpoint, record_settings, require_same_run
+from asyncrl.session.start import find_start, keep_start, shaped_like, without_reward_head
 from asyncrl.stages import built, dpo, offline, reward_model, sft
-from asyncrl.stages.journal import Journal
 from asyncrl.stages.loop import Loop, Place
 from asyncrl.stages.observer import Observer
 from asyncrl.stages.plan import Plan
 from asyncrl.store.best import Best
-from asyncrl.store.choosing import Chosen
+from asyncrl.store.choosing import StoredAdapter
+from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.store.room import is_out_of_room
+from asyncrl.store.result_cache import ResultCache
 from asyncrl.training.adapting import lora_config
-from asyncrl.training.team import Team
+from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.trainer import Trainer
-from asyncrl.waiting import first_of
 from asyncrl.weights.adapter import Adapter, Attribute, attributes_of
 
 log = logging.getLogger(__name__)
 
 
-def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, Chosen | None]:
+def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, StoredAdapter | None]:
     RunFolder(config.run_dir).require_usable()
     files = ModelFiles.of(config)
     config = shaped_like(start := find_start(config, files), config, files)
@@ -50,7 +49,9 @@ def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, Chosen | No
     return config, files, start
 
 
-async def make_plan(config: StageConfig, files: ModelFiles, start: Chosen | None, is_trial: bool = False) -> Plan:
+async def make_plan(
+    config: StageConfig, files: ModelFiles, start: StoredAdapter | None, is_trial: bool = False
+) -> Plan:
     """A trial writes nothing."""
     folder = RunFolder(config.run_dir)
     match config:
@@ -62,7 +63,7 @@ async def make_plan(config: StageConfig, files: ModelFiles, start: Chosen | None
             known = _recorded_attributes(folder) or attributes_of(start.peft_config if start else {})
             return await asyncio.to_thread(reward_model.plan, config, files, known)
     assert isinstance(config, OfflineConfig)
-    return await offline.plan(config, files, None if is_trial else Journal(folder.path / "scores.jsonl"))
+    return await offline.plan(config, files, None if is_trial else ResultCache(folder.path / "scores.jsonl"))
 
 
 async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
@@ -71,7 +72,7 @@ async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
         await _run(config, team, stop)
 
 
-async def _run(config: StageConfig, team: Team | None, stop: asyncio.Event) -> None:
+async def _run(config: StageConfig, team: RankGroup | None, stop: asyncio.Event) -> None:
     config, files, start = preflight(config)
     device, folder = own_device(config.learner), RunFolder(config.run_dir)
     config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
@@ -85,7 +86,7 @@ async def _run(config: StageConfig, team: Team | None, stop: asyncio.Event) -> N
                 with Ledger.open(folder.ledger) as ledger:
                     await _train(config, files, start, plan, make_trainer, ledger, stop)
     except Exception as error:
-        if is_out_of_room(first_cause(error)):
+        if is_disk_full(first_cause(error)):
             raise UserError(f"The disk of {folder.path} is full. Make room, and run this again to go on.") from None
         raise first_cause(error) from None
 
@@ -93,7 +94,7 @@ async def _run(config: StageConfig, team: Team | None, stop: asyncio.Event) -> N
 async def _train(
     config: StageConfig,
     files: ModelFiles,
-    start: Chosen | None,
+    start: StoredAdapter | None,
     plan: Plan,
     make_trainer: Callable[[], Trainer],
     ledger: Ledger,
@@ -101,7 +102,7 @@ async def _train(
 ) -> None:
     folder, settings = RunFolder(config.run_dir), config.learner
     place, state = _resume(config, files, start, plan, ledger)
-    meters = Meters(LEARNER, health := Health(settings.health_timeout))
+    meters = PrometheusMetrics(LEARNER, health := Health(settings.health_timeout))
     progress = Progress(place.step, place.last_step(config, plan.train), "starting")
     with (
         serving(
@@ -126,7 +127,7 @@ async def _train(
 
 
 def _resume(
-    config: StageConfig, files: ModelFiles, start: Chosen | None, plan: Plan, ledger: Ledger
+    config: StageConfig, files: ModelFiles, start: StoredAdapter | None, plan: Plan, ledger: Ledger
 ) -> tuple[Place, bytes | None]:
     folder = RunFolder(config.run_dir)
     require_same_run(config, config.stage, files.fingerprint, ledger)
@@ -148,13 +149,13 @@ def _resume(
 
 
 def _load(
-    make_trainer: Callable[[], Trainer], start: Chosen | None, plan: Plan, state: bytes | None
+    make_trainer: Callable[[], Trainer], start: StoredAdapter | None, plan: Plan, state: bytes | None
 ) -> tuple[Trainer, Adapter]:
     """Also gives the starting policy, which is the reference however often the run is resumed."""
     trainer = make_trainer()
     if start:
         keeps_head = bool(plan.attributes) and attributes_of(start.peft_config) == list(plan.attributes)
-        trainer.start_from((start if keeps_head else without_head(start)).adapter)
+        trainer.start_from((start if keeps_head else without_reward_head(start)).adapter)
     reference = trainer.snapshot()
     if state:
         trainer.load(state)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from asyncrl.config.stages import SftConfig, StageConfig
-from asyncrl.envs.renderer import Renderer
-from asyncrl.errors import ProblemError
+from asyncrl.data import chats
 from asyncrl.models.files import ModelFiles
-from asyncrl.stages import forms
-from asyncrl.stages.objectives import Imitation
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import ProblemError
+from asyncrl.stages.objectives import SFTObjective
 from asyncrl.stages.plan import Plan
 from asyncrl.stages.reading import Example, split
 from asyncrl.training.data import weighted
@@ -20,7 +20,7 @@ _WEIGHTS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "fal
 def plan(config: SftConfig, files: ModelFiles) -> Plan:
     read = partial(_example, config, renderer_for(config, files), longest(config, files))
     train, held_out, skipped = split(config, files, read)
-    return Plan(Imitation(config.optimizer), train, held_out, skipped=skipped)
+    return Plan(SFTObjective(config.optimizer), train, held_out, skipped=skipped)
 
 
 def renderer_for(config: StageConfig, files: ModelFiles) -> Renderer:
@@ -61,9 +61,9 @@ def _example(config: SftConfig, renderer: Renderer, limit: int, row: Row) -> Exa
     if str(row.get("label")).strip().lower() in ("false", "bad") and row.keys() & {"completion", "response"}:
         raise ProblemError("its label says that the reply is bad.")
     sequences, said = [], list[Message]()
-    for messages, first in forms.chats(row):
+    for messages, first in chats.chats(row):
         turns = replies_in(messages, first)[-1 if config.train_on == "last" else 0 :]
-        sequences += with_tools(renderer, row).demonstrate(messages, turns)
+        sequences += with_tools(renderer, row).build_sft_sequences(messages, turns)
         said += messages
     data = [weighted(tokens[:limit], mask[:limit]) for tokens, mask in sequences if any(mask[1:limit])]
     if not data:

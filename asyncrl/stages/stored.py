@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from asyncrl.config.stages import OfflineConfig
-from asyncrl.envs.renderer import Renderer
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.data import chats
 from asyncrl.images.chunks import ImageChunk, numbered
 from asyncrl.images.rows import loaded, unabridged
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Episode, Group, Picture, Turn
-from asyncrl.stages import forms
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.reading import Skips, open_data
 from asyncrl.stages.sft import longest, renderer_for
 from asyncrl.store.entry import from_store, to_store
@@ -109,7 +109,7 @@ def of_file(config: OfflineConfig, files: ModelFiles, skips: Skips) -> list[Stor
 def _replies(row: Row, config: OfflineConfig) -> list[Row]:
     """A row for each: it may hold several, also as `asyncrl rollouts` and `asyncrl eval` write them."""
     is_ours = isinstance(row.get("problem"), dict) and isinstance(row.get("text"), list)
-    tidy = forms.tidied(row["problem"] if is_ours else row, config.prompt_field, config.reply_field)
+    tidy = chats.tidied(row["problem"] if is_ours else row, config.prompt_field, config.reply_field)
     lists = row if is_ours else tidy
     texts = next((lists[n] for n in ("text", "completions", "responses") if isinstance(lists.get(n), list)), None)
     if texts is None:
@@ -130,10 +130,10 @@ def _episode(
     score = next((row[name] for name in _SCORE_FIELDS if name in row), None)
     if score is None and not config.rescore:
         raise ProblemError('no "reward". Score the replies with [rescore].')
-    messages, _ = forms.chats(row)[0]
+    messages, _ = chats.chats(row)[0]
     if messages[-1]["role"] != "assistant":
         raise ProblemError("no assistant turn.")
-    ((tokens, mask),) = renderer.demonstrate(messages, [len(messages) - 1])
+    ((tokens, mask),) = renderer.build_sft_sequences(messages, [len(messages) - 1])
     if (start := mask.index(1)) >= limit:
         raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")
     is_cut = str(row.get("truncated")).lower() == "true" and len(tokens) > start + 1
@@ -148,5 +148,5 @@ def _episode(
         truncated=is_cut,
         text=messages[-1]["content"],
     )
-    episode = Episode(turns=[turn], reward=0.0 if config.rescore else forms.number(score))
+    episode = Episode(turns=[turn], reward=0.0 if config.rescore else chats.number(score))
     return messages[:-1], episode, list(map(Picture.of, images))

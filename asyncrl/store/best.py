@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
-from asyncrl.files import write_atomically
+from asyncrl.runtime.files import write_atomically
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.metrics import json_line
 from asyncrl.weights.adapter import Adapter, write_peft_folder
@@ -34,7 +34,7 @@ class Best:
             return None
 
     def offer(self, step: int, metrics: Mapping[str, Any], adapter: Adapter, peft_config: str) -> None:
-        if merit(metrics) is None:
+        if eval_score(metrics) is None:
             return
         if (best := self.record()) and best["eval_test"] != metrics["eval_test"]:
             self.set_aside("the evaluation has changed")
@@ -53,7 +53,7 @@ class Best:
         log.info("The best adapter so far is now in %s, because %s.", place, why)
 
 
-def merit(evaluation: Mapping[str, Any] | None) -> Any:
+def eval_score(evaluation: Mapping[str, Any] | None) -> Any:
     """The higher the better, and None if it has no result."""
     loss = (evaluation := evaluation or {}).get("eval_loss")
     return evaluation.get("eval_reward") if loss is None else -loss
@@ -61,5 +61,5 @@ def merit(evaluation: Mapping[str, Any] | None) -> Any:
 
 def _is_better(new: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
     fewer, more = sorted([new["eval_problems"], best["eval_problems"]])
-    measure = merit if fewer >= _COMPARABLE * more else itemgetter("eval_problems")
+    measure = eval_score if fewer >= _COMPARABLE * more else itemgetter("eval_problems")
     return bool(measure(new) > measure(best))

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from asyncrl.config.services import Keep
-from asyncrl.files import write_atomically
+from asyncrl.runtime.files import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.config.schema import Lora
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -18,7 +18,7 @@ _UNSUPPORTED += ["layers_to_transform"]
 
 
 @dataclass(frozen=True)
-class Chosen:
+class StoredAdapter:
     adapter: Adapter
     peft_config: dict[str, Any]
     step: int | None = None
@@ -34,7 +34,7 @@ class Chosen:
             raise UserError("The adapter's files are damaged. Copy them again.") from None
 
 
-def choose(name: str, run: RunFolder | None) -> Chosen:
+def choose(name: str, run: RunFolder | None) -> StoredAdapter:
     if run and (name in ("latest", "best") or name.isdecimal()):
         return of_run(run, name)
     if RunFolder(path := Path(name).expanduser()).ledger.exists():
@@ -42,22 +42,24 @@ def choose(name: str, run: RunFolder | None) -> Chosen:
     if not (path / "adapter_config.json").is_file():
         others = ', or "base", "latest", "best" or a step' * bool(run)
         raise UserError(f"{name} is neither a PEFT folder nor a run's. Name one{others}.")
-    return Chosen(read_peft_folder(path), _peft_config(path))
+    return StoredAdapter(read_peft_folder(path), _peft_config(path))
 
 
-def of_run(run: RunFolder, name: str) -> Chosen:
+def of_run(run: RunFolder, name: str) -> StoredAdapter:
     if name == "latest":
         with Ledger.open(run.ledger) as ledger:
-            return Chosen(read_peft_folder(run.adapter), _peft_config(run.adapter), ledger.last_finished_step())
+            return StoredAdapter(read_peft_folder(run.adapter), _peft_config(run.adapter), ledger.last_finished_step())
     if name == "best":
         if not (record := run.best / "evaluation.json").exists():
             raise UserError(f"{run.path} has no best adapter, since no evaluation has ended.")
-        return Chosen(read_peft_folder(run.best), _peft_config(run.best), json.loads(record.read_bytes())["step"])
+        return StoredAdapter(
+            read_peft_folder(run.best), _peft_config(run.best), json.loads(record.read_bytes())["step"]
+        )
     checkpoints = Checkpoints(run.checkpoints)
     if not name.isdecimal() or (state := checkpoints.read(int(name))) is None:
         known = ", ".join(["latest", "best", *map(str, checkpoints.steps()[-20:])])
         raise UserError(f'{run.path} has no weights "{name}". Choose from: {known}.')
-    return Chosen(adapter_of_checkpoint(state), _peft_config(run.adapter), int(name))
+    return StoredAdapter(adapter_of_checkpoint(state), _peft_config(run.adapter), int(name))
 
 
 def _peft_config(folder: Path) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgpack
 import zstandard
 
-from asyncrl.errors import UserError
 from asyncrl.protocol.group import Group
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Fate, Problem, Setback
 
 

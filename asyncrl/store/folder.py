@@ -15,8 +15,8 @@ from asyncrl.config import Config
 from asyncrl.config.loading import load_any
 from asyncrl.config.schema import Common
 from asyncrl.config.stages import StageConfig
-from asyncrl.errors import UserError
-from asyncrl.files import write_atomically
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.files import write_atomically
 from asyncrl.store.schema import FORMAT_VERSION, connect
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from asyncrl.files import write_atomically
+from asyncrl.runtime.files import write_atomically
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.schema import FORMAT_VERSION
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from asyncrl.errors import UserError, first_cause
-from asyncrl.store.room import is_out_of_room
+from asyncrl.runtime.errors import UserError, first_cause
+from asyncrl.store.disk_space import is_disk_full
 
 FORMAT_VERSION = 1
 """Of the ledger, the groups in it, and the files that are made from it."""
@@ -55,7 +55,7 @@ def connect(path: Path) -> Iterator[sqlite3.Connection]:
                 database.execute(f"PRAGMA {setting}")
             (version,) = database.execute("PRAGMA user_version").fetchone()
         except sqlite3.DatabaseError as error:
-            if is_out_of_room(error):
+            if is_disk_full(error):
                 raise
             raise UserError(f"Cannot open {path}: {error}. Restore it, or set a new run_dir.") from None
         if version > FORMAT_VERSION:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from asyncrl.monitoring.pace import Shares
+from asyncrl.monitoring.bottleneck import TimeShares
 from asyncrl.monitoring.status import State, Status
-from asyncrl.store.best import merit
+from asyncrl.store.best import eval_score
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -30,7 +30,7 @@ def last_results(ledger: Ledger) -> dict[str, Any]:
     for line in ledger.step_metrics(after=ledger.last_finished_step() - 1):
         results |= {name: line.get(name) for name in ("elapsed", "reward", "loss")}
     for step, metrics in ledger.evaluations().items():
-        if metrics and merit(metrics) is not None:
+        if metrics and eval_score(metrics) is not None:
             results |= {name: metrics.get(name) for name in ("eval_reward", "eval_loss", "eval_accuracy")}
             results["eval_step"] = step
     return results
@@ -77,5 +77,5 @@ def _usual_pace(lines: list[dict[str, Any]]) -> dict[str, Any]:
     waiting, full = share(lambda line: line["learner_wait"]), share(lambda line: line["rollout_full"])
     without_data = share(lambda line: line["bottleneck"] == "data" and line["learner_wait"])
     could_use_more = any(line["bottleneck"] == "workers" for _, line in timed)
-    cause = Shares(waiting, without_data, full).bottleneck(could_use_more)
+    cause = TimeShares(waiting, without_data, full).bottleneck(could_use_more)
     return {"bottleneck": cause, "learner_wait": waiting, "rollout_full": full}

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.schema import Lora
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layers import Skeleton
+from asyncrl.models.layout import ModelLayout
+from asyncrl.runtime.errors import UserError
 from asyncrl.weights.adapter import Attribute
 
 
 def lora_config(files: ModelFiles, lora: Lora) -> Any:
     """PEFT's settings, with the targets checked against the model's layers. It loads no weights."""
-    skeleton = Skeleton(files)
+    skeleton = ModelLayout(files)
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,

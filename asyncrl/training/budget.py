@@ -6,7 +6,7 @@ from asyncrl.config.schema import Lora
 from asyncrl.config.services import Learner
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import Sizes, sizes
-from asyncrl.process import cores
+from asyncrl.runtime.process import cores
 
 _CPU_TOKENS, _MOST_TOKENS = 1024, 32768  # a CPU is at full speed with far fewer than a GPU
 

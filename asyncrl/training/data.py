@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.errors import UserError
 from asyncrl.images.chunks import IMAGE_TOKENS_BELOW
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Datum, ModelInput, as_model_input
 
 

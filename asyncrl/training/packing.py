@@ -16,7 +16,7 @@ _OVERSIZE = 8  # budgets. Such a pack keeps only each layer's input, which is le
 
 
 @dataclass(frozen=True)
-class Pack:
+class Microbatch:
     """One forward pass. `places[i]` says where in the flattened tokens each token of sequence i went."""
 
     tokens_B_T: Indices
@@ -25,10 +25,10 @@ class Pack:
     subtree_ends_T: Indices | None = None  # in a tree that branches: node j is seen by the nodes j <= i < end
 
 
-Packer: TypeAlias = Callable[[Sequence[list[int]], int], Iterator[Pack]]
+Packer: TypeAlias = Callable[[Sequence[list[int]], int], Iterator[Microbatch]]
 
 
-def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
+def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Microbatch]:
     """Prefix trees of at most `budget` nodes, in which a prefix that sequences share stands once.
 
     In sorted order a sequence shares most with the one before it, and the nodes come out depth first. A tree that is
@@ -50,7 +50,7 @@ def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
         yield _tree(sequences, places, size)
 
 
-def pack_rows(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
+def pack_rows(sequences: Sequence[list[int]], budget: int) -> Iterator[Microbatch]:
     """A row a sequence. Padding is on the right, where no causal model looks, so it needs no mask."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
     while order:
@@ -58,15 +58,15 @@ def pack_rows(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
         count = max(1, budget // width)
         chosen, order = order[:count], order[count:]
         places = {index: row * width + np.arange(len(sequences[index])) for row, index in enumerate(chosen)}
-        yield Pack(_scatter(sequences, places, len(chosen) * width).reshape(-1, width), places)
+        yield Microbatch(_scatter(sequences, places, len(chosen) * width).reshape(-1, width), places)
 
 
 def pack_bundles(
     packer: Packer, sequences: Sequence[list[int]], bundle_of: Sequence[Hashable], budget: int
-) -> Iterator[Pack]:
+) -> Iterator[Microbatch]:
     """The sequences of a bundle, which one loss compares, stay in one pack."""
 
-    def packed(indices: list[int]) -> Pack:
+    def packed(indices: list[int]) -> Microbatch:
         (pack,) = packer([sequences[index] for index in indices], sys.maxsize)
         return replace(pack, places={indices[place]: nodes for place, nodes in pack.places.items()})
 
@@ -97,15 +97,15 @@ def share_out(sequences: Sequence[list[int]], bundle_of: Sequence[Hashable], cou
     return [[index for index, bundle in enumerate(bundle_of) if share_of[bundle] == share] for share in range(count)]
 
 
-def _tree(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Pack:
+def _tree(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Microbatch:
     tokens_1_T = _scatter(sequences, places, size)[None]
     if any(len(nodes) == size for nodes in places.values()):  # one chain: the ordinary causal mask serves
-        return Pack(tokens_1_T, places)
+        return Microbatch(tokens_1_T, places)
     positions_T, ends_T = np.zeros(size, np.int64), np.zeros(size, np.int64)
     for nodes in places.values():
         positions_T[nodes] = np.arange(len(nodes))
         ends_T[nodes] = np.maximum(ends_T[nodes], nodes[-1] + 1)
-    return Pack(tokens_1_T, places, positions_T, ends_T)
+    return Microbatch(tokens_1_T, places, positions_T, ends_T)
 
 
 def _scatter(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Indices:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.training.losses import Scored
-from asyncrl.training.packing import Pack
+from asyncrl.training.loss import Scored
+from asyncrl.training.packing import Microbatch
 from asyncrl.types import Datum, Floats
 
 
@@ -37,7 +37,7 @@ def blank_logprobs(data: Sequence[Datum]) -> list[Floats]:
     return [np.zeros(datum.model_input.length, np.float32) for datum in data]
 
 
-def spread(logprobs_N: Tensor, pack: Pack, data: Sequence[Datum], logprobs_D: list[Floats]) -> None:
+def spread(logprobs_N: Tensor, pack: Microbatch, data: Sequence[Datum], logprobs_D: list[Floats]) -> None:
     rest = logprobs_N.cpu().numpy()
     for index in pack.places:
         at = scored_positions(data[index])

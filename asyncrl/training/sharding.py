@@ -8,7 +8,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 
 
 def shard(model: Any, body: Any, trained: Collection[torch.nn.Parameter], device: torch.device) -> None:

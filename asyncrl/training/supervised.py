@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from asyncrl.training.losses import Loss, Scored, Terms
+from asyncrl.training.loss import Loss, Scored, Terms
 
 CROSS_ENTROPY = Loss("cross_entropy", lambda t: Terms(-t.inputs["weights"] * t.p))
 SQUARED_ERROR = Loss("squared_error", lambda t: Terms((t.p - t.inputs["ratings"]) ** 2))

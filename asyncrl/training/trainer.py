@@ -14,20 +14,20 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.schema import Lora, Optimizer
-from asyncrl.errors import UserError
-from asyncrl.heap import return_freed_memory
+from asyncrl.models.base import BaseModel, language_model
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
-from asyncrl.models.network import Network, language_model
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.heap import return_freed_memory
 from asyncrl.training.adapting import add_lora, describe, lora_config
 from asyncrl.training.budget import lanes, token_budget
 from asyncrl.training.data import weighted
-from asyncrl.training.losses import Loss
-from asyncrl.training.packing import Pack, pack_bundles
+from asyncrl.training.logprobs import choose_packing, rate, score
+from asyncrl.training.loss import Loss
+from asyncrl.training.packing import Microbatch, pack_bundles
+from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.scored import blank_logprobs, for_loss, scored_positions, spread
-from asyncrl.training.scoring import choose_packing, rate, score
 from asyncrl.training.sharding import shard
-from asyncrl.training.team import Team
 from asyncrl.types import Datum, Floats
 from asyncrl.weights.adapter import HEAD, Adapter, Attribute
 
@@ -51,7 +51,7 @@ class Backward:
 
 
 class _Share(NamedTuple):
-    pack: Pack
+    pack: Microbatch
     logprobs_N: Tensor
     loss: float
     entropy: float
@@ -71,7 +71,7 @@ class Trainer:
         seed: int,
         pack_tokens: int | None = None,
         attributes: Sequence[Attribute] = (),
-        team: Team | None = None,
+        team: RankGroup | None = None,
         sharded: bool = False,
     ) -> None:
         """With `attributes` it is a reward model, and gives its head's outputs in place of logprobs.
@@ -85,7 +85,7 @@ class Trainer:
             self.parameters = add_lora(model, config, seed)
             shard(model, language_model(model, files), self.parameters.values(), device)
 
-        self._network = Network(files, dtype, device, divide if sharded else None)
+        self._network = BaseModel(files, dtype, device, divide if sharded else None)
         self._pack = choose_packing(self._network)
         self.parameters = self.parameters or add_lora(self._network.model, config, seed)
         self._budget = token_budget(
@@ -99,20 +99,20 @@ class Trainer:
             self.parameters[HEAD] = torch.nn.Parameter(head)
             self._score = partial(rate, self.parameters[HEAD])
         self._adam = torch.optim.AdamW(self.parameters.values(), fused=True)
-        self._is_spoilt = False  # by a loss that was not finite, since the last step
+        self._nonfinite = False  # by a loss that was not finite, since the last step
 
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
         """Logprobs under the present weights, or under a snapshot."""
         with self._using(weights):
-            return self._shrinking(lambda: self._forward(data))
+            return self._retry_on_oom(lambda: self._forward(data))
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
         """Add to the gradients those of the loss, summed over all tokens and divided by `denominator`."""
-        backward, gradients = self._shrinking(lambda: self._forward_backward(data, loss, denominator))
+        backward, gradients = self._retry_on_oom(lambda: self._forward_backward(data, loss, denominator))
         for name, gradient in gradients.items():  # only now, so that an attempt that ran out of memory adds nothing
             parameter = self.parameters[name]
             parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
-        self._is_spoilt |= not math.isfinite(backward.loss)
+        self._nonfinite |= not math.isfinite(backward.loss)
         return backward
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
@@ -123,7 +123,7 @@ class Trainer:
         if self._team:
             self._add_up(self._team)
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm or torch.inf)
-        norm, self._is_spoilt = norm + (math.nan if self._is_spoilt else 0), False
+        norm, self._nonfinite = norm + (math.nan if self._nonfinite else 0), False
         if norm.isfinite():
             self._adam.param_groups[0].update(
                 lr=learning_rate,
@@ -137,7 +137,7 @@ class Trainer:
 
     def drop_gradients(self) -> None:
         self._adam.zero_grad()
-        self._is_spoilt = False
+        self._nonfinite = False
 
     def snapshot(self, dtype: str = "float32") -> Adapter:
         tensors = {name: p.detach().to("cpu", getattr(torch, dtype)) for name, p in self.parameters.items()}
@@ -175,19 +175,19 @@ class Trainer:
         self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
         self.drop_gradients()
 
-    def _add_up(self, team: Team) -> None:
+    def _add_up(self, team: RankGroup) -> None:
         """A parameter that no rank has a gradient for keeps none, so that Adam passes over it as on one rank."""
         own = list(self.parameters.values())
         marks = torch.tensor(
-            [self._is_spoilt, *(p.grad is not None for p in own)], dtype=torch.float32, device=team.device
+            [self._nonfinite, *(p.grad is not None for p in own)], dtype=torch.float32, device=team.device
         )
         flat = torch.cat([marks, *((torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in own)])
-        marks, *sums = team.add_up(flat).split([len(marks), *(p.numel() for p in own)])
-        self._is_spoilt, *exist = map(bool, marks.tolist())
+        marks, *sums = team.all_reduce(flat).split([len(marks), *(p.numel() for p in own)])
+        self._nonfinite, *exist = map(bool, marks.tolist())
         for parameter, exists, gradient in zip(own, exist, sums, strict=True):
             parameter.grad = gradient.view_as(parameter).clone() if exists else None
 
-    def _shrinking(self, attempt: Callable[[], T]) -> T:
+    def _retry_on_oom(self, attempt: Callable[[], T]) -> T:
         """Each time that memory runs out the token budget is halved, and stays so."""
         while True:
             try:
@@ -208,7 +208,7 @@ class Trainer:
 
     def _forward(self, data: Sequence[Datum]) -> list[Floats]:
         @torch.no_grad()  # which holds only for the thread that says so
-        def scores_of(pack: Pack) -> tuple[Tensor, Pack]:
+        def scores_of(pack: Microbatch) -> tuple[Tensor, Microbatch]:
             return self._score(self._network, pack, data)[0], pack
 
         logprobs_D = blank_logprobs(data)
@@ -219,7 +219,7 @@ class Trainer:
     def _forward_backward(
         self, data: Sequence[Datum], loss: Loss, denominator: float
     ) -> tuple[Backward, dict[str, Tensor]]:
-        def share_of(pack: Pack) -> _Share:
+        def share_of(pack: Microbatch) -> _Share:
             logprobs_N, entropy_N = self._score(self._network, pack, data)
             terms = loss.terms(for_loss(logprobs_N, [data[index] for index in pack.places]))
             value = terms.loss.sum() / denominator
@@ -238,16 +238,16 @@ class Trainer:
                     sums[name] = sums[name].add_(gradient) if name in sums else gradient.contiguous()
         return Backward(total, logprobs_D, entropy, clipped, computed), sums
 
-    def _each(self, compute: Callable[[Pack], T], packs: Sequence[Pack], backward: bool) -> Iterator[T]:
+    def _each(self, compute: Callable[[Microbatch], T], packs: Sequence[Microbatch], backward: bool) -> Iterator[T]:
         """In an order that does not depend on the lanes, so that neither do the sums."""
         # Shards are gathered by all ranks together, so one with fewer packs makes idle passes.
         lacking = self._sharers.most(len(packs)) - len(packs) if self._sharers else 0
-        fitting = [pack for pack in packs if pack.tokens_B_T.size <= self._budget]
-        if self._lanes > 1 and len(fitting) > 1:
+        load_matching_adapter = [pack for pack in packs if pack.tokens_B_T.size <= self._budget]
+        if self._lanes > 1 and len(load_matching_adapter) > 1:
             with ThreadPoolExecutor(self._lanes, "lane") as threads:
-                yield from threads.map(compute, fitting)
+                yield from threads.map(compute, load_matching_adapter)
         else:
-            yield from map(compute, fitting)
+            yield from map(compute, load_matching_adapter)
         for pack in packs:
             if pack.tokens_B_T.size > self._budget:
                 with self._network.recomputing():
@@ -260,7 +260,7 @@ class Trainer:
             if backward:
                 torch.autograd.grad(scores_N.sum(), list(self.parameters.values()), allow_unused=True)
 
-    def _packs(self, data: Sequence[Datum]) -> Iterator[Pack]:
+    def _packs(self, data: Sequence[Datum]) -> Iterator[Microbatch]:
         sequences = [datum.model_input.to_ints() for datum in data]
         if data and "bundle" in data[0].loss_fn_inputs:
             packs = pack_bundles(self._pack, sequences, [d.loss_fn_inputs["bundle"][0] for d in data], self._budget)

@@ -9,8 +9,8 @@ from typing import Any
 
 import safetensors.numpy
 
-from asyncrl.errors import UserError
-from asyncrl.files import write_atomically
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.files import write_atomically
 
 _WEIGHTS = "adapter_model.safetensors"
 

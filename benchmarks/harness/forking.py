@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from asyncrl import cli
+from asyncrl.cli import app as cli
 
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(["benchmarks.harness.preload"])

@@ -12,12 +12,12 @@ from pathlib import Path
 import psutil
 import torch
 
+from asyncrl.cli.report.rollouts import rollouts
 from asyncrl.config import load_config
-from asyncrl.errors import first_cause
 from asyncrl.learner.service import run_learner
 from asyncrl.protocol.keys import WorkerKey
-from asyncrl.report.rollouts import rollouts
 from asyncrl.rollout.worker import run_worker
+from asyncrl.runtime.errors import first_cause
 from benchmarks.harness.tiny import save_model
 
 ASYNCRL = [sys.executable, "-m", "asyncrl"]

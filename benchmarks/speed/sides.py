@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 import transformers
 
+from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Lora
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layers import Skeleton
-from asyncrl.training.losses import LOSSES
+from asyncrl.models.layout import ModelLayout
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import ModelInput, SamplingParams
 from benchmarks.speed import workloads
@@ -42,7 +42,7 @@ def work(files: ModelFiles, prompts: list, replies: list) -> float:
     pairs = list(zip(prompts, replies, strict=True))
     nodes = {tuple((p + r)[:end]) for p, r in pairs for end in range(1, len(p + r))}
     scored = {tuple(p + r[:end]) for p, r in pairs for end in range(len(r))}
-    body = sum(inputs * outputs for inputs, outputs in Skeleton(files).linear.values())
+    body = sum(inputs * outputs for inputs, outputs in ModelLayout(files).linear.values())
     return 2 * (len(nodes) * body + len(scored) * files.vocab_size * files.config.hidden_size)
 
 

@@ -5,7 +5,8 @@ python -m benchmarks.speed.variants NAME train ...
 
 import sys
 
-from asyncrl import cli, launch
+from asyncrl.cli import app as cli
+from asyncrl.cli import launch
 
 
 def no_packing() -> None:
@@ -15,17 +16,17 @@ def no_packing() -> None:
 
 
 def no_skipping() -> None:
-    from asyncrl.learner import update
+    from asyncrl.algorithms import update
 
     update.is_live = lambda advantages_G: True
 
 
 def full_lag() -> None:
     """A step waits until the whole window has been sampled, so its groups are `max_lag` steps old."""
-    from asyncrl.learner.admission import Admission
+    from asyncrl.learner.scheduler import LeaseScheduler
 
-    has_batch = Admission.has_batch
-    Admission.has_batch = lambda self, more: has_batch(self, more) and not (self.room or self._open_for_training)
+    has_batch = LeaseScheduler.has_batch
+    LeaseScheduler.has_batch = lambda self, more: has_batch(self, more) and not (self.room or self._open_for_training)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def complaints(things: str) -> list[tuple[str, str]]:
     ]
 
 
-def merit(reply: str, thing: str) -> int:
+def eval_score(reply: str, thing: str) -> int:
     """Returns a score from 0 to 3: a point each for apologising, naming the thing and making amends."""
     text = reply.lower()
     criteria = ["sorry" in text, thing in text, "refund" in text or "new one" in text]
@@ -37,8 +37,8 @@ def write_data(folder: Path) -> None:
 
     pairs = []
     for prompt, thing in asked * 2:
-        worse, better = sorted([reply(thing), reply(thing)], key=lambda text: merit(text, thing))
-        if merit(better, thing) > merit(worse, thing):
+        worse, better = sorted([reply(thing), reply(thing)], key=lambda text: eval_score(text, thing))
+        if eval_score(better, thing) > eval_score(worse, thing):
             pairs.append({"prompt": prompt, "chosen": better, "rejected": worse})
     files = {
         "chats": [{"prompt": prompt, "completion": reply(thing)} for prompt, thing in asked],

@@ -37,7 +37,7 @@ def merits(service: asyncrl.ServiceClient, run: Path) -> list[int]:
         replies.append((thing, message["content"]))
     first_thing, first_reply = replies[0]
     print(f"After {run.name}, about the {first_thing}: {first_reply!r}")
-    return [complaints.merit(reply, thing) for thing, reply in replies]
+    return [complaints.eval_score(reply, thing) for thing, reply in replies]
 
 
 complaints.write_data(RUNS / "data")

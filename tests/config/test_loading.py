@@ -6,7 +6,7 @@ import pytest
 from asyncrl.config import Config, load_config, override_rollout
 from asyncrl.config.services import Rollout
 from asyncrl.config.validation import validate
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 
 
 def test_paths_in_a_file_are_relative_to_it_and_overrides_to_the_current_folder(project, tmp_path_factory, monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 
 from asyncrl.config import load_config, override_rollout
 from asyncrl.config.placement import place
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 
 
 @pytest.mark.parametrize(

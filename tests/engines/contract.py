@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from asyncrl.errors import ProblemError, UserError
-from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams, Watching
+from asyncrl.runtime.errors import ProblemError, UserError
+from asyncrl.types import BASE_VERSION, LogprobQuery, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 from tests.tiny import END, make_trainer, reference_logprobs, reference_model
 
@@ -138,7 +138,7 @@ class EngineContract:
 
     async def test_watched_tokens_have_the_base_models_logprobs_as_the_replys_first(self, engine, files, adapters):
         await engine.load(1, adapters[1])
-        requests = [Watching(2, 0, watched=watched) for watched in ([70, 5, 200], [], [9])]
+        requests = [LogprobQuery(2, 0, watched=watched) for watched in ([70, 5, 200], [], [9])]
         replies = await asyncio.gather(*(engine.sample(PROMPT, each, BASE_VERSION) for each in requests))
         for request, reply in zip(requests, replies, strict=True):
             expected = [reference_logprobs(reference_model(files), TOKENS, [token]).item() for token in request.watched]

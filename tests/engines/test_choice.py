@@ -6,7 +6,7 @@ import torch
 from asyncrl.config.services import Rollout
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import command_line
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 """One problem, played by a policy that says what it is told to, and recorded as a worker would."""
 
+from asyncrl.algorithms.advantages import advantages
 from asyncrl.config.schema import Advantage
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import open_sources
 from asyncrl.images.chunks import shown
-from asyncrl.learner.advantages import advantages
 from asyncrl.models.files import ModelFiles
-from asyncrl.rollout.recording import record
+from asyncrl.rollout.serialization import record
 from asyncrl.types import Completion
 from tests.runs import only_the_cause
 

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
+from asyncrl.algorithms.advantages import advantages
+from asyncrl.algorithms.sequences import traces
 from asyncrl.config.env import Sampling
 from asyncrl.config.schema import Advantage
 from asyncrl.envs.budget import Budget
 from asyncrl.envs.sources import open_sources
-from asyncrl.errors import UserError
-from asyncrl.learner.advantages import advantages
-from asyncrl.learner.traces import traces
-from asyncrl.rollout.recording import record
+from asyncrl.rollout.serialization import record
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Completion
 from tests.envs.scripted import by_episode, play, table
 from tests.tiny import END

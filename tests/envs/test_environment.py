@@ -6,7 +6,7 @@ from asyncrl.envs.budget import Budget
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import open_sources
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Completion
 from tests.runs import only_the_cause
 from tests.tiny import END

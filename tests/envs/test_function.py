@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from asyncrl.config.loading import env_settings
-from asyncrl.envs.binding import Binding
+from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.function import RewardFunction
-from asyncrl.envs.renderer import Reply
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.rendering.renderer import Reply
+from asyncrl.runtime.errors import ProblemError, UserError
 from tests.runs import is_alive, until
 
 
@@ -19,7 +19,7 @@ def running(tmp_path):
     @asynccontextmanager
     async def run(code, *settings, kind="reward.py:reward"):
         (tmp_path / "reward.py").write_text(code)
-        function = RewardFunction(Binding("mine", env_settings(kind, settings), tmp_path))
+        function = RewardFunction(EnvCode("mine", env_settings(kind, settings), tmp_path))
         async with function.running():
             yield lambda text, **problem: function(Reply(text), problem)
 
@@ -94,7 +94,7 @@ async def test_set_up_and_teardown_run_once_and_a_secret_is_needed_and_never_sho
         assert [step.reward for step in await asyncio.gather(*map(grade, "abcdef"))] == [7] * 6
         with pytest.raises(Exception, match="was refused") as failure:
             await grade("leak")
-    assert "key '[MY_KEY]' was" in Binding("mine", env_settings("reward.py:reward", settings), tmp_path).explain(
+    assert "key '[MY_KEY]' was" in EnvCode("mine", env_settings("reward.py:reward", settings), tmp_path).explain(
         failure.value
     )
     await until(lambda: (tmp_path / "notes").read_text() == "up\ndown 7\n", 10)

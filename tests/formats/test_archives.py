@@ -10,10 +10,10 @@ import safetensors.torch
 import torch
 
 import asyncrl
-from asyncrl.export.command import export
+from asyncrl.cli.export.command import export
+from asyncrl.cli.report.page import write_report
+from asyncrl.cli.status import of_folder
 from asyncrl.protocol import codec, messages
-from asyncrl.report.page import write_report
-from asyncrl.status import of_folder
 from asyncrl.store.schema import FORMAT_VERSION
 from asyncrl.weights import delta
 from asyncrl.weights.adapter import Adapter

@@ -13,7 +13,8 @@ from pathlib import Path
 import typer.main
 
 import asyncrl
-from asyncrl import cli
+from asyncrl.algorithms.losses import LOSSES
+from asyncrl.cli import app as cli
 from asyncrl.config.env import EnvConfig
 from asyncrl.config.loading import RECIPES
 from asyncrl.config.stages import STAGES
@@ -22,7 +23,6 @@ from asyncrl.envs import builtin
 from asyncrl.envs.kinds import load_kind
 from asyncrl.monitoring import catalogue
 from asyncrl.monitoring.status import Status
-from asyncrl.training.losses import LOSSES
 from docs.generate import settings
 
 FILE, PAGE = Path(__file__).with_name("surface.txt"), (Path(__file__).parents[2] / "docs/api.md").read_text()

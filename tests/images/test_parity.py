@@ -8,10 +8,10 @@ import torch
 
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.engines.embedded.caches import PlainCache
-from asyncrl.envs.renderer import Renderer
-from asyncrl.errors import ProblemError, UserError
-from asyncrl.models import sight
+from asyncrl.models import vision
 from asyncrl.models.files import ModelFiles
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.training.data import weighted
 from asyncrl.training.supervised import CROSS_ENTROPY
 from asyncrl.types import EncodedTextChunk, ImageChunk, ModelInput, SamplingParams
@@ -46,8 +46,10 @@ def data_of(files):
 
 @pytest.fixture
 def encodings(monkeypatch):
-    encoded, encode = [], sight.Sight._encode
-    monkeypatch.setattr(sight.Sight, "_encode", lambda self, image: encoded.append(image.digest) or encode(self, image))
+    encoded, encode = [], vision.VisionEncoder._encode
+    monkeypatch.setattr(
+        vision.VisionEncoder, "_encode", lambda self, image: encoded.append(image.digest) or encode(self, image)
+    )
     return encoded
 
 
@@ -104,9 +106,9 @@ def test_same_tokens_with_other_images_share_nothing_from_the_image_on(seeing_fi
 
 def test_encoded_images_are_kept_within_a_bound(seeing_files, monkeypatch):
     trainer, data = tiny.make_trainer(files := seeing_files("qwen3_vl")), data_of(files)
-    monkeypatch.setattr(sight, "_KEPT_BYTES", 1)
+    monkeypatch.setattr(vision, "_KEPT_BYTES", 1)
     found = trainer.forward(data)
-    assert len(trainer._network.sight._kept) == 1
+    assert len(trainer._network.vision._kept) == 1
     monkeypatch.undo()
     assert [each.tolist() for each in found] == [each.tolist() for each in trainer.forward(data)]
 
@@ -132,7 +134,7 @@ def test_model_whose_images_attend_both_ways_is_refused_them_and_still_trains_on
         files.images.measured(picture(1))
     monkeypatch.setattr(files.images, "measured", lambda image: image)  # as a family that gives no such sign
     with pytest.raises(ProblemError, match="reach its language model through attention_mask"):
-        trainer._network.sight.encoded(ImageChunk(picture(1)))
+        trainer._network.vision.encoded(ImageChunk(picture(1)))
 
 
 def test_image_args_reach_the_processor(seeing_files, files):

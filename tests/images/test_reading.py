@@ -9,9 +9,9 @@ import pytest
 from PIL import Image, ImageCms
 
 from asyncrl import open_image
-from asyncrl.errors import ProblemError
 from asyncrl.images import reading
 from asyncrl.images.chunks import ImageChunk, numbered, restored
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import EncodedTextChunk, ModelInput
 from tests.seeing import picture, saved
 

@@ -5,16 +5,16 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from asyncrl.envs.conversation import Conversation
-from asyncrl.envs.renderer import Renderer
-from asyncrl.envs.rows import as_messages
+from asyncrl.data import chats
+from asyncrl.data.rows import as_messages
 from asyncrl.envs.sources import open_sources
 from asyncrl.envs.tools.tool import Tool
-from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.chunks import images_in
 from asyncrl.images.messages import as_texts
 from asyncrl.images.reading import as_url, read_image
-from asyncrl.stages import forms
+from asyncrl.rendering.conversation import Conversation
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.reading import prompt_key
 from asyncrl.types import ImageChunk, ModelInput
 from tests.runs import Project
@@ -168,12 +168,12 @@ URL = as_url(read_image(A))
     ],
 )
 def test_stage_puts_the_image_at_its_tag_in_any_field(fields, said):
-    assert [each["content"] for each in as_texts(forms.prompt_in(fields | {"images": [URL]}))] == said
+    assert [each["content"] for each in as_texts(chats.prompt_in(fields | {"images": [URL]}))] == said
 
 
 def test_all_rows_on_one_picture_are_held_out_together_whatever_their_form():
     def key(prompt, url=URL):
-        return prompt_key(forms.prompt_in({"prompt": prompt, "images": [url]}))
+        return prompt_key(chats.prompt_in({"prompt": prompt, "images": [url]}))
 
     late = [*user("Hi."), {"role": "assistant", "content": "Hi."}, *user("<image>")]
     assert key("<image>\nWhat?") == key(user([HOLE, TEXT])) == key(late) != key(late, as_url(read_image(B)))

@@ -11,14 +11,14 @@ import torch
 from playwright.async_api import async_playwright
 
 import asyncrl
-from asyncrl.export.command import export
-from asyncrl.learner.fleet import Fleet
-from asyncrl.learner.intake import Intake
-from asyncrl.learner.vetting import Vetting
+from asyncrl.cli.export.command import export
+from asyncrl.cli.report.page import write_report
+from asyncrl.cli.sample import sample
+from asyncrl.learner.buffer import RolloutBuffer
+from asyncrl.learner.validator import GroupValidator
+from asyncrl.learner.workers import WorkerPool
 from asyncrl.protocol.group import Group, Picture
-from asyncrl.report.page import write_report
 from asyncrl.rollout.worker import run_worker
-from asyncrl.sample import sample
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
 from tests.envs.scripted import by_episode, env_keys, play
@@ -78,8 +78,8 @@ def stored_images(run):
 
 @pytest.mark.parametrize("code", [None, CHAT, TOKENS], ids=["function", "chat", "tokens"])
 async def test_learner_trains_on_the_images_that_were_sampled_and_is_sent_none_that_it_has(project, code, monkeypatch):
-    sent, receive = [], Intake.receive
-    monkeypatch.setattr(Intake, "receive", lambda *each: sent.extend(each[2].outcome.images) or receive(*each))
+    sent, receive = [], RolloutBuffer.receive
+    monkeypatch.setattr(RolloutBuffer, "receive", lambda *each: sent.extend(each[2].outcome.images) or receive(*each))
     if code:
         project.write_code(code)
 
@@ -152,11 +152,11 @@ def test_group_whose_image_could_not_be_trained_on_is_turned_away(tmp_path, seei
     cut = Picture.of(asyncrl.ImageChunk(picture(0)[:300], "png", good.tokens))
     with Ledger.open(tmp_path / "ledger.sqlite") as ledger:
         ledger.add_version(0, "")
-        vetting = Vetting(seeing_files(), ledger)
+        vetting = GroupValidator(seeing_files(), ledger)
         assert vetting.fault_in(showing(good), None) is None
         for change in ({"data": None}, {"data": picture(1)}, {"tokens": 3}, cut.model_dump()):
             assert "an image" in vetting.fault_in(showing(good.model_copy(update=change)), None)
-        assert "reads only text" in Vetting(files, ledger).fault_in(showing(good), None)
+        assert "reads only text" in GroupValidator(files, ledger).fault_in(showing(good), None)
 
 
 async def test_sft_learns_what_only_the_image_tells_and_its_export_says_the_same(project, staging, seeing_files):
@@ -227,8 +227,8 @@ async def test_report_shows_each_image_in_its_place(project):
 async def test_leases_with_large_images_cross_a_slow_link_about_once(project, monkeypatch):
     (project.folder / "0.png").write_bytes(picture(0, (900, 900)))
     project.write_rows([{"prompt": "Say.", "image": "0.png"}] * 8)
-    sent, send = [], Fleet._send_lease
-    monkeypatch.setattr(Fleet, "_send_lease", lambda *each: sent.append(each[2].problem.id) or send(*each))
+    sent, send = [], WorkerPool._send_lease
+    monkeypatch.setattr(WorkerPool, "_send_lease", lambda *each: sent.append(each[2].problem.id) or send(*each))
 
     async def copy(reader, writer, seconds_a_byte):
         with closing(writer), suppress(ConnectionError):

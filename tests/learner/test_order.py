@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.learner.order import Feed, Mix, Passes
+from asyncrl.learner.order import EpochSampler, Mix, StreamSampler
 
 SEED = (7, 1)
 
@@ -13,34 +13,34 @@ def take(stream, count=1000):
 
 
 def test_environments_are_mixed_by_weight():
-    mix = Mix({"a": Passes(5, SEED, None), "b": Passes(50, SEED, None)}, {"a": 3, "b": 1})
+    mix = Mix({"a": EpochSampler(5, SEED, None), "b": EpochSampler(50, SEED, None)}, {"a": 3, "b": 1})
     assert Counter(env for env, _, _ in take(mix, 40)) == {"a": 30, "b": 10}
 
 
 def test_environment_that_had_nothing_gets_only_its_share_afterwards():
-    feed = Feed(SEED, 1)
-    mix = Mix({"fixed": Passes(5, SEED, None), "fed": feed}, {"fixed": 1, "fed": 1})
+    feed = StreamSampler(SEED, 1)
+    mix = Mix({"fixed": EpochSampler(5, SEED, None), "fed": feed}, {"fixed": 1, "fed": 1})
     take(mix, 100)
     feed.add(0, range(100))
     assert Counter(env for env, _, _ in take(mix, 20)) == {"fixed": 10, "fed": 10}
 
 
 def test_each_epoch_has_every_problem_in_an_order_of_its_own():
-    indices = [index for _, index in take(Passes(20, SEED, 2))]
+    indices = [index for _, index in take(EpochSampler(20, SEED, 2))]
     assert sorted(indices[:20]) == sorted(indices[20:]) == list(range(20))
     assert indices[:20] != indices[20:]
 
 
 @given(st.integers(1, 15))
 def test_resuming_anywhere_skips_and_repeats_nothing(cut):
-    whole = take(Passes(5, SEED, 3))
+    whole = take(EpochSampler(5, SEED, 3))
     epoch = whole[cut - 1][0]
     drawn = [index for each, index in whole[:cut] if each == epoch]
-    assert take(Passes(5, SEED, 3, epoch, drawn)) == whole[cut:]
+    assert take(EpochSampler(5, SEED, 3, epoch, drawn)) == whole[cut:]
 
 
 def test_solved_problem_rests_ever_longer_until_it_is_missed():
-    passes, drawn = Passes(1, SEED, 140), []
+    passes, drawn = EpochSampler(1, SEED, 140), []
     while passes.is_ready:
         epoch, index = passes.take()
         passes.note(epoch, index, solved=epoch != 126)
@@ -49,7 +49,7 @@ def test_solved_problem_rests_ever_longer_until_it_is_missed():
 
 
 def test_feed_gives_first_turns_first_and_nothing_that_was_withdrawn():
-    feed = Feed(None, 2)
+    feed = StreamSampler(None, 2)
     for epoch in (0, 1):
         feed.add(epoch, [5, 6, 7])
     assert take(feed, 2) == [(0, 5), (0, 6)]

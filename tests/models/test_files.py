@@ -7,8 +7,8 @@ import pytest
 import safetensors.numpy
 import transformers
 
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError
 from tests.tiny import save_model
 
 

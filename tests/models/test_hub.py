@@ -15,9 +15,9 @@ import huggingface_hub
 import pytest
 import transformers
 
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles, PretrainedFiles
 from asyncrl.models.hub import data_files
+from asyncrl.runtime.errors import UserError
 from tests.tiny import save_classifier, save_model
 
 MODEL = "own/model"

@@ -9,13 +9,13 @@ import time
 
 import pytest
 
-from asyncrl.errors import UserError
+from asyncrl.cli.status import of_folder, of_learner
 from asyncrl.learner import loop
 from asyncrl.learner.discovery import reachable
 from asyncrl.monitoring.status import Status
 from asyncrl.protocol.keys import WorkerKey, issue_key, revoke_key
 from asyncrl.protocol.messages import MetricsPort
-from asyncrl.status import of_folder, of_learner
+from asyncrl.runtime.errors import UserError
 from tests.commands import run
 from tests.envs.scripted import env_keys
 from tests.runs import until, wait_until

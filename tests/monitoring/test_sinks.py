@@ -3,8 +3,8 @@ import threading
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from asyncrl.cli.rollback import roll_back
 from asyncrl.monitoring import sinks
-from asyncrl.rollback import roll_back
 
 
 async def test_tensorboard_has_each_step_once_also_after_a_rollback(project):

@@ -7,11 +7,11 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from asyncrl.errors import UserError
 from asyncrl.protocol import codec, keys, messages
 from asyncrl.protocol.keys import LearnerKey, WorkerKey, issue_key, revoke_key
 from asyncrl.protocol.messages import Goodbye, Hello, Rejoin
 from asyncrl.protocol.sockets import connect, listen
+from asyncrl.runtime.errors import UserError
 
 ANY_PORT = "tcp://127.0.0.1:*"
 

@@ -4,14 +4,14 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from asyncrl.cli import app
+from asyncrl.cli.app import app
 from asyncrl.engines.embedded import engine
-from asyncrl.errors import UserError
 from asyncrl.learner import loop
 from asyncrl.protocol.keys import WorkerKey, issue_key
 from asyncrl.protocol.messages import Result
 from asyncrl.rollout.link import Link
 from asyncrl.rollout.worker import run_worker
+from asyncrl.runtime.errors import UserError
 from tests.runs import LETTERS, only_the_cause, until
 from tests.tiny import save_model
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.envs.renderer import Renderer
-from asyncrl.errors import ProblemError, UserError
-from asyncrl.stages import forms, rankings, sheet
+from asyncrl.data import chats as forms
+from asyncrl.data import preferences, sheet
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.reading import held_out_keys
 from tests.envs.styles import STYLES
 from tests.staging import CHATS, PAIRS
@@ -67,7 +68,7 @@ def test_forms_of_a_chat_read_alike(row):
     ],
 )
 def test_forms_of_a_preference_read_alike(row):
-    ranking = rankings.ranking(forms.tidied(row, None))
+    ranking = preferences.ranking(forms.tidied(row, None))
     assert ranking.prompt == [user("Is it so?")]
     assert len(set(ranking.ranks)) == 2
     ordered = [reply for _, reply in sorted(zip(ranking.ranks, ranking.replies, strict=True))]
@@ -76,12 +77,12 @@ def test_forms_of_a_preference_read_alike(row):
 
 def test_transcripts_part_where_they_differ():
     opening = [user("a"), assistant("b"), user("c")]
-    ranking = rankings.ranking(
+    ranking = preferences.ranking(
         {"chosen": [*opening, assistant("d"), user("e"), assistant("f")], "rejected": [*opening, assistant("g")]}
     )
     assert (ranking.prompt, list(map(len, ranking.replies))) == (opening, [3, 1])
     with pytest.raises(ProblemError, match="share no opening"):
-        rankings.ranking({"chosen": [user("a"), assistant("b")], "rejected": [user("z"), assistant("b")]})
+        preferences.ranking({"chosen": [user("a"), assistant("b")], "rejected": [user("z"), assistant("b")]})
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -94,8 +95,8 @@ def test_reasoning_of_every_turn_is_trained_on_whatever_the_template_strips(styl
     opened = "" if style == "deepseek-r1" else "<think>\n"
     reply = f"{opened}why\n</think>\n\nso{STYLES[style].special[0]}"
     for whole in (False, True):
-        assert "".join(trained(renderer, renderer.demonstrate(messages, [1, 3], whole))) == reply * 2
-    tokens, mask = renderer.demonstrate(messages, [1, 3])[-1]
+        assert "".join(trained(renderer, renderer.build_sft_sequences(messages, [1, 3], whole))) == reply * 2
+    tokens, mask = renderer.build_sft_sequences(messages, [1, 3])[-1]
     prompt = renderer.build_generation_prompt(messages[:3]).to_ints()
     assert (tokens[: len(prompt)], all(mask[len(prompt) :])) == (prompt, True)
 
@@ -110,7 +111,7 @@ def test_tool_call_is_trained_as_the_model_writes_it_and_its_result_is_not(style
         {"role": "tool", "content": "RESULT"},
         assistant("five"),
     ]
-    text = "".join(trained(renderer, renderer.demonstrate(messages, [1, 3])))
+    text = "".join(trained(renderer, renderer.build_sft_sequences(messages, [1, 3])))
     assert STYLES[style].call in text
     assert text.endswith(f"five{STYLES[style].special[0]}")
     assert "RESULT" not in text

@@ -9,15 +9,15 @@ import pytest
 import torch
 import transformers
 
+from asyncrl.cli.export.command import export
+from asyncrl.cli.report.page import write_report
+from asyncrl.cli.rollback import roll_back
+from asyncrl.cli.sample import sample
+from asyncrl.cli.status import of_folder
 from asyncrl.config.env import JudgeConfig
-from asyncrl.errors import UserError
-from asyncrl.export.command import export
 from asyncrl.models.classifier import Classifier
-from asyncrl.report.page import write_report
-from asyncrl.rollback import roll_back
-from asyncrl.sample import sample
+from asyncrl.runtime.errors import UserError
 from asyncrl.stages.observer import Observer
-from asyncrl.status import of_folder
 from asyncrl.weights.adapter import read_peft_folder
 from tests import commands
 from tests.runs import loaded_as_its_card_says, wait_until

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
 from tests.groups import make_group

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asyncrl.stages.objectives import _concordance
-from asyncrl.training.losses import Scored
+from asyncrl.training.loss import Scored
 from asyncrl.training.packing import pack_bundles, pack_rows, pack_trees
 from asyncrl.training.supervised import preference_loss
 

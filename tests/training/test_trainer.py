@@ -7,14 +7,15 @@ import pytest
 import torch
 import transformers
 
+from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Lora, Optimizer
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
-from asyncrl.training import scoring
+from asyncrl.runtime.errors import UserError
+from asyncrl.training import logprobs
 from asyncrl.training import trainer as training
 from asyncrl.training.adapting import lora_config
-from asyncrl.training.losses import LOSSES, Terms
+from asyncrl.training.loss import Terms
 from asyncrl.weights.adapter import write_peft_folder
 from tests.groups import make_datum
 from tests.tiny import ARCHITECTURES, END, LORA, make_trainer, reference_logprobs, reference_model, save_model
@@ -54,9 +55,9 @@ def relative_error(ours, theirs):
 def test_packed_gradients_equal_those_of_plain_peft_a_sequence_at_a_time(
     architecture, chain, model_files, device, monkeypatch
 ):
-    monkeypatch.setattr(scoring, "CHAIN", chain)
-    monkeypatch.setattr(scoring, "CPU_BLOCK", 5)
-    monkeypatch.setattr(scoring, "GPU_BLOCK", 5)
+    monkeypatch.setattr(logprobs, "CHAIN", chain)
+    monkeypatch.setattr(logprobs, "CPU_BLOCK", 5)
+    monkeypatch.setattr(logprobs, "GPU_BLOCK", 5)
     files = model_files(architecture)
     trainer = make_trainer(files, device=device)
     result = trainer.forward_backward(DATA, LOSS, 10)
@@ -83,7 +84,7 @@ def test_gradient_does_not_depend_on_how_the_batch_is_cut(files, name, monkeypat
         return gradient(trainer.parameters)
 
     whole = cut(1000)
-    monkeypatch.setattr(scoring, "CPU_LOGITS", 3 * files.vocab_size)
+    monkeypatch.setattr(logprobs, "CPU_LOGITS", 3 * files.vocab_size)
     for pieces in (cut(1000), cut(18), cut(1), cut(1000, calls=7)):  # with 1, layers are computed twice
         assert relative_error(pieces, whole) < 1e-4
 

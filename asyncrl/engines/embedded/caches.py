@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from asyncrl.engines.embedded.pool import Pool, Query
-from asyncrl.errors import UserError
 from asyncrl.models.attention import adopt_trees
-from asyncrl.models.network import Network
+from asyncrl.models.base import BaseModel
+from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class TreeCache:
     always gives up its slot before its parent does, whose slot is part of the child's name.
     """
 
-    def __init__(self, network: Network) -> None:
-        self._pool, self._sight = Pool(network), network.sight
+    def __init__(self, network: BaseModel) -> None:
+        self._pool, self._sight = Pool(network), network.vision
         self._shifts: dict[Hashable, int] = {}  # of each sequence's next token
         self._paths: dict[Hashable, array[int]] = {}
         self._slots: dict[tuple[int, int, int], int] = {}
@@ -99,7 +99,7 @@ class TreeCache:
 class PlainCache:
     """The model's own cache, and a forward pass for each sequence: slow, but right for any architecture."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: BaseModel) -> None:
         self._network = network
         self._states: dict[Hashable, Any] = {}
         accepted = inspect.signature(network.body.forward).parameters
@@ -127,13 +127,13 @@ class PlainCache:
         self._states.pop(sequence, None)
 
     def _inputs(self, tokens_1_T: Tensor, tokens: Sequence[int]) -> dict[str, Any]:
-        if (seen := self._network.sight.of(tokens)) and seen.shifts_B_T.any():
+        if (seen := self._network.vision.of(tokens)) and seen.shifts_B_T.any():
             raise UserError("This model's images need a cache that it cannot share. Sample it with SGLang.")
-        return self._network.sight.inputs(tokens_1_T, seen, None) if seen else {"input_ids": tokens_1_T}
+        return self._network.vision.inputs(tokens_1_T, seen, None) if seen else {"input_ids": tokens_1_T}
 
 
 @torch.inference_mode()
-def choose_cache(network: Network) -> Cache:
+def choose_cache(network: BaseModel) -> Cache:
     def branches(first: list[int], second: list[int]) -> Tensor:
         trial = TreeCache(network)
         trial.extend({1: first[:-1], 2: second[:-1]}, 0)

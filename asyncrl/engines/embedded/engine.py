@@ -14,13 +14,13 @@ from asyncrl.config.schema import Lora
 from asyncrl.engines.embedded.caches import choose_cache
 from asyncrl.engines.embedded.decoding import draw
 from asyncrl.engines.embedded.lora import Factors, LoraSwitch
-from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.idling import IdleClock, saturation
-from asyncrl.errors import ProblemError
 from asyncrl.images.chunks import images_in
+from asyncrl.models.adapter_spec import AdapterSpec
+from asyncrl.models.base import BaseModel
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.network import Network
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 
@@ -33,10 +33,10 @@ class EmbeddedEngine:
     ) -> None:
         """Without `lora` it has only the base model."""
         self._files, self._max_sequences, self.context = files, max_sequences, files.context
-        self._network = Network(files, dtype, device)
+        self._network = BaseModel(files, dtype, device)
         self._network.pack_for_sampling()
         self._cache = choose_cache(self._network)
-        self._lora = LoraSwitch(self._network, Fit(files, lora) if lora else None)
+        self._lora = LoraSwitch(self._network, AdapterSpec(files, lora) if lora else None)
         self._versions: dict[int, Factors] = {BASE_VERSION: {}}
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # oldest first
         self._has_work, self._encoding = asyncio.Event(), asyncio.Lock()
@@ -92,10 +92,10 @@ class EmbeddedEngine:
     async def _encode_images(self, prompt: list[int]) -> None:
         """One at a time between decode steps, so that replies go on. A fault is the request's, and not the engine's."""
         for image in images_in(prompt):
-            if not self._network.sight.has(image):
+            if not self._network.vision.has(image):
                 async with self._encoding:
-                    if not self._network.sight.has(image):
-                        await asyncio.wrap_future(self._thread.submit(self._network.sight.encoded, image))
+                    if not self._network.vision.has(image):
+                        await asyncio.wrap_future(self._thread.submit(self._network.vision.encoded, image))
 
     @torch.inference_mode()
     def _step(self, batches: dict[int, list[Generation]], versions: dict[int, Factors]) -> None:
@@ -111,7 +111,7 @@ class EmbeddedEngine:
     def _read(self, tokens: list[int], factors: Factors) -> list[float]:
         tokens_T, found = torch.tensor(tokens, device=self._network.device), list[float]()
         with self._lora.using(factors):
-            hidden_T_H = self._network.hidden(tokens_T[None], self._network.sight.of(tokens))[0, :-1]
+            hidden_T_H = self._network.hidden(tokens_T[None], self._network.vision.of(tokens))[0, :-1]
         for hidden, targets in zip(hidden_T_H.split(_READ_ROWS), tokens_T[1:].split(_READ_ROWS), strict=True):
             found += self._network.head(hidden).log_softmax(1).gather(1, targets[:, None].clamp(min=0))[:, 0].tolist()
         return found

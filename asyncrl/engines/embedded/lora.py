@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from torch import Tensor, nn
 
-from asyncrl.engines.fit import Fit, tensor_names
-from asyncrl.models.network import Network
+from asyncrl.models.adapter_spec import AdapterSpec, tensor_names
+from asyncrl.models.base import BaseModel
 from asyncrl.weights.adapter import Adapter
 
 Factors: TypeAlias = Mapping[str, tuple[Tensor, Tensor]]
@@ -16,7 +16,7 @@ Factors: TypeAlias = Mapping[str, tuple[Tensor, Tensor]]
 
 
 class LoraSwitch:
-    def __init__(self, network: Network, fit: Fit | None) -> None:
+    def __init__(self, network: BaseModel, fit: AdapterSpec | None) -> None:
         self._network, self._fit = network, fit
         self._active: Factors = {}
         for name in fit.layers if fit else ():

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from asyncrl.images.chunks import images_in
 from asyncrl.models.attention import Block, tree_hidden
-from asyncrl.models.network import Network
-from asyncrl.models.sight import Seen
+from asyncrl.models.base import BaseModel
+from asyncrl.models.vision import Seen
 
 
 class Query(NamedTuple):
@@ -27,7 +27,7 @@ class Query(NamedTuple):
 class Pool:
     """It grows on demand, and learns its shapes from the model."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: BaseModel) -> None:
         self._network = network
         self._tensors: dict[tuple[int, str], Tensor] = {}
 

@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from asyncrl.engines.fit import Fit
 from asyncrl.engines.sglang import upload
 from asyncrl.engines.sglang.client import Refused, Unavailable
 from asyncrl.engines.sglang.server import Connection, Server
 from asyncrl.engines.sglang.slots import Slots
-from asyncrl.errors import UserError
+from asyncrl.models.adapter_spec import AdapterSpec
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import BASE_VERSION
 from asyncrl.weights.adapter import Adapter
 
@@ -24,7 +24,7 @@ _NOT_LOADED = ("never been loaded", "no longer loaded", "not loaded")
 
 
 class Adapters:
-    def __init__(self, server: Server, fit: Fit, prefix: str, limit: int, seconds: float) -> None:
+    def __init__(self, server: Server, fit: AdapterSpec, prefix: str, limit: int, seconds: float) -> None:
         self._server, self._fit, self._prefix, self._seconds = server, fit, prefix, seconds
         self.slots = Slots(limit)
         self._weights: dict[int, Adapter] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 
 
 class Unavailable(Exception):

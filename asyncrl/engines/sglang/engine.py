@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from asyncrl.config.schema import EngineSettings
-from asyncrl.engines.fit import Fit
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.idling import IdleClock, saturation
 from asyncrl.engines.sglang.adapters import Adapters
@@ -17,8 +16,9 @@ from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.engines.sglang.prompts import Prompt, Prompts
 from asyncrl.engines.sglang.server import Connection, Server
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 
@@ -33,7 +33,7 @@ class _Prefill:
 
 class SGLangEngine:
     def __init__(self, config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None]) -> None:
-        fit, settings = Fit(files, config.lora), config.rollout.sglang
+        fit, settings = AdapterSpec(files, config.lora), config.rollout.sglang
         require_servable(files, config.lora)
         self._files, self._report, self.segment_tokens = files, report, settings.segment_tokens
         self._request_seconds = max(_REQUEST_SECONDS, config.longest_timeout)

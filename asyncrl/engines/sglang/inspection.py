@@ -9,9 +9,9 @@ from typing import Any
 from asyncrl.config.schema import EngineSettings, Lora
 from asyncrl.engines.sglang.client import Client, Refused
 from asyncrl.engines.sglang.flags import adapter_slots
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layers import Skeleton
+from asyncrl.models.layout import ModelLayout
+from asyncrl.runtime.errors import UserError
 
 _FUSED = {
     "q_proj": "qkv_proj",
@@ -43,7 +43,7 @@ def require_servable(files: ModelFiles, lora: Lora) -> None:
     """SGLang joins these layers into one, and drops or chokes on an adapter that lacks the part that it looks for."""
     if files.images.sees and not files.config.model_type.startswith(_SEEING):
         raise UserError(f'SGLang cannot adapt a {files.config.model_type} model. Set rollout.engine = "torch".')
-    skeleton = Skeleton(files)
+    skeleton = ModelLayout(files)
     targets, available = skeleton.targets(lora), skeleton.targets(Lora())
     for target in targets:
         for partner in _NEEDED_BESIDE.get(target, []):

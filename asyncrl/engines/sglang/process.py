@@ -19,9 +19,9 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from asyncrl.errors import UserError
-from asyncrl.files import write_atomically
-from asyncrl.process import ending
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.files import write_atomically
+from asyncrl.runtime.process import ending
 
 _GUARD = 'trap "" HUP INT TERM; read _; rm -rf "$1"; kill -s KILL 0'
 _REAP_SECONDS = 10

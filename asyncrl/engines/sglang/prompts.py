@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from asyncrl.errors import ProblemError, UserError
 from asyncrl.images.chunks import ImageChunk
 from asyncrl.images.reading import viewed_url
 from asyncrl.models.image_reader import ImageReader
+from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import ModelInput
 
 

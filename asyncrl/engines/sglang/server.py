@@ -16,10 +16,10 @@ from asyncrl.engines.sglang.client import Client, NotListening, Overdue, Unavail
 from asyncrl.engines.sglang.flags import command_line
 from asyncrl.engines.sglang.inspection import Findings, inspect
 from asyncrl.engines.sglang.process import ServerProcess, started
-from asyncrl.errors import UserError
 from asyncrl.models.files import ModelFiles
-from asyncrl.process import ending
-from asyncrl.waiting import first_of
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.process import ending
+from asyncrl.runtime.tasks import first_of
 
 T = TypeVar("T")
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from asyncrl.engines.fit import Fit
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
 
-def as_folder(name: str, adapter: Adapter, fit: Fit, parent: Path) -> bytes:
+def as_folder(name: str, adapter: Adapter, fit: AdapterSpec, parent: Path) -> bytes:
     """The body for /load_lora_adapter, for a server that can read `parent`."""
     write_peft_folder(parent / name, adapter, json.dumps(_peft_config(fit)))
     return json.dumps({"lora_name": name, "lora_path": str(parent / name)}).encode()
 
 
-def as_tensors(name: str, adapter: Adapter, fit: Fit, ranks: int) -> bytes:
+def as_tensors(name: str, adapter: Adapter, fit: AdapterSpec, ranks: int) -> bytes:
     """The body for /load_lora_adapter_from_tensors, which needs no shared disk."""
     tensors = {key: tensor.clone() for key, tensor in fit.tensors(adapter).items()}  # each with its own storage
     body = {
@@ -33,5 +33,5 @@ def as_tensors(name: str, adapter: Adapter, fit: Fit, ranks: int) -> bytes:
     return json.dumps(body).encode()
 
 
-def _peft_config(fit: Fit) -> dict[str, Any]:
+def _peft_config(fit: AdapterSpec) -> dict[str, Any]:
     return {"peft_type": "LORA", "r": fit.lora.rank, "lora_alpha": fit.lora.alpha, "target_modules": fit.targets}

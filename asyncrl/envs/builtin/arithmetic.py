@@ -8,8 +8,8 @@ from itertools import combinations_with_replacement
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.graders.numbers import last_number
 from asyncrl.envs.groups import RowGroup
-from asyncrl.envs.renderer import Renderer, Reply
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
+from asyncrl.rendering.renderer import Renderer, Reply
 
 _HELD_OUT = 200
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from asyncrl.data.rows import prompt_of, whole_number
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.graders.numbers import last_number
-from asyncrl.envs.renderer import Reply
-from asyncrl.envs.rows import prompt_of, whole_number
 from asyncrl.envs.tools.calculator import calculator
+from asyncrl.rendering.renderer import Reply
 from asyncrl.types import Message, Row
 
 _QUESTIONS = ("What is {} times {}?", "A crate holds {} nails. How many are in {} crates?", "Multiply {} by {}.")

@@ -10,7 +10,7 @@ from asyncrl.config import Config
 from asyncrl.config.validation import parameters
 from asyncrl.envs.kinds import load_kind
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
-from asyncrl.errors import UserError, suggestion
+from asyncrl.runtime.errors import UserError, suggestion
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from pydantic import PositiveInt
 
+from asyncrl.data.rows import prompt_of
 from asyncrl.envs.games.game import Game, Seat
 from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.judges.tournament import tournament
-from asyncrl.envs.rows import prompt_of
-from asyncrl.errors import ProblemError
 from asyncrl.images.messages import images_of
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Row
 
 

@@ -1,12 +1,12 @@
 """A program with a fault, and tools to edit it and run its tests. The reward is whether they pass at the end."""
 
+from asyncrl.data.rows import find_field, prompt_of
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.graders.code.running import Verdict, in_turn, proven_sandbox, run_tests
 from asyncrl.envs.graders.code.sandbox import Command, Megabytes, Sandbox, Seconds
 from asyncrl.envs.graders.code.tasks import task_of
-from asyncrl.envs.renderer import Reply
-from asyncrl.envs.rows import find_field, prompt_of
-from asyncrl.errors import ProblemError
+from asyncrl.rendering.renderer import Reply
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message, Row
 
 _TASK = "This program has a fault. Mend it with the tools, and reply without a tool call when its tests pass."

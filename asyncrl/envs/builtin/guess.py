@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from asyncrl.data.rows import whole_number
 from asyncrl.envs.chat import ChatEnv, ChatStep
-from asyncrl.envs.renderer import Reply
-from asyncrl.envs.rows import whole_number
-from asyncrl.errors import ProblemError
+from asyncrl.rendering.renderer import Reply
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Row
 
 Highest = Annotated[int, Field(ge=2)]

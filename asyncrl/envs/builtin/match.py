@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from asyncrl.data.rows import ANSWER_FIELDS, find_field, prompt_of
 from asyncrl.envs.graders.labels import given_label, normal
 from asyncrl.envs.graders.marks import announcements, boxes
-from asyncrl.envs.rows import ANSWER_FIELDS, find_field, prompt_of
-from asyncrl.errors import ProblemError
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message, Metrics, Row
 
 WEIGHTS = {"format": 0.0, "timed_out": 0.0}

@@ -2,10 +2,10 @@
 
 from decimal import Decimal
 
-from asyncrl.envs.data.cells import MISSING
+from asyncrl.data.cells import MISSING
+from asyncrl.data.rows import ANSWER_FIELDS, find_field, prompt_of
 from asyncrl.envs.graders.maths import gold_answer, is_correct, is_marked
-from asyncrl.envs.rows import ANSWER_FIELDS, find_field, prompt_of
-from asyncrl.errors import ProblemError
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message, Metrics, Row
 
 WEIGHTS = {"format": 0.0, "timed_out": 0.0}

@@ -6,13 +6,13 @@ from typing import Annotated
 
 from pydantic import Field
 
+from asyncrl.data.rows import prompt_of
+from asyncrl.envs.aux_models.provider import ChatModel
 from asyncrl.envs.chat import ChatEnv, ChatStep, RenderedChat
 from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.judges.tournament import pairings, tournament
-from asyncrl.envs.others.host import Speaker
-from asyncrl.envs.renderer import Renderer, Reply
-from asyncrl.envs.rows import prompt_of
 from asyncrl.envs.tokens import Env, EnvGroupBuilder
+from asyncrl.rendering.renderer import Renderer, Reply
 from asyncrl.types import Metrics, Row, Trajectory
 
 
@@ -30,7 +30,7 @@ class Pairwise(EnvGroupBuilder):
     renderer: Renderer
     group_size: int
     judge: Judge
-    base: Speaker
+    base: ChatModel
     matches: Annotated[int, Field(ge=1)] | None = None
     _entries: list[_Entry] = field(init=False, default_factory=list)
 

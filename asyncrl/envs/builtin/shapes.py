@@ -4,11 +4,11 @@ import random
 
 from PIL import Image, ImageDraw
 
+from asyncrl.data.rows import whole_number
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.graders.numbers import last_number
-from asyncrl.envs.renderer import Reply
-from asyncrl.envs.rows import whole_number
 from asyncrl.images.reading import as_url, read_image
+from asyncrl.rendering.renderer import Reply
 from asyncrl.types import Row
 
 _COLOURS, _MOST, _CELLS, _CELL_PIXELS = ("red", "green", "blue"), 5, 4, 64

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pydantic import PositiveInt
 
 from asyncrl.envs.games.game import Game, Seat
-from asyncrl.errors import ProblemError
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Row
 
 _WORDS = (

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import PositiveInt
 
 from asyncrl.envs.games.game import Game, Seat
-from asyncrl.envs.renderer import Reply
-from asyncrl.errors import UserError, first_line, suggestion
+from asyncrl.rendering.renderer import Reply
+from asyncrl.runtime.errors import UserError, first_line, suggestion
 from asyncrl.types import Row
 
 _FORFEIT = -1.0

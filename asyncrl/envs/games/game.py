@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from asyncrl.envs.renderer import Reply
+from asyncrl.rendering.renderer import Reply
 from asyncrl.types import Message, Metrics, Row
 
 

@@ -10,16 +10,16 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from asyncrl.envs.binding import Binding
+from asyncrl.envs.aux_models.provider import ChatModel
 from asyncrl.envs.budget import Budget
+from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.games.game import Game, Seat
 from asyncrl.envs.games.lineups import SELF, Lineup, lineups
 from asyncrl.envs.games.seats import OtherSeat, PolicySeat, scripted
-from asyncrl.envs.others.host import Speaker
 from asyncrl.envs.play import Policy, SelfPlaying, contained
-from asyncrl.envs.renderer import Renderer
 from asyncrl.envs.scores import as_metrics, as_reward
-from asyncrl.errors import UserError
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Metrics, ModelInput, Row, Trajectory, TrajectoryGroup
 
 
@@ -36,8 +36,8 @@ class GameGroup(SelfPlaying):
     problem: Row
     size: int  # games for each lineup
     make: Callable[[Row], Game]
-    code: Binding
-    speakers: Mapping[str, Speaker]
+    code: EnvCode
+    speakers: Mapping[str, ChatModel]
     renderer: Renderer
     held_out: bool
     seed: str

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from asyncrl.errors import UserError, suggestion
+from asyncrl.runtime.errors import UserError, suggestion
 
 SELF = "self"
 

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from asyncrl.config.validation import parameters
+from asyncrl.data.rows import as_messages, as_prompt
 from asyncrl.envs.budget import Budget
-from asyncrl.envs.conversation import Conversation
 from asyncrl.envs.games.game import Game, Seat
 from asyncrl.envs.play import Policy
-from asyncrl.envs.renderer import Renderer, Reply
-from asyncrl.envs.rows import as_messages, as_prompt
-from asyncrl.errors import UserError
+from asyncrl.rendering.conversation import Conversation
+from asyncrl.rendering.renderer import Renderer, Reply
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Message, Transition
 
 _SILENCES = 1000

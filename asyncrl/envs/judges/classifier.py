@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from asyncrl.config.env import JudgeConfig
+from asyncrl.data.rows import prompt_of
+from asyncrl.envs.aux_models.provider import ModelProvider, NeedsWeights
 from asyncrl.envs.judges.judge import Judge
-from asyncrl.envs.others.host import Host, NeedsWeights
-from asyncrl.envs.rows import prompt_of
 from asyncrl.envs.scores import as_reward
 from asyncrl.images.messages import as_texts
 from asyncrl.types import Row
@@ -31,7 +31,7 @@ class ClassifierJudge(Judge):
         return self._turn.locked()
 
     @asynccontextmanager
-    async def running(self, host: Host | None) -> AsyncIterator[None]:
+    async def running(self, host: ModelProvider | None) -> AsyncIterator[None]:
         from asyncrl.models.classifier import Classifier
 
         classifier = await asyncio.to_thread(Classifier, self._settings)

@@ -7,12 +7,12 @@ from typing import Any
 
 from asyncrl.config.env import JudgeConfig
 from asyncrl.config.validation import parameters
+from asyncrl.envs.aux_models.provider import NoAnswer
 from asyncrl.envs.judges.judge import Judge
-from asyncrl.envs.others.host import NoAnswer
 from asyncrl.envs.scores import as_reward
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.tasks import call_user_function
 from asyncrl.types import Row
-from asyncrl.waiting import off_the_loop
 
 _OFFERED = {"problem", "rubric", "principles"}
 
@@ -57,7 +57,7 @@ class FunctionJudge(Judge):
         async with self._seats:
             try:
                 async with asyncio.timeout(self._settings.timeout) as deadline:
-                    result = await off_the_loop(self._function, **replies, **wanted)
+                    result = await call_user_function(self._function, **replies, **wanted)
             except TimeoutError:
                 if not deadline.expired():
                     raise

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from asyncrl.runtime.tasks import gather
 from asyncrl.types import Metrics, Row
-from asyncrl.waiting import together
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Judge(ABC):
         if a == b:
             return Match()
         if not self.sees_pairs:
-            return by_scores(*await together(self.score(each, problem) for each in (a, b)))
-        forward, backward = await together([self._prefer(a, b, problem), self._prefer(b, a, problem)])
+            return by_scores(*await gather(self.score(each, problem) for each in (a, b)))
+        forward, backward = await gather([self._prefer(a, b, problem), self._prefer(b, a, problem)])
         return Match(forward, 1 - backward)
 
     async def _prefer(self, first: str, second: str, problem: Row) -> float:

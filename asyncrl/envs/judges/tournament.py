@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TypeVar
 
+from asyncrl.envs.aux_models.provider import NoAnswer
 from asyncrl.envs.judges.judge import Judge, Match, by_scores
-from asyncrl.envs.others.host import NoAnswer
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.tasks import gather
 from asyncrl.types import Metrics, Row
-from asyncrl.waiting import together
 
 T = TypeVar("T")
 Pair = tuple[int, int]
@@ -37,10 +37,10 @@ async def tournament(judge: Judge, replies: Sequence[str], problem: Row, pairs: 
     scores: dict[str, float] = {}
     met = sorted({(min(texts), max(texts)) for a, b in pairs if len(texts := {replies[a], replies[b]}) == 2})
     if judge.sees_pairs:
-        outcomes = await together(_unless_failed(judge._match(a, b, problem)) for a, b in met)
+        outcomes = await gather(_unless_failed(judge._match(a, b, problem)) for a, b in met)
     else:
         distinct = list(dict.fromkeys(replies))
-        scores = dict(zip(distinct, await together(judge.score(each, problem) for each in distinct), strict=True))
+        scores = dict(zip(distinct, await gather(judge.score(each, problem) for each in distinct), strict=True))
         outcomes = [by_scores(scores[a], scores[b]) for a, b in met]
     by_texts, results = dict(zip(met, outcomes, strict=True)), dict[Pair, Match | NoAnswer]()
     for pair in pairs:

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from asyncrl.envs.binding import Binding
-from asyncrl.errors import ProblemError, UserError
-from asyncrl.process import ending
+from asyncrl.envs.env_code import EnvCode
+from asyncrl.runtime.errors import ProblemError, UserError
+from asyncrl.runtime.process import ending
 from asyncrl.types import Metrics
 
 _IMPORT_SECONDS = 120
@@ -33,7 +33,7 @@ class _Grader:
 class Graders:
     """There are as many as have been called at once."""
 
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: EnvCode) -> None:
         self._binding, self._names, self._idle = binding, count(), list[_Grader]()
         self._starting = asyncio.Lock()
         self._template: subprocess.Popen[bytes] | None = None

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from asyncrl.config.env import EnvConfig
-from asyncrl.envs.binding import TEARDOWN_SECONDS, Binding
-from asyncrl.envs.rows import Fields
+from asyncrl.data.rows import Fields
+from asyncrl.envs.env_code import TEARDOWN_SECONDS, EnvCode
 from asyncrl.envs.scores import as_score
-from asyncrl.errors import ProblemError, UserError, describe, first_cause
-from asyncrl.files import tolerate_lost_output
+from asyncrl.runtime.errors import ProblemError, UserError, describe, first_cause
+from asyncrl.runtime.files import tolerate_lost_output
 
 _REASON_LENGTH = 10_000
 
@@ -31,7 +31,7 @@ def main() -> None:
     with asyncio.Runner() as runner:
         stack = AsyncExitStack()
         try:
-            binding = Binding(orders["name"], EnvConfig(**orders["settings"]), Path(orders["code_dir"]))
+            binding = EnvCode(orders["name"], EnvConfig(**orders["settings"]), Path(orders["code_dir"]))
             runner.run(stack.enter_async_context(binding.set_up()))
         except UserError as error:
             control.send(str(error)[-_REASON_LENGTH:].encode(errors="replace"))
@@ -45,7 +45,7 @@ def main() -> None:
             print(f"warning: {describe(error)}", file=sys.stderr)
 
 
-def _fork_on_demand(control: socket.socket, binding: Binding) -> None:
+def _fork_on_demand(control: socket.socket, binding: EnvCode) -> None:
     """A grader's name with a socket starts it, and the name alone stops it."""
     graders: dict[bytes, int] = {}
     with suppress(ConnectionError):
@@ -74,7 +74,7 @@ def _stop(pid: int | None) -> None:
             os.waitpid(pid, 0)
 
 
-def _serve(channel: socket.socket, binding: Binding) -> NoReturn:
+def _serve(channel: socket.socket, binding: EnvCode) -> NoReturn:
     try:
         os.setpgid(0, 0)
         _die_with_parent(signal.SIGKILL)
@@ -87,7 +87,7 @@ def _serve(channel: socket.socket, binding: Binding) -> NoReturn:
         os._exit(0)
 
 
-def _grade(binding: Binding, offered: dict[str, Any]) -> dict[str, Any]:
+def _grade(binding: EnvCode, offered: dict[str, Any]) -> dict[str, Any]:
     if "problem" in offered:
         offered["problem"] = Fields(offered["problem"])
     try:

@@ -2,7 +2,7 @@
 
 from asyncrl.envs.graders.code.running import in_turn, proven_sandbox, run_script
 from asyncrl.envs.graders.code.sandbox import Command, Megabytes, Seconds
-from asyncrl.errors import shortened
+from asyncrl.runtime.errors import shortened
 
 _LONGEST_OUTPUT = 4000
 

@@ -14,11 +14,11 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from asyncrl.config.validation import parameters
-from asyncrl.errors import UserError
 from asyncrl.images.messages import is_image_part
 from asyncrl.images.reading import is_image
+from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.tasks import call_user_function
 from asyncrl.types import Message
-from asyncrl.waiting import off_the_loop
 
 _MODELS_FAULTS = (ValueError, LookupError, ArithmeticError)  # any other exception is the tool's own
 
@@ -42,7 +42,7 @@ class Tool:
         """Text, or the parts of a result that holds images."""
         checked = self._checked(arguments)
         try:
-            result = await off_the_loop(self._function, **checked, **self._supplied)
+            result = await call_user_function(self._function, **checked, **self._supplied)
         except (json.JSONDecodeError, UnicodeError):  # as when a service answers with an error page
             raise
         except _MODELS_FAULTS as error:

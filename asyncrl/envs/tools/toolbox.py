@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from asyncrl.envs.tools.calls import Call
-from asyncrl.envs.tools.dialect import result_message
 from asyncrl.envs.tools.tool import Misuse, Tool
-from asyncrl.errors import UserError, shortened
+from asyncrl.rendering.tool_calls import Call
+from asyncrl.rendering.tool_format import result_message
+from asyncrl.runtime.errors import UserError, shortened
 from asyncrl.types import Message, Metrics
 
 _LONGEST_RESULT = 1 << 20  # characters. It is tokenised on the event loop.

@@ -9,9 +9,9 @@ import pytest
 from asyncrl import AdamParams, Datum, ServiceClient
 from asyncrl.config.schema import Lora
 from asyncrl.engines.sglang.client import Client
-from asyncrl.envs.judges import briefs
-from asyncrl.errors import UserError
+from asyncrl.envs.judges import prompts
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import ModelInput, SamplingParams
 from tests.engines.contract import PROMPT, TOKENS, EngineContract, gap
@@ -205,7 +205,7 @@ async def test_endpoint_judge_reads_the_servers_chat_route(server, project, file
     judge = f"url={server.url}/v1", "secret=JUDGE_KEY", "max_tokens=1", "attempts=2", "rubric=Be brief."
     keys = "group_size=2", *env_keys("kind=pairwise", *(f"judge.{key}" for key in judge))
     monkeypatch.setattr(
-        briefs.Brief, "_written", lambda *_: [{"role": "user", "content": "Which?"}]
+        prompts.JudgePrompt, "_written", lambda *_: [{"role": "user", "content": "Which?"}]
     )  # its context is 256
     for verdict, bias in (("A", 1), ("B", -1)):
         pushed = f"env.letters.judge.args.logit_bias.{files.tokenizer.encode(verdict)[0]}=100"

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import SamplingParams
 from tests.engines.contract import PROMPT
 from tests.engines.sglang.servers import running, server_folder, server_processes

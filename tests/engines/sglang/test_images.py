@@ -2,8 +2,8 @@ import pytest
 
 from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.engines.sglang.prompts import Prompts
-from asyncrl.envs.renderer import Renderer
-from asyncrl.errors import UserError
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.runtime.errors import UserError
 from tests.engines.sglang.servers import SERVE
 from tests.images.test_runs import CHAT
 from tests.runs import Project

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import SamplingParams
 from tests.engines.contract import PROMPT, TOKENS, gap
 from tests.engines.sglang.servers import SERVE, Running, running, server_folder, server_processes

@@ -10,7 +10,7 @@ import pytest
 from asyncrl import Reply
 from asyncrl.envs.builtin.tictactoe import TicTacToe, perfect_move
 from asyncrl.envs.games.seats import OtherSeat
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import BASE_VERSION
 from tests.envs.judges.standin import serving
 from tests.envs.scripted import by_episode, env_keys, play, table, texts

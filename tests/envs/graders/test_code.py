@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from asyncrl.envs.builtin import code
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.runtime.errors import ProblemError, UserError
 
 SIGNATURE = {
     "prompt": 'from typing import List\n\ndef near(a, b):\n    return abs(a - b) < 1e-9\n\ndef mean(xs: List[float]):\n    """Their mean."""\n',

@@ -1,7 +1,7 @@
 import pytest
 
 from asyncrl.envs.builtin.match import grade
-from asyncrl.errors import ProblemError
+from asyncrl.runtime.errors import ProblemError
 
 MOODS = ("negative", "positive")
 

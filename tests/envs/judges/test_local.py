@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from asyncrl.config.env import JudgeConfig
-from asyncrl.engines.hosting import Hosting
-from asyncrl.envs.judges import briefs
-from asyncrl.errors import UserError
+from asyncrl.engines.hosting import EngineProvider
+from asyncrl.envs.judges import prompts
 from asyncrl.models.files import ModelFiles
+from asyncrl.runtime.errors import UserError
 from tests.commands import run
 from tests.envs.scripted import by_episode, env_keys, play
 from tests.tiny import CHATML, reference_model, save_classifier
@@ -21,7 +21,9 @@ REPLIES, ROW = ["Good.", "Bad, very."], {"prompt": "Say 0."}
 
 async def rewards(project, kind, *judge, replies=REPLIES):
     keys = env_keys(f"kind={kind}", *(f"judge.{key}" for key in judge))
-    group = await play(project, by_episode(*([each] for each in replies)), "group_size=2", *keys, host=Hosting(None))
+    group = await play(
+        project, by_episode(*([each] for each in replies)), "group_size=2", *keys, host=EngineProvider(None)
+    )
     return [each.reward for each in group.episodes]
 
 
@@ -35,7 +37,7 @@ def chances(model, brief, opening, options):
 async def test_language_models_verdict_is_the_mean_of_its_odds_in_both_orders(roomy, roomy_model):
     settings = JudgeConfig(model="any")
     forward, backward = (
-        chances(roomy_model, briefs.Brief(settings).comparing(ROW, *pair, False), "Verdict: ", "AB")[0]
+        chances(roomy_model, prompts.JudgePrompt(settings).comparing(ROW, *pair, False), "Verdict: ", "AB")[0]
         for pair in (REPLIES, REPLIES[::-1])
     )
     expected = (forward + 1 - backward) / 2
@@ -45,7 +47,7 @@ async def test_language_models_verdict_is_the_mean_of_its_odds_in_both_orders(ro
 
 async def test_language_models_score_is_its_expected_rating(roomy, roomy_model):
     found = [
-        chances(roomy_model, briefs.Brief(JudgeConfig(model="any")).rating(ROW, r, False), "Score: ", "12345")
+        chances(roomy_model, prompts.JudgePrompt(JudgeConfig(model="any")).rating(ROW, r, False), "Score: ", "12345")
         for r in REPLIES
     ]
     expected = [sum(place * chance for place, chance in enumerate(each)) / 4 for each in found]

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from asyncrl.check import check
+from asyncrl.cli.check import check
 from asyncrl.envs.judges.tournament import pairings
-from asyncrl.errors import UserError
+from asyncrl.runtime.errors import UserError
 from asyncrl.types import Completion
 from tests.envs.scripted import by_episode, env_keys, play, table
 from tests.tiny import END
@@ -89,12 +89,12 @@ async def test_check_asks_the_judge(project, capsys):
 
 @pytest.mark.parametrize(("reply", "win", "tie"), [("xxx", 1, 0), ("xx", 0, 1), ("x", 0, 0)])
 async def test_held_out_reply_meets_the_base_models(contest, files, reply, win, tie):
-    class Host:
+    class ModelProvider:
         async def base(self, prompt, params):
             assert (params.temperature, "Held out 1." in files.tokenizer.decode(prompt.to_ints())) == (0, True)
             return Completion([*files.tokenizer.encode("xx"), END], [], [], "stop")
 
-    (episode,) = (await contest(LONGER, [reply], held_out=True, host=Host())).episodes
+    (episode,) = (await contest(LONGER, [reply], held_out=True, host=ModelProvider())).episodes
     assert (episode.reward, episode.metrics["win"], episode.metrics["tie"]) == (win + tie / 2, win, tie)
 
 

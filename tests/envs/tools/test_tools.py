@@ -7,11 +7,11 @@ from typing import Literal
 import pytest
 from pydantic import Field
 
+from asyncrl.algorithms.sequences import traces
 from asyncrl.envs.tools.calculator import calculator
 from asyncrl.envs.tools.python import python
 from asyncrl.envs.tools.tool import Misuse, Tool
-from asyncrl.errors import UserError
-from asyncrl.learner.traces import traces
+from asyncrl.runtime.errors import UserError
 from tests.envs.scripted import by_episode, env_keys, play, table, texts
 
 

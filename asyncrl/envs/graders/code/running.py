@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from asyncrl.envs.graders.code.sandbox import Sandbox, TimedOut, TooMuchOutput
 from asyncrl.envs.graders.code.tasks import Asserts, Cases, sources
-from asyncrl.errors import ProblemError, UserError
-from asyncrl.process import cores
+from asyncrl.runtime.errors import ProblemError, UserError
+from asyncrl.runtime.process import cores
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from asyncrl.envs.graders.code import inside, seccomp
-from asyncrl.errors import ProblemError, UserError
+from asyncrl.runtime.errors import ProblemError, UserError
 
 Command = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(gt=0)]

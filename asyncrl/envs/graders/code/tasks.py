@@ -11,8 +11,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from asyncrl.envs.rows import find_field, prompt_of
-from asyncrl.errors import ProblemError
+from asyncrl.data.rows import find_field, prompt_of
+from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message, Row
 
 TEST_FIELDS = ("test_list", "test", "tests", "test_cases", "input_output", "private_tests", "public_tests")

@@ -1,0 +1,1 @@
+"""What RL and the stages share: starting, resuming, checkpointing and monitoring a training run."""

@@ -1,0 +1,91 @@
+"""Gradients with respect to the learner's logprob, against values worked out on paper."""
+
+import math
+
+import pytest
+import torch
+
+from asyncrl.algorithms.losses import LOSSES, make_loss
+from asyncrl.config import schema
+from asyncrl.runtime.errors import UserError
+from asyncrl.training.loss import Scored
+
+
+def gradients(name, ratios, advantages, sequence=None, proximal=None, **options):
+    q = torch.full((len(ratios),), -3.0, dtype=torch.float64)
+    p = (q + q.new_tensor(ratios).log()).requires_grad_()
+    inputs = {"logprobs": q, "advantages": q.new_tensor(advantages)}
+    if proximal:
+        inputs["proximal_logprobs"] = q + q.new_tensor(proximal).log()
+    scored = Scored(p, inputs, torch.tensor(sequence or [0] * len(ratios)))
+    terms = make_loss(schema.Loss(name=name, **options)).terms(scored)
+    terms.loss.sum().backward()
+    return p.grad.tolist(), None if terms.clipped is None else terms.clipped.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "ratio", "advantage", "gradient", "clipped"),
+    [
+        ("importance_sampling", {}, 1.5, 2, -3.0, None),
+        ("importance_sampling", {}, 10, -0.5, 5.0, None),
+        ("cispo", {}, 1.5, 2, -3.0, False),
+        ("cispo", {}, 0.1, -2, 0.2, False),
+        ("cispo", {}, 10, 2, -8.0, True),
+        ("cispo", {}, 10, -2, 8.0, True),
+        ("cispo", {"clip_low_threshold": 0.5}, 0.1, 2, -1.0, True),
+        ("ppo", {}, 1.1, 2, -2.2, False),
+        ("ppo", {}, 0.9, -2, 1.8, False),
+        ("ppo", {}, 1.5, 2, 0.0, True),
+        ("ppo", {}, 0.5, -2, 0.0, True),
+        ("ppo", {}, 1.5, -2, 3.0, False),  # the clip never hides a move in the wrong direction
+        ("ppo", {}, 0.5, 2, -1.0, False),
+        ("ppo", {"clip_high_threshold": 2}, 1.5, 2, -3.0, False),
+        ("dro", {}, 1, 2, -2.0, None),
+        ("dro", {}, math.e**2, 2, -1.9, None),
+        ("dro", {"beta": 0.5}, 1 / math.e, -2, 1.5, None),
+    ],
+)
+def test_gradient_is_the_one_derived_on_paper(name, options, ratio, advantage, gradient, clipped):
+    found, flags = gradients(name, [ratio], [advantage], **options)
+    assert found == pytest.approx([gradient])
+    assert flags == (None if clipped is None else [clipped])
+
+
+def test_decoupled_ppo_clips_around_the_weights_before_the_step_and_caps_the_correction():
+    found, clipped = gradients("decoupled_ppo", [2.2, 3, 11, 1, 1], [2, 2, 2, -2, 2], proximal=[2, 2, 10, 2, 2])
+    assert found == pytest.approx([-2 * 1.1 * 2, 0, -4 * 1.1 * 2, 0, -2 * 0.5 * 2])
+    assert clipped == [False, True, False, True, False]
+
+
+def test_decoupled_ppo_clips_nothing_in_the_first_update_however_stale_the_sample():
+    found, clipped = gradients("decoupled_ppo", [3, 10], [2, 2])
+    assert (found, clipped) == (pytest.approx([-6, -8]), [False, False])
+
+
+def test_gspo_uses_each_sequences_geometric_mean_ratio():
+    options = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
+    ratios, advantages = [2.42, 0.5, 4, 1, 1, 8, 1], [2, 2, 2, 2, -3, -3, -3]  # means of 1.1, 2 and 2
+    found, clipped = gradients("gspo", ratios, advantages, [0, 0, 1, 1, 2, 2, 2], **options)
+    assert found == pytest.approx([-1.1, -1.1, 0, 0, 2, 2, 2])
+    assert clipped == [False, False, True, True, False, False, False]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_extreme_ratios_keep_the_gradient_finite_in_float32(name):
+    p = torch.tensor([0.0, -500.0, 0.0], requires_grad=True)
+    inputs = {"logprobs": torch.tensor([-500.0, 0.0, -500.0]), "advantages": torch.tensor([1.0, -1.0, 0.0])}
+    LOSSES[name].terms(Scored(p, inputs, torch.arange(3))).loss.sum().backward()
+    assert p.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "cipso"}, 'Did you mean "cispo"'),
+        ({"name": "ppo", "clip_high_threshold": 0.2}, "greater than or equal to 1"),
+        ({"name": "dro", "betta": 1}, 'Did you mean "beta"'),
+    ],
+)
+def test_bad_loss_settings_are_named(settings, message):
+    with pytest.raises(UserError, match=message):
+        make_loss(schema.Loss(**settings))

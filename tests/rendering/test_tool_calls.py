@@ -1,0 +1,52 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncrl.rendering import tool_calls
+from asyncrl.rendering.tool_calls import Call
+from tests.envs.styles import wide
+
+F = Call("f", {"x": "1"})
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "expected"),
+    [
+        (tool_calls.tagged_json, 'So: <tool_call>{"name": "f", "arguments": {"x": "1"}}</tool_call>' * 2, [F, F]),
+        (tool_calls.tagged_json, '<tool_call>[{"name": "f", "arguments": "{\\"x\\": \\"1\\"}"}]', [F]),
+        (tool_calls.tagged_json, '<tool_call>{"name": "f", "arguments": {"x": "a\nb"}}', [Call("f", {"x": "a\nb"})]),
+        (tool_calls.tagged_json, '{"name": "f", "arguments": {}}', []),
+        (tool_calls.bare_json, '{"name": "f", "parameters": {"x": "1"}}; {"name": "g"}', [F, Call("g")]),
+        (tool_calls.bare_json, '{"name": "Ada", "age": 36}', []),
+        (tool_calls.mistral, '[TOOL_CALLS] [{"name": "f", "arguments": {"x": "1"}}]', [F]),
+        (tool_calls.mistral, '[TOOL_CALLS]f[ARGS]{"x": "1"}' * 2, [F, F]),
+        (tool_calls.deepseek, wide('<|tool~call~begin|>f<|tool~sep|>{"x": "1"}<|tool~call~end|>'), [F]),
+        (
+            tool_calls.function_tags,
+            "<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter></function></tool_call>",
+            [F],
+        ),
+        (tool_calls.key_tags, "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value></tool_call>", [F]),
+    ],
+)
+def test_each_way_to_write_a_call_is_read(read, text, expected):
+    assert read(text) == expected
+
+
+PIECES = [
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|python_tag|>",
+    '"name"',
+    '"arguments"',
+    "[" * 3000,
+]
+PIECES += [*'{}[]:,"; 1', "null", "<function=f>", *wide("<|tool~call~begin|> <|tool~sep|> function").split()]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
+def test_no_reply_breaks_a_reader(text):
+    for read in tool_calls.READERS:
+        assert all(call.fault or isinstance(call.arguments, dict) for call in read(text))
