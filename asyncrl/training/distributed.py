@@ -11,11 +11,12 @@ from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.images.chunks import ImageChunk, numbered, restored
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
+from asyncrl.training.backend import BackwardResult
 from asyncrl.training.loss import Loss
 from asyncrl.training.packing import share_out
 from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, preference_loss
-from asyncrl.training.trainer import Backward, Trainer
+from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum, Floats, ModelInput
 from asyncrl.weights.adapter import Adapter, Attribute
 
@@ -61,7 +62,7 @@ class DistributedTrainer(Trainer):
         )
         return _in_order(shares, answers)
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
+    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> BackwardResult:
         shares, own = self._shares(data), super().forward_backward
         answers = self._order(
             "forward_backward",
@@ -69,7 +70,7 @@ class DistributedTrainer(Trainer):
             lambda: vars(own([data[n] for n in shares[0]], loss, denominator)),
         )
         sums = {name: sum(each[name] for each in answers) for name in answers[0].keys() - {"logprobs_D"}}
-        return Backward(logprobs_D=_in_order(shares, [each["logprobs_D"] for each in answers]), **sums)
+        return BackwardResult(logprobs_D=_in_order(shares, [each["logprobs_D"] for each in answers]), **sums)
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
         own = partial(super().optim_step, settings, learning_rate)

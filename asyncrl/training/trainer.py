@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +19,7 @@ from asyncrl.models.memory import sizes
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
 from asyncrl.training.adapting import add_lora, describe, lora_config
+from asyncrl.training.backend import BackwardResult
 from asyncrl.training.budget import lanes, token_budget
 from asyncrl.training.data import weighted
 from asyncrl.training.logprobs import choose_packing, rate, score
@@ -37,17 +37,6 @@ T = TypeVar("T")
 
 STATE_FORMAT = 1
 _SMALLEST_BUDGET = 16
-
-
-@dataclass(frozen=True)
-class Backward:
-    """What a pass found. `entropy` and `clipped` are sums over the scored tokens."""
-
-    loss: float
-    logprobs_D: list[Floats]
-    entropy: float
-    clipped: int
-    computed_tokens: int
 
 
 class _Share(NamedTuple):
@@ -106,7 +95,7 @@ class Trainer:
         with self._using(weights):
             return self._retry_on_oom(lambda: self._forward(data))
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> Backward:
+    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> BackwardResult:
         """Add to the gradients those of the loss, summed over all tokens and divided by `denominator`."""
         backward, gradients = self._retry_on_oom(lambda: self._forward_backward(data, loss, denominator))
         for name, gradient in gradients.items():  # only now, so that an attempt that ran out of memory adds nothing
@@ -218,7 +207,7 @@ class Trainer:
 
     def _forward_backward(
         self, data: Sequence[Datum], loss: Loss, denominator: float
-    ) -> tuple[Backward, dict[str, Tensor]]:
+    ) -> tuple[BackwardResult, dict[str, Tensor]]:
         def share_of(pack: Microbatch) -> _Share:
             logprobs_N, entropy_N = self._score(self._network, pack, data)
             terms = loss.terms(for_loss(logprobs_N, [data[index] for index in pack.places]))
@@ -236,7 +225,7 @@ class Trainer:
             for name, gradient in zip(self.parameters, share.gradients, strict=True):
                 if gradient is not None:
                     sums[name] = sums[name].add_(gradient) if name in sums else gradient.contiguous()
-        return Backward(total, logprobs_D, entropy, clipped, computed), sums
+        return BackwardResult(total, logprobs_D, entropy, clipped, computed), sums
 
     def _each(self, compute: Callable[[Microbatch], T], packs: Sequence[Microbatch], backward: bool) -> Iterator[T]:
         """In an order that does not depend on the lanes, so that neither do the sums."""

@@ -1,0 +1,64 @@
+"""The interface of a trainer, which the learner, the stages and `TrainingClient` are written against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from asyncrl.config.schema import Optimizer
+from asyncrl.training.loss import Loss
+from asyncrl.types import Datum, Floats
+from asyncrl.weights.adapter import Adapter
+
+
+@dataclass(frozen=True)
+class BackwardResult:
+    """What `forward_backward` measured. `entropy` and `clipped` are sums over the scored tokens."""
+
+    loss: float
+    logprobs_D: list[Floats]
+    entropy: float
+    clipped: int
+    computed_tokens: int
+    """Tokens that went through the model. Padding counts, and a shared prefix counts once."""
+
+
+class TrainerBackend(Protocol):
+    """Trains one LoRA adapter. `Trainer` does so on one device, and `DistributedTrainer` on several ranks.
+
+    Calls block, and only one may run at a time. Logprobs come back as one array for each datum, as long as its
+    model input, with zeros where its mask is off. A reward model returns its head's outputs in their place.
+    """
+
+    @property
+    def peft_config(self) -> str:
+        """The text of the adapter's adapter_config.json."""
+
+    def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
+        """Returns the logprobs under the current weights, or under the snapshot `weights`."""
+
+    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> BackwardResult:
+        """Accumulates the gradient of the loss, summed over all scored tokens and divided by `denominator`."""
+
+    def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
+        """Applies and clears the accumulated gradients, and returns their norm before clipping.
+
+        If the norm or any loss since the last step was not finite, the update is skipped and the norm is not finite.
+        """
+
+    def drop_gradients(self) -> None:
+        """Discards the accumulated gradients without applying them."""
+
+    def snapshot(self, dtype: str = "float32") -> Adapter:
+        """Returns a copy of the adapter's current weights."""
+
+    def save(self) -> bytes:
+        """Returns the weights and the optimizer's state as a safetensors file, which `load` takes."""
+
+    def load(self, saved: bytes) -> None:
+        """Restores the weights and the optimizer's state from what `save` returned, and discards the gradients."""
+
+    def start_from(self, adapter: Adapter) -> None:
+        """Takes the weights of an adapter that is known to fit, and resets the optimizer and the gradients.
+
+        A reward head that the adapter lacks keeps its values.
+        """
