@@ -1,4 +1,4 @@
-"""Kill, freeze and cut off a learner and its workers at random, and then check that nothing was lost or doubled.
+"""Kills, freezes and cuts off a learner and its workers at random, and checks that nothing was lost or doubled.
 
 python -m benchmarks.chaos [EVENTS] [SEED]
 """
@@ -11,17 +11,36 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 
-from benchmarks.processes import new_project, processes
-from tests.audit import audit
-from tests.runs import Project, until
+from benchmarks.harness.audit import audit
+from benchmarks.harness.cluster import Cluster, local_cluster
+from benchmarks.harness.runs import Project, new_project, until
 
 EVENTS = [
-    *("kill learner", "kill learner in a checkpoint", "stop learner", "freeze learner"),
-    *("kill worker", "stop worker", "freeze worker", "cut link", "stall link", "half-open link"),
+    "kill learner",
+    "kill learner in a checkpoint",
+    "stop learner",
+    "freeze learner",
+    "kill worker",
+    "stop worker",
+    "freeze worker",
+    "cut link",
+    "stall link",
+    "half-open link",
 ]
-PROBLEMS_AN_EVENT = 24
+PROBLEMS_PER_EVENT = 24
+SETTINGS = [
+    "steps=",
+    "epochs=1",
+    "dtype=float32",
+    "env.letters.shuffle=false",
+    "learner.checkpoint_every=3",
+    "learner.lease_timeout=3",
+]
+# The last problem waits for the file `calm`, so the run cannot end before the last event.
 REWARD = """
 import asyncio, pathlib
 async def reward(completion, problem):
@@ -30,106 +49,155 @@ async def reward(completion, problem):
         await asyncio.sleep(0.1)
     return sum(map(ord, completion)) % 7
 """
+HANDSHAKE_BYTES = 1000  # A handshake is shorter than this, and a welcome is longer.
 
 
-class Proxy:
+class FaultyProxy:
+    """A TCP proxy between the workers and the learner, whose links can be stalled, cut or left half-open."""
+
     def __init__(self, port: int) -> None:
         self._port = port
         self.flowing = asyncio.Event()
         self.flowing.set()
-        self.links: list[tuple[asyncio.StreamWriter, asyncio.StreamWriter]] = []
-        self.deaf: set[asyncio.StreamWriter] = set()
-        self._carried = Counter[asyncio.StreamWriter]()
+        self.links: list[tuple[asyncio.StreamWriter, asyncio.StreamWriter]] = []  # to the worker, and to the learner
+        self.muted: set[asyncio.StreamWriter] = set()  # These get no more data, and are never closed.
+        self._bytes_sent = Counter[asyncio.StreamWriter]()
 
-    def joined(self) -> int:
-        """The sound links on which the learner has sent more than a handshake: a welcome, then."""
-        return sum(writer not in self.deaf and self._carried[writer] > 1000 for writer, _ in self.links)
+    def joined_workers(self) -> int:
+        """Returns the number of working links on which the learner has welcomed a worker."""
+        working = [to_worker for to_worker, _ in self.links if to_worker not in self.muted]
+        return len([to_worker for to_worker in working if self._bytes_sent[to_worker] > HANDSHAKE_BYTES])
 
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def serve(self, from_worker: asyncio.StreamReader, to_worker: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.CancelledError):
-            their_reader, their_writer = await asyncio.open_connection("127.0.0.1", self._port)
-            self.links.append((writer, their_writer))
-            await asyncio.gather(self._pipe(reader, their_writer), self._pipe(their_reader, writer))
-            self.links.remove((writer, their_writer))
-        writer.close()
+            from_learner, to_learner = await asyncio.open_connection("127.0.0.1", self._port)
+            self.links.append((to_worker, to_learner))
+            await asyncio.gather(self._copy(from_worker, to_learner), self._copy(from_learner, to_worker))
+            self.links.remove((to_worker, to_learner))
+        to_worker.close()
 
-    async def _pipe(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError):
             while data := await reader.read(4096):
                 await self.flowing.wait()
-                if writer not in self.deaf:
+                if writer not in self.muted:
                     writer.write(data)
-                    self._carried[writer] += len(data)
-        if writer not in self.deaf:
+                    self._bytes_sent[writer] += len(data)
+        if writer not in self.muted:
             writer.close()
 
 
-async def torment(project: Project, count: int, seed: int) -> Counter[str]:
-    """Gives how often each event happened. Every kind comes once before any comes again."""
-    chance, size = random.Random(seed), count * PROBLEMS_AN_EVENT
+def die_in_checkpoint_if(marker: Path) -> None:
+    """Makes this process corrupt its next checkpoint and die before renaming it, once the file `marker` exists."""
+
+    def hook(event: str, details: tuple) -> None:
+        if event == "os.rename" and "checkpoints" in str(details[0]) and marker.exists():
+            os.truncate(details[0], 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+class FaultInjector:
+    """Starts a learner and two workers, applies events to them, and starts again each one that an event ends."""
+
+    def __init__(self, project: Project, cluster: Cluster, proxy: FaultyProxy, proxy_address: str) -> None:
+        self._cluster = cluster
+        self._proxy = proxy
+        self._proxy_address = proxy_address
+        self._marker = project.folder / "die in a checkpoint"
+        self.processes = {name: self._start(name) for name in ("learner", "worker 1", "worker 2")}
+
+    async def apply(self, event: str, target: str, seconds: float) -> None:
+        """Applies one event to the process `target`, or to the newest link. A freeze or a stall lasts `seconds`."""
+        process = self.processes[target]
+        match event.split():
+            case ["kill", _]:
+                process.kill()
+                await self._restart(target)
+            case ["kill", *_]:
+                self._marker.touch()
+                await self._restart(target)
+            case ["stop", _]:
+                process.terminate()
+                await self._restart(target)
+            case ["freeze", _]:
+                os.kill(process.pid, signal.SIGSTOP)
+                await asyncio.sleep(seconds)
+                os.kill(process.pid, signal.SIGCONT)
+            case ["stall", _]:
+                self._proxy.flowing.clear()
+                await asyncio.sleep(seconds)
+                self._proxy.flowing.set()
+            case ["cut", _]:
+                links = await until(lambda: self._proxy.links, 120)
+                for writer in links[-1]:
+                    writer.transport.abort()
+            case ["half-open", _]:
+                links = await until(lambda: self._proxy.links, 120)
+                self._proxy.muted.update(links[-1])
+
+    async def _restart(self, name: str) -> None:
+        await until(lambda: not self.processes[name].is_alive(), 120)
+        self._marker.unlink(missing_ok=True)
+        self.processes[name] = self._start(name)
+
+    def _start(self, name: str) -> BaseProcess:
+        if name == "learner":
+            return self._cluster.start_learner(partial(die_in_checkpoint_if, self._marker))
+        return self._cluster.start_worker(self._proxy_address)
+
+
+async def train_through_faults(project: Project, count: int, seed: int) -> Counter[str]:
+    """Trains for an epoch through `count` events, and returns how often each happened.
+
+    Every kind of event comes once before any comes again.
+    """
+    rng = random.Random(seed)
+    problems = count * PROBLEMS_PER_EVENT
     project.write_code(REWARD)
-    project.write_rows([{"prompt": f"Say {n}.", "n": n, "last": n == size - 1} for n in range(size)])
-    settings = ["steps=", "epochs=1", "dtype=float32", "env.letters.shuffle=false", "learner.checkpoint_every=3"]
+    project.write_rows([{"prompt": f"Say {n}.", "n": n, "last": n == problems - 1} for n in range(problems)])
 
-    async def make_progress() -> None:
-        reached = len(project.metrics())
-        await until(lambda: len(project.metrics()) > min(reached, size // 2 - 8), 120)
+    async def wait_for_a_step() -> None:
+        last_reachable = problems // 2 - 8  # The steps after it may be waiting for the last problem.
+        reached = min(len(project.metrics()), last_reachable)
+        await until(lambda: len(project.metrics()) > reached, 120)
 
-    with processes(project, *settings, "learner.lease_timeout=3") as start:
-        proxy = Proxy(start.port)
+    with local_cluster(project, *SETTINGS) as cluster:
+        proxy = FaultyProxy(cluster.port)
         server = await asyncio.start_server(proxy.serve, "127.0.0.1", 0)
-        address = f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        running = [start.learner(), start.worker(address), start.worker(address)]
+        injector = FaultInjector(project, cluster, proxy, f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}")
         await until((project.run / "learner.key").exists, 120)
-        happened, deck = Counter[str](), list[str]()
+
+        happened = Counter[str]()
+        upcoming: list[str] = []
         for _ in range(count):
-            deck = deck or chance.sample(EVENTS, len(EVENTS))
-            happened[event := deck.pop()] += 1
-            if chance.random() < 0.5:  # or else it strikes during the recovery from the one before
-                await make_progress()
-            await asyncio.sleep(chance.uniform(0, 1))
-            victim = 0 if "learner" in event else chance.choice([1, 2])
-            await _strike(event, running[victim], proxy, project, chance.uniform(0.5, 4))
-            if event.startswith(("kill", "stop")):
-                await until(lambda victim=victim: not running[victim].is_alive(), 120)
-                (project.folder / "doomed").unlink(missing_ok=True)
-                running[victim] = start.worker(address) if victim else start.learner()
-        await make_progress()
-        await until(lambda: proxy.joined() == 2, 120)  # a worker that is away when the run ends is not told so
+            upcoming = upcoming or rng.sample(EVENTS, len(EVENTS))
+            event = upcoming.pop()
+            happened[event] += 1
+            if rng.random() < 0.5:  # Otherwise it comes during the recovery from the event before.
+                await wait_for_a_step()
+            await asyncio.sleep(rng.uniform(0, 1))
+            target = "learner" if "learner" in event else rng.choice(["worker 1", "worker 2"])
+            await injector.apply(event, target, rng.uniform(0.5, 4))
+
+        await wait_for_a_step()
+        await until(lambda: proxy.joined_workers() == 2, 120)  # A worker that is away when the run ends is not told.
         (project.folder / "calm").touch()
-        await until(lambda: not running[0].is_alive(), 60 + 5 * count)
-        await until(lambda: not any(process.is_alive() for process in running), 15)
-        assert [process.exitcode for process in running] == [0, 0, 0]
+        processes = injector.processes
+        await until(lambda: not processes["learner"].is_alive(), 60 + 5 * count)
+        await until(lambda: not any(process.is_alive() for process in processes.values()), 15)
+        assert [process.exitcode for process in processes.values()] == [0, 0, 0]
         server.close()
     return happened
 
 
-async def _strike(event: str, process: Any, proxy: Proxy, project: Project, seconds: float) -> None:
-    match event.split():
-        case ["kill", _]:
-            process.kill()
-        case ["kill", *_]:
-            (project.folder / "doomed").touch()
-        case ["stop", _]:
-            process.terminate()
-        case ["freeze", _]:
-            os.kill(process.pid, signal.SIGSTOP)
-            await asyncio.sleep(seconds)
-            os.kill(process.pid, signal.SIGCONT)
-        case ["stall", _]:
-            proxy.flowing.clear()
-            await asyncio.sleep(seconds)
-            proxy.flowing.set()
-        case [kind, _]:
-            await until(lambda: proxy.links, 120)
-            for writer in proxy.links[-1]:
-                writer.transport.abort() if kind == "cut" else proxy.deaf.add(writer)
-
-
 def main(count: int = 100, seed: int = 0) -> None:
-    project, began = new_project("chaos"), time.monotonic()
-    print(dict(asyncio.run(torment(project, count, seed))))
-    print(audit(project, count * PROBLEMS_AN_EVENT), f"It took {time.monotonic() - began:.0f} s.")
+    project = new_project("chaos")
+    began = time.monotonic()
+    happened = asyncio.run(train_through_faults(project, count, seed))
+    print(dict(happened))
+    print(audit(project, count * PROBLEMS_PER_EVENT), f"It took {time.monotonic() - began:.0f} s.")
 
 
 if __name__ == "__main__":

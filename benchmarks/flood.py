@@ -1,13 +1,15 @@
-"""Send a learner malformed, truncated and oversized messages, with a valid key, while it trains.
+"""Sends a learner malformed, truncated and oversized messages, with a valid key, while it trains.
 
 python -m benchmarks.flood [OVERSIZED] [SEED]
 """
 
 import random
+import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import msgpack
@@ -17,18 +19,20 @@ from zmq.utils.monitor import recv_monitor_message
 
 from asyncrl.protocol import codec, messages
 from asyncrl.protocol.keys import WorkerKey
-from benchmarks.processes import new_project, processes
-from tests.groups import make_group
-from tests.runs import Project, wait_until
+from benchmarks.harness.cluster import local_cluster
+from benchmarks.harness.groups import make_group
+from benchmarks.harness.runs import Project, new_project, wait_until
 
 MESSAGES = 10_000
+MAX_GROWTH_MB = 600
 
 
-def bad_messages(chance: random.Random) -> Iterator[list[bytes]]:
+def malformed_messages(rng: random.Random) -> Iterator[list[bytes]]:
+    """Yields, without end, the frames of messages that the learner must reject."""
     result = messages.Result(lease="letters/0/1#0", attempt=0, outcome=make_group(), clock=messages.Clock())
-    whole = codec.encode(result)
+    encoded = codec.encode(result)
 
-    def changed(**changes: object) -> bytes:
+    def with_turn(**changes: object) -> bytes:
         fields = result.model_dump()
         fields["outcome"]["episodes"][0]["turns"][0] |= changes
         return msgpack.packb([1, "Result", fields])
@@ -37,72 +41,93 @@ def bad_messages(chance: random.Random) -> Iterator[list[bytes]]:
     yield [b"\xdc\x10\x00" + (b"\xdc\x10\x00" + b"\x80" * 4096) * 4096]  # sixteen million, in lists of a fair size
     yield [b""] * 20_000
     while True:
-        yield [b"\xc1" + chance.randbytes(chance.randrange(2000))]
-        yield [whole[: chance.randrange(len(whole))]]
-        yield [whole + b"\0"]
-        yield [whole, b"a second frame"]
-        yield [b"\x91" * chance.randrange(1, 5000)]
+        yield [b"\xc1" + rng.randbytes(rng.randrange(2000))]
+        yield [encoded[: rng.randrange(len(encoded))]]
+        yield [encoded + b"\0"]
+        yield [encoded, b"a second frame"]
+        yield [b"\x91" * rng.randrange(1, 5000)]
         yield [codec.encode(messages.Rejoin())]
-        yield [changed(logprobs=np.float32([np.nan, -1]).tobytes())]
-        yield [changed(tokens=np.int32([5]).tobytes())]
-        yield [changed(kept=chance.randrange(1, 2**63))]
-        yield [whole]  # well formed, for a lease that was never given
+        yield [with_turn(logprobs=np.float32([np.nan, -1]).tobytes())]
+        yield [with_turn(tokens=np.int32([5]).tobytes())]
+        yield [with_turn(kept=rng.randrange(1, 2**63))]
+        yield [encoded]  # well formed, but for a lease that was never given
+
+
+def oversized_message(number: int) -> list[bytes]:
+    """Returns one frame that is too large or, every fourth time, 2 GB in frames that are not."""
+    if number % 4 == 0:
+        return [bytes(1 << 20)] * 2048
+    return [bytes(codec.MAX_MESSAGE_BYTES + 2048)]
 
 
 @contextmanager
-def key_holder(address: str, key_file: Path) -> Iterator[zmq.Socket]:
+def joined_socket(address: str, key_file: Path) -> Iterator[zmq.Socket]:
+    """Yields a raw socket that has joined the learner as a worker."""
     key = WorkerKey.read(key_file)
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.curve_secretkey, dealer.curve_serverkey = key.secret.encode(), key.learner.encode()
-        dealer.curve_publickey, dealer.linger, dealer.rcvtimeo = zmq.curve_public(key.secret.encode()), 0, 60_000
+        dealer.curve_secretkey = key.secret.encode()
+        dealer.curve_publickey = zmq.curve_public(key.secret.encode())
+        dealer.curve_serverkey = key.learner.encode()
+        dealer.linger = 0
+        dealer.rcvtimeo = 60_000
         dealer.connect(address)
         dealer.send(codec.encode(messages.Hello()))
         dealer.recv()
         yield dealer
 
 
-def _is_cut_off(address: str, key_file: Path, frames: list[bytes]) -> bool:
-    with key_holder(address, key_file) as dealer, dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+def _is_disconnected_for(frames: list[bytes], address: str, key_file: Path) -> bool:
+    with joined_socket(address, key_file) as dealer, dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
         dealer.send_multipart(frames, copy=False)
-        is_cut = bool(monitor.poll(60_000) and recv_monitor_message(monitor))
+        is_disconnected = bool(monitor.poll(60_000) and recv_monitor_message(monitor))
         dealer.disable_monitor()
-        return is_cut
+        return is_disconnected
 
 
 def _peak_mb(pid: int) -> float:
-    return (
-        next(int(line.split()[1]) for line in Path(f"/proc/{pid}/status").read_text().splitlines() if "HWM" in line)
-        / 1e3
-    )
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e3
 
 
 def flood(project: Project, oversized: int, seed: int) -> str:
-    def total(name: str) -> int:
-        return sum(line[name] for line in project.metrics())
+    """Asserts that each bad message is counted while training goes on, and returns a summary."""
+
+    def total(metric: str) -> int:
+        return sum(line[metric] for line in project.metrics())
 
     project.write_code("def reward(completion): return sum(map(ord, completion))")
-    key, malformed = project.run / "worker.key", MESSAGES - oversized
-    with processes(project, "steps=") as start:
-        learner, _ = start.learner(), start.worker()
+    key_file = project.run / "worker.key"
+    malformed = MESSAGES - oversized
+    with local_cluster(project, "steps=") as cluster:
+        learner = cluster.start_learner()
+        cluster.start_worker()
         wait_until(lambda: len(project.metrics()) > 20)
-        first, peak, began = len(project.metrics()), _peak_mb(learner.pid), time.monotonic()
-        with key_holder(start.address, key) as dealer:
-            for _, frames in zip(range(malformed), bad_messages(random.Random(seed)), strict=False):
+        steps_before = len(project.metrics())
+        peak_before = _peak_mb(learner.pid)
+        began = time.monotonic()
+
+        with joined_socket(cluster.address, key_file) as dealer:
+            for frames in islice(malformed_messages(random.Random(seed)), malformed):
                 dealer.send_multipart(frames)
             wait_until(lambda: total("rejected") >= malformed, 300)
-            meanwhile = sum(line["rejected"] > 0 for line in project.metrics())
-            for number in range(oversized):  # one frame that is too large, or 2 GB in frames that are not
-                frames = [bytes(1 << 20)] * 2048 if number % 4 == 0 else [bytes(codec.MAX_MESSAGE_BYTES + 2048)]
-                assert _is_cut_off(start.address, key, frames)
+            steps_with_rejections = [line for line in project.metrics() if line["rejected"]]
+            for number in range(oversized):
+                assert _is_disconnected_for(oversized_message(number), cluster.address, key_file)
             wait_until(lambda: total("disconnects") >= oversized)
-            assert (total("rejected"), total("disconnects")) == (malformed, oversized)
-        seconds, growth = time.monotonic() - began, _peak_mb(learner.pid) - peak
-        assert meanwhile > 1 and growth < 600
-        assert total("error") == total("lost") == 0 and "Traceback" not in start.log.read_text()
-        return (
-            f"{malformed} rejected and {oversized} cut off in {seconds:.0f} s, in which "
-            f"{len(project.metrics()) - first} steps were taken. The learner's peak memory rose by {growth:.0f} MB."
-        )
+            assert total("rejected") == malformed
+            assert total("disconnects") == oversized
+
+        seconds = time.monotonic() - began
+        growth = _peak_mb(learner.pid) - peak_before
+        assert len(steps_with_rejections) > 1
+        assert growth < MAX_GROWTH_MB
+        assert total("error") == total("lost") == 0
+        assert "Traceback" not in cluster.log.read_text()
+        steps = len(project.metrics()) - steps_before
+    return (
+        f"{malformed} rejected and {oversized} cut off in {seconds:.0f} s, in which {steps} steps were taken. "
+        f"The learner's peak memory rose by {growth:.0f} MB."
+    )
 
 
 def main(oversized: int = 100, seed: int = 0) -> None:

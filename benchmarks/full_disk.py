@@ -1,57 +1,82 @@
-"""Fill a run's disk at random moments, and see that it waits, says so, goes on, and has lost nothing.
+"""Fills a run's disk at random moments, and checks that the run waits, says so, goes on, and loses nothing.
 
     python -m benchmarks.full_disk [TIMES] [SEED]
 
-The disk is a small tmpfs, within a user namespace of this command's own.
+The disk is a small tmpfs, in this command's own user namespace.
 """
 
 import random
-import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
-from benchmarks.processes import new_project, processes
-from tests.audit import audit
-from tests.runs import enter_namespaces, wait_until
+from benchmarks.harness.audit import audit
+from benchmarks.harness.cluster import Cluster, local_cluster
+from benchmarks.harness.namespaces import enter_namespaces, mount_tmpfs
+from benchmarks.harness.runs import Project, new_project, wait_until
 
-PROBLEMS_A_TIME = 120
+PROBLEMS_PER_FILL = 120
+SETTINGS = ["steps=", "epochs=1", "learner.checkpoint_every=3", "eval.every=4"]
+
+
+def fill_disk(file: Path, free_bytes: int) -> None:
+    """Writes `file` until only `free_bytes` are left. The amount decides which of the run's writes fails."""
+    with file.open("wb", buffering=0) as filler:
+        with suppress(OSError):
+            while filler.write(bytes(1 << 20)):
+                pass
+        filler.truncate(filler.tell() - free_bytes)
+
+
+def wait_for_steps(project: Project, count: int) -> None:
+    goal = len(project.metrics()) + count
+    wait_until(lambda: len(project.metrics()) >= goal)
+
+
+def count_warnings(cluster: Cluster) -> int:
+    return cluster.log.read_text().count("is full (")
+
+
+def wait_for_warnings(cluster: Cluster, total: int) -> None:
+    wait_until(lambda: count_warnings(cluster) >= total)
 
 
 def main(times: int = 20, seed: int = 0) -> None:
     enter_namespaces()
-    project, chance, problems = new_project("full-disk"), random.Random(seed), times * PROBLEMS_A_TIME
+    rng = random.Random(seed)
+    problems = times * PROBLEMS_PER_FILL
+    project = new_project("full-disk")
     project.run.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", project.run], check=True)
+    mount_tmpfs(project.run, "-o", "size=32m")
     project.write_code("def reward(completion): return sum(map(ord, completion)) % 7")
     project.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(problems)])
-    settings = "steps=", "epochs=1", "learner.checkpoint_every=3", "eval.every=4", project.with_eval
-    with processes(project, *settings) as start:
-        running = [start.learner(), start.worker(), start.worker()]
-        for time_ in range(1, times + 1):
-            reached = len(project.metrics())
-            wait_until(lambda reached=reached: len(project.metrics()) > reached + 3)
-            time.sleep(chance.uniform(0, 0.3))
-            said = start.log.read_text().count("is full (")
-            with (project.run / "filler").open("wb", buffering=0) as filler:
-                with suppress(OSError):
-                    while filler.write(bytes(1 << 20)):
-                        pass
-                filler.truncate(filler.tell() - chance.choice([0, 0, 8192, 50_000]))  # so that another write fails
-            wait_until(lambda said=said: start.log.read_text().count("is full (") > said)
+    filler = project.run / "filler"
+
+    with local_cluster(project, *SETTINGS, project.with_eval) as cluster:
+        learner = cluster.start_learner()
+        workers = [cluster.start_worker(), cluster.start_worker()]
+        for number in range(1, times + 1):
+            wait_for_steps(project, 4)
+            time.sleep(rng.uniform(0, 0.3))
+            warnings = count_warnings(cluster)
+            fill_disk(filler, rng.choice([0, 0, 8192, 50_000]))
+            wait_for_warnings(cluster, warnings + 1)
             stored = project.rollouts(), project.metrics()
-            if time_ % 4 == 2:
-                running[0].kill()
-                running[0].join()
-                running[0] = start.learner()
-                wait_until(lambda said=said: start.log.read_text().count("is full (") > said + 1)
+            if number % 4 == 2:  # A learner that starts on a full disk must wait too.
+                learner.kill()
+                learner.join()
+                learner = cluster.start_learner()
+                wait_for_warnings(cluster, warnings + 2)
             else:
                 time.sleep(2)
                 assert (project.rollouts(), project.metrics()) == stored
-            (project.run / "filler").unlink()
-        wait_until(lambda: not any(process.is_alive() for process in running), 600)
-        assert [process.exitcode for process in running] == [0, 0, 0]
-    assert "The learner has paused" in start.log.read_text()
+            filler.unlink()
+        processes = [learner, *workers]
+        wait_until(lambda: not any(process.is_alive() for process in processes), 600)
+        assert [process.exitcode for process in processes] == [0, 0, 0]
+
+    assert "The learner has paused" in cluster.log.read_text()
     print(audit(project, problems))
 
 

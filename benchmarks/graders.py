@@ -1,4 +1,4 @@
-"""Grade a data set's own solutions, and wrong answers made from them.
+"""Grades a data set's own solutions, and wrong answers made from them.
 
     python -m benchmarks.graders FILE...
 
@@ -19,8 +19,9 @@ from asyncrl.envs.graders.code.tasks import task_of
 from asyncrl.rendering.renderer import Reply
 from asyncrl.types import Row
 
+# Wraps a function so that its outermost call returns a slightly wrong value.
 OFF_BY_ONE = """
-def _spoilt(function, depth=[0]):
+def _off_by_one(function, depth=[0]):
     def call(*arguments):
         depth[0] += 1
         value = function(*arguments)
@@ -29,23 +30,40 @@ def _spoilt(function, depth=[0]):
             return value
         if isinstance(value, (str, list, tuple)) and value:
             return value[1:]
-        return (not value) if isinstance(value, bool) else value + 1 if isinstance(value, (int, float)) else [value]
+        if isinstance(value, bool):
+            return not value
+        if isinstance(value, (int, float)):
+            return value + 1
+        return [value]
     return call
 """
 
 
-def answers(row: Row) -> tuple[str, str, str]:
-    """The kind, the published solution, and the same with a digit changed or a result that is off by one."""
-    if "canonical_solution" in row or "code" in row:
-        right = row.get("code") or row["prompt"] + row["canonical_solution"]
-        spoiling = "".join(f"{name} = _spoilt({name})\n" for name in task_of(row, None).wanted)
-        return "code", right, f"{right}\n{OFF_BY_ONE}{spoiling}"
+def is_code(row: Row) -> bool:
+    return "canonical_solution" in row or "code" in row
+
+
+def right_answer(row: Row) -> str:
+    """Returns the published solution."""
+    if is_code(row):
+        return row.get("code") or row["prompt"] + row["canonical_solution"]
+    return row["solution"] if "solution" in row else row["answer"]
+
+
+def wrong_answer(row: Row) -> str:
+    """Returns the published solution with a digit changed, or with a result that is off by one."""
+    if is_code(row):
+        wrappers = "".join(f"{name} = _off_by_one({name})\n" for name in task_of(row, None).wanted)
+        return f"{right_answer(row)}\n{OFF_BY_ONE}{wrappers}"
+    changed = change_last_digit(row["answer"])
     if "solution" not in row:
-        return "math", row["answer"], changed(row["answer"])
-    return "math", row["solution"], row["solution"].rpartition("\\boxed")[0] + f"\\boxed{{{changed(row['answer'])}}}$."
+        return changed
+    reasoning, _, _ = row["solution"].rpartition("\\boxed")
+    return f"{reasoning}\\boxed{{{changed}}}$."
 
 
-def changed(text: str) -> str:
+def change_last_digit(text: str) -> str:
+    """Adds one to the last digit, or puts a factor before a text that has no digit."""
     text, count = re.subn(r"\d(?=\D*$)", lambda digit: str((int(digit[0]) + 1) % 10), text)
     return text if count else f"2{text}"
 
@@ -53,18 +71,17 @@ def changed(text: str) -> str:
 async def measure(path: Path) -> None:
     data = DataFile(path)
     rows = [data.row(index) for index in data.indices]
-    (kind, *_), *both = zip(*map(answers, rows), strict=True)
-    function = RewardFunction(EnvCode("measured", env_settings(kind, []), Path.cwd()))
-    async with function.running():
-        for name, expected, texts in zip(("right", "wrong"), (1, 0), both, strict=True):
+    kind = "code" if is_code(rows[0]) else "math"
+    grade = RewardFunction(Binding("measured", env_settings(kind, []), Path.cwd()))
+    async with grade.running():
+        for name, expected, answer in (("right", 1, right_answer), ("wrong", 0, wrong_answer)):
+            replies = [Reply(answer(row)) for row in rows]
             began = time.monotonic()
-            steps = await asyncio.gather(*map(function, map(Reply, texts), rows))
+            results = await asyncio.gather(*map(grade, replies, rows))
             rate = len(rows) / (time.monotonic() - began)
-            missed = [data.where(index) for index, step in enumerate(steps) if step.reward != expected]
-            print(
-                f"{path}: {len(rows) - len(missed)} of {len(rows)} {name} ones score {expected}, {rate:.0f} a second.",
-                *missed,
-            )
+            missed = [data.where(index) for index, result in enumerate(results) if result.reward != expected]
+            agreed = len(rows) - len(missed)
+            print(f"{path}: {agreed} of {len(rows)} {name} ones score {expected}, {rate:.0f} a second.", *missed)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A reward model and DPO on held-out prompts, beside "the longer reply wins".
+"""Measures a reward model and DPO on held-out prompts, beside the rule "the longer reply wins".
 
 python -m benchmarks.preferences sums|PANDALM.json [key=value ...]
 """
@@ -23,60 +23,87 @@ lora.rank = 16
 optimizer = { learning_rate = 2e-4, schedule = "linear" }
 eval.every = 0
 """
+TIE = 0  # PandaLM's vote for neither response
 
 
 def pandalm_pairs(file: Path) -> list[dict]:
-    """Those in which two of its three annotators prefer the same of two different texts."""
+    """Returns the pairs in which at least two of the three annotators prefer the same of two different texts."""
     pairs = []
     for row in json.loads(file.read_text()):
-        winner, votes = Counter(row[f"annotator{n}"] for n in (1, 2, 3)).most_common(1)[0]
-        texts = [str(row[f"response{n}"]).strip() for n in (winner, 3 - winner)] if winner and votes > 1 else []
-        if len(set(texts) - {""}) == 2:
+        votes = Counter(row[f"annotator{n}"] for n in (1, 2, 3))
+        winner, count = votes.most_common(1)[0]
+        if winner == TIE or count < 2:
+            continue
+        chosen = str(row[f"response{winner}"]).strip()
+        rejected = str(row[f"response{3 - winner}"]).strip()
+        if chosen and rejected and chosen != rejected:
             prompt = f"{row['instruction']}\n\n{row['input']}".strip()
-            pairs.append({"prompt": prompt, "chosen": texts[0], "rejected": texts[1]})
+            pairs.append({"prompt": prompt, "chosen": chosen, "rejected": rejected})
     return pairs
 
 
 def pandalm(file: Path) -> tuple[list[dict], list[dict]]:
-    """A training prompt's pairs become one ranking, by each reply's share of wins, so that a reply is computed once."""
+    """Returns the training rows and the held-out pairs.
+
+    A training prompt's pairs become one ranking, by each reply's share of wins, so that a reply is computed once.
+    """
     pairs = pandalm_pairs(file)
     prompts = sorted({pair["prompt"] for pair in pairs})
-    held_out, results = set(random.Random(0).sample(prompts, len(prompts) // 4)), defaultdict(lambda: defaultdict(list))
+    held_out = set(random.Random(0).sample(prompts, len(prompts) // 4))
+    outcomes = defaultdict(lambda: defaultdict(list))  # by prompt and reply: 1 for each win, 0 for each loss
     for pair in pairs:
-        for side in ("chosen", "rejected") * (pair["prompt"] not in held_out):
-            results[pair["prompt"]][pair[side]].append(side == "chosen")
-    train = [
-        {"prompt": p, "responses": list(wins), "scores": list(map(fmean, wins.values()))} for p, wins in results.items()
-    ]
+        if pair["prompt"] not in held_out:
+            outcomes[pair["prompt"]][pair["chosen"]].append(1)
+            outcomes[pair["prompt"]][pair["rejected"]].append(0)
+    train = []
+    for prompt, by_reply in outcomes.items():
+        scores = [fmean(results) for results in by_reply.values()]
+        train.append({"prompt": prompt, "responses": list(by_reply), "scores": scores})
     return train, [pair for pair in pairs if pair["prompt"] in held_out]
 
 
 def sums() -> tuple[list[dict], list[dict]]:
-    """The wrong reply is another of the set's sums with as many digits, so neither length nor number tells."""
-    chance = random.Random(0)
-    terms = chance.sample([(a, b) for a in range(10, 100) for b in range(a, 100)], 1000)
+    """Returns training pairs and held-out pairs of a right and a wrong sum.
+
+    The wrong one is another of the set's sums with as many digits, so neither its length nor its value gives it away.
+    """
+    rng = random.Random(0)
+    terms = rng.sample([(a, b) for a in range(10, 100) for b in range(a, 100)], 1000)
+    totals = [a + b for a, b in terms]
     rows = []
     for a, b in terms:
-        wrong = chance.choice([c + d for c, d in terms if c + d != a + b and (c + d > 99) == (a + b > 99)])
+        right = a + b
+        wrong = rng.choice([total for total in totals if total != right and len(str(total)) == len(str(right))])
+        question = f"{a} + {b}"
         rows.append(
-            {"prompt": f"What is {a} + {b}?", "chosen": f"{a} + {b} = {a + b}", "rejected": f"{a} + {b} = {wrong}"}
+            {"prompt": f"What is {question}?", "chosen": f"{question} = {right}", "rejected": f"{question} = {wrong}"}
         )
     return rows[200:], rows[:200]
 
 
-if __name__ == "__main__":
-    train, test = sums() if sys.argv[1] == "sums" else pandalm(Path(sys.argv[1]))
-    (config := Path(tempfile.mkdtemp(prefix="preferences-"), "config.toml")).write_text(CONFIG)
+def score_by_length(pair: dict) -> float:
+    """Returns the credit that "the longer reply wins" earns on a pair."""
+    if len(pair["chosen"]) == len(pair["rejected"]):
+        return 0.5
+    return 1.0 if len(pair["chosen"]) > len(pair["rejected"]) else 0.0
+
+
+def main(source: str, *overrides: str) -> None:
+    train, test = sums() if source == "sums" else pandalm(Path(source))
+    folder = Path(tempfile.mkdtemp(prefix="preferences-"))
+    (folder / "config.toml").write_text(CONFIG)
     for name, rows in (("train", train), ("test", test)):
-        config.with_name(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
     results = []
     for stage in ("reward-model", "dpo"):
-        run = asyncrl.start_run(config, f"run_dir={config.with_name(stage)}", *sys.argv[2:], stage=stage)
+        run = asyncrl.start_run(folder / "config.toml", f"run_dir={folder / stage}", *overrides, stage=stage)
         run.result()
-        results.append("{stage}: {eval_accuracy:.1%} of {eval_problems} pairs".format(stage=stage, **run.metrics()[-1]))
-    leads = [len(pair["chosen"]) - len(pair["rejected"]) for pair in test]
-    print(
-        *results,
-        f"The longer wins: {fmean((lead > 0) + (lead == 0) / 2 for lead in leads):.1%} of {len(test)}",
-        sep="\n",
-    )
+        last = run.metrics()[-1]
+        results.append(f"{stage}: {last['eval_accuracy']:.1%} of {last['eval_problems']} pairs")
+    results.append(f"The longer wins: {fmean(map(score_by_length, test)):.1%} of {len(test)}")
+    print("\n".join(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

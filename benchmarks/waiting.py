@@ -1,9 +1,9 @@
-"""One worker holds 1,000 episodes that wait on a slow tool, while another environment is trained through it.
+"""Holds 1,000 episodes that wait on a slow tool in one worker, while another environment is trained through it.
 
     python -m benchmarks.waiting [async|plain]
 
-The model is a tiny one that is built to call the tool. The pace of steps while all of them wait is compared with the
-pace after they have gone, and a coroutine on the worker notes how late the event loop wakes it.
+The model is a tiny one that is built to call the tool. The time of a step while all of them wait is compared with the
+time after they have gone, and a coroutine on the worker records how late the event loop wakes it.
 """
 
 import json
@@ -11,54 +11,61 @@ import statistics
 import sys
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 import transformers
 
-from benchmarks.processes import new_project, processes
-from tests.runs import Project, wait_until
-from tests.tiny import make_tokenizer, save_model
+from benchmarks.harness.cluster import local_cluster
+from benchmarks.harness.runs import Project, new_project, wait_until
+from benchmarks.harness.tiny import make_tokenizer, save_model
 
-GROUPS, SIZE = 125, 8
+GROUPS = 125
+GROUP_SIZE = 8
+# The tools wait until the file `release` exists. Both are named "wait", which is the name that the model calls.
 CODE = """
 import asyncio, json, pathlib, random, threading, time
 
-here, waiting, released, late = pathlib.Path(__file__).parent, [], threading.Event(), []
+here = pathlib.Path(__file__).parent
+waiting = []
+released = threading.Event()
+released_async = asyncio.Event()
 
 async def watch():
-    global opened
-    opened = asyncio.Event()
+    delays = []
     while not (here / "release").exists():
-        began, are_all = time.monotonic(), len(waiting) == 1000
+        began = time.monotonic()
+        are_all_waiting = len(waiting) == 1000
         await asyncio.sleep(0.01)
-        if are_all:
-            late.append(time.monotonic() - began - 0.01)
+        if are_all_waiting:
+            delays.append(time.monotonic() - began - 0.01)
             (here / "all waiting").touch()
-    (here / "late.json").write_text(json.dumps(late))
-    released.set(), opened.set()
+    (here / "delays.json").write_text(json.dumps(delays))
+    released.set()
+    released_async.set()
 
 async def setup(watches: bool = False):
     return watches and asyncio.create_task(watch())
 
-def plain():
-    def wait() -> str:
-        waiting.append(1)
-        return str(released.wait())
-    return wait
+def wait() -> str:
+    waiting.append(1)
+    return str(released.wait())
+
+wait_plain = wait
 
 async def wait() -> str:
     waiting.append(1)
-    return str(await opened.wait())
+    return str(await released_async.wait())
 
-wait_async, wait_plain = wait, plain()
+wait_async = wait
 
 async def reward(completion):
     return random.random()
 """
 
 
-def save_caller(folder) -> None:
-    """One token spells the whole call, and the last layer's bias points at it."""
+def save_tool_calling_model(folder: Path) -> Path:
+    """Saves a model that always calls the tool: one token spells the whole call, and a bias points at that token."""
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(['<tool_call>{"name": "wait"}</tool_call>'])
     save_model(folder, "gpt2", vocab_size=len(tokenizer), max_position_embeddings=512)
@@ -67,41 +74,71 @@ def save_caller(folder) -> None:
         model.transformer.ln_f.bias.copy_(100 * model.lm_head.weight[-1])
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
 
 
-def hold(project: Project, kind: str, steps: int) -> str:
-    save_caller(project.folder / "caller")
+def prepare(project: Project, tool_kind: str, steps: int) -> list[str]:
+    """Writes the model, the code and the data, and returns the run's settings."""
+    folder = project.folder
     project.write_code(CODE)
     project.write_rows([{"prompt": f"Wait {n}."} for n in range(GROUPS)], "slow.jsonl")
     project.write_rows([{"prompt": f"Say {n}."} for n in range(8 * steps + 200)])
-    slow = f"kind={project.folder}/reward.py:reward", f"data={project.folder}/slow.jsonl", "weight=1000", "watches=true"
-    slow += f'tools=["{project.folder}/reward.py:wait_{kind}"]', "sampling.max_turns=2"
-    settings = f"model={project.folder}/caller", "steps=", "epochs=1", f"group_size={SIZE}", "sampling.max_tokens=1"
-    settings += f"max_lag={GROUPS // 2 + 3}", "max_age=100000", "rollout.max_groups=160", "learner.lease_timeout=10"
-    with processes(project, *settings, *(f"env.slow.{key}" for key in slow)) as start:
-        learner, _ = start.learner(), start.worker()
+    return [
+        f"model={save_tool_calling_model(folder / 'caller')}",
+        "steps=",
+        "epochs=1",
+        f"group_size={GROUP_SIZE}",
+        "sampling.max_tokens=1",
+        f"max_lag={GROUPS // 2 + 3}",
+        "max_age=100000",
+        "rollout.max_groups=160",
+        "learner.lease_timeout=10",
+        f"env.slow.kind={folder}/reward.py:reward",
+        f"env.slow.data={folder}/slow.jsonl",
+        "env.slow.weight=1000",
+        "env.slow.watches=true",
+        f'env.slow.tools=["{folder}/reward.py:wait_{tool_kind}"]',
+        "env.slow.sampling.max_turns=2",
+    ]
+
+
+def median_step_seconds(lines: list[dict]) -> float:
+    return statistics.median(after["elapsed"] - before["elapsed"] for before, after in pairwise(lines))
+
+
+def train_beside_waiting_episodes(project: Project, tool_kind: str, steps: int) -> str:
+    """Asserts that `steps` steps are taken while the episodes wait and that none is lost, and returns a summary."""
+    with local_cluster(project, *prepare(project, tool_kind, steps)) as cluster:
+        learner = cluster.start_learner()
+        cluster.start_worker()
         wait_until((project.folder / "all waiting").exists, 200)
-        first, began = len(project.metrics()), time.monotonic()
+        first = len(project.metrics())
+        began = time.monotonic()
         wait_until(lambda: len(project.metrics()) >= first + steps)
         (project.folder / "release").touch()
-        held = time.monotonic() - began
+        seconds = time.monotonic() - began
         wait_until(lambda: not learner.is_alive(), 300)
-    lines, rollouts = project.metrics(), project.rollouts()
+
+    lines = project.metrics()
     assert learner.exitcode == 0
     assert not any(line["lost"] or line["error"] or line["stale"] for line in lines)
     assert not any("env/slow/reward" in line for line in lines[: first + steps])
-    assert [len(each["rewards"]) for each in rollouts if each["env"] == "slow"] == [SIZE] * GROUPS
-    during, after = (
-        statistics.median(b["elapsed"] - a["elapsed"] for a, b in pairwise(each))
-        for each in (lines[first : first + steps], lines[-steps:])
-    )
-    late = sorted(json.loads((project.folder / "late.json").read_text()))
+    slow_groups = [rollout for rollout in project.rollouts() if rollout["env"] == "slow"]
+    assert [len(group["rewards"]) for group in slow_groups] == [GROUP_SIZE] * GROUPS
+
+    pace = median_step_seconds(lines[-steps:]) / median_step_seconds(lines[first : first + steps])
+    delays = sorted(json.loads((project.folder / "delays.json").read_text()))
+    percentile_99 = delays[len(delays) * 99 // 100]
     return (
-        f"{GROUPS * SIZE} episodes waited on one worker for {held:.1f} s, in which {steps} steps were taken at "
-        f"{after / during:.2f} of their pace without them. No lease was lost. The worker's loop was late by "
-        f"{1000 * late[len(late) * 99 // 100]:.0f} ms at the 99th percentile, and {1000 * late[-1]:.0f} ms at most."
+        f"{GROUPS * GROUP_SIZE} episodes waited on one worker for {seconds:.1f} s, in which {steps} steps were taken "
+        f"at {pace:.2f} of their pace without them. No lease was lost. The worker's loop was late by "
+        f"{1000 * percentile_99:.0f} ms at the 99th percentile, and {1000 * delays[-1]:.0f} ms at most."
     )
+
+
+def main(tool_kind: str = "async") -> None:
+    print(train_beside_waiting_episodes(new_project("waiting"), tool_kind, 300))
 
 
 if __name__ == "__main__":
-    print(hold(new_project("waiting"), sys.argv[1] if len(sys.argv) > 1 else "async", 300))
+    main(*sys.argv[1:])

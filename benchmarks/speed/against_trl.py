@@ -1,57 +1,73 @@
-"""asyncrl beside TRL's `GRPOTrainer`, one after the other on the same cores.
+"""Compares asyncrl with TRL's `GRPOTrainer`, one after the other on the same cores.
 
 python -m benchmarks.speed.against_trl quickstart
 python -m benchmarks.speed.against_trl GSM8K.jsonl STEPS
 """
 
+import math
 import sys
 from pathlib import Path
 from statistics import median
 
 from benchmarks.speed import workloads
-from benchmarks.speed.runs import Run, measure, new_folder, ours, reaching
+from benchmarks.speed.runs import MeasuredRun, StopCondition, first_reaching, measure, measure_asyncrl, new_folder
 
-GOAL = 0.6
+GOAL = 0.6  # the reward to reach
+NEVER_REACHED = {"step": None, "elapsed": math.inf}
 
 
-def trl(name: str, until, *settings: str) -> Run:
+def measure_trl(workload: str, *settings: str, until: StopCondition | None = None) -> MeasuredRun:
     folder = new_folder()
-    return measure(["benchmarks.speed.trl_run", str(folder / "run"), name, *settings], folder, until)
+    return measure(["benchmarks.speed.trl_run", str(folder / "run"), workload, *settings], folder, until)
 
 
-def compare(theirs: Run, runs: list[Run], steps: int) -> None:
-    for name, run in [("TRL", theirs), *(("asyncrl", run) for run in runs)]:
-        print(
-            f"{name}, steps 1 to {steps}: {run.pace(steps):.2f} s a step, {run.mean('reply_tokens', steps):.1f} tokens "
-            f"a reply, {run.mean('no_signal', steps):.1f} groups without signal, {run.peak_gb:.2f} GB, "
-            f"{run.start_up:.1f} s to start"
-        )
+def print_run(name: str, run: MeasuredRun, steps: int) -> None:
+    print(
+        f"{name}, steps 1 to {steps}: {run.step_seconds(steps):.2f} s a step, "
+        f"{run.mean('reply_tokens', steps):.1f} tokens a reply, {run.mean('no_signal', steps):.1f} groups without "
+        f"signal, {run.peak_gb:.2f} GB, {run.start_up_seconds:.1f} s to start"
+    )
+
+
+def compare(trl_run: MeasuredRun, our_runs: list[MeasuredRun], steps: int) -> None:
+    print_run("TRL", trl_run, steps)
+    for run in our_runs:
+        print_run("asyncrl", run, steps)
     for skip in (0, 1):
-        ratio = theirs.pace(steps, skip) / median(run.pace(steps, skip) for run in runs)
+        ratio = trl_run.step_seconds(steps, skip) / median(run.step_seconds(steps, skip) for run in our_runs)
         print(f"Samples a second, steps {skip + 1} to {steps}: {ratio:.2f}× TRL's")
-    print(f"Peak memory: {median(run.peak_gb for run in runs) / theirs.peak_gb:.0%} of TRL's")
+    print(f"Peak memory: {median(run.peak_gb for run in our_runs) / trl_run.peak_gb:.0%} of TRL's")
 
 
 def quickstart() -> None:
-    theirs = trl("quickstart", lambda lines: reaching(lines, GOAL))
-    steps = len(theirs.lines)
-    runs = [
-        ours(workloads.quickstart(seed).arguments, lambda lines: len(lines) >= steps and reaching(lines, GOAL))
-        for seed in range(3)
-    ]
-    compare(theirs, runs, steps)
-    reached = [reaching(run.lines, GOAL) or {"step": None, "elapsed": float("inf")} for run in (theirs, *runs)]
+    """Compares the time to reach a reward, with three seeds of asyncrl."""
+    trl_run = measure_trl("quickstart", until=lambda lines: first_reaching(lines, GOAL))
+    steps = len(trl_run.lines)
+
+    def is_enough(lines: list[dict]) -> bool:
+        return len(lines) >= steps and first_reaching(lines, GOAL) is not None
+
+    our_runs = [measure_asyncrl(workloads.quickstart(seed).arguments, is_enough) for seed in range(3)]
+    compare(trl_run, our_runs, steps)
+
+    runs = [trl_run, *our_runs]
+    reached = [first_reaching(run.lines, GOAL) or NEVER_REACHED for run in runs]
     training = [line["elapsed"] for line in reached]
-    whole = [seconds + run.start_up for seconds, run in zip(training, (theirs, *runs), strict=True)]
-    print(f"To {GOAL:.0%}, TRL first: steps {[line['step'] for line in reached]}, seconds {list(map(round, training))}")
-    print(f"{training[0] / median(training[1:]):.1f}× sooner, or {whole[0] / median(whole[1:]):.1f}× with start-up")
+    total = [seconds + run.start_up_seconds for seconds, run in zip(training, runs, strict=True)]
+    rounded = ", ".join(f"{seconds:.0f}" for seconds in training)
+    print(f"To {GOAL:.0%}, TRL first: steps {[line['step'] for line in reached]}, seconds [{rounded}]")
+    print(f"{training[0] / median(training[1:]):.1f}× sooner, or {total[0] / median(total[1:]):.1f}× with start-up")
 
 
 def gsm8k(file: Path, steps: int) -> None:
-    """Both end after so many steps, so that neither samples for a step that is not counted."""
-    run = ours([*workloads.gsm8k(file).arguments, f"steps={steps}"])
-    compare(trl(str(file), lambda lines: False, f"max_steps={steps}"), [run], steps)
+    """Compares a fixed number of steps. Both runs end there, so neither samples for a step that is not counted."""
+    our_run = measure_asyncrl([*workloads.gsm8k(file).arguments, f"steps={steps}"])
+    trl_run = measure_trl(str(file), f"max_steps={steps}")
+    compare(trl_run, [our_run], steps)
 
 
 if __name__ == "__main__":
-    quickstart() if sys.argv[1] == "quickstart" else gsm8k(Path(sys.argv[1]).resolve(), int(sys.argv[2]))
+    if sys.argv[1] == "quickstart":
+        quickstart()
+    else:
+        gsm8k(Path(sys.argv[1]).resolve(), int(sys.argv[2]))

@@ -1,4 +1,4 @@
-"""Whether the losses correct for stale samples: the quickstart for 60 steps, on-policy and at a forced lag of 8.
+"""Checks whether the losses correct for stale samples: the quickstart for 60 steps, on-policy and at a forced lag of 8.
 
     python -m benchmarks.speed.correction
 
@@ -7,8 +7,9 @@ Neither kind of run overlaps its sampling and training, so two run at a time. No
 
 from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
+from typing import NamedTuple
 
-from benchmarks.speed.runs import ours
+from benchmarks.speed.runs import measure_asyncrl
 
 LOSSES = {
     "cispo": ["loss.name=cispo"],
@@ -16,24 +17,37 @@ LOSSES = {
     "decoupled_ppo": ["loss.name=decoupled_ppo"],
     "none": ["loss.name=cispo", "loss.clip_low_threshold=1", "loss.clip_high_threshold=1"],  # every weight is 1
 }
-CASES = [("cispo", lag, seed) for seed in range(3) for lag in (0, 8)] + [(loss, 8, 0) for loss in list(LOSSES)[1:]]
+LAG = 8
+SEEDS = range(3)
 
 
-def accuracy(case: tuple[str, int, int]) -> float:
-    loss, lag, seed = case
-    settings = ["steps=60", "eval.every=0", f"max_lag={lag}", f"seed={seed}", *LOSSES[loss]]
-    lines = ours(["arithmetic", *settings], variant="full_lag").lines
+class Case(NamedTuple):
+    loss: str
+    lag: int
+    seed: int
+
+
+def held_out_accuracy(case: Case) -> float:
+    settings = ["steps=60", "eval.every=0", f"max_lag={case.lag}", f"seed={case.seed}", *LOSSES[case.loss]]
+    lines = measure_asyncrl(["arithmetic", *settings], variant="full_lag").lines
     print(
-        f"{loss}, lag {lag}, seed {seed}: {lines[-1]['eval_reward']:.1%} held out; "
+        f"{case.loss}, lag {case.lag}, seed {case.seed}: {lines[-1]['eval_reward']:.1%} held out; "
         f"training reward {mean(line['reward'] for line in lines[-10:]):.1%} in the last ten steps; "
-        f"lag {mean(line['lag'] for line in lines[lag:]):.2f} once the window is full",
+        f"lag {mean(line['lag'] for line in lines[case.lag :]):.2f} once the window is full",
         flush=True,
     )
     return lines[-1]["eval_reward"]
 
 
-if __name__ == "__main__":
+def main() -> None:
+    cases = [Case("cispo", lag, seed) for seed in SEEDS for lag in (0, LAG)]
+    cases += [Case(loss, LAG, 0) for loss in LOSSES if loss != "cispo"]
     with ThreadPoolExecutor(2) as pool:
-        results = dict(zip(CASES, pool.map(accuracy, CASES), strict=True))
-    on_policy, stale = (mean(results["cispo", lag, seed] for seed in range(3)) for lag in (0, 8))
-    print(f"cispo, the mean of three seeds: {on_policy:.1%} on-policy, {stale:.1%} at lag 8")
+        accuracy = dict(zip(cases, pool.map(held_out_accuracy, cases), strict=True))
+    on_policy = mean(accuracy[Case("cispo", 0, seed)] for seed in SEEDS)
+    stale = mean(accuracy[Case("cispo", LAG, seed)] for seed in SEEDS)
+    print(f"cispo, the mean of three seeds: {on_policy:.1%} on-policy, {stale:.1%} at lag {LAG}")
+
+
+if __name__ == "__main__":
+    main()

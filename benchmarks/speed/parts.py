@@ -1,4 +1,4 @@
-"""What overlap, tree packing and skipping each contribute to the quickstart's first steps.
+"""Measures what overlap, tree packing and skipping each contribute to the quickstart's first steps.
 
 python -m benchmarks.speed.parts STEPS
 """
@@ -6,19 +6,28 @@ python -m benchmarks.speed.parts STEPS
 import sys
 
 from benchmarks.speed import workloads
-from benchmarks.speed.runs import ours
+from benchmarks.speed.runs import measure_asyncrl
 
-if __name__ == "__main__":
-    steps, arguments, whole = int(sys.argv[1]), workloads.quickstart().arguments, None
-    for name, settings, variant in (
-        ("Everything", [], None),
-        ("No overlap", ["max_lag=0"], None),
-        ("No skipping", [], "no_skipping"),
-        ("No tree packing", [], "no_packing"),
-    ):
-        run = ours([*arguments, *settings], lambda lines: len(lines) >= steps, variant)
-        whole = whole or run.pace(steps)
+CASES = {  # the settings, and the variant; the first is the baseline
+    "Everything": ([], ""),
+    "No overlap": (["max_lag=0"], ""),
+    "No skipping": ([], "no_skipping"),
+    "No tree packing": ([], "no_packing"),
+}
+
+
+def main(steps: int) -> None:
+    arguments = workloads.quickstart().arguments
+    baseline = None
+    for name, (settings, variant) in CASES.items():
+        run = measure_asyncrl([*arguments, *settings], lambda lines: len(lines) >= steps, variant)
+        seconds = run.step_seconds(steps)
+        baseline = baseline or seconds
         print(
-            f"{name}: {run.pace(steps):.2f} s a step, {run.pace(steps) / whole:.2f}× as long; "
+            f"{name}: {seconds:.2f} s a step, {seconds / baseline:.2f}× as long; "
             f"{run.mean('computed_tokens', steps):.0f} tokens computed a step by the learner"
         )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,11 +1,13 @@
-"""A real run from its command's start, measured from outside."""
+"""Starts a real training command, and measures it from outside."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,67 +17,82 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 
+StopCondition = Callable[[list[dict]], object]
+"""Gets the lines of metrics so far, and returns something true if they are enough."""
+
 
 @dataclass(frozen=True)
-class Run:
-    lines: list[dict]
-    start_up: float  # the seconds before `elapsed` began to count
+class MeasuredRun:
+    lines: list[dict]  # the metrics, from step 1 on
+    start_up_seconds: float  # before `elapsed` began to count
     peak_gb: float  # the proportional set sizes of all its processes, so that a shared page counts once
 
-    def pace(self, steps: int, skip: int = 0) -> float:
-        """Seconds a step. The first takes longest, because nothing overlaps with its sampling."""
-        return (self.lines[steps - 1]["elapsed"] - (self.lines[skip - 1]["elapsed"] if skip else 0)) / (steps - skip)
+    def step_seconds(self, steps: int, skip: int = 0) -> float:
+        """Returns the mean time of a step. The first takes longest, because nothing overlaps with its sampling."""
+        began = self.lines[skip - 1]["elapsed"] if skip else 0
+        return (self.lines[steps - 1]["elapsed"] - began) / (steps - skip)
 
-    def mean(self, field: str, steps: int) -> float:
-        return mean(line[field] for line in self.lines[:steps])
-
-
-def reaching(lines: list[dict], reward: float) -> dict | None:
-    """The first step at which the mean reward of three steps is as high."""
-    ends = range(3, len(lines) + 1)
-    return next((lines[end - 1] for end in ends if mean(x["reward"] for x in lines[end - 3 : end]) >= reward), None)
+    def mean(self, metric: str, steps: int) -> float:
+        return mean(line[metric] for line in self.lines[:steps])
 
 
-def ours(arguments: list[str], until=lambda lines: False, variant: str | None = None) -> Run:
-    folder = new_folder()
-    module = ["benchmarks.speed.variants", variant] if variant else ["asyncrl"]
-    return measure([*module, "train", *arguments, f"run_dir={folder / 'run'}"], folder, until)
+def first_reaching(lines: list[dict], reward: float) -> dict | None:
+    """Returns the first line at which the mean reward of the last three steps is at least `reward`."""
+    for end in range(3, len(lines) + 1):
+        if mean(line["reward"] for line in lines[end - 3 : end]) >= reward:
+            return lines[end - 1]
+    return None
 
 
 def new_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="speed-"))
 
 
-def measure(command: list[str], folder: Path, until) -> Run:
-    """It runs to its end, or until its lines of metrics are enough."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    began, start_up, peak = time.monotonic(), float("inf"), 0
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen(
-            [sys.executable, "-m", *command],
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | {"PYTHONPATH": path},
-        )
+def measure_asyncrl(arguments: list[str], until: StopCondition | None = None, variant: str = "") -> MeasuredRun:
+    """Measures `asyncrl train`, or one of the variants in variants.py."""
+    folder = new_folder()
+    module = ["benchmarks.speed.variants", variant] if variant else ["asyncrl"]
+    return measure([*module, "train", *arguments, f"run_dir={folder / 'run'}"], folder, until)
+
+
+def measure(command: list[str], folder: Path, until: StopCondition | None = None) -> MeasuredRun:
+    """Runs `python -m COMMAND` to its end, or until `until` holds. It must write `run/metrics.jsonl` in `folder`."""
+    began = time.monotonic()
+    process = _start(command, folder / "log")
+    start_up_seconds = math.inf
+    peak_bytes = 0
     try:
         while True:
-            status, lines = process.poll(), _lines(folder / "run" / "metrics.jsonl")
+            status = process.poll()
+            lines = _read_steps(folder / "run" / "metrics.jsonl")
             if lines:
-                start_up = min(start_up, time.monotonic() - began - lines[-1]["elapsed"])
+                start_up_seconds = min(start_up_seconds, time.monotonic() - began - lines[-1]["elapsed"])
             if status:
-                raise RuntimeError(f"It failed: see {folder / 'log'}")
-            if status == 0 or until(lines):
-                return Run(lines, start_up, peak / 1e9)
+                raise RuntimeError(f"The run failed: see {folder / 'log'}")
+            if status == 0 or (until and until(lines)):
+                return MeasuredRun(lines, start_up_seconds, peak_bytes / 1e9)
             with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(True)]))
+                peak_bytes = max(peak_bytes, sum(member.memory_full_info().pss for member in _family(process)))
             time.sleep(1)
     finally:
         with suppress(psutil.Error):
-            for each in [*process.children(True), process]:
-                each.kill()
+            for member in _family(process):
+                member.kill()
         process.wait()
 
 
-def _lines(file: Path) -> list[dict]:
+def _start(command: list[str], log: Path) -> psutil.Popen:
+    search_path = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
+    with log.open("w") as output:
+        return psutil.Popen([sys.executable, "-m", *command], stdout=output, stderr=subprocess.STDOUT, env=environment)
+
+
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    return [*process.children(recursive=True), process]
+
+
+def _read_steps(file: Path) -> list[dict]:
     text = file.read_text() if file.exists() else ""
-    return [line for line in map(json.loads, text.split("\n")[:-1]) if line["step"] > 0]
+    *complete_lines, _ = text.split("\n")
+    return [line for line in map(json.loads, complete_lines) if line["step"] > 0]

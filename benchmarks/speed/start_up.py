@@ -1,4 +1,4 @@
-"""How long `--help` takes, and the quickstart until its first replies have been sampled, with the model cached.
+"""Times `--help`, and the quickstart until its first replies have been sampled, with the model cached.
 
 python -m benchmarks.speed.start_up
 """
@@ -20,8 +20,9 @@ def help_seconds() -> float:
 
 
 def first_sample_seconds() -> float:
-    """A worker is called ready when the learner has received its first replies, and has checked their logprobs."""
-    began, command = time.monotonic(), [*COMMAND, "train", "arithmetic", f"run_dir={new_folder() / 'run'}"]
+    """Returns the time until a worker is ready: the learner has its first replies, and has checked their logprobs."""
+    command = [*COMMAND, "train", "arithmetic", f"run_dir={new_folder() / 'run'}"]
+    began = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             return next(time.monotonic() - began for line in process.stdout if "is ready" in line)

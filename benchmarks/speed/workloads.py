@@ -1,4 +1,4 @@
-"""What both asyncrl and TRL are given: one config, and the same problems and reward."""
+"""Defines what both asyncrl and TRL are given: one config, and the same problems and reward."""
 
 import asyncio
 import json
@@ -25,11 +25,12 @@ class Workload:
 
 
 def is_right(completion: str, problem: dict) -> float:
-    return float(last_number(completion) == last_number(str(problem["answer"])))
+    expected = last_number(str(problem["answer"]))
+    return 1.0 if last_number(completion) == expected else 0.0
 
 
 def is_right_and_varied(completion: str, problem: dict) -> float:
-    """The share of distinct words differs within nearly every group, so no group can be skipped."""
+    """Adds the share of distinct words. It differs within nearly every group, so no group can be skipped."""
     words = completion.split()
     return is_right(completion, problem) + len(set(words)) / max(1, len(words))
 
@@ -42,5 +43,12 @@ def quickstart(seed: int = 0) -> Workload:
 
 def gsm8k(file: Path) -> Workload:
     rows = [json.loads(line) for line in file.read_text().splitlines()]
-    env = f"env.sums.kind={__file__}:is_right_and_varied", f"env.sums.data={file}", "env.sums.shuffle=false"
-    return Workload(["arithmetic", *env, "sampling.max_tokens=128", "eval.limit=0"], rows, is_right_and_varied)
+    arguments = [
+        "arithmetic",
+        f"env.sums.kind={__file__}:is_right_and_varied",
+        f"env.sums.data={file}",
+        "env.sums.shuffle=false",
+        "sampling.max_tokens=128",
+        "eval.limit=0",
+    ]
+    return Workload(arguments, rows, is_right_and_varied)
