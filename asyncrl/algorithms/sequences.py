@@ -1,4 +1,8 @@
-"""From a group to the sequences that are trained on."""
+"""Builds the token sequences that a group is trained as.
+
+Turns whose prompts extend one another form one sequence. Where an environment rewrites the history, a new sequence
+begins. Each sampled token is trained once, in the context that it was sampled in.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,46 +11,61 @@ import numpy as np
 
 from asyncrl.images.chunks import ImageChunk, restored
 from asyncrl.protocol.group import Group, Turn
-from asyncrl.types import Datum, Ints, ModelInput
+from asyncrl.types import Datum, Floats, Ints, ModelInput
 
 MIXED = -1
+"""Stands for a context that was computed under more than one policy version."""
 
 
 @dataclass(frozen=True)
 class TrainSequence:
-    """`context_versions` has, at each sampled token, the one version that computed all its context, or else MIXED."""
-
     datum: Datum
     context_versions: Ints
+    """At each sampled token, the one policy version that computed all of its context, or else MIXED."""
 
 
-def traces(group: Group, advantages_G: Sequence[float]) -> list[TrainSequence]:
-    found = []
-    sequences, images = group.unfold(), [picture.chunk for picture in group.images]
-    for episode, advantage in zip(group.episodes, advantages_G, strict=True):
-        run: list[Turn] = []
-        for turn, ends in zip(episode.turns, episode.ends, strict=True):
-            run.append(turn)
-            tokens = next(sequences)
-            if ends:
-                if trained := [turn for turn in run if not (turn.masked or episode.excluded)]:
-                    found.append(_trace(tokens, images, trained, advantage, group.temperature))
-                run = []
-    return found
+def traces(group: Group, advantages_G: Sequence[Floats | float]) -> list[TrainSequence]:
+    """Returns the group's sequences. An episode's advantages are one for each sampled token, or one for them all."""
+    sequences = []
+    tokens_by_turn = group.unfold()
+    images = [picture.chunk for picture in group.images]
+    for episode, advantages in zip(group.episodes, advantages_G, strict=True):
+        advantages_by_turn = _split_by_turn(advantages, episode.turns)
+        trained: list[tuple[Turn, Floats]] = []
+        for turn, turn_advantages, ends_sequence in zip(episode.turns, advantages_by_turn, episode.ends, strict=True):
+            tokens = next(tokens_by_turn)
+            if not (turn.masked or episode.excluded):
+                trained.append((turn, turn_advantages))
+            if ends_sequence and trained:
+                sequences.append(_build_sequence(tokens, images, trained, group.temperature))
+                trained = []
+    return sequences
 
 
-def _trace(
-    tokens: Ints, images: Sequence[ImageChunk], turns: Sequence[Turn], advantage: float, temperature: float
+def _split_by_turn(advantages: Floats | float, turns: Sequence[Turn]) -> list[Floats]:
+    lengths = [len(turn.tokens) for turn in turns]
+    per_token = np.broadcast_to(np.asarray(advantages, np.float32), sum(lengths))
+    return np.split(per_token, np.cumsum(lengths, dtype=int))[:-1]
+
+
+def _build_sequence(
+    tokens: Ints, images: Sequence[ImageChunk], trained: Sequence[tuple[Turn, Floats]], temperature: float
 ) -> TrainSequence:
-    mask, logprobs = np.zeros((2, len(tokens) - 1), np.float32)
-    context_versions = np.full(len(tokens) - 1, MIXED, np.int32)
-    for turn in turns:
+    """Position i holds the input token i and everything about its target, token i + 1."""
+    positions = len(tokens) - 1
+    mask = np.zeros(positions, np.float32)
+    logprobs = np.zeros(positions, np.float32)
+    advantages = np.zeros(positions, np.float32)
+    context_versions = np.full(positions, MIXED, np.int32)
+    for turn, turn_advantages in trained:
         reply = slice(turn.length - len(turn.tokens) - 1, turn.length - 1)
-        mask[reply], logprobs[reply] = 1, turn.logprobs
-        # A prompt is computed under the version of its reply's first token.
-        unchanged = np.logical_and.accumulate(turn.versions == turn.versions[0])
-        context_versions[reply] = np.where(unchanged, turn.versions, MIXED)
-    inputs = {"target_tokens": tokens[1:], "mask": mask, "logprobs": logprobs, "advantages": mask * advantage}
-    return TrainSequence(
-        Datum(ModelInput.from_ints(restored(tokens[:-1].tolist(), images)), inputs, temperature), context_versions
-    )
+        mask[reply] = 1
+        logprobs[reply] = turn.logprobs
+        advantages[reply] = turn_advantages
+        # An engine computes a prompt under the version of its reply's first token.
+        has_one_version = np.logical_and.accumulate(turn.versions == turn.versions[0])
+        context_versions[reply] = np.where(has_one_version, turn.versions, MIXED)
+    input_tokens = restored(tokens[:-1].tolist(), images)
+    loss_inputs = {"target_tokens": tokens[1:], "mask": mask, "logprobs": logprobs, "advantages": advantages}
+    datum = Datum(ModelInput.from_ints(input_tokens), loss_inputs, temperature)
+    return TrainSequence(datum, context_versions)

@@ -1,24 +1,41 @@
-"""One step: from a batch of groups to new weights. Given the same weights, groups and settings, it is the same step."""
+"""One training step: from a batch of groups to new weights.
+
+The same weights, groups and settings always give the same step, so a recorded step can be replayed bit for bit.
+The suffix _P marks a list with one entry for each problem of the batch, and _D one with an entry for each datum.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-
-from asyncrl.algorithms.advantages import advantages
+from asyncrl.algorithms.algorithm import make_algorithm
+from asyncrl.algorithms.kl import add_kl_penalty, off_policy_metrics
 from asyncrl.algorithms.losses import make_loss
 from asyncrl.algorithms.sequences import TrainSequence, traces
 from asyncrl.config import schema
 from asyncrl.config.section import Section
 from asyncrl.protocol.group import Group
-from asyncrl.training.trainer import Trainer
+from asyncrl.training.backend import BackwardResult, TrainerBackend
+from asyncrl.training.loss import Loss
 from asyncrl.types import Datum, Fate, Floats
 from asyncrl.weights.adapter import Adapter
 
+_METRICS_WITHOUT_SIGNAL: Mapping[str, float | None] = {
+    "loss": 0.0,
+    "computed_tokens": 0,
+    "skipped_updates": 0,
+    "grad_norm": None,
+    "entropy": None,
+    "clip_share": None,
+    "kl": None,
+    "sampler_kl": None,
+    "effective_samples": None,
+}
+
 
 class StepSettings(Section):
-    """Recorded with the step's groups before it runs."""
+    """Everything but the groups that a step depends on. The ledger records it before the step runs."""
 
     learning_rate: float
     optimizer: schema.Optimizer
@@ -26,80 +43,140 @@ class StepSettings(Section):
     advantage: schema.Advantage
 
 
+class SequenceLogprobs(NamedTuple):
+    """The learner's logprobs of one sequence, under the weights from before the step."""
+
+    group_index: int
+    sequence: TrainSequence
+    logprobs: Floats
+
+
 @dataclass(frozen=True)
-class Outcome:
+class UpdateResult:
     fates_P: list[Fate]
     metrics: dict[str, float | None]
-    before: list[tuple[int, TrainSequence, Floats]]
-    """A group's number, one of its traces, and the learner's logprobs of it before the step, where it has them."""
+    before: list[SequenceLogprobs]
+    """Covers the first minibatch, which is the only one that is computed before the weights change."""
 
 
-def update(trainer: Trainer, groups_P: Sequence[Group], settings: StepSettings, reference: Adapter) -> Outcome:
-    loss, optimizer = make_loss(settings.loss), settings.optimizer
-    advantages_P_G = [advantages(group, settings.advantage) for group in groups_P]
-    traces_P = [traces(group, advantages_G) for group, advantages_G in zip(groups_P, advantages_P_G, strict=True)]
-    live = [p for p, advantages_G in enumerate(advantages_P_G) if is_live(advantages_G)]
-    fates_P: list[Fate] = ["trained" if p in live else "no_signal" for p in range(len(groups_P))]
-    if not live:
-        unknown = dict.fromkeys(["grad_norm", "entropy", "clip_share", "kl", "sampler_kl", "effective_samples"])
-        return Outcome(fates_P, {"loss": 0.0, "computed_tokens": 0, "skipped_updates": 0, **unknown}, [])
+class _OptimizerStep(NamedTuple):
+    minibatch: list[int]  # indices of data
+    backward: BackwardResult
+    grad_norm: float  # not finite if the step was skipped
 
-    owners_D, traces_D = zip(*[(p, trace) for p in live for trace in traces_P[p]], strict=True)
-    data_D, kl = [trace.datum for trace in traces_D], None
+
+def update(
+    trainer: TrainerBackend, groups_P: Sequence[Group], settings: StepSettings, reference: Adapter
+) -> UpdateResult:
+    """Trains on one batch. `reference` is the policy that the KL penalty pulls toward."""
+    loss = make_loss(settings.loss)
+    algorithm = make_algorithm(settings.advantage)
+    sequences_P = [traces(group, algorithm.token_advantages(group)) for group in groups_P]
+
+    # A group whose advantages are all zero has no gradient, so it is not computed.
+    sequences_D = []
+    group_index_D = []
+    for group_index, sequences in enumerate(sequences_P):
+        if has_advantages(sequences):
+            sequences_D += sequences
+            group_index_D += [group_index] * len(sequences)
+    if not sequences_D:
+        return UpdateResult(["no_signal"] * len(groups_P), dict(_METRICS_WITHOUT_SIGNAL), [])
+
+    data_D = [sequence.datum for sequence in sequences_D]
+    kl = None
     if settings.loss.kl_coef:
-        data_D, kl = _penalise(data_D, trainer.forward(data_D, reference), settings.loss.kl_coef)
-    count = min(optimizer.minibatches, len(live))
-    minibatches = [[d for d, p in enumerate(owners_D) if p in live[m::count]] for m in range(count)]
-    if loss.proximal and count * optimizer.passes > 1:
-        data_D = [d.with_inputs(proximal_logprobs=p0) for d, p0 in zip(data_D, trainer.forward(data_D), strict=True)]
+        data_D, kl = add_kl_penalty(data_D, trainer.forward(data_D, reference), settings.loss.kl_coef)
 
-    # Groups without signal count here too, so that skipping them changes nothing but the cost.
-    tokens_P = [sum(int(trace.datum.loss_fn_inputs["mask"].sum()) for trace in each) for each in traces_P]
-    size = sum(map(len, traces_P)) if loss.per_sequence else sum(tokens_P)
-    passes, norms = [], []
-    for minibatch in minibatches * optimizer.passes:
-        passes.append(trainer.forward_backward([data_D[d] for d in minibatch], loss, size / count))
-        norms.append(trainer.optim_step(optimizer, settings.learning_rate))
-    for place, p in enumerate(live):
-        if not any(map(math.isfinite, norms[place % count :: count])):
-            fates_P[p] = "failed"
+    minibatches = _split_into_minibatches(group_index_D, settings.optimizer.minibatches)
+    denominator = _batch_size(sequences_P, loss) / len(minibatches)
+    steps = _optimize(trainer, data_D, minibatches * settings.optimizer.passes, loss, denominator, settings)
 
-    scored = sum(tokens_P[p] for p in live) * optimizer.passes
+    first = steps[0]
+    before = []
+    for index, logprobs in zip(first.minibatch, first.backward.logprobs_D, strict=True):
+        before.append(SequenceLogprobs(group_index_D[index], sequences_D[index], logprobs))
+    trained_tokens = _count_tokens(sequences_D) * settings.optimizer.passes
+    metrics = _metrics(steps, data_D, trained_tokens, kl)
+    return UpdateResult(_fates(len(groups_P), group_index_D, steps), metrics, before)
+
+
+def has_advantages(sequences: Sequence[TrainSequence]) -> bool:
+    return any(sequence.datum.loss_fn_inputs["advantages"].any() for sequence in sequences)
+
+
+def finite_or_none(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
+    """Replaces each NaN and infinity with None, because JSON cannot hold them."""
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _split_into_minibatches(group_index_D: Sequence[int], most: int) -> list[list[int]]:
+    """Deals whole groups into the minibatches in turn. Returns the indices of each minibatch's data."""
+    group_indices = sorted(set(group_index_D))
+    count = min(most, len(group_indices))
+    minibatch_of_group = {group_index: place % count for place, group_index in enumerate(group_indices)}
+    minibatches: list[list[int]] = [[] for _ in range(count)]
+    for index, group_index in enumerate(group_index_D):
+        minibatches[minibatch_of_group[group_index]].append(index)
+    return minibatches
+
+
+def _batch_size(sequences_P: Sequence[Sequence[TrainSequence]], loss: Loss) -> int:
+    """Counts what the loss is averaged over. Groups without signal count too, so skipping them changes no gradient."""
+    if loss.per_sequence:
+        return sum(len(sequences) for sequences in sequences_P)
+    return sum(_count_tokens(sequences) for sequences in sequences_P)
+
+
+def _count_tokens(sequences: Sequence[TrainSequence]) -> int:
+    return sum(int(sequence.datum.loss_fn_inputs["mask"].sum()) for sequence in sequences)
+
+
+def _optimize(
+    trainer: TrainerBackend,
+    data_D: Sequence[Datum],
+    minibatches: Sequence[list[int]],
+    loss: Loss,
+    denominator: float,
+    settings: StepSettings,
+) -> list[_OptimizerStep]:
+    """Takes one optimiser step for each minibatch."""
+    if loss.proximal and len(minibatches) > 1:
+        pairs = zip(data_D, trainer.forward(data_D), strict=True)
+        data_D = [datum.with_inputs(proximal_logprobs=logprobs) for datum, logprobs in pairs]
+    steps = []
+    for minibatch in minibatches:
+        backward = trainer.forward_backward([data_D[index] for index in minibatch], loss, denominator)
+        grad_norm = trainer.optim_step(settings.optimizer, settings.learning_rate)
+        steps.append(_OptimizerStep(minibatch, backward, grad_norm))
+    return steps
+
+
+def _fates(group_count: int, group_index_D: Sequence[int], steps: Sequence[_OptimizerStep]) -> list[Fate]:
+    """A group that was computed has failed, unless at least one optimiser step on it was applied."""
+    fates_P: list[Fate] = ["no_signal"] * group_count
+    for group_index in group_index_D:
+        fates_P[group_index] = "failed"
+    for step in steps:
+        if math.isfinite(step.grad_norm):
+            for index in step.minibatch:
+                fates_P[group_index_D[index]] = "trained"
+    return fates_P
+
+
+def _metrics(
+    steps: Sequence[_OptimizerStep], data_D: Sequence[Datum], trained_tokens: int, kl: float | None
+) -> dict[str, float | None]:
+    first = steps[0]
+    skipped = [step for step in steps if not math.isfinite(step.grad_norm)]
     metrics = {
-        "loss": sum(each.loss for each in passes) / len(passes),
-        "computed_tokens": sum(each.computed_tokens for each in passes),
-        "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-        "grad_norm": sum(norms) / len(norms),
-        "entropy": sum(each.entropy for each in passes) / scored,
-        "clip_share": sum(each.clipped for each in passes) / scored,
+        "loss": sum(step.backward.loss for step in steps) / len(steps),
+        "computed_tokens": sum(step.backward.computed_tokens for step in steps),
+        "skipped_updates": len(skipped),
+        "grad_norm": sum(step.grad_norm for step in steps) / len(steps),
+        "entropy": sum(step.backward.entropy for step in steps) / trained_tokens,
+        "clip_share": sum(step.backward.clipped for step in steps) / trained_tokens,
         "kl": kl,
-        **_drift([data_D[d] for d in minibatches[0]], passes[0].logprobs_D),
+        **off_policy_metrics([data_D[index] for index in first.minibatch], first.backward.logprobs_D),
     }
-    before = [(owners_D[d], traces_D[d], p) for d, p in zip(minibatches[0], passes[0].logprobs_D, strict=True)]
-    return Outcome(fates_P, {name: v if v is None or math.isfinite(v) else None for name, v in metrics.items()}, before)
-
-
-def is_live(advantages_G: Sequence[float]) -> bool:
-    return any(advantages_G)
-
-
-def _drift(data_D: Sequence[Datum], logprobs_D: Sequence[Floats]) -> dict[str, float]:
-    """With r = exp(p - q) before the step: the mean of r - 1 - log r, and (mean r)^2 / mean r^2."""
-    inputs_D = [datum.loss_fn_inputs for datum in data_D]
-    log_r = np.concatenate(
-        [(p - each["logprobs"])[each["mask"] > 0] for p, each in zip(logprobs_D, inputs_D, strict=True)]
-    )
-    with np.errstate(all="ignore"):
-        r = np.exp(log_r.astype(np.float64))
-        return {"sampler_kl": float(np.mean(r - 1 - log_r)), "effective_samples": float(r.mean() ** 2 / np.mean(r**2))}
-
-
-def _penalise(data_D: Sequence[Datum], reference_D: Sequence[Floats], coef: float) -> tuple[list[Datum], float]:
-    """With d = q - the reference's logprob, each sampled token's advantage gains coef * (mean d - d)."""
-    inputs_D = [datum.loss_fn_inputs for datum in data_D]
-    d_D = [inputs["logprobs"] - reference for inputs, reference in zip(inputs_D, reference_D, strict=True)]
-    mean = float(sum(d.sum() for d in d_D) / sum(inputs["mask"].sum() for inputs in inputs_D))
-    return [
-        datum.with_inputs(advantages=inputs["advantages"] + coef * (mean - d) * inputs["mask"])
-        for datum, inputs, d in zip(data_D, inputs_D, d_D, strict=True)
-    ], mean
+    return finite_or_none(metrics)

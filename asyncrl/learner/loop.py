@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from asyncrl.algorithms.update import Outcome, StepSettings, update
+from asyncrl.algorithms.update import StepSettings, UpdateResult, update
 from asyncrl.config import Config
 from asyncrl.envs.sources import Sources
 from asyncrl.learner.buffer import Batch, RolloutBuffer
@@ -168,7 +168,7 @@ class Loop:
             else:
                 self._fleet.approve(worker)
 
-    def _take_gaps(self, batch: Batch, outcome: Outcome) -> LogprobMismatch:
+    def _take_gaps(self, batch: Batch, outcome: UpdateResult) -> LogprobMismatch:
         gaps, self._gaps, publisher = self._gaps, LogprobMismatch(), self._fleet.publisher
         if self._config.learner.deltas == "quantised":  # no token was sampled under exactly these weights
             return gaps
@@ -186,7 +186,9 @@ class Loop:
         if like and batch.step % self._config.learner.probe_every == 0:
             self._fleet.probes.schedule(like)
 
-    def _line(self, batch: Batch, outcome: Outcome, sampled: dict[str, float], gaps: LogprobMismatch) -> dict[str, Any]:
+    def _line(
+        self, batch: Batch, outcome: UpdateResult, sampled: dict[str, float], gaps: LogprobMismatch
+    ) -> dict[str, Any]:
         now = time.monotonic()
         start = self._fleet.first_lease or now  # steps that are done again after a restart come before any lease
         seconds, self._last_step_end = now - max(start, self._last_step_end), now

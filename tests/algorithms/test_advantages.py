@@ -1,10 +1,12 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from asyncrl.algorithms.advantages import advantages
+from asyncrl.algorithms.advantages import advantages, has_signal
 from asyncrl.algorithms.sequences import traces
 from asyncrl.config.schema import Advantage
-from asyncrl.protocol.group import Group
-from tests.groups import make_group
+from asyncrl.protocol.group import Episode, Group
+from tests.groups import make_group, make_turn
 
 
 @pytest.mark.parametrize(
@@ -45,3 +47,20 @@ def test_excluded_episode_is_in_neither_the_baseline_nor_the_loss():
 )
 def test_best_of_n_weighs_only_the_best(rewards, expected):
     assert advantages(make_group(rewards), Advantage(best_of_n=True)) == expected
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from("XO"), st.booleans(), st.booleans()), min_size=1))
+def test_group_has_signal_exactly_when_it_has_an_advantage(episodes):
+    group = Group(
+        episodes=[
+            Episode(
+                turns=[make_turn().model_copy(update={"masked": masked})],
+                reward=float(reward),
+                role=role,
+                excluded=excluded,
+            )
+            for reward, role, masked, excluded in episodes
+        ],
+        temperature=1.0,
+    )
+    assert has_signal(group) == any(advantages(group, Advantage()))

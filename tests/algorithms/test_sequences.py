@@ -1,3 +1,5 @@
+import numpy as np
+
 from asyncrl.algorithms.sequences import MIXED, traces
 from asyncrl.protocol.group import Episode, Group
 from tests.groups import make_turn
@@ -28,3 +30,10 @@ def test_rewritten_history_forks_and_each_token_is_scored_once_in_its_own_contex
 def test_tokens_after_a_change_of_weights_cannot_tell_the_gap():
     (trace,) = trace_turns(make_turn([5], [7, 8, 9], version=[3, 3, 4]))
     assert trace.context_versions.tolist() == [3, 3, MIXED]
+
+
+def test_each_sampled_token_can_have_an_advantage_of_its_own():
+    turns = [make_turn([5], [7, 8]), make_turn([3], [9], kept=3)]
+    group = Group(episodes=[Episode(turns=turns, reward=0.0)], temperature=1.0)
+    (sequence,) = traces(group, [np.float32([1, 2, 3])])
+    assert sequence.datum.loss_fn_inputs["advantages"].tolist() == [1, 2, 0, 3]
