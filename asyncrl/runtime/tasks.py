@@ -1,9 +1,9 @@
-"""Waiting for several things, or for a thread, so that nothing is left running unseen."""
+"""Helpers that run coroutines and threads concurrently, and leave no task running when they return or raise."""
 
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -11,15 +11,19 @@ from typing import Any, TypeVar
 from asyncrl.runtime.errors import as_ordinary, first_cause
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
-    """The result of whichever ends first. The others are cancelled."""
+    """Returns the result of whichever coroutine ends first, and cancels the others.
+
+    If several end together, the earliest argument wins. A failure is raised as it is, not in an `ExceptionGroup`.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(wait) for wait in waits]
-            done, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in waiting:
+            done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in pending:
                 task.cancel()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
@@ -27,7 +31,7 @@ async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
 
 
 async def gather(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure ends the others, and is raised as it is."""
+    """Returns the results of concurrent calls, in order. The first failure cancels the rest and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(call) for call in calls]
@@ -36,19 +40,74 @@ async def gather(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
+async def map_bounded(
+    function: Callable[[Item], Awaitable[T]],
+    items: Iterable[Item],
+    *,
+    limit: int,
+    on_error: Callable[[Item, Exception], None] | None = None,
+    on_result: Callable[[T], None] | None = None,
+) -> list[T]:
+    """Returns `function(item)` for each item, in the items' order, with at most `limit` calls running at once.
+
+    `items` is read lazily. An item whose call fails is passed to `on_error` with the exception, and has no result.
+    If there is no `on_error`, or a callback raises, the other calls are cancelled and the error is raised as it is.
+
+    With `on_result`, the results are streamed to it in the items' order, and the returned list is empty. A result that
+    waits for an earlier one then counts towards `limit`, so memory stays bounded however many items there are.
+    """
+    numbered_items = enumerate(items)
+    slots = asyncio.Semaphore(limit)
+    finished: dict[int, list[T]] = {}  # By position: the item's one result, or none if it failed.
+    next_to_stream = 0
+
+    async def call(item: Item) -> list[T]:
+        try:
+            return [await function(item)]
+        except Exception as error:
+            if on_error is None:
+                raise
+            on_error(item, error)
+            return []
+
+    async def work() -> None:
+        nonlocal next_to_stream
+        for position, item in numbered_items:
+            if on_result is None:
+                finished[position] = await call(item)
+                continue
+            await slots.acquire()
+            finished[position] = await call(item)
+            while next_to_stream in finished:
+                for result in finished.pop(next_to_stream):
+                    on_result(result)
+                next_to_stream += 1
+                slots.release()
+
+    await gather(work() for _ in range(limit))
+    return [result for position in sorted(finished) for result in finished[position]]
+
+
 async def run_in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """As `asyncio.to_thread`, but a cancellation waits for the thread, so that what comes next does not meet it."""
-    running = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    """Runs `function` in a thread, like `asyncio.to_thread`, except that a cancellation waits for the thread to end.
+
+    The cleanup that follows a cancellation therefore never races with the function.
+    """
+    future = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
     try:
-        return await asyncio.shield(running)
+        return await asyncio.shield(future)
     except asyncio.CancelledError:
         with suppress(Exception):
-            await running
+            await future
         raise
 
 
 async def call_user_function(function: Callable[..., Any], /, **arguments: Any) -> Any:
-    """A user's function, async or not. A plain one has a thread of its own, which no other waits for, nor the exit."""
+    """Calls a user's function, async or not, without blocking the event loop.
+
+    A plain function gets a daemon thread of its own. If it never returns, it holds up neither other calls nor the
+    process's exit.
+    """
     if inspect.iscoroutinefunction(function):
         return await function(**arguments)
     future = Future[Any]()
@@ -63,4 +122,6 @@ async def call_user_function(function: Callable[..., Any], /, **arguments: Any) 
 
     threading.Thread(target=run, daemon=True).start()
     result = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
+    if inspect.isawaitable(result):
+        return await result
+    return result
