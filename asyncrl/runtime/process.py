@@ -1,7 +1,6 @@
-"""How a long-running command is stopped: by a signal, or by the end of the launcher that started it.
+"""This process: how it is asked to stop, what started it, and how many cores it has.
 
-A launcher's child holds one end of a socket pair, its lifeline, which closes however the launcher dies. Stopping is
-asked for through an event, and enforced from a thread, because the user's code may be blocking the event loop.
+A long-running command is stopped by a signal, or by the end of the parent that started it as a `ChildProcess`.
 """
 
 import asyncio
@@ -11,88 +10,116 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
 log = logging.getLogger(__name__)
 
-
-COMMAND = sys.executable, "-P", "-m", "asyncrl"
-LIFELINE = "ASYNCRL_LIFELINE"
-SUPERVISED = "ASYNCRL_SUPERVISED"  # set for a process that is started again if it crashes
-ADDRESS_FOLLOWS = "(address on stdin)"  # how a launcher starts a worker before the learner listens
+COMMAND = (sys.executable, "-P", "-m", "asyncrl")
+ADDRESS_FOLLOWS = "(address on stdin)"  # The `--learner` of a worker that is started before the learner listens.
 STOP_SECONDS = 20
-CRASHED = 3  # the exit status for an error that nobody foresaw
+
+# Environment variables that a parent sets.
+LIFELINE = "ASYNCRL_LIFELINE"  # The descriptor of a socket that closes when the parent ends.
+SUPERVISED = "ASYNCRL_SUPERVISED"  # Set if the parent restarts this process after a crash.
+
+# Exit statuses.
+CRASHED = 3  # An error that is not a `UserError`.
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def watch_parent(on_stop: Callable[[], object]) -> socket.socket | None:
+    """Calls `on_stop` from a thread when the parent of this `ChildProcess` ends or asks it to stop.
+
+    Returns the socket to the parent, or None if this process was not started as a `ChildProcess`.
+    """
+    descriptor = os.environ.pop(LIFELINE, None)
+    if not descriptor:
+        return None
+    lifeline = socket.socket(fileno=int(descriptor))
+    lifeline.set_inheritable(False)
+
+    def watch() -> None:
+        with suppress(OSError):
+            lifeline.recv(1)  # The parent never writes, so this returns only when its end is shut.
+        on_stop()
+
+    threading.Thread(target=watch, daemon=True).start()
+    return lifeline
 
 
 class Stopping:
-    """Made on the event loop. The process ends `seconds` after a request at the latest, or on a second Ctrl-C."""
+    """Turns SIGINT, SIGTERM, SIGHUP and the parent's end into the event `requested`. Create it on the event loop.
+
+    The process exits `seconds` after a request at the latest, or at once on a second Ctrl-C. A thread enforces that
+    deadline, because the user's code may be blocking the event loop.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.requested = asyncio.Event()
-        self.interrupted = False
-        self.children: set[int] = set()  # process groups that a forced end takes along
+        self.interrupted = False  # Whether Ctrl-C was pressed.
+        self.children: set[int] = set()  # The process groups to kill in a forced exit.
         self._loop = asyncio.get_running_loop()
-        self._asked = threading.Lock()
-        self._deadline = threading.Timer(seconds, self._exit_now)
+        self._first_request = threading.Lock()  # It is acquired once and never released.
+        self._deadline = threading.Timer(seconds, self._force_exit)
         self._deadline.daemon = True
-        descriptor = os.environ.pop(LIFELINE, None)
-        self._lifeline = socket.socket(fileno=int(descriptor)) if descriptor else None
-        if self._lifeline:
-            self._lifeline.set_inheritable(False)
-            threading.Thread(target=self._watch, args=[self._lifeline], daemon=True).start()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-                signal.signal(number, self._on_signal)
+        self._lifeline = watch_parent(self._request_stop)
+        signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(signal.SIGTERM, self._on_signal)
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        if not is_under_nohup:
+            signal.signal(signal.SIGHUP, self._on_signal)
 
     def tell_launcher(self, text: str) -> None:
+        """Sends a short message to the parent, if there is one. It reads the message with `ChildProcess.receive`."""
         if self._lifeline:
             with suppress(OSError):
                 self._lifeline.sendall(text.encode())
 
-    def _watch(self, lifeline: socket.socket) -> None:
-        with suppress(OSError):
-            lifeline.recv(1)
-        self._request()
-
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
             if self.interrupted:
-                self._exit_now()
+                self._force_exit()
             self.interrupted = True
-            with suppress(RuntimeError):
+            with suppress(RuntimeError):  # The event loop has closed.
                 self._loop.call_soon_threadsafe(log.info, "Stopping. Ctrl-C again stops at once.")
-        self._request()
+        self._request_stop()
 
-    def _exit_now(self) -> None:
+    def _request_stop(self) -> None:
+        if not self._first_request.acquire(blocking=False):
+            return
+        self._deadline.start()
+        with suppress(RuntimeError):  # The event loop has closed.
+            self._loop.call_soon_threadsafe(self.requested.set)
+
+    def _force_exit(self) -> None:
         for group in list(self.children):
             with suppress(OSError):
                 os.killpg(group, signal.SIGKILL)
-        os._exit(130 if self.interrupted else 1)
-
-    def _request(self) -> None:
-        if not self._asked.acquire(blocking=False):
-            return
-        self._deadline.start()
-        with suppress(RuntimeError):  # the loop has ended
-            self._loop.call_soon_threadsafe(self.requested.set)
+        os._exit(_INTERRUPTED if self.interrupted else 1)
 
 
 def ending(status: int) -> str:
-    """How a process ended, in words."""
+    """Returns a phrase for a process's exit status, such as "exited with status 1"."""
     if status == -signal.SIGKILL:
         return "was killed by SIGKILL, as happens when memory runs out"
-    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    if status < 0:
+        return f"was killed by signal {-status}"
+    return f"exited with status {status}"
 
 
 def is_under_torchrun() -> bool:
+    """Returns whether torchrun started this process as one of several ranks."""
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def cores() -> int:
+    """Returns the number of cores that this process may use, given its affinity and its container's CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota, if it has one
+    with suppress(OSError, ValueError):  # Without a quota the file is missing, or it says "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(allowed, int(quota) // int(period)))
+        quota_cores = int(quota) // int(period)
+        return max(1, min(allowed, quota_cores))
     return allowed

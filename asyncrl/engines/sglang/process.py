@@ -1,7 +1,7 @@
-"""An SGLang server as a child that cannot outlive the worker.
+"""Runs an SGLang server as a child process of the worker.
 
-Its processes join the process group of a guard, a shell that waits on a pipe from the worker. However the worker
-ends, the pipe closes, and the guard removes the server's folder and kills the group.
+The server listens only on loopback, and has random keys and a temporary folder of its own. However the worker ends,
+all of the server's processes are killed and the folder is removed.
 """
 
 import asyncio
@@ -10,111 +10,125 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import socket
 import tempfile
-from asyncio.subprocess import DEVNULL, PIPE, STDOUT
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
+from asyncrl.runtime.child import ChildProcess
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
 from asyncrl.runtime.process import ending
 
-_GUARD = 'trap "" HUP INT TERM; read _; rm -rf "$1"; kill -s KILL 0'
-_REAP_SECONDS = 10
-_STAGE = re.compile(r"(Init parallel|Load weight|[\w -]*[Ll]oading [\w ]*shards|KV Cache|Captur|Uvicorn running).*")
+_EXIT_SECONDS = 10
+_KEPT_CHUNKS = 64
+_STARTUP_STAGE = re.compile(
+    r"(Init parallel|Load weight|[\w -]*[Ll]oading [\w ]*shards|KV Cache|Captur|Uvicorn running).*"
+)
 
 
-class ServerProcess(asyncio.SubprocessProtocol):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.api_key, self.admin_key = (f"key-{secrets.token_hex(16)}" for _ in range(2))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port: int = free.getsockname()[1]
-        self._output = deque[bytes](maxlen=64)
-        self._exited = asyncio.Event()
+class _RecentOutput(asyncio.Protocol):
+    """Reads a pipe and keeps the last few chunks."""
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.SubprocessTransport)
-        self._transport = transport
+    def __init__(self) -> None:
+        self._chunks = deque[bytes](maxlen=_KEPT_CHUNKS)
 
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self._output.append(data)
+    def data_received(self, data: bytes) -> None:
+        self._chunks.append(data)
 
-    def process_exited(self) -> None:
-        self._exited.set()
+    def text(self) -> str:
+        return b"".join(self._chunks).decode(errors="replace")
 
-    async def ended(self) -> str:
-        await self._exited.wait()
-        return ending(self._transport.get_returncode() or 0)
 
-    def progress(self) -> str:
-        """The last stage of its start that it has named."""
-        stages = [found[0] for line in self.last_lines(200) if (found := _STAGE.search(line))]
-        return stages[-1][:120] if stages else "importing"
+@dataclass(frozen=True)
+class ServerProcess:
+    """A server that has been started, though it may not be ready."""
+
+    child: ChildProcess
+    output: _RecentOutput
+    folder: Path
+    port: int
+    api_key: str = field(repr=False)
+    admin_key: str = field(repr=False)
+
+    async def wait_for_exit(self) -> str:
+        """Waits until the server exits, and returns a phrase that says how it did."""
+        return ending(await self.child.wait_async())
+
+    def startup_stage(self) -> str:
+        """Returns the last stage of its startup that the server has logged."""
+        for line in reversed(self.last_lines(200)):
+            if stage := _STARTUP_STAGE.search(line):
+                return stage[0][:120]
+        return "importing"
 
     def last_lines(self, count: int) -> list[str]:
-        text = b"".join(self._output).decode(errors="replace")
-        text = text.replace(self.api_key, "<key>").replace(self.admin_key, "<key>")
-        return [line[:300] for line in text.splitlines() if line.strip()][-count:]
+        """Returns the end of the server's output, with its keys blanked."""
+        text = self.output.text()
+        for key in (self.api_key, self.admin_key):
+            text = text.replace(key, "<key>")
+        lines = [line[:300] for line in text.splitlines() if line.strip()]
+        return lines[-count:]
 
 
 @asynccontextmanager
 async def started(command: Sequence[str], gpus: Sequence[int]) -> AsyncIterator[ServerProcess]:
+    """Starts a server on `gpus`, and kills it when the block ends. It adds the address and the keys to `command`."""
     async with AsyncExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="asyncrl-"))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        guard = await asyncio.create_subprocess_exec(
-            "sh", "-c", _GUARD, "guard", folder, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0
-        )
-        stack.push_async_callback(_kill_group, guard)
-        process, keys = ServerProcess(folder), folder / "keys.yaml"
-        # In a file, because anyone on the machine can read a command line.
-        secret = {"api-key": process.api_key, "admin-api-key": process.admin_key}
-        write_atomically(keys, json.dumps(secret).encode(), mode=0o600)
+
+        # The keys go in a file, because anyone on the machine can read a command line.
+        api_key = f"key-{secrets.token_hex(16)}"
+        admin_key = f"key-{secrets.token_hex(16)}"
+        keys_file = folder / "keys.yaml"
+        keys = json.dumps({"api-key": api_key, "admin-api-key": admin_key})
+        write_atomically(keys_file, keys.encode(), mode=0o600)
+
+        port = _free_port()
         try:
-            transport, _ = await asyncio.get_running_loop().subprocess_exec(
-                lambda: process,
-                *(*command, "--host", "127.0.0.1", "--port", str(process.port), "--config", str(keys)),
+            child = ChildProcess(
+                [*command, "--host", "127.0.0.1", "--port", str(port), "--config", str(keys_file)],
                 env=_environment(folder, gpus),
-                stdin=DEVNULL,
                 stdout=PIPE,
                 stderr=STDOUT,
-                process_group=guard.pid,
+                guarded=True,
+                temp_folder=folder,
             )
         except OSError as error:
             raise UserError(f"Cannot run {command[0]}: {error.strerror}. Mend rollout.sglang.command.") from None
-        stack.callback(transport.close)
         try:
-            yield process
+            pipe, output = await asyncio.get_running_loop().connect_read_pipe(_RecentOutput, child.stdout)
+            stack.callback(pipe.close)
+            yield ServerProcess(child, output, folder, port, api_key, admin_key)
         finally:
-            await _kill_group(guard)
-            with suppress(TimeoutError):  # so that its GPU memory is free for the next one
-                async with asyncio.timeout(_REAP_SECONDS):
-                    await process.ended()
+            child.kill()  # The server holds nothing that is worth an orderly stop.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_EXIT_SECONDS):
+                    await child.wait_async()  # The next server needs its GPU memory.
 
 
-async def _kill_group(guard: asyncio.subprocess.Process) -> None:
-    """The server holds nothing worth a gentler end."""
-    if guard.stdin and not guard.stdin.is_closing():
-        with suppress(ProcessLookupError):
-            os.killpg(guard.pid, signal.SIGKILL)
-        guard.stdin.close()
-        await guard.wait()
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def _environment(folder: Path, gpus: Sequence[int]) -> dict[str, str]:
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1", **os.environ}
-    if gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus)
-    return environment | {
+    """Returns the server's environment variables. `gpus` index the devices that this process can see."""
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+    required = {
         "TMPDIR": str(folder),
         "HF_HUB_OFFLINE": "1",
-        # Else it finds its own address through a public one, and torch's rendezvous listens on every interface.
+        # Without these it finds its own address through a public one, and torch's rendezvous listens on all interfaces.
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
     }
+    if gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        devices = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
+        required["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+    return {**defaults, **os.environ, **required}

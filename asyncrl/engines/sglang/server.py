@@ -138,7 +138,7 @@ class Server:
                 )
             if waited >= next_report:
                 next_report += _PROGRESS_SECONDS
-                news = process.progress() if process else f"{reason}. Is rollout.url right?"
+                news = process.startup_stage() if process else f"{reason}. Is rollout.url right?"
                 limit = self._settings.start_timeout
                 self._report(f"Waiting for SGLang at {client.url} ({waited:.0f} of {limit:g} s): {news}")
             await asyncio.sleep(_POLL_SECONDS)
@@ -164,7 +164,7 @@ class Server:
 
 
 async def _ended(process: ServerProcess | None) -> str:
-    return await (process.ended() if process else asyncio.Future[str]())
+    return await (process.wait_for_exit() if process else asyncio.Future[str]())
 
 
 async def _result(future: asyncio.Future[str]) -> str:
