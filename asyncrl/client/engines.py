@@ -1,4 +1,4 @@
-"""The engines of a `ServiceClient`, on an event loop of their own, so that a plain script can use them too."""
+"""The engines of a `ServiceClient`. They run on an event loop of their own, so that a plain script can use them too."""
 
 import asyncio
 import threading
@@ -11,73 +11,99 @@ from typing import Any, TypeVar
 from asyncrl.config.schema import Lora
 from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
-from asyncrl.engines.standalone import EngineConfig, running_engine
+from asyncrl.engines.policy import open_policy
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError, first_cause
 from asyncrl.runtime.tasks import first_of
 
 T = TypeVar("T")
 
-_CLOSING_SECONDS = 30
+_CLOSE_SECONDS = 30
+_CLOSED_MESSAGE = "The ServiceClient has been closed."
 
 
 class Served:
-    """One engine. It starts when it is first used, and if it fails so does every call."""
+    """One engine, which starts in the background. Once it has failed or been closed, every call raises the reason."""
 
-    def __init__(self, settings: EngineConfig, files: ModelFiles) -> None:
-        self.settings, self.files, self.versions = settings, files, count(1)
-        self._engine, self.task = asyncio.Future[Engine](), asyncio.create_task(self._run())
+    def __init__(self, files: ModelFiles, lora: Lora, dtype: str, rollout: Rollout) -> None:
+        self.files = files
+        self.lora = lora
+        self.versions = count(1)  # Gives each adapter that is loaded a version of its own.
+        self._engine = asyncio.Future[Engine]()
+        self._task = asyncio.create_task(self._run(dtype, rollout))
 
     async def call(self, action: Callable[[Engine], Awaitable[T]]) -> T:
-        async def when_ready() -> T:
-            return await action(await asyncio.shield(self._engine))
+        """Waits for the engine to start, and returns `action(engine)`."""
 
-        result: T = await first_of(self._failure(), when_ready())
+        async def act_when_ready() -> T:
+            engine = await asyncio.shield(self._engine)
+            return await action(engine)
+
+        result: T = await first_of(self._raise_when_stopped(), act_when_ready())
         return result
 
-    async def _failure(self) -> None:
-        raise await asyncio.shield(self.task)
+    def close(self) -> None:
+        self._task.cancel()
 
-    async def _run(self) -> BaseException:
+    async def _raise_when_stopped(self) -> None:
+        raise await asyncio.shield(self._task)
+
+    async def _run(self, dtype: str, rollout: Rollout) -> BaseException:
+        """Runs the engine until it fails or is closed, and returns the error that calls should then raise."""
         try:
-            async with running_engine(self.settings, self.files) as engine:
-                self._engine.set_result(engine)
-                return await asyncio.Future[BaseException]()
+            async with open_policy(self.files, lora=self.lora, dtype=dtype, rollout=rollout) as policy:
+                self._engine.set_result(policy.engine)
+                return await asyncio.Future[BaseException]()  # It never completes.
         except asyncio.CancelledError:
-            return UserError("The ServiceClient has been closed.")
+            return UserError(_CLOSED_MESSAGE)
         except Exception as error:
             return first_cause(error)
 
 
 class Engines:
+    """Holds an engine for each model and adapter shape that has been sampled from, and the thread that runs them."""
+
     def __init__(self, dtype: str, rollout: Rollout) -> None:
-        self._dtype, self._rollout, self._served = dtype, rollout, list[Served]()
-        self._loop, self._is_closed = asyncio.new_event_loop(), False
+        self._dtype = dtype
+        self._rollout = rollout
+        self._engines: list[Served] = []
+        self._is_closed = False
+        self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="engines", daemon=True).start()
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedules a coroutine on the engines' event loop. Any thread may call this."""
         if self._is_closed:
-            work.close()
-            raise UserError("The ServiceClient has been closed.")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+            coroutine.close()
+            raise UserError(_CLOSED_MESSAGE)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def served(self, files: ModelFiles, lora: Lora | None) -> Served:
-        """On the loop. Adapters of one shape share an engine, and any engine has the base model."""
-        for served in self._served:
-            if served.files is files and lora in (None, served.settings.lora):
-                return served
-        self._served.append(Served(EngineConfig(files.name, self._dtype, lora or Lora(), self._rollout), files))
-        return self._served[-1]
+        """Returns the engine for a model and an adapter shape, starting it if need be. Call it on the engines' loop.
+
+        Adapters of one shape share an engine. With no `lora` any of the model's engines will do, since each has the
+        base model.
+        """
+        for engine in self._engines:
+            if engine.files is files and lora in (None, engine.lora):
+                return engine
+        engine = Served(files, lora or Lora(), self._dtype, self._rollout)
+        self._engines.append(engine)
+        return engine
 
     def close(self) -> None:
-        async def end() -> None:
-            for served in self._served:
-                served.task.cancel()
-            await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}), return_exceptions=True)
-            self._served.clear()
+        """Stops the engines and their event loop. Calls that are still running fail."""
+        if self._is_closed:
+            return
+        closing = self.submit(self._close_engines())
+        self._is_closed = True
+        with suppress(TimeoutError):
+            closing.result(_CLOSE_SECONDS)
+        self._loop.call_soon_threadsafe(self._loop.stop)
 
-        if not self._is_closed:
-            ending, self._is_closed = self.submit(end()), True
-            with suppress(TimeoutError):
-                ending.result(_CLOSING_SECONDS)
-            self._loop.call_soon_threadsafe(self._loop.stop)
+    async def _close_engines(self) -> None:
+        for engine in self._engines:
+            engine.close()
+        other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*other_tasks, return_exceptions=True)
+        self._engines.clear()

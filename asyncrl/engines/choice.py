@@ -1,4 +1,4 @@
-"""Which engine a worker uses."""
+"""Chooses between the embedded engine and SGLang, and creates the engine."""
 
 import importlib.util
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from asyncrl.runtime.errors import UserError
 
 
 def uses_sglang(rollout: Rollout) -> bool:
+    """Returns whether these settings select SGLang on this machine. Raises if they demand it and it cannot be had."""
     can_start = bool(rollout.sglang.command) or importlib.util.find_spec("sglang") is not None
     if rollout.engine == "auto":
         return rollout.attaches or (can_start and rollout.device != "cpu" and torch.cuda.is_available())
@@ -27,12 +28,21 @@ def uses_sglang(rollout: Rollout) -> bool:
     return rollout.engine == "sglang"
 
 
-def open_engine(config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None]) -> Engine:
-    """`report` is told, in a sentence, whatever the operator should know of the engine from now on."""
+def open_engine(
+    config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None], *, base_only: bool = False
+) -> Engine:
+    """Returns the engine that `config` selects, not yet running. It may load the model, so call it in a thread.
+
+    `run` identifies the run in the names of its adapters on SGLang. For as long as the engine lives, it calls `report`
+    with a sentence whenever the operator should know something. `base_only` promises that no adapter will be loaded.
+    """
     rollout = config.rollout
     if uses_sglang(rollout):
         return SGLangEngine(config, files, run, report)
     device = pick_device(rollout)
-    faster = " SGLang is not installed, and would be faster." * (device.type == "cuda" and rollout.engine == "auto")
-    report(f"Sampling with the embedded engine on {device} in {config.dtype}.{faster}")
-    return EmbeddedEngine(files, config.dtype, claim_device(rollout), config.lora, rollout.max_sequences)
+    message = f"Sampling with the embedded engine on {device} in {config.dtype}."
+    if device.type == "cuda" and rollout.engine == "auto":
+        message += " SGLang is not installed, and would be faster."
+    report(message)
+    lora = None if base_only else config.lora
+    return EmbeddedEngine(files, config.dtype, claim_device(rollout), lora, rollout.max_sequences)
