@@ -1,0 +1,223 @@
+"""Times one training step on one workload, by asyncrl's trainer or by a baseline of padded transformers and peft.
+
+asyncrl's measurement is saved. The baseline, which runs later in another process, checks its logprobs against it.
+"""
+
+import argparse
+import gc
+import itertools
+import json
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from asyncrl.config.schema import Lora, Optimizer
+from asyncrl.models.files import ModelFiles
+from asyncrl.training.losses import LOSSES
+from asyncrl.training.trainer import Trainer
+from asyncrl.types import Datum, ModelInput
+from benchmarks.gpu.random_model import DEVICE
+
+ON_GPU = DEVICE.type == "cuda"
+DTYPE = "bfloat16" if ON_GPU else "float32"
+LORA = Lora(rank=32)
+MAX_LOGPROB_GAP = 0.2 if ON_GPU else 1e-3  # This is the mean difference, as a share of the logprobs' spread.
+
+# A step trains on the data, and returns the logprobs of all the replies' tokens.
+Step = Callable[[list[Datum]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The lengths, in tokens, of one prompt and of the replies to it."""
+
+    prompt: int
+    replies: Sequence[int]
+
+    def shortened(self, factor: int) -> "Workload":
+        return Workload(self.prompt // factor, [length // factor for length in self.replies])
+
+
+WORKLOADS = {"long prompt": Workload(1000, [200] * 8), "long replies": Workload(300, range(1000, 8001, 1000))}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What one step cost, and the logprobs that it computed."""
+
+    seconds: float
+    peak_gb: float
+    logprobs: np.ndarray
+
+
+def make_data(workload: Workload, vocab_size: int, trim: int = 0) -> list[Datum]:
+    """Returns the same random tokens in every process, with `trim` tokens fewer in the prompt and in each reply."""
+    generator = np.random.default_rng(0)
+    prompt = generator.integers(2, vocab_size, workload.prompt - trim)
+    data = []
+    for length in workload.replies:
+        reply = generator.integers(2, vocab_size, length - trim)
+        tokens = np.concatenate([prompt, reply])
+        mask = np.zeros(len(tokens) - 1, dtype=np.float32)
+        mask[len(prompt) - 1 :] = 1
+        uniform_logprobs = -float(np.log(vocab_size)) * mask  # These keep a random model's importance ratio near 1.
+        inputs = {"target_tokens": tokens[1:], "mask": mask, "logprobs": uniform_logprobs, "advantages": mask.copy()}
+        data.append(Datum(ModelInput.from_ints(tokens[:-1]), inputs))
+    return data
+
+
+def asyncrl_step(files: ModelFiles) -> Step:
+    trainer = Trainer(files, LORA, DTYPE, DEVICE, 0)
+
+    def step(data: list[Datum]) -> np.ndarray:
+        logprobs_D = trainer.forward_backward(data, LOSSES["cispo"], 1).logprobs_D
+        trainer.optim_step(Optimizer(), 0.0)
+        reply_logprobs = []
+        for logprobs, datum in zip(logprobs_D, data, strict=True):
+            reply_logprobs.append(logprobs[datum.loss_fn_inputs["mask"] > 0])
+        return np.concatenate(reply_logprobs)
+
+    return step
+
+
+def pad(rows: Sequence[Sequence[float]]) -> torch.Tensor:
+    tensors = [torch.tensor(row) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True).to(DEVICE)
+
+
+def baseline_step(files: ModelFiles, batch_size: int, checkpointing: bool) -> Step:
+    """Returns a CISPO step that runs `batch_size` rows a pass, each padded to the longest among them."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(files.name, dtype=getattr(torch, DTYPE)).to(DEVICE)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    lora_config = peft.LoraConfig(r=LORA.rank, target_modules="all-linear")
+    model = peft.get_peft_model(model, lora_config).train()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=0.0, fused=True)
+
+    def forward_backward(batch: list[Datum]) -> torch.Tensor:
+        tokens = pad([datum.model_input.to_ints() for datum in batch])
+        reply_start = min(int(datum.loss_fn_inputs["mask"].argmax()) for datum in batch)
+        inputs = {}
+        for name in batch[0].loss_fn_inputs:
+            inputs[name] = pad([datum.loss_fn_inputs[name][reply_start:] for datum in batch])
+        logits = model(input_ids=tokens, use_cache=False, logits_to_keep=tokens.shape[1] - reply_start).logits
+        targets = inputs["target_tokens"].unsqueeze(2)
+        logprobs = logits.float().log_softmax(2).gather(2, targets).squeeze(2)
+        ratio = torch.exp(logprobs.detach() - inputs["logprobs"])
+        loss = -torch.sum(ratio.clamp(0, 4) * logprobs * inputs["advantages"])
+        loss.backward()
+        return logprobs.detach()[inputs["mask"] > 0]
+
+    def step(data: list[Datum]) -> np.ndarray:
+        logprobs = [forward_backward(data[start : start + batch_size]) for start in range(0, len(data), batch_size)]
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.cat(logprobs).cpu().numpy()
+
+    return step
+
+
+def measure(step: Step, workload: Workload, vocab_size: int) -> Measurement:
+    """Times a step, after one that warms up on other shapes, since a run's shapes also change at every step."""
+    step(make_data(workload, vocab_size, trim=3))
+    data = make_data(workload, vocab_size)
+    if ON_GPU:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    started = time.monotonic()
+    logprobs = step(data)
+    if ON_GPU:
+        torch.cuda.synchronize()
+    seconds = time.monotonic() - started
+    peak_gb = torch.cuda.max_memory_allocated() / 1e9 if ON_GPU else 0
+    return Measurement(seconds, peak_gb, logprobs)
+
+
+def measure_baseline(files: ModelFiles, workload: Workload) -> tuple[str, Measurement]:
+    """Measures the baseline with the most rows a pass that fit. Returns a description of that setting too."""
+    for batch_size, checkpointing in itertools.product((8, 4, 2, 1), (False, True)):
+        description = f"transformers and peft, {batch_size} rows a pass"
+        if checkpointing:
+            description += ", checkpointed"
+        try:
+            return description, measure(baseline_step(files, batch_size, checkpointing), workload, files.vocab_size)
+        except torch.OutOfMemoryError:
+            print(f"Out of memory: {description}.")
+        gc.collect()  # This is outside the handler, where the traceback no longer holds the model.
+        torch.cuda.empty_cache()
+    sys.exit("The baseline does not fit this GPU.")
+
+
+def necessary_flops(config: transformers.LlamaConfig, workload: Workload) -> float:
+    """Returns the least that a step needs: the prompt once, no gradient for the base weights, and no recomputation."""
+    width = config.hidden_size
+    key_value_width = config.num_key_value_heads * config.head_dim
+    weights_per_layer = width * (2 * width + 2 * key_value_width + 3 * config.intermediate_size)
+    reply_tokens = sum(workload.replies)
+    attended_pairs = workload.prompt**2 / 2
+    attended_pairs += sum(length * (workload.prompt + length / 2) for length in workload.replies)
+    projections = 4 * config.num_hidden_layers * weights_per_layer * (workload.prompt + reply_tokens)
+    attention = 12 * config.num_hidden_layers * width * attended_pairs
+    output_head = 4 * config.vocab_size * width * reply_tokens
+    return projections + attention + output_head
+
+
+def compare_with_asyncrl(baseline: Measurement, saved: Path) -> str:
+    """Returns a sentence on how the two trainers compare. Exits if their logprobs disagree."""
+    if not saved.exists():
+        return "asyncrl left no result to compare."
+    with np.load(saved) as ours:
+        gap = np.abs(ours["logprobs"] - baseline.logprobs).mean() / baseline.logprobs.std()
+        speedup = baseline.seconds / ours["seconds"]
+    if not gap < MAX_LOGPROB_GAP:  # This also catches NaN.
+        sys.exit(f"asyncrl's logprobs differ from the baseline's by {gap:.2g} of their spread.")
+    return f"asyncrl is {speedup:.2f} times as fast, and its logprobs differ by {gap:.2g} of their spread."
+
+
+def main(arguments: argparse.Namespace) -> None:
+    files = ModelFiles(arguments.model)
+    workload = WORKLOADS[arguments.workload]
+    if arguments.size == "tiny":
+        workload = workload.shortened(8)
+    if arguments.trainer == "asyncrl":
+        trainer = "asyncrl"
+        measurement = measure(asyncrl_step(files), workload, files.vocab_size)
+    else:
+        trainer, measurement = measure_baseline(files, workload)
+
+    tokens_per_second = round(sum(workload.replies) / measurement.seconds)
+    figures = {"workload": arguments.workload, "trainer": trainer, "tokens_per_second": tokens_per_second}
+    summary = f"{tokens_per_second:,} tokens a second"
+    if ON_GPU:
+        share = necessary_flops(files.config, workload) / measurement.seconds / (arguments.peak_tflops * 1e12)
+        figures |= {"peak_gb": round(measurement.peak_gb, 1), "share_of_peak": round(share, 3)}
+        summary += f" in {measurement.peak_gb:.1f} GB, at {share:.1%} of the peak"
+    print(json.dumps(figures))
+
+    if not np.isfinite(measurement.logprobs).all():
+        sys.exit("Some logprobs are not finite.")
+    saved = arguments.results / f"{arguments.workload}.npz"
+    if arguments.trainer == "asyncrl":
+        np.savez(saved, seconds=measurement.seconds, logprobs=measurement.logprobs)
+        print(f"{summary}.")
+    else:
+        print(f"{summary}. {compare_with_asyncrl(measurement, saved)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("results", type=Path)
+    parser.add_argument("size")
+    parser.add_argument("trainer", choices=["asyncrl", "baseline"])
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("peak_tflops", type=float)
+    main(parser.parse_args())
