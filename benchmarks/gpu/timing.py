@@ -22,8 +22,9 @@ from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.models.files import ModelFiles
 from asyncrl.training.losses import LOSSES
 from asyncrl.training.trainer import Trainer
-from asyncrl.types import Datum, ModelInput
+from asyncrl.types import Datum
 from benchmarks.gpu.random_model import DEVICE
+from benchmarks.harness.groups import make_datum
 
 ON_GPU = DEVICE.type == "cuda"
 DTYPE = "bfloat16" if ON_GPU else "float32"
@@ -64,12 +65,10 @@ def make_data(workload: Workload, vocab_size: int, trim: int = 0) -> list[Datum]
     data = []
     for length in workload.replies:
         reply = generator.integers(2, vocab_size, length - trim)
-        tokens = np.concatenate([prompt, reply])
-        mask = np.zeros(len(tokens) - 1, dtype=np.float32)
-        mask[len(prompt) - 1 :] = 1
-        uniform_logprobs = -float(np.log(vocab_size)) * mask  # These keep a random model's importance ratio near 1.
-        inputs = {"target_tokens": tokens[1:], "mask": mask, "logprobs": uniform_logprobs, "advantages": mask.copy()}
-        data.append(Datum(ModelInput.from_ints(tokens[:-1]), inputs))
+        datum = make_datum(prompt, reply)
+        inputs = datum.loss_fn_inputs
+        inputs["logprobs"][:] = -np.log(vocab_size) * inputs["mask"]  # A random model's ratio is then near 1.
+        data.append(datum)
     return data
 
 
