@@ -33,8 +33,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def device_test_files() -> list[str]:
-    """Returns the files with a test that takes the `device` fixture, which runs it on CUDA too."""
-    takes_device = re.compile(r"def test_\w+\([^)]*\bdevice\b")
+    """Returns the test files that may use the `device` fixture, which runs a test on CUDA too."""
+    takes_device = re.compile(r"def \w+\([^)]*\bdevice\b")
     files = sorted(ROOT.glob("tests/**/test_*.py"))
     return [str(file.relative_to(ROOT)) for file in files if takes_device.search(file.read_text("utf-8"))]
 
@@ -47,7 +47,8 @@ def plan_parts(size: str, peak_tflops: float, scratch: Path) -> list[Part]:
     test_options = ["-v", "--tb=short", "--no-header", "--disable-warnings", "--continue-on-collection-errors"]
     test_options += ["-k", "cpu or cuda" if size == "tiny" else "cuda", f"--basetemp={scratch / 'tests'}"]
     parts = [
-        Part(BUILD_MODEL, module("benchmarks.gpu.random_model", model, size), weight=4),
+        # Its share is large because it is the first to import torch, from a cold disk.
+        Part(BUILD_MODEL, module("benchmarks.gpu.random_model", model, size), weight=6),
         Part("device tests", module("pytest", *test_options, *device_test_files()), weight=4),
         Part("whole loop", module("benchmarks.gpu.whole_loop", model, scratch / "loop"), weight=5, needs=BUILD_MODEL),
     ]

@@ -18,9 +18,9 @@ import peft
 import torch
 import transformers
 
+from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.models.files import ModelFiles
-from asyncrl.training.losses import LOSSES
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum
 from benchmarks.gpu.random_model import DEVICE

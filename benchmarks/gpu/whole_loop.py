@@ -1,6 +1,7 @@
 """Trains for three steps with `asyncrl train`, as a user would: a learner, a worker and the embedded engine."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,13 @@ def reward(completion):
 """
 
 
+def print_logs(run: Path) -> None:
+    """Prints the end of each log, since the run folder is deleted with the model."""
+    for log in sorted(run.glob("logs/*")):
+        tail = log.read_text(errors="replace")[-3000:]
+        print(f"The end of {log.name}:\n{tail}")
+
+
 def main(model: Path, folder: Path) -> None:
     folder.mkdir()
     config = folder / "config.toml"
@@ -45,8 +53,14 @@ def main(model: Path, folder: Path) -> None:
     rows = [json.dumps({"prompt": f"Say {number}."}) for number in range(20)]
     (folder / "train.jsonl").write_text("\n".join(rows) + "\n")
 
-    status = subprocess.run([sys.executable, "-m", "asyncrl", "train", config], check=False).returncode
+    signal.signal(signal.SIGABRT, signal.default_int_handler)  # The runner sends it at the time limit.
+    try:
+        status = subprocess.run([sys.executable, "-m", "asyncrl", "train", config], check=False).returncode
+    except KeyboardInterrupt:
+        print_logs(folder / "run")
+        sys.exit("`asyncrl train` was interrupted.")
     if status != 0:
+        print_logs(folder / "run")
         sys.exit(f"`asyncrl train` exited with status {status}.")
     lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
     steps = [json.loads(line) for line in lines]
