@@ -12,7 +12,7 @@ set -euo pipefail
 
 config=$1 run_dir=$2
 shift 2
-host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)  # head could end scontrol with SIGPIPE, and so the job
 port=$((20000 + SLURM_JOB_ID % 10000))
 step=(srun --exact --nodes=1 --ntasks=1 --gpus-per-task=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
 
