@@ -1,26 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUIET := --quiet --disable-pip-version-check
-INSTALL := $(BIN)/pip install $(QUIET) --constraint constraints.txt
-PYTEST := $(BIN)/pytest --durations 10 --numprocesses
+INSTALL := $(BIN)/python ops/install.py --quiet
+PYTEST := $(BIN)/pytest --durations 10
 
-.PHONY: quickstart test test-system test-sglang sglang-cpu lint docs bubblewrap observers
+.PHONY: quickstart dev test test-system test-sglang sglang-cpu lint docs bubblewrap system-tools
 
 quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
 
-test: .venv/installed-dev bubblewrap
-	$(PYTEST) 2 --dist worksteal
+dev: .venv/installed-dev
 
-test-system: .venv/installed-dev observers
-	$(PYTEST) 3 --dist worksteal -m system --timeout 600
+test: dev bubblewrap
+	$(PYTEST) --numprocesses 2 --dist worksteal
 
-test-sglang: .venv/installed-dev sglang-cpu
-	$(PYTEST) 2 --dist loadfile -m sglang --timeout 600
+# These tests spend much of their time waiting, so three of them share two cores.
+test-system: dev system-tools
+	$(PYTEST) --numprocesses 3 --dist worksteal -m system --timeout 600
+
+test-sglang: dev sglang-cpu
+	$(PYTEST) -m sglang --timeout 600
 
 sglang-cpu: .venv-sglang/installed
 
-lint: .venv/installed-dev
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -29,29 +31,30 @@ lint: .venv/installed-dev
 docs: .venv/installed
 	$(BIN)/python -m docs.generate
 
-observers:
-	@type prometheus promtool chromium >/dev/null 2>&1 || \
-		{ echo "These tests need Prometheus and Chromium, such as from: sudo apt install prometheus chromium"; exit 1; }
+system-tools:
+	@for tool in prometheus promtool chromium; do command -v $$tool >/dev/null || \
+		{ echo "These tests need Prometheus and Chromium, such as from: sudo apt install prometheus chromium"; exit 1; }; done
 
 bubblewrap:
 	@command -v bwrap >/dev/null || { apt-get update -qq && apt-get install -y -qq bubblewrap; } || \
 		{ echo "The tests need bubblewrap. Install it, such as with: sudo apt install bubblewrap"; exit 1; }
 
-$(BIN)/pip:
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "asyncrl needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	@echo "Installing asyncrl into .venv. torch is a large download."
-	$(INSTALL) --editable .
+	$(INSTALL) --python .venv --constraints constraints.txt --editable .
 	@touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.[dev]'
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --python .venv --constraints constraints.txt --editable '.[dev]'
 	@touch $@ .venv/installed
 
-.venv-sglang/installed: ops/sglang-cpu/requirements.txt
-	$(PYTHON) -m venv --clear .venv-sglang
-	.venv-sglang/bin/pip install $(QUIET) --constraint $< torch
-	.venv-sglang/bin/pip install $(QUIET) --no-deps --only-binary :all: --requirement $<
+.venv-sglang/installed: ops/sglang-cpu/requirements.txt | $(BIN)/uv
+	$(PYTHON) -m venv --clear --without-pip .venv-sglang
+	$(INSTALL) --python .venv-sglang --constraints $< torch
+	$(INSTALL) --python .venv-sglang --no-deps --only-binary :all: --requirements $<
 	@touch $@
