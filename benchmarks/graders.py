@@ -72,7 +72,7 @@ async def measure(path: Path) -> None:
     data = DataFile(path)
     rows = [data.row(index) for index in data.indices]
     kind = "code" if is_code(rows[0]) else "math"
-    grade = RewardFunction(Binding("measured", env_settings(kind, []), Path.cwd()))
+    grade = RewardFunction(EnvCode("measured", env_settings(kind, []), Path.cwd()))
     async with grade.running():
         for name, expected, answer in (("right", 1, right_answer), ("wrong", 0, wrong_answer)):
             replies = [Reply(answer(row)) for row in rows]

@@ -13,7 +13,7 @@ import numpy as np
 
 from asyncrl.algorithms.losses import LOSSES
 from asyncrl.models.files import ModelFiles
-from asyncrl.training.losses import LOSSES
+from asyncrl.runtime.heap import reuse_freed_memory
 from benchmarks.harness.forking import FORK_SERVER
 from benchmarks.harness.groups import make_datum
 from benchmarks.harness.tiny import make_trainer, save_model

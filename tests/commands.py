@@ -1,26 +1,30 @@
-"""Command lines, checked against the CLI without being run, or run in a process that starts quickly."""
+"""Checks command lines against the CLI without running them, and runs them in processes that start quickly."""
 
-import multiprocessing
-import os
-import sys
 import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
-import torch
 import typer.main
 
-from asyncrl.cli import app as cli
+from asyncrl.cli.app import app
 from asyncrl.config import load_config, override_rollout
 from asyncrl.config.loading import env_settings, load_as
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.stages import STAGES
+from benchmarks.harness.forking import fork_command
 
-_context = multiprocessing.get_context("forkserver")
+
+class Finished(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
 
 
 def parse(arguments):
-    """Raises for a command, an option or a setting that there is not."""
+    """Returns the command's name. It raises if the command, an option or a setting does not exist."""
     name, *rest = arguments
-    given = typer.main.get_command(cli.app).commands[name].make_context(name, rest).params
+    command = typer.main.get_command(app).commands[name]
+    given = command.make_context(name, rest).params
     overrides = given.get("overrides") or []
     if given.get("address"):
         Learner(listen=given["address"])
@@ -29,40 +33,29 @@ def parse(arguments):
     elif name == "grade":
         env_settings(given["kind"], overrides)
     elif name in STAGES:
-        with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
-            load_as(
-                STAGES[name],
-                file.name,
-                ["model=any", "data=any", *["principles=['Any.']"] * (name == "constitutional"), *overrides],
-            )
+        required = ["model=any", "data=any"]
+        if name == "constitutional":
+            required.append("principles=['Any.']")
+        with tempfile.NamedTemporaryFile("w", suffix=".toml") as empty:
+            load_as(STAGES[name], empty.name, [*required, *overrides])
     elif overrides:
         load_config("arithmetic", overrides)
     return name
 
 
 def start(arguments, cwd, log):
-    _context.set_forkserver_preload(["asyncrl.learner.service", "asyncrl.rollout.worker"])
-    process = _context.Process(target=_main, args=(list(map(str, arguments)), cwd, log))
-    process.start()
-    return process
+    """Starts a command. Its output goes to `log`, and its errors to the same path with ".err" added."""
+    return fork_command(arguments, cwd, log, f"{log}.err")
 
 
 def run(*arguments, cwd):
-    """Gives the exit status, the output and the errors."""
-    for old in cwd.glob("command.log*"):
-        old.unlink()
-    process = start(arguments, cwd, cwd / "command.log")
-    try:
-        process.join(200)
-    finally:
-        process.kill()
-    return process.exitcode, (cwd / "command.log").read_text(), (cwd / "command.log.err").read_text()
-
-
-def _main(arguments, cwd, log):
-    os.chdir(cwd)
-    for descriptor, path in ((1, log), (2, f"{log}.err")):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    torch.set_num_threads(1)
-    sys.argv = ["asyncrl", *arguments]
-    cli.main()
+    """Runs a command to its end."""
+    with tempfile.TemporaryDirectory() as folder:
+        stdout = Path(folder, "stdout")
+        stderr = Path(folder, "stderr")
+        process = fork_command(arguments, cwd, stdout, stderr)
+        try:
+            process.join(200)
+        finally:
+            process.kill()
+        return Finished(process.exitcode, stdout.read_text(), stderr.read_text())

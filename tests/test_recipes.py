@@ -1,4 +1,4 @@
-"""Each shipped recipe, with a tiny model and local data in the columns of the real data."""
+"""Runs each shipped recipe, with a tiny model and local data that has the columns of the real data."""
 
 import pyarrow
 import pyarrow.parquet
@@ -6,15 +6,15 @@ import pytest
 
 from asyncrl.config import load_config
 from asyncrl.config.loading import RECIPES
-from tests.seeing import save_seeing_model
-from tests.tiny import save_classifier, save_model
+from benchmarks.harness.tiny import save_classifier, save_model
 
-COLUMNS = {
-    "code": {
-        key: {"text": "One.", "test_list": ["assert f() == 1"], "test_setup_code": ""} for key in ("data", "eval_data")
-    },
-    "match": {key: {"idx": 0, "sentence": "Good.", "label": 1} for key in ("data", "eval_data")},
-    "gsm8k": {key: {"question": "1 + 2?", "answer": "1+2=<<1+2=3>>3\n#### 3"} for key in ("data", "eval_data")},
+CODE_ROW = {"text": "One.", "test_list": ["assert f() == 1"], "test_setup_code": ""}
+MATCH_ROW = {"idx": 0, "sentence": "Good.", "label": 1}
+GSM8K_ROW = {"question": "1 + 2?", "answer": "1+2=<<1+2=3>>3\n#### 3"}
+HUB_ROWS = {  # for the recipes whose data is on the hub: a row of each file
+    "code": {"data": CODE_ROW, "eval_data": CODE_ROW},
+    "match": {"data": MATCH_ROW, "eval_data": MATCH_ROW},
+    "gsm8k": {"data": GSM8K_ROW, "eval_data": GSM8K_ROW},
     "reasoning": {
         "data": {"prompt": "1 + 2?", "solution": "3", "reward_model": {"ground_truth": "3"}},
         "eval_data": {"id": 60, "problem": "1 + 2?", "solution": "\\boxed{003}"},
@@ -22,27 +22,43 @@ COLUMNS = {
 }
 
 
-@pytest.mark.parametrize("name", [file.stem for file in RECIPES.glob("*.toml")])
-async def test_recipe_runs(project, tmp_path, name):
-    config, project.config = load_config(name), name
-    model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=160 if name in COLUMNS else 2048)
-    model = save_seeing_model(tmp_path / "seeing") if name == "shapes" else model
+def local_data(name, folder):
+    """Writes Parquet files in place of a recipe's data on the hub, and returns the overrides that name them."""
+    (env,) = load_config(name).env
+    overrides = []
+    for key, row in HUB_ROWS[name].items():
+        file = folder / f"{key}.parquet"
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * 40), file)
+        overrides.append(f"env.{env}.{key}={file}")
+    return overrides
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.toml")))
+async def test_recipe_runs(project, tmp_path, seeing_files, name):
+    project.config = name
     overrides = [
-        f"model={model}",
         f"run_dir={project.run}",
         "learner.listen=tcp://127.0.0.1:*",
         "steps=1",
         "eval.limit=3",
         "group_size=2",
     ]
-    if name not in COLUMNS:
+    if name in HUB_ROWS:  # The recipe keeps its own max_tokens, and a short context ends the replies.
+        model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=160)
+        overrides += local_data(name, tmp_path)
+    elif name == "shapes":
+        model = seeing_files().name
+        overrides.append("sampling.max_tokens=8")
+    else:
+        model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=2048)
         overrides.append("sampling.max_tokens=8")
     if name == "pairwise":
         overrides.append(f"env.cheer.judge.classifier={save_classifier(tmp_path / 'judge')}")
-    for key, row in COLUMNS.get(name, {}).items():
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row] * 40), tmp_path / f"{key}.parquet")
-        overrides.append(f"env.{next(iter(config.env))}.{key}={tmp_path}/{key}.parquet")
-    last = (await project.train(*overrides))[-1]
-    assert (last["step"], last["failed"], last.get("eval_problems")) == (1, 0, None if name == "cookbook" else 3)
-    assert (last["error"], last.get("eval_failed", 0)) == (0, 0)
-    assert last["trained"] + last["no_signal"] == config.groups_per_step
+
+    lines = await project.train(f"model={model}", *overrides)
+
+    last = lines[-1]
+    assert last["step"] == 1
+    assert last["failed"] == last["error"] == last.get("eval_failed", 0) == 0
+    assert last.get("eval_problems") == (None if name == "cookbook" else 3)
+    assert last["trained"] + last["no_signal"] == load_config(name).groups_per_step

@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from asyncrl.cli import app as cli
+from asyncrl.__main__ import main
 
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(["benchmarks.harness.preload"])
@@ -34,4 +34,4 @@ def _run(arguments, environment, cwd, stdout, stderr, prepare):
     if prepare:
         prepare()
     sys.argv = ["asyncrl", *arguments]
-    cli.main()
+    main()

@@ -4,7 +4,7 @@ import gc
 import importlib
 
 MODULES = [
-    "asyncrl.cli",
+    "asyncrl.cli.app",
     "asyncrl.learner.service",
     "asyncrl.rollout.worker",
     "asyncrl.stages.service",

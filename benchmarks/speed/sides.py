@@ -48,7 +48,7 @@ def forward_operations(files: ModelFiles, prompts: list[Tokens], replies: list[T
         tokens = tuple(prompt + reply)
         prefixes.update(tokens[:end] for end in range(1, len(tokens)))
         scored_prefixes.update(tokens[:end] for end in range(len(prompt), len(tokens)))
-    body_weights = sum(inputs * outputs for inputs, outputs in Skeleton(files).linear.values())
+    body_weights = sum(inputs * outputs for inputs, outputs in ModelLayout(files).linear.values())
     head_weights = files.vocab_size * files.config.hidden_size
     return 2 * (len(prefixes) * body_weights + len(scored_prefixes) * head_weights)
 
