@@ -1,1 +1,4 @@
-"""Files of problems. Every format is turned into lines of JSON, which are parsed only when their row is asked for."""
+"""Reads the user's data files, and finds prompts, chats and preferences in their rows.
+
+Every file format is first converted to one JSON text for each row. A row is parsed only when it is asked for.
+"""

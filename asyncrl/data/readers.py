@@ -1,91 +1,146 @@
-"""Which files are data, and opening one whatever its format, compression and encoding."""
+"""Finds the data files in a folder, and reads one whatever its format, compression and encoding."""
 
 import gzip
 import io
+import logging
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
-from asyncrl.data import json_text, tables
-from asyncrl.data.lines import Line, Mark
+from asyncrl.data.json_rows import is_document, read_json_document, read_json_lines
+from asyncrl.data.raw_row import RawRow, ResumePoint
+from asyncrl.data.tables import read_table
 from asyncrl.runtime.errors import UserError, first_line
-from asyncrl.runtime.files import text_encoding
+from asyncrl.runtime.files import MixedEncodings, is_legacy_encoding, stream_encoding, text_encoding
 
-_TABLES = {".csv", ".tsv"}
-_FORMATS = {".jsonl", ".ndjson", ".json", ".parquet", *_TABLES}
-_OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".arrow"}
-_ADVICE = "Save it as JSON Lines, JSON, CSV, TSV or Parquet."
+log = logging.getLogger(__name__)
+
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+_TABLE_SUFFIXES = {".csv", ".tsv"}
+_UNSUPPORTED_SUFFIXES = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".arrow"}
+_DATA_SUFFIXES = {".parquet", *_JSON_SUFFIXES, *_TABLE_SUFFIXES, *_UNSUPPORTED_SUFFIXES}
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_PARQUET_SIGNATURE = b"PAR1\x15"
+_GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
+_OPENING_BYTES = 4096
 
 
 def data_files(folder: Path) -> list[Path]:
-    """Hidden files, those of other kinds (such as .tmp) and folders within are not data."""
-    files = (each for each in folder.iterdir() if _suffix(each) in _FORMATS | _OTHER_FORMATS)
-    return sorted(each for each in files if not each.name.startswith(".") and not each.is_dir())
+    """Returns a folder's data files by name, without hidden files, subfolders and other kinds such as .tmp."""
+    files = [path for path in folder.iterdir() if _suffix(path) in _DATA_SUFFIXES]
+    return sorted(path for path in files if not path.name.startswith(".") and not path.is_dir())
 
 
-def place_in(path: Path, number: int) -> str:
-    return f"{path.name} {'row' if _suffix(path) == '.parquet' else 'line'} {number}"
+def row_location(path: Path, number: int) -> str:
+    """Returns a row's location for messages, such as "train.jsonl line 41"."""
+    unit = "row" if _suffix(path) == ".parquet" else "line"
+    return f"{path.name} {unit} {number}"
 
 
-def read_lines(path: Path, growing_from: Mark | None = None, typed: bool = True) -> Iterator[Line]:
-    """Those that are not blank. Of a file that is growing, a last one that may be unfinished is left out."""
+def warn_if_guessed(path: Path, encoding: str) -> None:
+    if is_legacy_encoding(encoding):
+        log.warning("%s is not UTF-8, and is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
+
+
+class FileReader:
+    """Iterates over the rows of one file. It raises `UserError` if the file as a whole cannot be read.
+
+    With `growing_from`, reading starts at that point, and a last row that may be unfinished is left out. Unless `typed`
+    is set, a table's cells stay text.
+    """
+
+    def __init__(self, path: Path, growing_from: ResumePoint | None = None, typed: bool = True) -> None:
+        self._path = path
+        self._growing_from = growing_from
+        self._typed = typed
+        self.encoding: str | None = None
+        """The codec of a text file, once iteration has begun. It stays None for Parquet and when reading resumes."""
+
+    def __iter__(self) -> Iterator[RawRow]:
+        path = self._path
+        try:
+            with path.open("rb") as file:
+                yield from self._read(file)
+        except _GZIP_ERRORS as error:
+            raise UserError(f"{path} is not a whole gzip file: {first_line(error)}") from None
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}. Mend the path.") from None
+        except MixedEncodings as error:
+            raise UserError(f"{path}: {error.reason}. Save the whole file as UTF-8.") from None
+        except UnicodeError:
+            raise UserError(f"{path} begins as {self.encoding}, but does not go on so. Save it as UTF-8.") from None
+
+    def _read(self, file: io.BufferedReader) -> Iterator[RawRow]:
+        path = self._path
+        is_compressed = file.peek(2).startswith(_GZIP_SIGNATURE)
+        source = cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if is_compressed else file
+        opening = source.peek(_OPENING_BYTES)[:_OPENING_BYTES]
+        if _suffix(path) in _UNSUPPORTED_SUFFIXES or opening.startswith(_ZIP_SIGNATURE):
+            raise UserError(f"{path} is a spreadsheet or an archive. Save it as JSON Lines, JSON, CSV, TSV or Parquet.")
+        if _suffix(path) == ".parquet" or opening.startswith(_PARQUET_SIGNATURE):
+            return _read_parquet(source, path)
+        if self._growing_from and self._growing_from.offset:
+            # Only JSON Lines in plain UTF-8 ever gets a resume point.
+            source.seek(self._growing_from.offset)
+            return read_json_lines(_decoded(source, "utf-8"), self._growing_from, is_resumable=not is_compressed)
+
+        self.encoding = _find_encoding(source, opening) if file.seekable() else text_encoding(opening)
+        codec = self.encoding.removesuffix("-sig")  # The readers drop the byte order mark, and count its bytes.
+        text = _decoded(source, codec)
+        beginning = opening.decode(codec, "ignore").lstrip("\ufeff \t\r\n")
+        if not _is_json(path, beginning):
+            return read_table(text, path, is_growing=self._growing_from is not None, typed=self._typed)
+        if is_document(beginning, may_be_wrapped=_suffix(path) == ".json"):
+            return read_json_document(text, path)
+        return read_json_lines(text, self._growing_from, is_resumable=codec == "utf-8" and not is_compressed)
+
+
+def _find_encoding(source: IO[bytes], opening: bytes) -> str:
+    """Returns the encoding of a seekable file, and rewinds the file."""
     try:
-        with path.open("rb") as file:
-            is_zipped = file.peek(2).startswith(b"\x1f\x8b")
-            source = cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if is_zipped else file
-            opening = source.peek(4096)[:4096]
-            if _suffix(path) in _OTHER_FORMATS or opening.startswith(b"PK\x03\x04"):
-                raise UserError(f"{path} is a spreadsheet or an archive. {_ADVICE}")
-            if _suffix(path) == ".parquet" or opening.startswith(b"PAR1\x15"):
-                yield from _parquet_lines(source, path)
-            else:
-                yield from _text_lines(source, path, opening, growing_from, not is_zipped, typed)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file: {first_line(error)}") from None
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}. Mend the path.") from None
-    except UnicodeError:
-        raise UserError(f"{path} begins as UTF-16 or UTF-32, but does not go on so. Save it as UTF-8.") from None
+        encoding = stream_encoding(source)
+    except EOFError:  # A gzip file that is still being written gives its rows so far, before it raises this again.
+        encoding = text_encoding(opening)
+    source.seek(0)
+    return encoding
 
 
-def _text_lines(
-    source: IO[bytes], path: Path, opening: bytes, start: Mark | None, seeks: bool, typed: bool
-) -> Iterator[Line]:
-    """Bytes that are not UTF-8 pass through, to fail their own row and no other."""
-    encoding = text_encoding(opening).removesuffix("-sig")
-    if start and start.offset:
-        source.seek(start.offset)
-    text = io.TextIOWrapper(source, encoding, "surrogateescape", newline="")
-    beginning = opening.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
-    is_json = _suffix(path) not in _TABLES and (_suffix(path) in _FORMATS or beginning.startswith(("{", "[")))
-    if not is_json:
-        return tables.lines(text, path, start is not None, typed)
-    if json_text.is_document(beginning, _suffix(path) == ".json") and not (start and start.offset):
-        return json_text.document_lines(text, path)
-    return json_text.lines(text, start, seeks and encoding == "utf-8")
+def _decoded(source: IO[bytes], codec: str) -> IO[str]:
+    """Returns the text. Bytes that cannot be decoded pass through, so that they fail only their own row."""
+    return io.TextIOWrapper(source, codec, "surrogateescape", newline="")
 
 
-def _parquet_lines(source: IO[bytes], path: Path) -> Iterator[Line]:
+def _is_json(path: Path, beginning: str) -> bool:
+    if _suffix(path) in _TABLE_SUFFIXES:
+        return False
+    return _suffix(path) in _JSON_SUFFIXES or beginning.startswith(("{", "["))
+
+
+def _read_parquet(source: IO[bytes], path: Path) -> Iterator[RawRow]:
     import pyarrow.parquet
 
     try:
         file = pyarrow.parquet.ParquetFile(source)
-        batches = file.iter_batches(32 if "binary" in str(file.schema_arrow) else 1024)
-        rows = (row for batch in batches for row in _widened(batch).to_pylist())
+        may_hold_images = "binary" in str(file.schema_arrow)
+        batches = file.iter_batches(32 if may_hold_images else 1024)
+        rows = (row for batch in batches for row in _with_float64(batch).to_pylist())
         for number, row in enumerate(rows, 1):
-            yield Line.of(number, row)
+            yield RawRow.from_value(number, row)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a whole Parquet file: {first_line(error)}") from None
 
 
-def _widened(batch: Any) -> Any:
-    """By way of text, or a float32's 0.1 would be 0.10000000149."""
-    for place, column in enumerate(batch.columns):
+def _with_float64(batch: Any) -> Any:
+    """Widens float32 columns by way of text, because a direct cast turns 0.1 into 0.10000000149."""
+    for index, column in enumerate(batch.columns):
         if str(column.type) == "float":
-            batch = batch.set_column(place, batch.schema.names[place], column.cast("string").cast("float64"))
+            widened = column.cast("string").cast("float64")
+            batch = batch.set_column(index, batch.schema.names[index], widened)
     return batch
 
 
 def _suffix(path: Path) -> str:
+    """Returns the suffix that names the format, in lower case and without any ".gz"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -1,7 +1,7 @@
-"""Pairs of replies as a CSV file for people to fill in.
+"""Writes pairs of replies as a CSV file in which people label the better one.
 
-A spreadsheet runs a cell that begins with "=", and makes numbers and dates of others. So such a cell is written behind
-an apostrophe, which is taken off when the sheet is read.
+A spreadsheet evaluates a cell that begins with "=", and converts others to numbers and dates. Such a cell is therefore
+escaped with a leading apostrophe, which is removed when the file is read back.
 """
 
 import csv
@@ -12,26 +12,35 @@ from collections.abc import Iterable
 
 from asyncrl.types import Row
 
-REPLIES, VERDICT = ("reply_a", "reply_b"), "better"
-_AT_RISK = re.compile(
-    r"[\W\d_]|(true|false)\s*\Z|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s,./-]*\d|[a-z]{1,3}[$ ]*\d",
+REPLIES = ("reply_a", "reply_b")
+VERDICT = "better"
+_WOULD_BE_CONVERTED = re.compile(
+    r"[\W\d_]"  # a formula or a number
+    r"|(true|false)\s*\Z"
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\s,./-]*\d"
+    r"|[a-z]{1,3}[$ ]*\d",  # an amount of money
     re.IGNORECASE,
 )
 
 
 def written(rows: Iterable[Row]) -> bytes:
-    """With a byte order mark, without which Excel takes it for a legacy encoding."""
-    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL)
+    """Returns the CSV file. It has a byte order mark, without which Excel would assume a legacy encoding."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     writer.writerow(["prompt", *REPLIES, VERDICT])
     for row in rows:
-        prompt = row["prompt"] if isinstance(row["prompt"], str) else json.dumps(row["prompt"], ensure_ascii=False)
-        writer.writerow([*map(guarded, [prompt, *(row[name] for name in REPLIES)]), ""])
+        prompt = row["prompt"]
+        if not isinstance(prompt, str):
+            prompt = json.dumps(prompt, ensure_ascii=False)
+        replies = [escape_cell(row[name]) for name in REPLIES]
+        writer.writerow([escape_cell(prompt), *replies, ""])
     return text.getvalue().encode("utf-8-sig", "replace")
 
 
-def guarded(text: str) -> str:
-    return f"'{text}" if _AT_RISK.match(text) else text
+def escape_cell(text: str) -> str:
+    return f"'{text}" if _WOULD_BE_CONVERTED.match(text) else text
 
 
-def unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _AT_RISK.match(cell[1:]) else cell
+def unescape_cell(cell: str) -> str:
+    is_escaped = cell.startswith("'") and _WOULD_BE_CONVERTED.match(cell[1:])
+    return cell[1:] if is_escaped else cell

@@ -11,6 +11,7 @@ import transformers
 
 from asyncrl.config.stages import RewardModelConfig
 from asyncrl.data import chats, preferences
+from asyncrl.data.rows import RATING_FIELDS
 from asyncrl.images.messages import images_of
 from asyncrl.models.chats import ChatReader
 from asyncrl.models.files import ModelFiles
@@ -58,7 +59,7 @@ def _rated_field(config: RewardModelConfig) -> list[str]:
             if preferences.is_comparison(row := chats.tidied(file.row(index), None)):
                 seen[None] += 1
             else:
-                seen.update([name for name in chats.RATING_FIELDS if name in row][:1])
+                seen.update([name for name in RATING_FIELDS if name in row][:1])
     return [name for name, _ in seen.most_common(1) if name]
 
 
@@ -81,7 +82,7 @@ def _comparison(reader: ChatReader, limit: int, row: Row) -> Example[list[Datum]
 
 def _rated(reader: ChatReader, limit: int, names: Sequence[str], row: Row) -> Example[list[Datum]]:
     """A datum for each rating. They share every node of the tree."""
-    if not (ratings := {number: chats.number(row[name]) for number, name in enumerate(names) if name in row}):
+    if not (ratings := {number: chats.parse_score(row[name]) for number, name in enumerate(names) if name in row}):
         raise ProblemError(f"no {' or '.join(map(repr, names))}.")
     messages, _ = chats.chats(row)[0]
     tokens = _tokens(reader, messages, len(messages) - 1)

@@ -148,5 +148,5 @@ def _episode(
         truncated=is_cut,
         text=messages[-1]["content"],
     )
-    episode = Episode(turns=[turn], reward=0.0 if config.rescore else chats.number(score))
+    episode = Episode(turns=[turn], reward=0.0 if config.rescore else chats.parse_score(score))
     return messages[:-1], episode, list(map(Picture.of, images))

@@ -25,7 +25,7 @@ def test_rows_read_the_same_however_the_file_was_saved(path, encoding, ending):
     assert data.where(1) == "data.jsonl line 3"
 
 
-@pytest.mark.parametrize("line", [b'{"a": ', b'"text"', b'{"a": "\xe9"}', b'{"a": "\\ud800"}', b"[" * 100_000])
+@pytest.mark.parametrize("line", [b'{"a": ', b'"text"', b'{"a": "\\ud800"}', b"[" * 100_000])
 def test_bad_line_fails_alone(path, line):
     path.write_bytes(b'{"a": 1}\n' + line + b'\n{"a": 3}')
     data = DataFile(path)

@@ -191,7 +191,7 @@ def test_split_leaves_prompts_on_both_sides(keys, share):
 
 @given(st.text())
 def test_any_text_comes_back_from_a_sheet(text):
-    assert sheet.unguarded(sheet.guarded(text)) == text
+    assert sheet.unescape_cell(sheet.escape_cell(text)) == text
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+cmd", "-3", "@x", "\t=1", "007", "1/2", "TRUE", "May 5", "'tis", "$5"])
