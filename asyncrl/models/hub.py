@@ -42,6 +42,7 @@ STANDARD_METADATA_FILES = (
     "chat_template.json",
     "config.json",
     "emoji.json",
+    "entity_vocab.json",
     "generation_config.json",
     "merges.txt",
     "model.safetensors.index.json",
@@ -60,6 +61,8 @@ STANDARD_METADATA_FILES = (
     "video_preprocessor_config.json",
     "vocab.json",
     "vocab.txt",
+    "word_pronunciation.json",
+    "word_shape.json",
 )
 _PARALLEL_DOWNLOADS = 8
 _DATA_ADDRESS = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<files>.+)")
