@@ -1,1 +1,1 @@
-"""What the learner and the workers say to each other, and the keys and sockets that carry it. See docs/formats.md."""
+"""The messages between the learner and its workers, and the keys and sockets that carry them. See docs/formats.md."""

@@ -1,4 +1,4 @@
-"""A message as one frame: the MessagePack array [protocol version, type name, fields]."""
+"""Encodes a message as one frame, which is the MessagePack array [protocol version, type name, fields]."""
 
 from collections.abc import Sequence, Sized
 from typing import Any, TypeVar
@@ -11,53 +11,63 @@ from asyncrl.runtime.errors import first_line
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 64 << 20
-# One byte can stand for a list that takes 64 in memory. So items are limited too: in each list or map, and in all.
-MAX_LENGTH = 4096
-MAX_ITEMS = 500_000
+# One byte of a frame can stand for a list that takes 64 bytes of memory, so the number of items is limited too.
+MAX_LENGTH = 4096  # In one list or map.
+MAX_ITEMS = 500_000  # In a whole message.
 
 R = TypeVar("R", bound=Record)
 
 
 class BadMessage(Exception):
-    pass
+    """A message is malformed, exceeds a limit, or is not one that the receiver expects."""
 
 
 class OtherProtocol(BadMessage):
-    pass
+    """The sender speaks another version of the protocol."""
 
 
 def encode(message: Record) -> bytes:
-    """Refuses what the other side would."""
+    """Returns the message's frame. Raises `BadMessage` if it exceeds a limit, and does not validate its fields."""
     envelope = [PROTOCOL_VERSION, type(message).__name__, message.model_dump()]
     frame: bytes = msgpack.packb(envelope, unicode_errors="replace")
     if len(frame) > MAX_MESSAGE_BYTES:
         raise BadMessage(f"it takes {len(frame) >> 20} MB, and a message may take {MAX_MESSAGE_BYTES >> 20}")
-    _unpack(frame)
+    _unpack_within_limits(frame)  # This counts the items exactly as the receiver will.
     return frame
 
 
 def decode(frame: bytes, expected: Sequence[type[R]]) -> R:
-    match _unpack(frame):
+    """Returns the validated message in a frame, which must be of one of the `expected` types."""
+    match _unpack_within_limits(frame):
         case [int(version), *_] if version != PROTOCOL_VERSION:
             raise OtherProtocol(
                 f"the two sides speak protocols {version} and {PROTOCOL_VERSION}. Install the same asyncrl on both."
             )
-        case [int(), str(name), dict(fields)] if kinds := [kind for kind in expected if kind.__name__ == name]:
-            try:
-                return kinds[0].model_validate(fields)
-            except ValidationError as error:
-                fault = error.errors()[0]
-                place = [name, *(str(part) for part in fault["loc"] if "[" not in str(part))]  # no validators' names
-                raise BadMessage(f"{'.'.join(place)}: {fault['msg']}") from None
+        case [int(), str(name), dict(fields)]:
+            for message_type in expected:
+                if message_type.__name__ == name:
+                    return _validate(message_type, fields)
     raise BadMessage("not a message that this side takes")
 
 
-def _unpack(frame: bytes) -> Any:
+def _validate(message_type: type[R], fields: dict[str, Any]) -> R:
+    try:
+        return message_type.model_validate(fields)
+    except ValidationError as error:
+        first_error = error.errors()[0]
+        parts = [str(part) for part in first_error["loc"]]
+        path = [part for part in parts if "[" not in part]  # The other parts are the names of validators.
+        location = ".".join([message_type.__name__, *path])
+        raise BadMessage(f"{location}: {first_error['msg']}") from None
+
+
+def _unpack_within_limits(frame: bytes) -> Any:
     items = 0
 
     def count(container: Sized) -> Sized:
         nonlocal items
-        if (items := items + len(container)) > MAX_ITEMS:
+        items += len(container)
+        if items > MAX_ITEMS:
             raise BadMessage(f"it has more than {MAX_ITEMS} items")
         return container
 

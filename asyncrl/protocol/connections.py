@@ -1,7 +1,7 @@
-"""The TCP connections beneath the learner's socket.
+"""Limits how much unread data each TCP connection beneath the learner's socket may send.
 
-ZeroMQ limits the size of a frame, but gathers a message of any number of frames before it shows the first. So the
-kernel is asked how much each peer has sent, and one that is too far ahead of what was read from it is cut off.
+ZeroMQ limits the size of a frame, but it buffers a message of any number of frames before it hands over the first. So
+the kernel is asked how much each peer has sent, and a peer that is too far ahead of what has been read is cut off.
 """
 
 import asyncio
@@ -17,59 +17,77 @@ from zmq.utils.monitor import parse_monitor_message
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.05
-_BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's tcp_info
+_CHECK_SECONDS = 0.05
+_EVENTS_ADDRESS = "inproc://connections"
+_BYTES_RECEIVED = struct.Struct("128xQ")  # The field tcpi_bytes_received of Linux's tcp_info.
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, switched on with a time of zero.
 
 
 class Connections:
-    """Made before the socket is bound."""
+    """Tracks a router's connections by file descriptor. Create it before the router is bound, so that it sees all."""
 
-    def __init__(self, router: zmq.asyncio.Socket, unread_bytes: int) -> None:
-        self._router, self._limit = router, unread_bytes
-        router.monitor("inproc://connections", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+    def __init__(self, router: zmq.asyncio.Socket, max_unread_bytes: int) -> None:
+        self.ended = 0  # The number of connections that have closed.
+        self._router = router
+        self._max_unread_bytes = max_unread_bytes
+        self._received_at_last_read: dict[int, int] = {}  # Bytes, by descriptor.
+        router.monitor(_EVENTS_ADDRESS, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._events = router.context.socket(zmq.PAIR)
-        self._events.rcvhwm = 0  # a full queue would hold up ZeroMQ's own thread
-        self._events.connect("inproc://connections")
-        self._read: dict[int, int] = {}  # by descriptor: the bytes that had come when a message was last read
-        self.ended = 0
+        self._events.rcvhwm = 0  # A full queue would hold up ZeroMQ's own thread.
+        self._events.connect(_EVENTS_ADDRESS)
 
-    def note_read(self, descriptor: int) -> None:
-        if descriptor in self._read:
+    def mark_read(self, descriptor: int) -> None:
+        """Records that a message from this connection has been read, which renews its allowance."""
+        if descriptor in self._received_at_last_read:
             with self._borrow(descriptor) as connection:
-                self._read[descriptor] = _received(connection) if connection else 0
+                self._received_at_last_read[descriptor] = _bytes_received(connection) if connection else 0
 
     async def watch(self) -> None:
+        """Enforces the limit until cancelled."""
         while True:
-            while await self._events.poll(0):
-                event = parse_monitor_message(await self._events.recv_multipart())
-                if event["event"] == zmq.EVENT_ACCEPTED:
-                    self._read[event["value"]] = 0
-                elif self._read.pop(event["value"], None) is not None:
-                    self.ended += 1
-            for descriptor, read in self._read.items():
+            await self._read_events()
+            for descriptor, received_at_last_read in self._received_at_last_read.items():
                 with self._borrow(descriptor) as connection, suppress(OSError):
-                    if connection and _received(connection) - read > self._limit:
-                        log.warning("Cut off %s, whose message has no end.", connection.getpeername()[0])
-                        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                        connection.shutdown(socket.SHUT_RDWR)
-            await asyncio.sleep(_LOOK_SECONDS)
+                    if connection and _bytes_received(connection) - received_at_last_read > self._max_unread_bytes:
+                        _cut_off(connection)
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _read_events(self) -> None:
+        while await self._events.poll(0):
+            event = parse_monitor_message(await self._events.recv_multipart())
+            descriptor = event["value"]
+            if event["event"] == zmq.EVENT_ACCEPTED:
+                self._received_at_last_read[descriptor] = 0
+            elif descriptor in self._received_at_last_read:
+                del self._received_at_last_read[descriptor]
+                self.ended += 1
 
     @contextmanager
     def _borrow(self, descriptor: int) -> Iterator[socket.socket | None]:
-        """None if ZeroMQ has closed it, and the number may now be something else's."""
-        borrowed, is_ours = None, False
+        """Yields ZeroMQ's connection as a socket, or None if it is closed: its number may have been reused since."""
+        borrowed = None
+        is_on_our_port = False
         with suppress(OSError, IndexError):
             borrowed = socket.socket(fileno=descriptor)
-            is_ours = self._router.getsockopt_string(zmq.LAST_ENDPOINT).endswith(f":{borrowed.getsockname()[1]}")
+            port = borrowed.getsockname()[1]
+            is_on_our_port = self._router.getsockopt_string(zmq.LAST_ENDPOINT).endswith(f":{port}")
         try:
-            yield borrowed if is_ours else None
+            yield borrowed if is_on_our_port else None
         finally:
             if borrowed:
-                borrowed.detach()
+                borrowed.detach()  # Only the descriptor's owner may close it.
 
 
-def _received(connection: socket.socket) -> int:
-    with suppress(OSError, struct.error):
+def _bytes_received(connection: socket.socket) -> int:
+    try:
         info = connection.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
-        return int(_BYTES_RECEIVED.unpack(info)[0])
-    return 0
+        (received,) = _BYTES_RECEIVED.unpack(info)
+    except (OSError, struct.error):
+        return 0
+    return int(received)
+
+
+def _cut_off(connection: socket.socket) -> None:
+    log.warning("Cut off %s, whose message has no end.", connection.getpeername()[0])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    connection.shutdown(socket.SHUT_RDWR)

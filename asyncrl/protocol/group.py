@@ -1,7 +1,12 @@
-"""A scored group as it travels and is stored. Arrays are raw little-endian bytes."""
+"""A scored group of episodes, in the form in which it is sent and stored. Arrays are raw little-endian bytes.
+
+A group is validated once, when the learner decodes it from the wire. The worker builds it without validation, and the
+ledger reads it back with `Group.from_stored`. A new rule that an environment or an engine could break also needs a line
+in `rollout.serialization`, so that the worker fails the problem instead of sending a group that is always rejected.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -10,20 +15,34 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PlainSerializ
 from asyncrl.images.chunks import ImageChunk
 from asyncrl.types import Floats, Ints
 
-MAX_UNFOLDED_TOKENS, MAX_IMAGES = 1 << 25, 4096
+MAX_UNFOLDED_TOKENS = 1 << 25
+MAX_IMAGES = 4096
+MAX_NAME_LENGTH = 200
+MAX_NUMBER = 1e37  # Advantages are float32.
+MIN_LOGPROB = -1e30
+MAX_LOGPROB = 1e-3  # Rounding can lift a logprob just above zero.
+
+INT32 = "<i4"
+FLOAT32 = "<f4"
+_MAX_INT32 = 2**31 - 1
 
 
 class Record(BaseModel):
-    """Unknown fields are ignored, so that a later release may add some."""
+    """The base of every message and of its parts. Unknown fields are ignored, so that a later release may add some."""
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
 
-def _array(dtype: str, low: float, high: float) -> PlainValidator:
+def _array_within(dtype: str, low: float, high: float) -> PlainValidator:
+    """Returns a validator that reads bytes or an array as `dtype`, and requires every number to be within bounds."""
+
     def read(value: Any) -> Any:
-        if not isinstance(value, bytes | np.ndarray):
+        if isinstance(value, bytes):
+            array = np.frombuffer(value, dtype)
+        elif isinstance(value, np.ndarray):
+            array = value.astype(dtype)
+        else:
             raise ValueError("expected raw bytes")
-        array = np.frombuffer(value, dtype) if isinstance(value, bytes) else value.astype(dtype)
         if not ((array >= low) & (array <= high)).all():
             raise ValueError(f"a number is not between {low} and {high}")
         return array
@@ -32,16 +51,16 @@ def _array(dtype: str, low: float, high: float) -> PlainValidator:
 
 
 _AS_BYTES = PlainSerializer(lambda array: array.tobytes())
-Counts = Annotated[Ints, _array("<i4", 0, 2**31 - 1), _AS_BYTES]
-Tokens = Annotated[Ints, _array("<i4", -MAX_IMAGES, 2**31 - 1), _AS_BYTES]
-"""Tokens, of which each of image k is -(k + 1)."""
-Logprobs = Annotated[Floats, _array("<f4", -1e30, 1e-3), _AS_BYTES]
-Name = Annotated[str, Field(max_length=200)]
-Number = Annotated[float, Field(ge=-1e37, le=1e37)]  # advantages are float32
+NonNegativeInts = Annotated[Ints, _array_within(INT32, 0, _MAX_INT32), _AS_BYTES]
+Tokens = Annotated[Ints, _array_within(INT32, -MAX_IMAGES, _MAX_INT32), _AS_BYTES]
+"""A prompt's token ids. Every token of the group's image number k has the id -(k + 1)."""
+Logprobs = Annotated[Floats, _array_within(FLOAT32, MIN_LOGPROB, MAX_LOGPROB), _AS_BYTES]
+Name = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
+Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 
 
 class Picture(Record):
-    """An image's file. Its `data` is left out where the other side has it."""
+    """An image file, and the number of tokens that it takes. `data` is None if the receiver already has the file."""
 
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
     tokens: Annotated[int, Field(gt=0, le=MAX_UNFOLDED_TOKENS)]
@@ -57,48 +76,67 @@ class Picture(Record):
 
 
 class Turn(Record):
-    """A prompt and its reply. The prompt is the first `kept` tokens of the turn before it, and then `observed`.
+    """A prompt and the completion that was sampled for it.
 
-    "The turn before" is its prompt and reply, and runs on from one episode to the next. So a history, and a prompt
-    that a group shares, are each sent once.
+    The prompt is the first `kept` tokens of the previous turn's prompt and completion, followed by `observed`. The
+    previous turn may belong to the previous episode. So a chat's history, and a prompt that the whole group shares, are
+    each sent once.
     """
 
     kept: NonNegativeInt
     observed: Tokens
-    tokens: Counts
+    tokens: NonNegativeInts
     logprobs: Logprobs
-    versions: Counts
+    versions: NonNegativeInts  # The policy version that sampled each token.
     truncated: bool
     text: str
-    masked: bool = False  # its reply is not trained on
+    masked: bool = False  # The completion is not trained on.
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_lengths(self) -> Self:
         if not 0 < len(self.tokens) == len(self.logprobs) == len(self.versions):
             raise ValueError("a reply needs tokens, and a logprob and a version for each")
         if self.kept + len(self.observed) == 0:
             raise ValueError("a reply needs a prompt")
         return self
 
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        arrays = {
+            "observed": np.frombuffer(fields["observed"], INT32),
+            "tokens": np.frombuffer(fields["tokens"], INT32),
+            "logprobs": np.frombuffer(fields["logprobs"], FLOAT32),
+            "versions": np.frombuffer(fields["versions"], INT32),
+        }
+        return cls.model_construct(**{**fields, **arrays})
+
     @property
     def length(self) -> int:
+        """The number of tokens in the whole prompt and the completion."""
         return self.kept + len(self.observed) + len(self.tokens)
 
 
 class Episode(Record):
-    turns: Annotated[list[Turn], Field(fail_fast=True)]  # none for a seat whose game ended before its turn
+    """One rollout: its turns, and its total reward."""
+
+    turns: Annotated[list[Turn], Field(fail_fast=True)]  # Empty for a seat whose game ended before its first turn.
     reward: Number
     role: Name = ""
     metrics: dict[Name, Number] = {}
     logs: dict[Name, str] = {}
-    excluded: bool = False  # from the loss, and from the baseline of the others
+    excluded: bool = False  # It is left out of the loss, and out of the other episodes' baseline.
     out_of_budget: bool = False
 
     @model_validator(mode="after")
-    def _is_trained_only_with_turns(self) -> Self:
+    def _check_has_turns(self) -> Self:
         if not (self.turns or self.excluded):
             raise ValueError("an episode needs a turn")
         return self
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        turns = [Turn.from_stored(turn) for turn in fields["turns"]]
+        return cls.model_construct(**{**fields, "turns": turns})
 
     @property
     def text(self) -> str:
@@ -110,33 +148,48 @@ class Episode(Record):
 
     @property
     def ends(self) -> list[bool]:
-        """Whether each turn ends a sequence. One goes on for as long as each prompt extends the turn before it."""
-        return [*(following.kept < turn.length for turn, following in pairwise(self.turns)), True][: len(self.turns)]
+        """Whether each turn ends a training sequence. A sequence goes on while each prompt extends the turn before."""
+        if not self.turns:
+            return []
+        is_not_extended = [following.kept < turn.length for turn, following in pairwise(self.turns)]
+        return [*is_not_extended, True]
 
 
 class Group(Record):
+    """The episodes that were sampled for one problem."""
+
     episodes: Annotated[list[Episode], Field(min_length=1, fail_fast=True)]
     temperature: Annotated[float, Field(ge=0)]
     tags: list[Name] = []
     images: list[Picture] = []
 
     @model_validator(mode="after")
-    def _keeps_only_what_was_sent(self) -> Self:
-        before = 0
+    def _check_references(self) -> Self:
+        previous_length = 0
         for turn in self.turns:
-            if turn.kept > before:
+            if turn.kept > previous_length:
                 raise ValueError("a turn keeps more tokens than came before it")
             if turn.observed.min(initial=0) < -len(self.images):
                 raise ValueError("a turn shows an image that the group lacks")
-            before = turn.length
+            previous_length = turn.length
         return self
 
     @model_validator(mode="after")
-    def _unfolds_within_the_limit(self) -> Self:
-        """A few bytes can ask for a long prompt again."""
-        if sum(turn.length for each in self.episodes for turn in compress(each.turns, each.ends)) > MAX_UNFOLDED_TOKENS:
+    def _check_unfolded_size(self) -> Self:
+        """Limits the memory that a small message can claim: a turn of a few bytes can repeat a long prompt."""
+        if self.unfolded_tokens > MAX_UNFOLDED_TOKENS:
             raise ValueError(f"its sequences have more than {MAX_UNFOLDED_TOKENS} tokens in all. Lower group_size")
         return self
+
+    @classmethod
+    def from_stored(cls, fields: Mapping[str, Any]) -> Self:
+        """Rebuilds a group from its `model_dump()`, without validation. A field that is missing gets its default.
+
+        Use it only for a group that was validated before it was stored, and whose bytes have passed a checksum.
+        """
+        episodes = [Episode.from_stored(episode) for episode in fields["episodes"]]
+        images = [Picture.model_construct(**picture) for picture in fields.get("images", [])]
+        return cls.model_construct(**{**fields, "episodes": episodes, "images": images})
 
     @property
     def turns(self) -> Sequence[Turn]:
@@ -147,20 +200,39 @@ class Group(Record):
         return sum(len(turn.tokens) for turn in self.turns)
 
     @property
+    def unfolded_tokens(self) -> int:
+        """The number of tokens in all training sequences, with their shared prefixes written out."""
+        total = 0
+        for episode in self.episodes:
+            for turn, ends_sequence in zip(episode.turns, episode.ends, strict=True):
+                if ends_sequence:
+                    total += turn.length
+        return total
+
+    @property
     def versions(self) -> Ints:
-        """Of every sampled token."""
-        return np.concatenate([np.zeros(0, np.int32), *(turn.versions for turn in self.turns)])
+        """The policy version of every sampled token."""
+        empty = np.zeros(0, np.int32)
+        return np.concatenate([empty, *(turn.versions for turn in self.turns)])
 
     def without_images(self, digests: Collection[str]) -> Self:
-        images = [each.model_copy(update={"data": None}) if each.digest in digests else each for each in self.images]
+        """Returns a copy in which the images with these digests have no data."""
+        images = []
+        for picture in self.images:
+            data = None if picture.digest in digests else picture.data
+            images.append(picture.model_copy(update={"data": data}))
         return self.model_copy(update={"images": images})
 
     def with_images(self, files: Mapping[str, bytes]) -> Self:
-        images = [each.model_copy(update={"data": each.data or files.get(each.digest)}) for each in self.images]
+        """Returns a copy in which each image that has no data takes it from `files`, by digest."""
+        images = []
+        for picture in self.images:
+            data = picture.data or files.get(picture.digest)
+            images.append(picture.model_copy(update={"data": data}))
         return self.model_copy(update={"images": images})
 
     def unfold(self) -> Iterator[Ints]:
-        """Each turn's whole prompt and reply."""
+        """Yields each turn's whole prompt and completion."""
         tokens = np.zeros(0, np.int32)
         for turn in self.turns:
             tokens = np.concatenate([tokens[: turn.kept], turn.observed, turn.tokens])

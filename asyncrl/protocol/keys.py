@@ -1,4 +1,4 @@
-"""CURVE keys. The learner's file names the workers that it admits; a worker's names the learner that it trusts."""
+"""CURVE key files. The learner's lists the workers that it admits, and a worker's names the learner that it trusts."""
 
 import logging
 import re
@@ -17,10 +17,13 @@ log = logging.getLogger(__name__)
 _AWAIT_SECONDS = 30
 
 Z85 = Annotated[str, Field(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]
+"""A key in ZeroMQ's text encoding."""
 
 
 class _KeyFile(BaseModel, frozen=True):
-    advice: ClassVar[str]
+    """A JSON file with a secret key, which only its owner may read."""
+
+    advice: ClassVar[str]  # What to tell a user whose file cannot be read.
     format: Literal[1] = 1
     secret: Z85 = Field(repr=False)
 
@@ -30,21 +33,24 @@ class _KeyFile(BaseModel, frozen=True):
             return cls.model_validate_json(path.read_bytes())
         except OSError as error:
             fault = f"Cannot read the key {path}: {error.strerror}."
-        except ValidationError:  # whose text would quote the secret
+        except ValidationError:  # Its text would quote the secret, so it is neither shown nor chained.
             fault = f"{path} is not the right kind of key."
         raise UserError(f"{fault} {cls.advice}")
 
     def write(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json(indent=2).encode() + b"\n", mode=0o600)
+        text = self.model_dump_json(indent=2) + "\n"
+        write_atomically(path, text.encode(), mode=0o600)
 
 
 class WorkerKey(_KeyFile, frozen=True):
+    """A worker's secret key, and the public key of its learner."""
+
     advice = "A worker needs worker.key from the run folder, or a key of its own from `asyncrl keygen`."
     learner: Z85
 
     @classmethod
     def await_file(cls, path: Path) -> Self:
-        """A learner that was started at the same moment has yet to write it."""
+        """Reads the key, after waiting a while for a learner that was started at the same moment to write it."""
         deadline = time.monotonic() + _AWAIT_SECONDS
         if not path.exists():
             log.warning("There is no key %s. Waiting %d s for a learner to write it.", path, _AWAIT_SECONDS)
@@ -54,6 +60,8 @@ class WorkerKey(_KeyFile, frozen=True):
 
 
 class LearnerKey(_KeyFile, frozen=True):
+    """The learner's secret key, and the public keys that it admits, by name."""
+
     advice = "A learner needs the learner.key that `asyncrl keygen` writes."
     workers: dict[str, Z85]
 
@@ -63,19 +71,24 @@ class LearnerKey(_KeyFile, frozen=True):
 
 
 def issue_key(folder: Path, name: str = "worker") -> Path:
-    """Write NAME.key, and admit it in the folder's learner.key, which is made if there is none."""
+    """Writes NAME.key and returns its path. It admits the key in the folder's learner.key, which it makes if needed."""
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) or name.lower() == "learner":
         raise UserError(f'Cannot name a worker\'s key "{name}". Use letters, digits, _ and -, and not "learner".')
-    learner_file, worker_file = folder / "learner.key", folder / f"{name}.key"
-    learner = LearnerKey.read(learner_file) if learner_file.exists() else LearnerKey(secret=_pair()[1], workers={})
+    learner_file = folder / "learner.key"
+    worker_file = folder / f"{name}.key"
+    if learner_file.exists():
+        learner = LearnerKey.read(learner_file)
+    else:
+        _, learner_secret = _new_key_pair()
+        learner = LearnerKey(secret=learner_secret, workers={})
     if name in learner.workers:
         raise UserError(f'There is already a key "{name}". Choose another name, or first revoke it with --revoke.')
     if worker_file.exists() and WorkerKey.read(worker_file).learner != learner.public:
         raise UserError(f"{worker_file} is a key to another learner. Move it away, or name another folder.")
-    public, secret = _pair()
+    public, secret = _new_key_pair()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        learner.write(learner_file)  # so that a crash from here on leaves no worker's key without its learner
+        learner.write(learner_file)  # This comes first, so that a crash leaves no worker's key without its learner's.
         WorkerKey(secret=secret, learner=learner.public).write(worker_file)
         LearnerKey(secret=learner.secret, workers=learner.workers | {name: public}).write(learner_file)
     except OSError as error:
@@ -84,44 +97,50 @@ def issue_key(folder: Path, name: str = "worker") -> Path:
 
 
 def revoke_key(folder: Path, name: str) -> None:
-    learner = LearnerKey.read(file := folder / "learner.key")
+    """Removes a worker's key from the folder's learner.key."""
+    learner_file = folder / "learner.key"
+    learner = LearnerKey.read(learner_file)
     if name not in learner.workers:
-        raise UserError(
-            f'{file} admits no key "{name}". {suggestion(name, learner.workers) if learner.workers else ""}'
-        )
-    workers = {each: public for each, public in learner.workers.items() if each != name}
+        hint = suggestion(name, learner.workers) if learner.workers else ""
+        raise UserError(f'{learner_file} admits no key "{name}". {hint}')
+    workers = {other: public for other, public in learner.workers.items() if other != name}
     try:
-        LearnerKey(secret=learner.secret, workers=workers).write(file)
+        LearnerKey(secret=learner.secret, workers=workers).write(learner_file)
     except OSError as error:
-        raise UserError(f"Cannot write {file}: {error.strerror}. The key is not revoked.") from None
+        raise UserError(f"Cannot write {learner_file}: {error.strerror}. The key is not revoked.") from None
 
 
 class Authenticator:
-    """Who may come in, as a learner's key file says now."""
+    """Decides which public keys are admitted. It rereads the learner's key file, which may change during a run."""
 
     def __init__(self, file: Path) -> None:
-        self._file, self._is_readable = file, True
         self.key = LearnerKey.read(file)
+        self._file = file
+        self._was_readable = True
         self._admitted = set(self.key.workers.values())
 
     def admits(self, public: str) -> bool:
         return public in self._admitted
 
     def refresh(self) -> None:
-        """A file that cannot be read changes nothing."""
+        """Rereads the file. While it cannot be read, the same keys stay admitted."""
         try:
-            self._admitted, self._is_readable = set(LearnerKey.read(self._file).workers.values()), True
+            key = LearnerKey.read(self._file)
         except UserError as error:
-            if self._is_readable:
+            if self._was_readable:
                 log.warning("%s Until then the same workers are admitted.", error)
-            self._is_readable = False
+            self._was_readable = False
+        else:
+            self._admitted = set(key.workers.values())
+            self._was_readable = True
 
     def callback(self, domain: str, public: bytes) -> bool:
-        """What ZeroMQ asks in a handshake."""
+        """Returns whether a handshake may succeed. ZeroMQ calls this method by its name."""
         self.refresh()
         return self.admits(public.decode())
 
 
-def _pair() -> tuple[str, str]:
+def _new_key_pair() -> tuple[str, str]:
+    """Returns a public key and its secret key."""
     public, secret = zmq.curve_keypair()
     return public.decode(), secret.decode()

@@ -1,4 +1,7 @@
-"""Every message. Any of them may be lost or come twice: each is either repeated until answered, or harmless."""
+"""Every message between a worker and the learner. The names of the classes and of their fields are on the wire.
+
+Any message may be lost or arrive twice. So each one is either repeated until it is answered, or harmless to lose.
+"""
 
 from typing import Annotated
 
@@ -15,18 +18,18 @@ MAX_NEWS = 8
 
 
 class Hello(Record):
-    """Repeated until welcomed."""
+    """Asks to join the run. It is repeated until a `Welcome` arrives."""
 
 
 class Clock(Record):
-    """Seconds since the worker's engine started, and how many of them it had nothing to sample."""
+    """The seconds since the worker's engine started, and for how many of them it had nothing to sample."""
 
     running: NonNegativeFloat = 0.0
     idle: NonNegativeFloat = 0.0
 
 
 class MetricsPort(Record):
-    """Where the worker serves its metrics, and the `address` under which Prometheus finds that, if it is another."""
+    """Where the worker serves its metrics. `address` is where Prometheus reaches them, if that is elsewhere."""
 
     host: Name
     port: Annotated[int, Field(gt=0, lt=65536)]
@@ -34,24 +37,26 @@ class MetricsPort(Record):
 
 
 class Heartbeat(Record):
-    """Renews the leases that it names. `capacity` is how many the worker can hold: 0 until it is ready."""
+    """Renews the leases in `holding`. `capacity` is how many leases the worker can hold, and 0 until it is ready."""
 
     capacity: Annotated[int, Field(ge=0, le=MAX_LENGTH)]
     holding: list[str]
     clock: Clock
-    news: list[str] = Field(default=[], max_length=MAX_NEWS)  # of its engine, for the learner's operator
-    version: NonNegativeInt = 0
-    full: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of the last second in which it could not do more
+    news: list[str] = Field(default=[], max_length=MAX_NEWS)  # Lines for the learner's operator.
+    version: NonNegativeInt = 0  # The newest policy version in its engine.
+    full: Annotated[float, Field(ge=0, le=1)] = 0.0  # The share of the last second in which it could not do more.
     metrics: MetricsPort | None = None
 
 
 class Failure(Record):
+    """Why a lease gave no group. `retry` is False if another attempt at the problem would fail too."""
+
     reason: str
     retry: bool
 
 
 class Result(Record):
-    """Repeated until acknowledged."""
+    """The outcome of one attempt at a lease. It is repeated until an `Ack` arrives."""
 
     lease: str
     attempt: NonNegativeInt
@@ -60,7 +65,7 @@ class Result(Record):
 
 
 class Fetch(Record):
-    """Asks for a part of a version: of a delta against `base` if the learner still has that, else of a snapshot."""
+    """Asks for a chunk of a version: of a delta if the learner still has `base`, and otherwise of a snapshot."""
 
     version: PositiveInt
     base: PositiveInt | None
@@ -68,51 +73,61 @@ class Fetch(Record):
 
 
 class ProbeResult(Record):
+    """The completions that a `Probe` asked for."""
+
     version: PositiveInt
-    group: Group | None  # None if the version was no longer to be had
+    group: Group | None  # None if the learner no longer had the version.
 
 
 class Goodbye(Record):
-    """Hands back every lease."""
+    """Says that the worker is leaving, and hands back all of its leases."""
 
     reason: str
 
 
 class StatusQuery(Record):
-    """From any key holder, which does not thereby join."""
+    """Asks for the run's status. Any key holder may send it, without joining the run."""
 
 
 # From the learner
 
 
 class StatusReport(Record):
+    """The answer to a `StatusQuery`."""
+
     status: str  # JSON
 
 
 class Welcome(Record):
+    """Admits a worker. It holds the config, and fingerprints that the worker's model and environments must match."""
+
     run: Name
-    config: str  # JSON, with the dtype and the model's commit decided
-    context: PositiveInt  # the least that an engine must have
+    config: str  # JSON, in which the dtype and the model's commit are resolved.
+    context: PositiveInt  # The shortest context that the worker's engine may have.
     model_fingerprint: Name
     tokenizer_fingerprint: Name
     env_fingerprints: dict[str, str]
 
 
 class Rejoin(Record):
-    """The learner does not know this worker: it restarted, or gave the worker up for lost."""
+    """Asks for a new `Hello`. The learner has restarted, or has given this worker up for lost."""
 
 
 class Published(Record):
-    """Sent to all after each step, and in answer to each heartbeat. `pinned` versions are under evaluation."""
+    """Announces the newest policy version, after each step and in answer to each heartbeat.
+
+    The `pinned` versions are being evaluated, so a worker that has them keeps them.
+    """
 
     version: PositiveInt
     pinned: list[PositiveInt]
 
 
 class Lease(Record):
-    """To be sampled under `version` or newer, or if `pinned` (a held-out problem) under exactly that.
+    """Asks for a group for one problem, sampled with `version` or a newer one.
 
-    Repeated until a heartbeat names it. Its `id` is good only for the worker that it was sent to.
+    A `pinned` lease is for a held-out problem, and is sampled with exactly that version. A lease is repeated until a
+    heartbeat names it. Its `id` is valid only for the worker that it was sent to.
     """
 
     id: str
@@ -120,19 +135,21 @@ class Lease(Record):
     env: str
     epoch: NonNegativeInt
     index: NonNegativeInt
-    row: str  # JSON, which holds numbers and text that MessagePack cannot
+    row: str  # JSON, because a row may hold numbers and text that MessagePack cannot.
     version: PositiveInt
     pinned: bool
 
 
 class Ack(Record):
-    """The result is on disk, or no longer needed."""
+    """Says that a result is on disk, or is no longer needed."""
 
     lease: str
     attempt: NonNegativeInt
 
 
 class Chunk(Record):
+    """The part at `offset` of a payload of `size` bytes: a delta against `base`, or a snapshot if that is None."""
+
     version: PositiveInt
     base: PositiveInt | None
     checksum: Name
@@ -142,15 +159,15 @@ class Chunk(Record):
 
 
 class Gone(Record):
-    """The learner no longer has the version that was asked for."""
+    """Says that the learner no longer has the version that a `Fetch` asked for."""
 
     version: PositiveInt
 
 
 class Probe(Record):
-    """Asks for a few short replies under one version, so that the learner can check their logprobs.
+    """Asks for a few short completions from one version, so that the learner can check their logprobs.
 
-    Repeated until answered.
+    It is repeated until a `ProbeResult` arrives.
     """
 
     version: PositiveInt
@@ -160,13 +177,13 @@ class Probe(Record):
 
 
 class Paused(Record):
-    """The learner takes nothing in for now. The worker keeps what it has, and waits."""
+    """Says that the learner accepts nothing for the moment. The worker keeps its results, and waits."""
 
     reason: str
 
 
 class Dismissed(Record):
-    """The worker is to exit: with `at_fault` because it is refused, and else because the run is over."""
+    """Tells the worker to exit: because it is refused if `at_fault`, and otherwise because the run is over."""
 
     reason: str
     at_fault: bool

@@ -1,4 +1,4 @@
-"""The two ends of the link: always encrypted and authenticated, and never blocking on a slow peer."""
+"""The learner's and the worker's sockets. Both are always encrypted and authenticated, and never block on a peer."""
 
 import asyncio
 import errno
@@ -29,57 +29,68 @@ log = logging.getLogger(__name__)
 
 Handshake = Literal["succeeded", "refused", "failed"]
 
-_WAITING_MESSAGES = 2  # from each worker
-_WAITING_CHUNKS = 4  # for each worker
-_BULKY_BYTES = 1 << 16
-_REMEMBERED_CALLERS = 10_000
+_MAX_QUEUED_MESSAGES = 2  # From each worker.
+_MAX_QUEUED_CHUNKS = 4  # For each worker.
+_LARGE_MESSAGE_BYTES = 1 << 16
+_MAX_REMEMBERED_PEERS = 10_000
 
 
 @dataclass
-class _Caller:
-    key: str
+class _Peer:
+    """What the learner's socket knows of one sender. A tracker tells whether its frame has left the send queue."""
+
+    public_key: str = ""
     host: str = ""
-    chunks: deque[zmq.MessageTracker] = field(default_factory=lambda: deque(maxlen=_WAITING_CHUNKS))
-    bulky: zmq.MessageTracker | None = None  # the last other message that was large
+    chunks: deque[zmq.MessageTracker] = field(default_factory=lambda: deque(maxlen=_MAX_QUEUED_CHUNKS))
+    last_large_message: zmq.MessageTracker | None = None  # Other than a chunk.
 
 
 class LearnerSocket:
-    """A key that is revoked gets nothing more, also on a connection that is open. Its worker seems to say goodbye."""
+    """Exchanges messages with workers, which it knows by name.
 
-    def __init__(self, router: zmq.asyncio.Socket, doorkeeper: Authenticator, connections: Connections) -> None:
-        self._router, self._doorkeeper, self.connections = router, doorkeeper, connections
-        self._callers: dict[str, _Caller] = {}  # the longest silent first
-        self._refreshed = 0.0
-        self._is_skipping = False  # the frames of a message that has too many
+    A worker whose key is revoked gets nothing more, even on an open connection. Whatever it sends is received as a
+    `Goodbye`.
+    """
+
+    def __init__(self, router: zmq.asyncio.Socket, authenticator: Authenticator, connections: Connections) -> None:
         self.address = router.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.rejected = 0
+        self.connections = connections
+        self.rejected = 0  # The number of messages that were rejected.
+        self._router = router
+        self._authenticator = authenticator
+        self._peers: dict[str, _Peer] = {}  # The one that has been silent for longest comes first.
+        self._keys_refreshed_at = 0.0
+        self._has_surplus_frames = False  # The last message had more than one frame, and the rest are still unread.
 
     def send(self, worker: str, message: Record) -> None:
-        """Dropped if the worker is gone or far behind."""
+        """Queues a message, or drops it if the worker is gone or far behind."""
         if not (self._admits(worker) or isinstance(message, messages.Dismissed)):
             return
         frame: bytes | zmq.Frame = codec.encode(message)
         if isinstance(message, messages.Chunk):
-            chunks = self._callers[worker].chunks
+            chunks = self._peers[worker].chunks
             if len(chunks) == chunks.maxlen and not chunks[0].done:
                 return
             frame = zmq.Frame(frame, track=True, copy=False)
             chunks.append(frame.tracker)
-        elif len(frame) > _BULKY_BYTES:
+        elif len(frame) > _LARGE_MESSAGE_BYTES:
             frame = zmq.Frame(frame, track=True, copy=False)
-            self._callers[worker].bulky = frame.tracker
+            self._peers[worker].last_large_message = frame.tracker
         self._router.send_multipart([worker.encode("latin-1"), frame], zmq.DONTWAIT)
 
     async def receive(self) -> tuple[str, Record]:
+        """Returns the next valid message and its sender's name. It counts and skips invalid ones."""
         while True:
-            await asyncio.sleep(0)  # receiving does not yield while messages wait
+            await asyncio.sleep(0)  # Receiving does not yield to the event loop while messages are waiting.
             worker, frame = await self._next_frame()
             if not self._admits(worker):
-                self.send(worker, messages.Dismissed(reason="its key has been revoked.", at_fault=True))
-                return worker, messages.Goodbye(reason="its key has been revoked.")
+                reason = "its key has been revoked."
+                self.send(worker, messages.Dismissed(reason=reason, at_fault=True))
+                return worker, messages.Goodbye(reason=reason)
+            if frame.more:
+                self.reject(worker, "it has more than one frame")
+                continue
             try:
-                if frame.more:
-                    raise codec.BadMessage("it has more than one frame")
                 return worker, codec.decode(frame.bytes, messages.FROM_WORKER)
             except codec.BadMessage as error:
                 self.reject(worker, str(error))
@@ -87,97 +98,129 @@ class LearnerSocket:
                     self.send(worker, messages.Dismissed(reason=str(error), at_fault=True))
 
     def is_backed_up(self, worker: str) -> bool:
-        """Whether a large message, such as a lease with images, has yet to leave for it."""
-        return (bulky := self._callers[worker].bulky) is not None and not bulky.done
+        """Returns whether a large message for this worker, such as a lease with images, is still in the send queue."""
+        tracker = self._peers[worker].last_large_message
+        return tracker is not None and not tracker.done
 
     def host_of(self, worker: str) -> str:
-        """The address that its connection comes from."""
-        return self._callers[worker].host.removeprefix("::ffff:")
+        """Returns the address that this worker's connection comes from."""
+        return self._peers[worker].host.removeprefix("::ffff:")
 
     def reject(self, worker: str, reason: str) -> None:
+        """Counts a rejected message. It logs the first, the second, the fourth, the eighth and so on."""
         self.rejected += 1
-        if self.rejected.bit_count() == 1:  # ever more rarely
+        if self.rejected.bit_count() == 1:
             log.warning("Rejected a message from %r (%d so far): %.200s", worker, self.rejected, reason)
 
     async def _next_frame(self) -> tuple[str, zmq.Frame]:
-        """A message's sender and first frame. Each frame is read alone, because there may be millions."""
-        while self._is_skipping:
-            self._is_skipping = (await self._router.recv(copy=False)).more
+        """Returns the next message's sender and first frame. Frames are read singly, because there may be millions."""
+        while self._has_surplus_frames:
+            surplus = await self._router.recv(copy=False)
+            self._has_surplus_frames = surplus.more
             await asyncio.sleep(0)
-        await self._router.poll()  # so that a wait which is cancelled has taken no part of a message
-        worker, frame = (await self._router.recv()).decode("latin-1"), await self._router.recv(copy=False)
-        self._is_skipping = frame.more
-        self.connections.note_read(int(frame.get(zmq.SRCFD)))
-        caller = self._callers[worker] = self._callers.pop(worker, _Caller(""))
-        caller.key, caller.host = str(frame.get("User-Id")), str(frame.get("Peer-Address"))
-        if len(self._callers) > _REMEMBERED_CALLERS:
-            del self._callers[next(iter(self._callers))]
+        await self._router.poll()  # A wait that is cancelled here has consumed no part of a message.
+        routing_id = await self._router.recv()
+        frame = await self._router.recv(copy=False)
+        self._has_surplus_frames = frame.more
+        self.connections.mark_read(int(frame.get(zmq.SRCFD)))
+        worker = routing_id.decode("latin-1")
+        self._remember_peer(worker, frame)
         return worker, frame
 
+    def _remember_peer(self, worker: str, frame: zmq.Frame) -> None:
+        peer = self._peers.pop(worker, _Peer())
+        peer.public_key = str(frame.get("User-Id"))
+        peer.host = str(frame.get("Peer-Address"))
+        self._peers[worker] = peer
+        if len(self._peers) > _MAX_REMEMBERED_PEERS:
+            longest_silent = next(iter(self._peers))
+            del self._peers[longest_silent]
+
     def _admits(self, worker: str) -> bool:
-        if (now := time.monotonic()) - self._refreshed > messages.HEARTBEAT_SECONDS:
-            self._doorkeeper.refresh()
-            self._refreshed = now
-        return worker in self._callers and self._doorkeeper.admits(self._callers[worker].key)
+        now = time.monotonic()
+        if now - self._keys_refreshed_at > messages.HEARTBEAT_SECONDS:
+            self._authenticator.refresh()
+            self._keys_refreshed_at = now
+        return worker in self._peers and self._authenticator.admits(self._peers[worker].public_key)
 
 
 class WorkerSocket:
+    """Exchanges messages with the learner, and reconnects by itself. The learner knows it by its `name`."""
+
     def __init__(self, dealer: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket, name: str) -> None:
-        self._dealer, self._monitor, self.name = dealer, monitor, name
+        self.name = name
+        self._dealer = dealer
+        self._monitor = monitor
 
     async def send(self, message: Record) -> None:
-        """Dropped if the learner is gone or far behind."""
+        """Queues a message, or drops it if the learner is gone or far behind."""
         with suppress(zmq.Again):
             await self._dealer.send(codec.encode(message), zmq.DONTWAIT)
 
     async def receive(self) -> Record:
+        frame = await self._dealer.recv()
         try:
-            return codec.decode(await self._dealer.recv(), messages.FROM_LEARNER)
+            return codec.decode(frame, messages.FROM_LEARNER)
         except codec.BadMessage as error:
             raise UserError(f"Cannot understand the learner: {error}") from None
 
     async def handshakes(self) -> AsyncIterator[Handshake]:
+        """Yields the outcome of each attempt to connect. "refused" means that the learner does not admit the key."""
         while True:
             event = parse_monitor_message(await self._monitor.recv_multipart())["event"]
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 yield "succeeded"
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                yield "refused"
             else:
-                yield "refused" if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH else "failed"
+                yield "failed"
 
 
 @contextmanager
 def listen(address: str, key_file: Path) -> Iterator[LearnerSocket]:
-    doorkeeper = Authenticator(key_file)
-    with _socket(zmq.ROUTER, address) as router:
-        gate = AsyncioAuthenticator(router.context)
-        gate.configure_curve_callback(credentials_provider=doorkeeper)
-        gate.start()
-        connections = Connections(router, (_WAITING_MESSAGES + 2) * codec.MAX_MESSAGE_BYTES)
-        watching = asyncio.create_task(connections.watch())
+    """Opens the learner's socket, which admits only the workers that `key_file` lists."""
+    authenticator = Authenticator(key_file)
+    with _open_socket(zmq.ROUTER, address) as router:
+        handshake_handler = AsyncioAuthenticator(router.context)
+        handshake_handler.configure_curve_callback(credentials_provider=authenticator)
+        handshake_handler.start()
+        connections = Connections(router, max_unread_bytes=(_MAX_QUEUED_MESSAGES + 2) * codec.MAX_MESSAGE_BYTES)
+        watch_task = asyncio.create_task(connections.watch())
         try:
-            router.curve_server, router.curve_secretkey = True, doorkeeper.key.secret.encode()
-            router.router_handover = True  # a worker that reconnects takes over from its half-open connection
-            router.rcvhwm, router.sndhwm, router.handshake_ivl = _WAITING_MESSAGES, codec.MAX_LENGTH, 10_000
-            # Not ZeroMQ's own pings, as a worker has: libzmq 4.3 aborts if one falls due while its queue is full.
-            router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 60, 10
+            router.curve_server = True
+            router.curve_secretkey = authenticator.key.secret.encode()
+            router.router_handover = True  # A worker that reconnects takes over from its half-open connection.
+            router.rcvhwm = _MAX_QUEUED_MESSAGES
+            router.sndhwm = codec.MAX_LENGTH
+            router.handshake_ivl = 10_000
+            # A worker uses ZeroMQ's own pings, but libzmq 4.3 aborts if one falls due while the queue is full.
+            router.tcp_keepalive = 1
+            router.tcp_keepalive_idle = 60
+            router.tcp_keepalive_intvl = 10
             _bind(router, address)
-            yield LearnerSocket(router, doorkeeper, connections)
+            yield LearnerSocket(router, authenticator, connections)
         finally:
-            watching.cancel()
-            gate.stop()
+            watch_task.cancel()
+            handshake_handler.stop()
 
 
 @contextmanager
 def connect(address: str, key: WorkerKey) -> Iterator[WorkerSocket]:
-    name = f"{socket.gethostname().encode('ascii', 'replace').decode()[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
-    with _socket(zmq.DEALER, address) as dealer:
+    """Opens a worker's socket. It returns at once, and connects in the background."""
+    host = socket.gethostname().encode("ascii", "replace").decode()
+    name = f"{host[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
+    with _open_socket(zmq.DEALER, address) as dealer:
         dealer.routing_id = name.encode()
-        dealer.curve_secretkey, dealer.curve_serverkey = key.secret.encode(), key.learner.encode()
+        dealer.curve_secretkey = key.secret.encode()
         dealer.curve_publickey = zmq.curve_public(key.secret.encode())
-        dealer.immediate = True  # nothing piles up for a learner that is away
-        dealer.reconnect_ivl_max, dealer.connect_timeout = 1000, 5000
-        # Pings find a connection that died without closing. The queue is longer than a learner ever makes it.
-        dealer.heartbeat_ivl, dealer.heartbeat_timeout, dealer.rcvhwm = 5_000, 30_000, 100_000
+        dealer.curve_serverkey = key.learner.encode()
+        dealer.immediate = True  # Nothing piles up for a learner that is away.
+        dealer.reconnect_ivl_max = 1000
+        dealer.connect_timeout = 5000
+        # Pings find a connection that died without closing. They are safe, because no learner fills this queue.
+        dealer.heartbeat_ivl = 5_000
+        dealer.heartbeat_timeout = 30_000
+        dealer.rcvhwm = 100_000
         monitor = dealer.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_SUCCEEDED
             | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -187,9 +230,8 @@ def connect(address: str, key: WorkerKey) -> Iterator[WorkerSocket]:
         try:
             dealer.connect(address)
         except zmq.ZMQError as error:
-            raise UserError(
-                f"Cannot connect to {address}: {os.strerror(error.errno or 0)}. Mend the address."
-            ) from None
+            cause = os.strerror(error.errno or 0)
+            raise UserError(f"Cannot connect to {address}: {cause}. Mend the address.") from None
         try:
             yield WorkerSocket(dealer, monitor, name)
         finally:
@@ -197,12 +239,12 @@ def connect(address: str, key: WorkerKey) -> Iterator[WorkerSocket]:
 
 
 @contextmanager
-def _socket(kind: int, address: str) -> Iterator[zmq.asyncio.Socket]:
+def _open_socket(socket_type: int, address: str) -> Iterator[zmq.asyncio.Socket]:
     context = zmq.asyncio.Context()
     try:
-        opened = context.socket(kind)
+        opened = context.socket(socket_type)
         opened.ipv6 = "[" in address
-        opened.maxmsgsize = codec.MAX_MESSAGE_BYTES + 1024  # and the cipher's own bytes
+        opened.maxmsgsize = codec.MAX_MESSAGE_BYTES + 1024  # Encryption adds a few bytes.
         yield opened
     finally:
         context.destroy(linger=500)
@@ -210,9 +252,10 @@ def _socket(kind: int, address: str) -> Iterator[zmq.asyncio.Socket]:
 
 def _bind(router: zmq.asyncio.Socket, address: str) -> None:
     host, _, port = address.removeprefix("tcp://").rpartition(":")
+    if host == "localhost":  # ZeroMQ binds to IP addresses and interfaces, and not to host names.
+        host = "127.0.0.1"
     try:
-        # ZeroMQ binds to numbers and interfaces, not to host names.
-        router.bind(f"tcp://{'127.0.0.1' if host == 'localhost' else host}:{port}")
+        router.bind(f"tcp://{host}:{port}")
     except zmq.ZMQError as error:
         if error.errno == errno.EADDRINUSE:
             raise UserError(

@@ -1,74 +1,91 @@
-"""The worker's standing with the learner: joining, joining again, and telling the operator when it cannot."""
+"""The worker's connection to the learner: whether it has joined, and what to tell the operator when it cannot."""
 
 import logging
 import time
 
 from asyncrl.protocol.group import Record
-from asyncrl.protocol.messages import Hello, Paused, Rejoin, Welcome
+from asyncrl.protocol.messages import Heartbeat, Hello, Paused, Rejoin, Welcome
 from asyncrl.protocol.sockets import WorkerSocket
 from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _FIRST_WARNING_SECONDS = 5
+_NOT_READY_SECONDS = 10
 _FAILED_HANDSHAKE_SECONDS = 15
 
 
 class Link:
+    """Sends and receives the worker's messages, and gives up once the learner has been silent for `patience` s."""
+
     def __init__(self, socket: WorkerSocket, address: str, patience: float) -> None:
-        self._socket, self._address = socket, address
         self.patience = patience
-        self.joined = False
-        self._ever_heard = self._is_paused = False
-        self._heard = time.monotonic()
+        self._socket = socket
+        self._address = address
+        self._has_joined = False
+        self._has_ever_received = False
+        self._is_paused = False
+        self._last_received_at = time.monotonic()
         self._warn_after: float = _FIRST_WARNING_SECONDS
-        self._failing_since: float | None = None
+        self._handshake_failing_since: float | None = None
 
     @property
-    def fault(self) -> str | None:
-        """Why it gets no work."""
+    def not_ready(self) -> str | None:
+        """Why no work can arrive, or None if it can."""
         if self._is_paused:
             return "the learner has paused."
-        if time.monotonic() - self._heard > 2 * _FIRST_WARNING_SECONDS or not self.joined:
+        if self._silent_seconds > _NOT_READY_SECONDS or not self._has_joined:
             return f"it has no word from the learner at {self._address}."
         return None
+
+    @property
+    def _silent_seconds(self) -> float:
+        return time.monotonic() - self._last_received_at
 
     async def send(self, message: Record) -> None:
         await self._socket.send(message)
 
     async def receive(self) -> Record:
         message = await self._socket.receive()
-        self._heard, self._ever_heard, self._warn_after = time.monotonic(), True, _FIRST_WARNING_SECONDS
-        if isinstance(message, Welcome | Rejoin):
-            self.joined = isinstance(message, Welcome)
-        if isinstance(message, Paused) and not self._is_paused:
+        self._last_received_at = time.monotonic()
+        self._has_ever_received = True
+        self._warn_after = _FIRST_WARNING_SECONDS
+        if isinstance(message, Welcome):
+            self._has_joined = True
+        elif isinstance(message, Rejoin):
+            self._has_joined = False
+        elif isinstance(message, Paused) and not self._is_paused:
             log.warning("The learner has paused, because %s. What is finished is kept for it.", message.reason)
         self._is_paused = isinstance(message, Paused)
         return message
 
-    async def beat(self, heartbeat: Record) -> None:
-        """Send the heartbeat, or a hello until that is answered."""
-        await self.send(heartbeat if self.joined else Hello())
-        silence = time.monotonic() - self._heard
-        if silence > self.patience:
+    async def send_heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Sends the heartbeat, or `Hello` until this worker is welcomed. Warns if the learner is silent."""
+        await self.send(heartbeat if self._has_joined else Hello())
+        silent_seconds = self._silent_seconds
+        if silent_seconds > self.patience:
             raise UserError(f"{self._diagnosis()} Gave up after rollout.patience = {self.patience:g} s.")
-        if silence > self._warn_after:
+        if silent_seconds > self._warn_after:
             log.warning("%s Still trying.", self._diagnosis())
             self._warn_after *= 4
 
     async def watch_handshakes(self) -> None:
+        """Says hello on every new connection. Raises if the key is refused, or if no handshake ever succeeds."""
         async for handshake in self._socket.handshakes():
-            now = time.monotonic()
             if handshake == "refused":
                 raise UserError(f"The learner at {self._address} refused this key. Has it been revoked?")
-            self._failing_since = None if handshake == "succeeded" else self._failing_since or now
-            if self._failing_since and not self._ever_heard and now - self._failing_since > _FAILED_HANDSHAKE_SECONDS:
-                raise UserError(self._diagnosis())
             if handshake == "succeeded":
+                self._handshake_failing_since = None
                 await self.send(Hello())
+                continue
+            now = time.monotonic()
+            if self._handshake_failing_since is None:
+                self._handshake_failing_since = now
+            if not self._has_ever_received and now - self._handshake_failing_since > _FAILED_HANDSHAKE_SECONDS:
+                raise UserError(self._diagnosis())
 
     def _diagnosis(self) -> str:
-        if self._failing_since:
+        if self._handshake_failing_since is not None:
             return (
                 f"The handshake with {self._address} fails: the key is from another run, or that is not a learner. "
                 "Use the worker.key of its run."

@@ -1,9 +1,9 @@
-"""What a worker shows of itself: metrics, health, and how full it is."""
+"""The worker's metrics and health endpoints, and its measure of how busy it is."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from asyncrl.config.services import Rollout
@@ -12,84 +12,92 @@ from asyncrl.monitoring.catalogue import WORKER
 from asyncrl.monitoring.endpoints import serving
 from asyncrl.monitoring.health import Health
 from asyncrl.monitoring.meters import PrometheusMetrics
+from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.messages import MetricsPort
-from asyncrl.runtime.errors import ProblemError
-from asyncrl.types import Completion, ModelInput, SamplingParams
 
 _TICK_SECONDS = 0.05
-_MEMORY_SECONDS = 1.0
+_AVERAGING_SECONDS = 1.0
+
+Observer = NullSink
 
 
 @dataclass(frozen=True)
 class Activity:
-    """The worker, now."""
+    """What the worker is doing at one moment."""
 
-    not_ready: str | None
-    groups: int = 0
-    playing: int = 0
+    not_ready: str | None  # Why it can take no work, if it cannot.
+    groups_held: int = 0
+    groups_playing: int = 0
     version: int = 0
-    is_full: bool = False
+    is_full: bool = False  # Another lease would have to wait.
     engine: Engine | None = None
 
 
-class Observer:
+class WorkerMonitor:
+    """Serves the worker's metrics and health. The other parts of the worker report to its `metrics` sink."""
+
     def __init__(self) -> None:
         self.health = Health(Rollout().health_timeout)
-        self.meters = PrometheusMetrics(WORKER, self.health)
-        self.port: MetricsPort | None = None
-        self.full = 0.0  # the share of about the last second
-        self.requests = 0
-        self._server, self._asked, self._number = ExitStack(), tuple[object, ...](), 0
+        self.metrics = PrometheusMetrics(WORKER, self.health)
+        self.metrics_port: MetricsPort | None = None
+        self.full_share = 0.0  # A moving average of `Activity.is_full`, over about the last second.
+        self._server = ExitStack()
+        self._requested_address: tuple[object, ...] = ()
+        self._bound_port = 0
+        self._counted_idle_seconds = 0.0
+        self._counted_retries = 0
+        self.metrics.set("engine_requests", 0)
 
     def serve(self, settings: Rollout) -> None:
-        """At once, so that probes are answered, and anew if the learner's config names another place."""
+        """Starts the HTTP server, or moves it if these settings name another host or port.
+
+        The worker calls this at its start, so that health probes are answered, and again with the learner's config.
+        """
         self.health.timeout = settings.health_timeout
-        if self._asked != (asked := (settings.metrics_host, settings.metrics_port)):
+        host = settings.metrics_host
+        port = settings.metrics_port
+        if (host, port) != self._requested_address:
             self._server.close()
-            self._number = self._server.enter_context(serving("rollout", *asked, self.meters.registry, self.health, {}))
-            self._asked = asked
-        address = settings.metrics_address
-        self.port = MetricsPort(host=asked[0], port=self._number, address=address) if self._number else None
+            server = serving("rollout", host, port, self.metrics.registry, self.health, {})
+            self._bound_port = self._server.enter_context(server)
+            self._requested_address = (host, port)
+        if self._bound_port:
+            self.metrics_port = MetricsPort(host=host, port=self._bound_port, address=settings.metrics_address)
+        else:
+            self.metrics_port = None
 
     def close(self) -> None:
         self._server.close()
 
-    async def run(self, look: Callable[[], Activity]) -> None:
-        looked, idle, errors = time.monotonic(), 0.0, 0
+    async def run(self, get_activity: Callable[[], Activity]) -> None:
+        """Samples the worker's activity until cancelled."""
+        last_tick = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            activity, seconds, looked = look(), time.monotonic() - looked, time.monotonic()
-            self.full += min(1, seconds / _MEMORY_SECONDS) * (activity.is_full - self.full)
-            self.meters.add("worker_full_seconds_total", seconds * activity.is_full)
-            self.meters.set("worker_groups", activity.groups)
-            self.meters.set("worker_version", activity.version)
-            self.meters.set("engine_requests", self.requests)
-            self.health.not_ready = activity.not_ready
-            if engine := activity.engine:
-                self.meters.add("worker_idle_seconds_total", max(0, -idle + (idle := engine.idle_seconds)))
-                self.meters.add("engine_errors_total", -errors + (errors := engine.retries))
-                self.health.beat("a reply or a group to end" if activity.playing else None)
-            else:
-                self.health.rest()
+            now = time.monotonic()
+            self._record(get_activity(), now - last_tick)
+            last_tick = now
 
-    async def sample(
-        self, engine: Engine, prompt: ModelInput, params: SamplingParams, version: int | None
-    ) -> Completion:
-        began, self.requests = time.monotonic(), self.requests + 1
-        try:
-            reply = await engine.sample(prompt, params, version)
-        except Exception as error:
-            self.meters.add("engine_errors_total", not isinstance(error, ProblemError))
-            raise
-        finally:
-            self.requests -= 1
-        self.meters.observe("engine_request_seconds", time.monotonic() - began)
-        self.meters.add("worker_sampled_tokens_total", len(reply.tokens))
-        self.health.progressed()
-        return reply
+    def _record(self, activity: Activity, seconds: float) -> None:
+        fullness = 1.0 if activity.is_full else 0.0
+        weight = min(1, seconds / _AVERAGING_SECONDS)
+        self.full_share += weight * (fullness - self.full_share)
+        if activity.is_full:
+            self.metrics.add("worker_full_seconds_total", seconds)
+        self.metrics.set("worker_groups", activity.groups_held)
+        self.metrics.set("worker_version", activity.version)
+        self.health.not_ready = activity.not_ready
+        if activity.engine:
+            self._record_engine(activity.engine)
+            self.health.beat("a reply or a group to end" if activity.groups_playing else None)
+        else:
+            self.health.rest()
 
-    @contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self.meters.observe(name, time.monotonic() - began)
+    def _record_engine(self, engine: Engine) -> None:
+        """Adds what the engine's running totals have gained since the last tick."""
+        idle_seconds = engine.idle_seconds
+        retries = engine.retries
+        self.metrics.add("worker_idle_seconds_total", max(0, idle_seconds - self._counted_idle_seconds))
+        self.metrics.add("engine_errors_total", retries - self._counted_retries)
+        self._counted_idle_seconds = idle_seconds
+        self._counted_retries = retries

@@ -1,4 +1,4 @@
-"""One lease, or one probe, played on the engine."""
+"""Plays one leased problem: samples a group of episodes from the engine, and scores them."""
 
 import asyncio
 import hashlib
@@ -8,60 +8,72 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from asyncrl.config import Config
-from asyncrl.engines import Engine
 from asyncrl.envs.environment import Environment
 from asyncrl.envs.play import play_group
 from asyncrl.envs.shaping import shaped
-from asyncrl.images.chunks import restored
 from asyncrl.models.files import ModelFiles
+from asyncrl.monitoring.metrics_sink import MetricsSink
 from asyncrl.protocol.group import Group
-from asyncrl.protocol.messages import Failure, Lease, Probe, ProbeResult
-from asyncrl.rollout.monitor import Observer
+from asyncrl.protocol.messages import Failure, Lease
 from asyncrl.rollout.serialization import record
-from asyncrl.rollout.watchdog import playing
-from asyncrl.rollout.weights import VersionGone
+from asyncrl.rollout.watchdog import blame_blocking_on
 from asyncrl.runtime.errors import ProblemError, first_cause
-from asyncrl.types import Completion, ModelInput, SamplingParams, StopCondition, Trajectory, TrajectoryGroup, Transition
+from asyncrl.types import Completion, ModelInput, SamplingParams, StopCondition
 
-_PROBE_REPLIES, _PROBE_TOKENS = 4, 8
 _CLEANUP_SECONDS = 2
 
-_abandoned: set[asyncio.Task[Group | Failure]] = set()
+# The event loop holds tasks only weakly, so an attempt that has been cancelled stays here until it ends.
+_cancelled_attempts: set[asyncio.Task[Group | Failure]] = set()
+
+
+class SamplingEngine(Protocol):
+    """The part of an `Engine` that a group is sampled with."""
+
+    @property
+    def context(self) -> int: ...
+
+    async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None) -> Completion: ...
 
 
 class Weights(Protocol):
+    """The source of the policy versions that the engine holds."""
+
     def using(self, version: int, pinned: bool) -> AbstractAsyncContextManager[int | None]:
-        """Gives what to ask the engine for."""
+        """Waits until the engine can serve a lease. Yields the version to sample with, or None for the latest."""
 
 
 @dataclass(frozen=True)
 class GroupRunner:
+    """Turns a lease into a scored group, or into the reason why there is none. It needs no learner."""
+
     config: Config
     files: ModelFiles
     environments: dict[str, Environment]
-    engine: Engine
-    replica: Weights
-    observer: Observer
+    engine: SamplingEngine
+    weights: Weights
+    metrics: MetricsSink
 
     async def play(self, lease: Lease) -> Group | Failure:
-        if (env := self.environments.get(lease.env)) is None:
+        env = self.environments.get(lease.env)
+        if env is None:
             return Failure(reason="the worker does not have this environment.", retry=True)
         async with env.turns:
-            outcome = await self._within_time(env, lease)
-        self.observer.meters.add("grading_errors_total", isinstance(outcome, Failure), env.name)
-        self.observer.health.progressed()
+            outcome = await self._attempt_with_timeout(env, lease)
+        errors = 1 if isinstance(outcome, Failure) else 0  # Adding 0 makes the environment's series exist.
+        self.metrics.add("grading_errors_total", errors, env.name)
         return outcome
 
-    async def _within_time(self, env: Environment, lease: Lease) -> Group | Failure:
-        """In a task of its own, so that code which swallows its cancellation cannot hold the lease."""
+    async def _attempt_with_timeout(self, env: Environment, lease: Lease) -> Group | Failure:
+        """Runs the attempt in a task of its own, so that code which swallows a cancellation cannot hold the lease."""
         task = asyncio.create_task(self._attempt(env, lease))
         try:
-            if (await asyncio.wait([task], timeout=env.settings.timeout))[0]:
+            done, _ = await asyncio.wait([task], timeout=env.settings.timeout)
+            if done:
                 return task.result()
         finally:
             if task.cancel():
-                _abandoned.add(task)
-                task.add_done_callback(_abandoned.discard)
+                _cancelled_attempts.add(task)
+                task.add_done_callback(_cancelled_attempts.discard)
                 await asyncio.wait([task], timeout=_CLEANUP_SECONDS)
         reason = f"not done after {env.settings.timeout:g} s. If no reward hangs, raise env.{env.name}.timeout."
         if env.settings.judge or env.settings.players:
@@ -70,48 +82,50 @@ class GroupRunner:
 
     async def _attempt(self, env: Environment, lease: Lease) -> Group | Failure:
         try:
-            async with self.replica.using(lease.version, lease.pinned) as version:
-                return await self._play(env, lease, version)
+            async with self.weights.using(lease.version, lease.pinned) as version:
+                return await self._sample_group(env, lease, version)
         except Exception as error:
-            return Failure(reason=env.explain(error), retry=not isinstance(first_cause(error), ProblemError))
+            problem_is_at_fault = isinstance(first_cause(error), ProblemError)
+            return Failure(reason=env.explain(error), retry=not problem_is_at_fault)
 
-    async def probe(self, probe: Probe) -> ProbeResult:
-        prompt = ModelInput.from_ints(restored(probe.prompt.tolist(), [each.chunk for each in probe.images]))
-        params = SamplingParams(_PROBE_TOKENS, probe.temperature)
-        try:
-            async with self.replica.using(probe.version, pinned=True) as version:
-                replies = await asyncio.gather(
-                    *(self.engine.sample(prompt, params, version) for _ in range(_PROBE_REPLIES))
-                )
-        except VersionGone:
-            return ProbeResult(version=probe.version, group=None)
-        trajectories = [Trajectory([Transition(prompt, reply, 0.0, True)], ModelInput()) for reply in replies]
-        played = TrajectoryGroup(trajectories, [0.0] * len(replies), [{} for _ in replies])
-        group = record(played, [""] * len(replies), [], probe.temperature, self.files.reply_text)
-        return ProbeResult(version=probe.version, group=group)
-
-    async def _play(self, env: Environment, lease: Lease, version: int | None) -> Group:
+    async def _sample_group(self, env: Environment, lease: Lease, version: int | None) -> Group:
         temperature = self.config.eval.temperature if lease.pinned else env.sampling.temperature
         max_tokens = env.sampling.max_tokens
-        problem = f"{lease.env}/{'held out' if lease.pinned else lease.epoch}/{lease.index}"
-        replied = [time.monotonic()]
+        last_completion_at = time.monotonic()
 
         async def policy(
-            episode: int, turn: int, observation: ModelInput, stop: StopCondition, most: int | None = None
+            episode: int, turn: int, observation: ModelInput, stop: StopCondition, token_limit: int | None = None
         ) -> Completion:
-            # Each reply has its own random numbers, whichever worker samples it and beside whatever else.
-            name = f"{self.config.seed}/{problem}/{lease.attempt}/{episode}/{turn}"
-            seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
-            params = SamplingParams(min(most or max_tokens, max_tokens), temperature, [*stop, *env.sampling.stop], seed)
-            with playing(None):
-                reply = await self.observer.sample(self.engine, observation, params, version)
-            replied[0] = time.monotonic()
-            return reply
+            nonlocal last_completion_at
+            params = SamplingParams(
+                max_tokens=min(token_limit or max_tokens, max_tokens),
+                temperature=temperature,
+                stop=[*stop, *env.sampling.stop],
+                seed=_sampling_seed(self.config.seed, lease, episode, turn),
+            )
+            with blame_blocking_on(None):
+                completion = await self.engine.sample(observation, params, version)
+            last_completion_at = time.monotonic()
+            return completion
 
-        with playing(env.name):
+        with blame_blocking_on(env.name):
             builder = env.builder(lease.index, lease.row, lease.pinned, f"{lease.epoch}/{lease.attempt}")
             played, roles_G = await play_group(builder, policy, env.budget(self.engine.context))
-        self.observer.meters.observe("grading_seconds", time.monotonic() - replied[0], env.name)
-        played, tags = shaped(played, env.settings, max_tokens), builder.logging_tags()
-        excludes_cut = env.settings.truncation == "exclude"
-        return record(played, roles_G, tags, temperature, self.files.reply_text, excludes_cut, env.code.redact)
+        self.metrics.observe("grading_seconds", time.monotonic() - last_completion_at, env.name)
+        return record(
+            shaped(played, env.settings, max_tokens),
+            roles_G,
+            builder.logging_tags(),
+            temperature,
+            decode=self.files.reply_text,
+            exclude_truncated=env.settings.truncation == "exclude",
+            redact=env.code.redact,
+        )
+
+
+def _sampling_seed(run_seed: int, lease: Lease, episode: int, turn: int) -> int:
+    """Returns one completion's seed, which depends neither on the worker nor on what else is being sampled."""
+    epoch = "held out" if lease.pinned else lease.epoch
+    name = f"{run_seed}/{lease.env}/{epoch}/{lease.index}/{lease.attempt}/{episode}/{turn}"
+    digest = hashlib.sha256(name.encode()).digest()
+    return int.from_bytes(digest[:7])

@@ -1,4 +1,9 @@
-"""From episodes as they were played to the group that is sent."""
+"""Converts the trajectories that were played into the `Group` that is sent to the learner.
+
+The learner validates a group when it decodes it, so the group is built here without validation. But the learner cannot
+acknowledge a message that it cannot decode, and the worker would resend it for ever. So `_check_sendable` looks for
+the faults that an environment or an engine can cause, and fails the attempt with a reason.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,8 +13,21 @@ import numpy as np
 
 from asyncrl.envs.shaping import is_cut
 from asyncrl.images.chunks import ImageChunk, numbered
-from asyncrl.protocol.group import Episode, Group, Picture, Turn
-from asyncrl.types import Metrics, Trajectory, TrajectoryGroup, common_prefix
+from asyncrl.protocol.group import (
+    FLOAT32,
+    INT32,
+    MAX_LOGPROB,
+    MAX_NAME_LENGTH,
+    MAX_NUMBER,
+    MAX_UNFOLDED_TOKENS,
+    MIN_LOGPROB,
+    Episode,
+    Group,
+    Picture,
+    Turn,
+)
+from asyncrl.runtime.errors import UserError
+from asyncrl.types import Metrics, Trajectory, TrajectoryGroup, Transition, common_prefix
 
 
 def record(
@@ -17,53 +35,107 @@ def record(
     roles_G: Sequence[str],
     tags: Sequence[str],
     temperature: float,
-    text: Callable[[list[int]], str],
-    excludes_cut: bool = False,
+    decode: Callable[[list[int]], str],
+    exclude_truncated: bool = False,
     redact: Callable[[str], str] = str,
 ) -> Group:
+    """Returns the played trajectories as a `Group`. Raises `UserError` if the learner would reject that group.
+
+    `decode` gives a completion's text, and `redact` removes secrets from the episodes' logs.
+    """
+    encoder = _TurnEncoder(decode)
     episodes = []
-    before, images = np.zeros(0, np.int32), dict[ImageChunk, int]()
-    for trajectory, reward, role, metrics in zip(
+    for trajectory, reward, role, final_metrics in zip(
         played.trajectories_G, played.get_total_rewards(), roles_G, played.metrics_G, strict=True
     ):
-        turns = []
-        for transition in trajectory.transitions:
-            prompt, action = np.array(numbered(transition.ob.to_ints(), images), np.int32), transition.ac
-            kept = common_prefix(before, prompt)
-            turn = Turn(
-                kept=kept,
-                observed=prompt[kept:],
-                tokens=np.array(action.tokens, np.int32),
-                logprobs=np.array(action.logprobs, np.float32),
-                versions=np.array(action.versions, np.int32),
-                truncated=action.stop_reason == "length",
-                text=text(action.tokens),
-                masked=transition.masked,
-            )
-            turns.append(turn)
-            before = np.concatenate([prompt, turn.tokens])
-        logs = {str(name): redact(str(value)) for each in trajectory.transitions for name, value in each.logs.items()}
-        means = _mean_metrics(trajectory) | metrics
-        excluded = trajectory.excluded or (excludes_cut and is_cut(trajectory))
-        episodes.append(
-            Episode(
-                turns=turns,
-                reward=reward,
-                role=str(role),
-                metrics=means,
-                logs=logs,
-                excluded=excluded,
-                out_of_budget=trajectory.out_of_budget,
-            )
+        metrics = _mean_step_metrics(trajectory) | final_metrics
+        excluded = trajectory.excluded or (exclude_truncated and is_cut(trajectory))
+        episode = Episode.model_construct(
+            turns=[encoder.encode(transition) for transition in trajectory.transitions],
+            reward=float(reward),
+            role=str(role),
+            metrics={str(name): float(value) for name, value in metrics.items()},
+            logs=_merged_logs(trajectory, redact),
+            excluded=bool(excluded),
+            out_of_budget=trajectory.out_of_budget,
         )
-    return Group(
-        episodes=episodes, temperature=temperature, tags=list(map(str, tags)), images=list(map(Picture.of, images))
+        episodes.append(episode)
+    group = Group.model_construct(
+        episodes=episodes,
+        temperature=float(temperature),
+        tags=[str(tag) for tag in tags],
+        images=[Picture.of(image) for image in encoder.image_numbers],
     )
+    _check_sendable(group)
+    return group
 
 
-def _mean_metrics(trajectory: Trajectory) -> Metrics:
-    values = defaultdict[str, list[float]](list)
+class _TurnEncoder:
+    """Encodes a group's turns in order. Each leaves out the prefix that its prompt shares with the turn before."""
+
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self.image_numbers: dict[ImageChunk, int] = {}
+        self._decode = decode
+        self._previous = np.zeros(0, INT32)
+
+    def encode(self, transition: Transition) -> Turn:
+        completion = transition.ac
+        prompt_ids = numbered(transition.ob.to_ints(), self.image_numbers)
+        prompt = np.array(prompt_ids, INT32)
+        tokens = np.array(completion.tokens, INT32)
+        kept = common_prefix(self._previous, prompt)
+        self._previous = np.concatenate([prompt, tokens])
+        return Turn.model_construct(
+            kept=kept,
+            observed=prompt[kept:].copy(),  # A view would keep every turn's whole prompt in memory.
+            tokens=tokens,
+            logprobs=np.array(completion.logprobs, FLOAT32),
+            versions=np.array(completion.versions, INT32),
+            truncated=completion.stop_reason == "length",
+            text=self._decode(completion.tokens),
+            masked=bool(transition.masked),
+        )
+
+
+def _mean_step_metrics(trajectory: Trajectory) -> Metrics:
+    """Returns each metric's mean over the steps that reported it."""
+    values_by_name = defaultdict[str, list[float]](list)
     for transition in trajectory.transitions:
         for name, value in transition.metrics.items():
-            values[name].append(value)
-    return {name: fmean(each) for name, each in values.items()}
+            values_by_name[name].append(value)
+    return {name: fmean(values) for name, values in values_by_name.items()}
+
+
+def _merged_logs(trajectory: Trajectory, redact: Callable[[str], str]) -> dict[str, str]:
+    """Returns the last value that any step logged under each name."""
+    logs = {}
+    for transition in trajectory.transitions:
+        for name, value in transition.logs.items():
+            logs[str(name)] = redact(str(value))
+    return logs
+
+
+def _check_sendable(group: Group) -> None:
+    """Checks a group's numbers, names and length.
+
+    The engine has already checked each prompt's tokens, and `codec.encode` checks the size of the whole message.
+    """
+    if not group.episodes or not all(episode.turns or episode.excluded for episode in group.episodes):
+        raise UserError("the policy had no turn to train on. Give it one in every episode.")
+    names = list(group.tags)
+    for episode in group.episodes:
+        names += [episode.role, *episode.metrics, *episode.logs]
+        for name, number in [("reward", episode.reward), *episode.metrics.items()]:
+            if not abs(number) <= MAX_NUMBER:
+                raise UserError(f"an episode's {name:.40} is {number:g}. Make it finite, and below {MAX_NUMBER:g}.")
+    for name in names:
+        if len(name) > MAX_NAME_LENGTH:
+            raise UserError(
+                f'the tag, role, metric or log "{name:.40}..." has a name of more than {MAX_NAME_LENGTH} characters. '
+                "Shorten it."
+            )
+    for turn in group.turns:
+        if not ((turn.logprobs >= MIN_LOGPROB) & (turn.logprobs <= MAX_LOGPROB)).all():
+            raise UserError("the engine gave a logprob that is positive or not finite. Check the model and its dtype.")
+    if group.unfolded_tokens > MAX_UNFOLDED_TOKENS:
+        raise UserError(f"the group's sequences have more than {MAX_UNFOLDED_TOKENS} tokens in all. Lower group_size.")

@@ -1,13 +1,14 @@
-"""What a worker builds from the learner's welcome, checked to be the same as the learner's own."""
+"""Builds a worker's config, model files and environments, and checks that they are the same as the learner's."""
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from asyncrl.config import Config, override_rollout
 from asyncrl.config.validation import validate
+from asyncrl.envs.aux_models import endpoint
 from asyncrl.envs.aux_models.provider import ModelProvider
 from asyncrl.envs.environment import Environment, load_environments
 from asyncrl.models.files import ModelFiles
@@ -18,19 +19,31 @@ log = logging.getLogger(__name__)
 
 
 def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
+    """Returns the learner's config, adapted to this machine and with the worker's own overrides."""
     config = validate(Config, json.loads(welcome.config))
-    rollout = config.rollout.model_copy(update={"gpus": [], "metrics_address": None})  # each worker has its own
-    named = [name for env in config.env.values() for name in (env.kind, *env.named_code)]
-    files = [where for name in named if (where := name.rpartition(":")[0]).endswith(".py")]
-    if not all(Path(rollout.code_dir, file).exists() for file in [".", *files]):  # it is the learner's machine's
+    # The GPUs and the metrics address differ from worker to worker, so only an override can set them.
+    rollout = config.rollout.model_copy(update={"gpus": [], "metrics_address": None})
+    if not _has_learners_code_dir(config):
         rollout = rollout.model_copy(update={"code_dir": str(Path.cwd())})
     return config.model_copy(update={"rollout": override_rollout(rollout, overrides)})
 
 
+def _has_learners_code_dir(config: Config) -> bool:
+    """Returns whether this machine has the learner's `code_dir`, with every Python file that the config names."""
+    code_dir = Path(config.rollout.code_dir)
+    for env in config.env.values():
+        for reference in (env.kind, *env.named_code):
+            file, _, _ = reference.rpartition(":")
+            if file.endswith(".py") and not (code_dir / file).exists():
+                return False
+    return code_dir.exists()
+
+
 def open_model(config: Config, welcome: Welcome) -> ModelFiles:
+    """Returns this machine's copy of the model. Raises `UserError` if it is not the one that the learner trains."""
     try:
         files = ModelFiles.of(config, config.rollout.model_path)
-        if config.rollout.attaches:  # the weights are the server's, and the probes check them
+        if config.rollout.attaches:  # The weights are in a server that is already running. The probes check them.
             is_same = files.tokenizer_fingerprint == welcome.tokenizer_fingerprint
         else:
             is_same = files.fingerprint == welcome.model_fingerprint
@@ -45,18 +58,24 @@ def open_model(config: Config, welcome: Welcome) -> ModelFiles:
 
 
 class Environments(AsyncExitStack):
-    """The environments, set up. They outlast a learner's restart that changes nothing of theirs."""
+    """The environments that are set up. They stay up when a learner restarts with the same settings for them.
 
-    def __init__(self, host: ModelProvider) -> None:
+    `on_warning` is told of a judge's failed requests, so that the operator hears of them before they fail a group.
+    """
+
+    def __init__(self, provider: ModelProvider, on_warning: Callable[[str], None]) -> None:
         super().__init__()
-        self._host = host
         self.by_name: dict[str, Environment] = {}
-        self._made_for: object = None
+        self._provider = provider
+        self._on_warning = on_warning
+        self._loaded_settings: object = None
 
-    def fits(self, config: Config, welcome: Welcome) -> bool:
-        return self._made_for == _what_environments_take(config, welcome)
+    def match(self, config: Config, welcome: Welcome) -> bool:
+        """Returns whether the environments that are up are the ones that this config asks for."""
+        return self._loaded_settings == _environment_settings(config, welcome)
 
-    async def change(self, config: Config, files: ModelFiles, welcome: Welcome) -> None:
+    async def reload(self, config: Config, files: ModelFiles, welcome: Welcome) -> None:
+        """Tears the environments down, and sets up those of this config."""
         await self.aclose()
         self.by_name = await load_environments(config, files)
         for name, environment in self.by_name.items():
@@ -69,10 +88,17 @@ class Environments(AsyncExitStack):
             if not environment.code.kind.is_builtin:
                 log.info("env.%s is played from %s.", name, file)
         for environment in self.by_name.values():
-            await self.enter_async_context(environment.running(self._host))
-        self._made_for = _what_environments_take(config, welcome)
+            await self.enter_async_context(environment.running(self._provider))
+        endpoint.log.addFilter(self._forward_warning)
+        self.callback(endpoint.log.removeFilter, self._forward_warning)
+        self._loaded_settings = _environment_settings(config, welcome)
+
+    def _forward_warning(self, record: logging.LogRecord) -> bool:
+        self._on_warning(record.getMessage())
+        return True
 
 
-def _what_environments_take(config: Config, welcome: Welcome) -> object:
-    keys = {"env", "sampling", "group_size", "template_args", "seed"}
-    return config.model_dump(include=keys), config.eval.temperature, config.rollout.code_dir, welcome.env_fingerprints
+def _environment_settings(config: Config, welcome: Welcome) -> object:
+    """Returns everything that the environments are built from, for comparison."""
+    tables = config.model_dump(include={"env", "sampling", "group_size", "template_args", "seed"})
+    return tables, config.eval.temperature, config.rollout.code_dir, welcome.env_fingerprints

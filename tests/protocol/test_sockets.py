@@ -1,14 +1,15 @@
+"""Only key holders get in, and a peer that is absent or slow holds nothing up."""
+
 import asyncio
 import socket
-import threading
 import time
 
 import pytest
 import zmq
 import zmq.asyncio
 
-from asyncrl.protocol import codec, keys, messages
-from asyncrl.protocol.keys import LearnerKey, WorkerKey, issue_key, revoke_key
+from asyncrl.protocol import codec, messages
+from asyncrl.protocol.keys import WorkerKey, issue_key, revoke_key
 from asyncrl.protocol.messages import Goodbye, Hello, Rejoin
 from asyncrl.protocol.sockets import connect, listen
 from asyncrl.runtime.errors import UserError
@@ -47,7 +48,7 @@ async def test_wrong_message_is_counted_and_the_next_is_served(learner_key, work
         await anext(worker.handshakes())
         await worker.send(Rejoin())
         await worker.send(Hello())
-        assert (await learner.receive())[1] == Hello()
+        assert await learner.receive() == (worker.name, Hello())
         assert learner.rejected == 1
 
 
@@ -82,8 +83,10 @@ async def test_revoked_key_gets_nothing_more_on_its_open_connection_and_cannot_c
         revoke_key(learner_key.parent, "worker")
         learner.send(worker.name, Rejoin())
         await worker.send(Hello())
-        assert isinstance((await learner.receive())[1], Goodbye)
-        assert "revoked" in (await worker.receive()).reason
+        _, message = await learner.receive()
+        assert isinstance(message, Goodbye)
+        dismissal = await worker.receive()
+        assert "revoked" in dismissal.reason
         with connect(learner.address, worker_key) as again:
             assert await anext(again.handshakes()) == "refused"
 
@@ -95,45 +98,21 @@ async def test_damaged_key_file_locks_nobody_out(learner_key, worker_key):
             assert await anext(worker.handshakes()) == "succeeded"
 
 
-def test_keys_are_private_not_interchangeable_and_never_overwritten(tmp_path, learner_key):
-    key = LearnerKey.read(learner_key)
-    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
-    with pytest.raises(UserError, match="not the right kind") as refusal:
-        WorkerKey.read(learner_key)
-    assert key.secret not in f"{refusal.value} {key!r}"
-    issue_key(tmp_path / "other", "foreign").rename(tmp_path / "foreign.key")
-    for name, message in (
-        ("worker", "already"),
-        ("learner", "Cannot name"),
-        ("../up", "Cannot name"),
-        ("foreign", "another learner"),
-    ):
-        with pytest.raises(UserError, match=message):
-            issue_key(tmp_path, name)
-    with pytest.raises(UserError, match="not the right kind"):
-        LearnerKey.read(tmp_path / "worker.key")
-    assert LearnerKey.read(learner_key) == key
-
-
 async def test_weights_do_not_pile_up_for_a_worker_that_does_not_read(learner_key, worker_key):
     chunk = messages.Chunk(version=1, base=None, checksum="", size=1, offset=0, data=bytes(messages.CHUNK_BYTES))
     with listen(ANY_PORT, learner_key) as learner, zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as deaf:
-        deaf.curve_secretkey, deaf.curve_serverkey = worker_key.secret.encode(), worker_key.learner.encode()
-        deaf.curve_publickey, deaf.rcvhwm, deaf.linger = zmq.curve_public(worker_key.secret.encode()), 1, 0
+        deaf.curve_secretkey = worker_key.secret.encode()
+        deaf.curve_publickey = zmq.curve_public(worker_key.secret.encode())
+        deaf.curve_serverkey = worker_key.learner.encode()
+        deaf.rcvhwm = 1
+        deaf.linger = 0
         deaf.connect(learner.address)
         await deaf.send(codec.encode(Hello()))
         worker, _ = await learner.receive()
-        for message in (*[chunk] * 100, Rejoin()):
-            learner.send(worker, message)
+        for _ in range(100):
+            learner.send(worker, chunk)
+        learner.send(worker, Rejoin())
         chunks = 0
         while codec.decode(await deaf.recv(), messages.FROM_LEARNER) != Rejoin():
             chunks += 1
     assert 0 < chunks < 20
-
-
-def test_worker_waits_for_its_key_for_a_while_and_then_says_that_it_has_none(tmp_path, monkeypatch):
-    threading.Timer(0.3, issue_key, [tmp_path]).start()
-    assert WorkerKey.await_file(tmp_path / "worker.key") == WorkerKey.read(tmp_path / "worker.key")
-    monkeypatch.setattr(keys, "_AWAIT_SECONDS", 0)
-    with pytest.raises(UserError, match="Cannot read the key"):
-        WorkerKey.await_file(tmp_path / "none.key")

@@ -1,4 +1,4 @@
-"""A replica that fetches from a real publisher, over a link that the test can spoil."""
+"""A `WeightReceiver` fetches from a real publisher, over a link that the test can disturb."""
 
 import asyncio
 import random
@@ -6,22 +6,27 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from asyncrl.learner import publisher as publishing
+from asyncrl.learner import publisher
+from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.messages import Chunk, Published
-from asyncrl.rollout import weights as replicating
-from asyncrl.rollout.monitor import Observer
+from asyncrl.rollout import weights
 from asyncrl.weights.adapter import Adapter
 from tests.runs import until
 
 
-def weights(version):
+def adapter_of(version):
     return Adapter(random.Random(version).randbytes(1000))
 
 
-class Pair:
-    def __init__(self, spoil):
-        self.loaded, self.chunks, self._spoil = {}, [], spoil
-        self.publisher, self.replica = publishing.Publisher(), replicating.WeightReceiver(self, self._ask, Observer())
+class Transfer:
+    """A publisher and a receiver, for which it is also the engine. `deliver` picks the chunks that arrive."""
+
+    def __init__(self, deliver):
+        self.loaded = {}
+        self.chunks = []
+        self.publisher = publisher.Publisher()
+        self.receiver = weights.WeightReceiver(self, self._answer, NullSink())
+        self._deliver = deliver
 
     async def load(self, version, adapter):
         self.loaded[version] = adapter
@@ -29,78 +34,80 @@ class Pair:
     async def unload(self, version):
         del self.loaded[version]
 
-    async def _ask(self, fetch):
+    async def _answer(self, fetch):
         self.chunks.append(await self.publisher.answer(fetch))
-        for answer in self._spoil(self.chunks):
-            self.replica.hear(answer)
+        for answer in self._deliver(self.chunks):
+            self.receiver.hear(answer)
 
     async def publish(self, *versions, pinned=()):
         for version in versions:
-            self.publisher.add(version, weights(version), pinned)
-        self.replica.hear(Published(version=version, pinned=list(pinned)))
-        await until(lambda: version in self.loaded)
+            self.publisher.add(version, adapter_of(version), pinned)
+        self.receiver.hear(Published(version=versions[-1], pinned=list(pinned)))
+        await until(lambda: versions[-1] in self.loaded)
 
 
-@pytest.fixture
-def pair(monkeypatch):
-    monkeypatch.setattr(publishing, "CHUNK_BYTES", 300)
-    monkeypatch.setattr(replicating, "_ASK_AGAIN_SECONDS", 0.01)
-
-    @asynccontextmanager
-    async def following(spoil=lambda chunks: chunks[-1:]):
-        pair = Pair(spoil)
-        async with asyncio.TaskGroup() as tasks:
-            task = tasks.create_task(pair.replica.follow())
-            yield pair
-            task.cancel()
-
-    return following
+@pytest.fixture(autouse=True)
+def _small_chunks_and_quick_retries(monkeypatch):
+    monkeypatch.setattr(publisher, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(weights, "_REFETCH_SECONDS", 0.01)
 
 
-async def test_follower_gets_deltas_and_one_that_is_far_behind_a_snapshot(pair):
-    async with pair() as link:
+@asynccontextmanager
+async def following(deliver=lambda chunks: chunks[-1:]):
+    transfer = Transfer(deliver)
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(transfer.receiver.follow())
+        yield transfer
+        task.cancel()
+
+
+async def test_receiver_gets_deltas_and_a_snapshot_when_it_is_far_behind():
+    async with following() as transfer:
         for versions, base in (([1], None), ([2], 1), ([3, 4], 2), (range(5, 15), None)):
-            await link.publish(*versions)
-            assert link.chunks[-1].base == base
-            assert link.loaded == {versions[-1]: weights(versions[-1])}
+            await transfer.publish(*versions)
+            assert transfer.chunks[-1].base == base
+            assert transfer.loaded == {versions[-1]: adapter_of(versions[-1])}
 
 
-async def test_lost_repeated_and_late_chunks_still_give_the_exact_weights(pair):
-    chance = random.Random(0)
-    async with pair(lambda chunks: chance.choices(chunks[-6:], k=chance.randrange(4))) as link:
+async def test_lost_repeated_and_late_chunks_still_give_the_exact_weights():
+    rng = random.Random(0)
+    async with following(lambda chunks: rng.choices(chunks[-6:], k=rng.randrange(4))) as transfer:
         for version in range(1, 8):
-            await link.publish(version)
-            assert link.loaded[version] == weights(version)
+            await transfer.publish(version)
+            assert transfer.loaded[version] == adapter_of(version)
 
 
-async def test_damaged_delta_is_replaced_by_a_snapshot(pair):
-    def spoil(chunks):
+async def test_damaged_delta_is_replaced_by_a_snapshot():
+    def damage_deltas(chunks):
         chunk = chunks[-1]
-        return [Chunk(**chunk.model_dump() | {"data": chunk.data[::-1]}) if chunk.base else chunk]
+        if chunk.base:
+            chunk = Chunk(**chunk.model_dump() | {"data": chunk.data[::-1]})
+        return [chunk]
 
-    async with pair(spoil) as link:
-        await link.publish(1)
-        await link.publish(2)
-    assert (link.loaded, link.chunks[-1].base) == ({2: weights(2)}, None)
+    async with following(damage_deltas) as transfer:
+        await transfer.publish(1)
+        await transfer.publish(2)
+    assert transfer.loaded == {2: adapter_of(2)}
+    assert transfer.chunks[-1].base is None
 
 
-async def test_version_in_use_outlives_many_updates_and_no_others_pile_up(pair):
-    async with pair() as link:
-        await link.publish(1)
-        async with link.replica.using(1, pinned=True):
+async def test_version_in_use_outlives_many_updates_and_no_others_pile_up():
+    async with following() as transfer:
+        await transfer.publish(1)
+        async with transfer.receiver.using(1, pinned=True):
             for version in range(2, 30):
-                await link.publish(version)
-            assert link.loaded.keys() == {1, 29}
-        await link.publish(30)
-    assert link.loaded.keys() == {30}
-    assert len(link.publisher.adapters) == 4
+                await transfer.publish(version)
+            assert transfer.loaded.keys() == {1, 29}
+        await transfer.publish(30)
+    assert transfer.loaded.keys() == {30}
+    assert len(transfer.publisher.adapters) == 4
 
 
-async def test_pinned_version_is_fetched_late_or_said_to_be_gone(pair):
-    async with pair() as link:
-        await link.publish(*range(1, 10), pinned=[2])
-        async with link.replica.using(2, pinned=True):
-            assert link.loaded[2] == weights(2)
-        with pytest.raises(replicating.VersionGone):
-            async with link.replica.using(3, pinned=True):
+async def test_pinned_version_is_fetched_late_or_said_to_be_gone():
+    async with following() as transfer:
+        await transfer.publish(*range(1, 10), pinned=[2])
+        async with transfer.receiver.using(2, pinned=True):
+            assert transfer.loaded[2] == adapter_of(2)
+        with pytest.raises(weights.VersionGone):
+            async with transfer.receiver.using(3, pinned=True):
                 pass

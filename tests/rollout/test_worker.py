@@ -1,3 +1,5 @@
+"""A real worker joins a real learner, is refused when it differs, and outlasts the learner's restarts."""
+
 import asyncio
 import shutil
 
@@ -40,7 +42,11 @@ async def test_worker_with_other_code_is_refused(project, tmp_path_factory, diff
 
 async def test_engine_that_ignores_the_temperature_is_refused_before_any_work(project, monkeypatch):
     draw = engine.draw
-    monkeypatch.setattr(engine, "draw", lambda logits, rows, each: draw(logits * each[0].temperature, rows, each))
+
+    def draw_at_temperature_one(logits, rows, generations):
+        return draw(logits * generations[0].temperature, rows, generations)
+
+    monkeypatch.setattr(engine, "draw", draw_at_temperature_one)
     async with project.learner() as learner:
         with pytest.raises(UserError, match="logprobs differ"), only_the_cause():
             await learner.worker()
@@ -49,7 +55,7 @@ async def test_engine_that_ignores_the_temperature_is_refused_before_any_work(pr
 
 async def test_engine_that_ignores_the_adapter_is_refused_after_the_first_update(project, monkeypatch):
     monkeypatch.setattr(engine.LoraSwitch, "prepare", lambda self, adapter: {})
-    monkeypatch.setattr(loop.Loop, "_police", lambda *arguments: None)  # so that only the second probe can tell
+    monkeypatch.setattr(loop.Loop, "_police", lambda *arguments: None)  # Only the second probe can tell.
     async with project.learner("steps=1000") as learner:
         with pytest.raises(UserError, match="logprobs differ"), only_the_cause():
             await learner.worker()
@@ -57,14 +63,10 @@ async def test_engine_that_ignores_the_adapter_is_refused_after_the_first_update
 
 
 async def test_worker_with_another_runs_key_says_so(project):
+    foreign_key = WorkerKey.read(issue_key(project.folder))
     async with project.learner() as learner:
         with pytest.raises(UserError, match="key is from another run"), only_the_cause():
-            await run_worker(
-                learner.address.result(),
-                WorkerKey.read(issue_key(project.folder)),
-                ["rollout.patience=2"],
-                asyncio.Event(),
-            )
+            await run_worker(learner.address.result(), foreign_key, ["rollout.patience=2"], asyncio.Event())
 
 
 async def test_worker_outlasts_a_learners_restart(project):
@@ -81,7 +83,9 @@ async def test_worker_outlasts_a_learners_restart(project):
 
 
 async def test_worker_that_is_told_to_stop_first_delivers_what_is_finished(project, monkeypatch):
-    send, lost, stop = Link.send, set(), asyncio.Event()
+    send = Link.send
+    lost = set()
+    stop = asyncio.Event()
 
     async def lossy(self, message):
         if isinstance(message, Result) and not stop.is_set():
@@ -106,21 +110,21 @@ async def test_keys_made_ahead_are_added_and_revoked_while_the_run_goes_on(proje
         assert CliRunner().invoke(app, ["keygen", str(keys), *options]).exit_code == 0
 
     def worker(name):
-        return asyncio.ensure_future(
-            run_worker(learner.address.result(), WorkerKey.read(keys / name), [], learner.stop)
-        )
+        key = WorkerKey.read(keys / name)
+        return asyncio.ensure_future(run_worker(learner.address.result(), key, [], learner.stop))
 
     keygen()
     async with project.learner("steps=", f"learner.key={keys}/learner.key") as learner:
         first = worker("worker.key")
         await until(project.metrics)
-        keygen("--worker", "heir", "--revoke", "worker")
+        keygen("--worker", "second", "--revoke", "worker")
         with pytest.raises(UserError, match="revoked"), only_the_cause():
             await first
-        heir, reached = worker("heir.key"), len(project.metrics())
+        second = worker("second.key")
+        reached = len(project.metrics())
         await until(lambda: len(project.metrics()) > reached + 6)
         learner.stop.set()
-        await heir
+        await second
     assert sum(line["lost"] + line["error"] for line in project.metrics()) == 0
     assert list(project.run.glob("*.key")) == []
 
@@ -137,7 +141,8 @@ async def reward(completion):
     assert notes.with_name("mended").exists()
     return sum(map(ord, completion))
 """)
-    (notes := project.folder / "notes").touch()
+    notes = project.folder / "notes"
+    notes.touch()
     stop = asyncio.Event()
     async with asyncio.TaskGroup() as tasks:
         with pytest.raises(UserError, match="all failed"):

@@ -1,1 +1,1 @@
-"""Models other than the policy, which judge it or play against it. None of their tokens is trained on."""
+"""Auxiliary models: those that judge the policy or play against it. None of their tokens is trained on."""

@@ -1,21 +1,20 @@
-"""A model behind an OpenAI-compatible chat route, asked within its rate limits, and again when it fails."""
+"""A model behind an OpenAI-compatible chat route, which is called within its rate limits and retried when it fails."""
 
 import asyncio
 import json
 import logging
-import math
 import os
 import random
 import re
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import aiohttp
 
 from asyncrl.config.env import OtherModel
 from asyncrl.envs.aux_models.provider import NoAnswer
+from asyncrl.envs.aux_models.rate_limit import RateLimiter
 from asyncrl.images.messages import MARK, in_parts
 from asyncrl.images.reading import viewed_url
 from asyncrl.rendering.reasoning import split_reasoning
@@ -27,129 +26,185 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 120.0
-_UNREADABLE, _SECOND_TEMPERATURE = 3, 0.7  # a greedy reply would only come again
-_LARGEST_ANSWER = 16 << 20
-# The server tokenises what it is sent, with a tokenizer that is not known here. These are the families' forms.
-_CONTROL = re.compile(
+FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 120.0
+_MAX_UNREADABLE_REPLIES = 3
+_RETRY_TEMPERATURE = 0.7  # After an unreadable reply at temperature 0, which would only be repeated.
+_MAX_RESPONSE_BYTES = 16 << 20
+
+# The start of a control token. The server's tokenizer is not known here, so this has the forms of the usual families.
+_CONTROL_TOKEN_START = re.compile(
     r"<(?=[|\uff5c]|/?s>|(?:start|end)_of_turn>|[be]os>|\w+\|>)|\[(?=/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]+|gMASK)\])"
 )
 
 
-class _Again(Exception):
-    pass
+class _TransientError(Exception):
+    """A request failed in a way that may pass, so it is made again."""
 
 
 class Endpoint:
-    def __init__(self, settings: OtherModel, key: str, max_tokens: int, temperature: float) -> None:
-        """`key` is the name of its table in the config."""
-        self._settings, self._key = settings, key
-        self._url = str(settings.url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+    """A `ChatModel` at a URL. `config_key` names its table in the config, for messages."""
+
+    def __init__(self, settings: OtherModel, config_key: str, max_tokens: int, temperature: float) -> None:
+        self._settings = settings
+        self._config_key = config_key
+        base_url = str(settings.url).rstrip("/").removesuffix("/chat/completions")
+        self._url = f"{base_url}/chat/completions"
         self._body: dict[str, Any] = {"model": settings.model or "default", "temperature": temperature}
-        self._body |= ({} if "max_completion_tokens" in settings.args else {"max_tokens": max_tokens}) | settings.args
-        self._seats, self._gate = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
-        self._not_before, self._troubles, self._secret = 0.0, 0, ""
+        if "max_completion_tokens" not in settings.args:
+            self._body["max_tokens"] = max_tokens
+        self._body |= settings.args
+        self._concurrency = asyncio.Semaphore(settings.concurrency)
+        self._rate_limiter = RateLimiter(settings.requests_per_minute)
+        self._failed_requests = 0
+        self._api_key = ""
         self._session: aiohttp.ClientSession | None = None
+        self._on_warning: Callable[[str], None] | None = None
 
     @property
     def is_full(self) -> bool:
-        """Not under a rate limit, which another worker would have to share."""
-        return self._seats.locked() and not self._settings.requests_per_minute
+        """Whether another worker would help. It would not under a rate limit, which it would have to share."""
+        return self._concurrency.locked() and not self._settings.requests_per_minute
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self._secret = os.environ.get(self._settings.secret or "", "").strip()
-        if self._settings.secret and not self._secret:
-            raise UserError(f"{self._key} needs the environment variable {self._settings.secret}. Set it.")
-        if not (self._secret.isascii() and self._secret.isprintable()):
-            raise UserError(f"{self._settings.secret} holds a line break or another odd character. Set it to the key.")
-        headers = {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
+    async def running(self, on_warning: Callable[[str], None] | None = None) -> AsyncIterator[None]:
+        """Opens the HTTP session. `on_warning` is given each warning about failed requests, which is also logged."""
+        self._on_warning = on_warning
+        self._api_key = self._read_api_key()
+        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
         timeout = aiohttp.ClientTimeout(total=self._settings.timeout)
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as self._session:
             yield
 
     async def reply(self, messages: Sequence[Message], seed: int | None = None) -> Reply:
-        return await self.ask(messages, lambda reply: reply)
+        return await self.ask(messages, parse=lambda reply: reply)
 
-    async def ask(self, messages: Sequence[Message], read: Callable[[Reply], T | None]) -> T:
-        """`read` gives None for a reply that makes no sense, which is asked for again."""
-        sent = [{"role": each["role"], "content": _CONTROL.sub(r"\g<0> ", each["content"])} for each in messages]
-        for said, message in zip(sent, messages, strict=True):
-            if images := message.get("images"):
-                urls = [await asyncio.to_thread(viewed_url, image) for image in images]
-                parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-                said["content"] = in_parts(said["content"], MARK, parts)
-        body, unreadable = self._body | {"messages": sent}, 0
-        async with self._seats:
+    async def ask(self, messages: Sequence[Message], parse: Callable[[Reply], T | None]) -> T:
+        """Returns the parsed reply, or raises `NoAnswer`. If `parse` returns None, the model is asked again."""
+        body = self._body | {"messages": [await _as_api_message(message) for message in messages]}
+        unreadable_replies = 0
+        async with self._concurrency:
             for attempt in range(1, self._settings.attempts + 1):
                 try:
-                    if (value := read(reply := await self._request(body))) is not None:
-                        return value
-                    cut = f" It was cut: raise {self._key}.max_tokens." * reply.truncated
-                    fault, pause = f"its reply cannot be read: {self._blanked(reply.text)[-100:]!r}.{cut}", 0.0
-                    body["temperature"], unreadable = body["temperature"] or _SECOND_TEMPERATURE, unreadable + 1
-                except _Again as error:
-                    fault, pause = (
-                        str(error),
-                        min(FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE_SECONDS),
-                    )
-                self._troubles += 1
-                if self._troubles.bit_count() == 1:  # ever more rarely
-                    log.warning("%s: %d requests have failed so far. In the last, %s", self._key, self._troubles, fault)
-                if attempt == self._settings.attempts or unreadable == _UNREADABLE:
+                    reply = await self._request(body)
+                except _TransientError as error:
+                    fault = str(error)
+                    pause = _backoff_seconds(attempt)
+                else:
+                    if (parsed := parse(reply)) is not None:
+                        return parsed
+                    fault = self._describe_unreadable(reply)
+                    pause = 0.0
+                    unreadable_replies += 1
+                    body["temperature"] = body["temperature"] or _RETRY_TEMPERATURE
+                self._count_failure(fault)
+                if attempt == self._settings.attempts or unreadable_replies == _MAX_UNREADABLE_REPLIES:
                     break
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
-        raise NoAnswer(f"{self._key} gave no answer in {attempt} attempts. In the last, {fault}")
-
-    def _blanked(self, text: str) -> str:
-        """Before it is shortened, which could leave half a key."""
-        return text.replace(self._secret, f"[{self._settings.secret}]") if self._secret else text
+        raise NoAnswer(f"{self._config_key} gave no answer in {attempt} attempts. In the last, {fault}")
 
     async def _request(self, body: dict[str, Any]) -> Reply:
+        """Makes one request. The type of what it raises says whether to retry, fail the group, or fix the config."""
+        await self._rate_limiter.wait()
+        response, content = await self._post(body)
+        text = self._redact(content[:10_000].decode(errors="replace"))
+        excerpt = " ".join(text.split())[:300]
+        summary = f"{self._url} answered {response.status}: {excerpt}"
+        if response.status in (408, 409, 429) or response.status >= 500:
+            self._obey_retry_after(response.headers.get("Retry-After", ""))
+            raise _TransientError(summary)
+        if response.status in (400, 413, 422):  # This text may be too long for the model, and the next may fit.
+            raise NoAnswer(summary)
+        if response.status in (401, 403):
+            raise UserError(f"{summary} Check {self._config_key}.secret, which names the variable with its key.")
+        if response.status != 200:
+            raise UserError(f"{summary} Check {self._config_key}.url and model.")
+        try:
+            return _parse_chat_completion(content)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise _TransientError(f"{summary}, which is no chat completion.") from None
+
+    async def _post(self, body: dict[str, Any]) -> tuple[aiohttp.ClientResponse, bytes]:
+        """Returns the response and its content, which is cut off at a size limit. It follows no redirect."""
         assert self._session
-        await self._keep_pace()
+        content = b""
         try:
             async with self._session.post(self._url, json=body, allow_redirects=False) as response:
-                content = b""
-                while len(content) <= _LARGEST_ANSWER and (chunk := await response.content.readany()):
+                async for chunk in response.content.iter_any():
                     content += chunk
+                    if len(content) > _MAX_RESPONSE_BYTES:
+                        break
         except TimeoutError:
-            raise _Again(f"it took more than {self._settings.timeout:g} s.") from None
+            raise _TransientError(f"it took more than {self._settings.timeout:g} s.") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise _Again(f"{self._url} could not be reached ({error}).") from None
-        text = " ".join(self._blanked(content[:10_000].decode(errors="replace")).split())
-        said = f"{self._url} answered {response.status}: {text[:300]}"
-        if response.status in (408, 409, 429) or response.status >= 500:
-            self._hold_back(response.headers.get("Retry-After", ""))
-            raise _Again(said)
-        if response.status in (400, 413, 422):  # such as a text that is too long for it, which another may not be
-            raise NoAnswer(said)
-        if response.status != 200:
-            key = "secret, which names the variable with its key" if response.status in (401, 403) else "url and model"
-            raise UserError(f"{said} Check {self._key}.{key}.")
-        return _reply(content, said)
+            raise _TransientError(f"{self._url} could not be reached ({error}).") from None
+        return response, content
 
-    async def _keep_pace(self) -> None:
-        async with self._gate:
-            while (wait := self._not_before - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            self._not_before = time.monotonic() + 60 / (self._settings.requests_per_minute or math.inf)
+    def _obey_retry_after(self, header: str) -> None:
+        """Pauses every request, since the server's limit is on them all. A header that holds a date is ignored."""
+        try:
+            seconds = float(header)
+        except ValueError:
+            return
+        if seconds > 0:
+            self._rate_limiter.pause(min(seconds, _LONGEST_PAUSE_SECONDS))
 
-    def _hold_back(self, retry_after: str) -> None:
-        """Every request, since the limit is on them all."""
-        with suppress(ValueError):
-            if (seconds := float(retry_after)) > 0:
-                self._not_before = max(self._not_before, time.monotonic() + min(seconds, _LONGEST_PAUSE_SECONDS))
+    def _read_api_key(self) -> str:
+        variable = self._settings.secret
+        if not variable:
+            return ""
+        api_key = os.environ.get(variable, "").strip()
+        if not api_key:
+            raise UserError(f"{self._config_key} needs the environment variable {variable}. Set it.")
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise UserError(f"{variable} holds a line break or another odd character. Set it to the key.")
+        return api_key
+
+    def _redact(self, text: str) -> str:
+        """Replaces the API key with its variable's name. Call it before shortening, which could leave half a key."""
+        if not self._api_key:
+            return text
+        return text.replace(self._api_key, f"[{self._settings.secret}]")
+
+    def _describe_unreadable(self, reply: Reply) -> str:
+        ending = self._redact(reply.text)[-100:]
+        fault = f"its reply cannot be read: {ending!r}."
+        if reply.truncated:
+            fault += f" It was cut: raise {self._config_key}.max_tokens."
+        return fault
+
+    def _count_failure(self, fault: str) -> None:
+        """Warns at the first failed request, the second, the fourth, the eighth and so on."""
+        self._failed_requests += 1
+        if self._failed_requests.bit_count() != 1:
+            return
+        warning = f"{self._config_key}: {self._failed_requests} requests have failed so far. In the last, {fault}"
+        log.warning("%s", warning)
+        if self._on_warning:
+            self._on_warning(warning)
 
 
-def _reply(content: bytes, said: str) -> Reply:
-    try:
-        choice = json.loads(content)["choices"][0]
-        text = choice["message"]["content"] or ""
-        answer, reasoning = split_reasoning(
-            "".join(part.get("text", "") for part in text) if type(text) is list else text
-        )
-        return Reply(answer, reasoning or "", choice.get("finish_reason") == "length")
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise _Again(f"{said}, which is no chat completion.") from None
+def _backoff_seconds(attempt: int) -> float:
+    doublings = min(attempt - 1, 10)
+    return min(FIRST_PAUSE_SECONDS * 2.0**doublings, _LONGEST_PAUSE_SECONDS)
+
+
+async def _as_api_message(message: Message) -> dict[str, Any]:
+    """Returns a message in the API's form. A space breaks each control token, so that no text can end its turn."""
+    text = _CONTROL_TOKEN_START.sub(r"\g<0> ", message["content"])
+    images = message.get("images")
+    if not images:
+        return {"role": message["role"], "content": text}
+    urls = [await asyncio.to_thread(viewed_url, image) for image in images]
+    image_parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": message["role"], "content": in_parts(text, MARK, image_parts)}
+
+
+def _parse_chat_completion(content: bytes) -> Reply:
+    choice = json.loads(content)["choices"][0]
+    text = choice["message"]["content"] or ""
+    if isinstance(text, list):
+        text = "".join(part.get("text", "") for part in text)
+    answer, reasoning = split_reasoning(text)
+    return Reply(answer, reasoning or "", truncated=choice.get("finish_reason") == "length")

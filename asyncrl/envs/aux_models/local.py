@@ -1,4 +1,4 @@
-"""A language model on the worker itself: the run's base model, or another."""
+"""A language model that runs on the worker itself: the run's base model, or another."""
 
 import math
 from collections.abc import Sequence
@@ -10,55 +10,70 @@ from asyncrl.rendering.renderer import Renderer, Reply
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import Completion, LogprobQuery, Message, ModelInput, Sampler, SamplingParams, common_prefix
 
+_END_OF_EMPTY_REASONING = "\n</think>\n\n"
+
 
 @dataclass
 class LocalModel:
+    """A `ChatModel` on a local engine. It raises `NeedsWeights` until its `renderer` and `sampler` are set."""
+
     max_tokens: int
     temperature: float
     renderer: Renderer | None = None
     sampler: Sampler | None = None
-    _requests: int = 0
+    _requests_in_flight: int = 0
 
     @property
     def is_full(self) -> bool:
-        return self._requests > 0
+        return self._requests_in_flight > 0
 
     async def reply(self, messages: Sequence[Message], seed: int | None = None) -> Reply:
+        """Returns the model's next message. That is empty and truncated if a chat has outgrown its context."""
         if not self.renderer:
             raise NeedsWeights
         conversation = Conversation(self.renderer)
         params = SamplingParams(self.max_tokens, self.temperature, self.renderer.get_stop_sequences(), seed)
         try:
-            reply = await self._sample(await conversation.telling(messages), params)
-        except NoAnswer:  # its context is full, and it falls silent as the policy would
-            if all(message["role"] != "assistant" for message in messages):
+            prompt = await conversation.telling(messages)
+            completion = await self._sample(prompt, params)
+        except NoAnswer:
+            is_first_turn = all(message["role"] != "assistant" for message in messages)
+            if is_first_turn:
                 raise
-            return Reply("", truncated=True)
-        return conversation.hear(reply.tokens, reply.stop_reason == "length")
+            return Reply("", truncated=True)  # The policy also falls silent when its context is full.
+        return conversation.hear(completion.tokens, completion.stop_reason == "length")
 
-    async def chances(self, messages: Sequence[Message], replies: Sequence[str]) -> list[float]:
-        """Of each of the replies, among themselves. They must be alike up to one token, at which they all differ."""
+    async def choice_probs(self, messages: Sequence[Message], choices: Sequence[str]) -> list[float]:
+        """Returns the probability that the reply is each of the choices, given that it is one of them.
+
+        The choices must share their tokens up to one position, at which they all differ.
+        """
         if not self.renderer:
             raise NeedsWeights
         prompt = self.renderer.build_generation_prompt(messages)
-        unthought = "\n</think>\n\n" * self.renderer.opens_thinking(prompt)
-        spelt = [self.renderer.tokenizer.encode(unthought + reply, add_special_tokens=False) for reply in replies]
-        shared = min(common_prefix(spelt[0], tokens) for tokens in spelt)
-        watched = [tokens[shared] for tokens in spelt if len(tokens) > shared]
-        if len(set(watched)) < len(replies):
-            raise UserError(f"its tokenizer does not tell {replies} apart by one token. Serve it at a url instead.")
-        opened = ModelInput.from_ints([*prompt.to_ints(), *spelt[0][:shared]])
-        logprobs = (await self._sample(opened, LogprobQuery(1, 0.0, watched=watched))).watched
-        weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
-        return [weight / sum(weights) for weight in weights]
+        opening = _END_OF_EMPTY_REASONING if self.renderer.opens_thinking(prompt) else ""
+        encoded = [self.renderer.tokenizer.encode(opening + choice, add_special_tokens=False) for choice in choices]
+        shared = min(common_prefix(encoded[0], tokens) for tokens in encoded)
+        deciding_tokens = [tokens[shared] for tokens in encoded if len(tokens) > shared]
+        if len(set(deciding_tokens)) < len(choices):
+            raise UserError(f"its tokenizer does not tell {choices} apart by one token. Serve it at a url instead.")
+        prefilled = ModelInput.from_ints([*prompt.to_ints(), *encoded[0][:shared]])
+        query = LogprobQuery(max_tokens=1, temperature=0.0, watched=deciding_tokens)
+        completion = await self._sample(prefilled, query)
+        return _softmax(completion.watched)
 
     async def _sample(self, prompt: ModelInput, params: SamplingParams) -> Completion:
         if self.sampler is None:
             raise NeedsWeights
-        self._requests += 1
+        self._requests_in_flight += 1
         try:
             return await self.sampler(prompt, params)
-        except ProblemError as error:  # shorter replies may fit, so the problem is not at fault
+        except ProblemError as error:  # Shorter completions of the policy may fit, so the problem is not at fault.
             raise NoAnswer(f"a judge or another player cannot read this: {error}") from None
         finally:
-            self._requests -= 1
+            self._requests_in_flight -= 1
+
+
+def _softmax(logprobs: Sequence[float]) -> list[float]:
+    weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]
+    return [weight / sum(weights) for weight in weights]

@@ -1,1 +1,1 @@
-"""Judges, which say how good a reply is, or which of two is better; and tournaments among a group's replies."""
+"""Judges, which score a completion or say which of two is better, and tournaments among a group's completions."""

@@ -19,25 +19,28 @@ if TYPE_CHECKING:
 
 
 class ClassifierJudge(Judge):
+    """Scores one completion at a time, in a thread of its own."""
+
     sees_pairs = False
 
     def __init__(self, settings: JudgeConfig) -> None:
         self._settings = settings
         self._loaded: tuple[Classifier, ThreadPoolExecutor] | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @property
     def is_full(self) -> bool:
-        return self._turn.locked()
+        return self._lock.locked()
 
     @asynccontextmanager
-    async def running(self, host: ModelProvider | None) -> AsyncIterator[None]:
-        from asyncrl.models.classifier import Classifier
+    async def running(self, provider: ModelProvider | None) -> AsyncIterator[None]:
+        """Checks the classifier's settings. It loads the weights only in a command that has a provider."""
+        from asyncrl.models.classifier import Classifier  # It imports torch.
 
         classifier = await asyncio.to_thread(Classifier, self._settings)
         thread = ThreadPoolExecutor(1, "classifier")
         try:
-            if host:
+            if provider:
                 await asyncio.wrap_future(thread.submit(classifier.load))
                 self._loaded = classifier, thread
             yield
@@ -50,5 +53,6 @@ class ClassifierJudge(Judge):
             raise NeedsWeights
         classifier, thread = self._loaded
         prompt = [] if classifier.reads == "reply" else as_texts(prompt_of(problem))
-        async with self._turn:
-            return as_reward(await asyncio.wrap_future(thread.submit(classifier.score, prompt, completion)))
+        async with self._lock:
+            scoring = thread.submit(classifier.score, prompt, completion)
+            return as_reward(await asyncio.wrap_future(scoring))

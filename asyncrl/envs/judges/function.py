@@ -14,28 +14,23 @@ from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import call_user_function
 from asyncrl.types import Row
 
-_OFFERED = {"problem", "rubric", "principles"}
+_OPTIONAL_PARAMETERS = {"problem", "rubric", "principles"}
 
 
 class FunctionJudge(Judge):
+    """Calls `judge(a, b, ...)` to compare two completions, or `judge(completion, ...)` to score one."""
+
     def __init__(self, function: Callable[..., Any], settings: JudgeConfig) -> None:
-        self._function, self._settings, self._seats = function, settings, asyncio.Semaphore(settings.concurrency)
-        self._wanted = parameters(function)
-        self.sees_pairs = "completion" not in self._wanted
-        shown = {"a", "b"} if self.sees_pairs else {"completion"}
-        required = {name for name, each in self._wanted.items() if each.default is each.empty}
-        if shown - self._wanted.keys() or required - shown - _OFFERED:
-            raise UserError(
-                f"judge.function takes ({', '.join(self._wanted)}). Name its parameters as in judge(a, b, problem), or "
-                "judge(completion, problem)."
-            )
-        for key in {"rubric", "principles"} - self._wanted.keys():
-            if getattr(settings, key):
-                raise UserError(f'judge.{key} has no effect, since judge.function has no parameter "{key}". Remove it.')
+        self._function = function
+        self._settings = settings
+        self._concurrency = asyncio.Semaphore(settings.concurrency)
+        self._parameters = parameters(function)
+        self.sees_pairs = "completion" not in self._parameters
+        self._check_parameters()
 
     @property
     def is_full(self) -> bool:
-        return self._seats.locked()
+        return self._concurrency.locked()
 
     async def score(self, completion: str, problem: Row) -> float:
         if self.sees_pairs:
@@ -43,23 +38,38 @@ class FunctionJudge(Judge):
         return await self._call(problem, completion=completion)
 
     async def _prefer(self, first: str, second: str, problem: Row) -> float:
-        if not 0 <= (preference := await self._call(problem, a=first, b=second)) <= 1:
+        preference = await self._call(problem, a=first, b=second)
+        if not 0 <= preference <= 1:
             raise UserError(f"judge.function returned {preference:g}. Return 1 if a is better, 0 if b is, or between.")
         return preference
 
-    async def _call(self, problem: Row, **replies: str) -> float:
-        offered = {
-            "problem": copy.deepcopy(problem),
+    def _check_parameters(self) -> None:
+        always_passed = {"a", "b"} if self.sees_pairs else {"completion"}
+        required = {name for name, parameter in self._parameters.items() if parameter.default is parameter.empty}
+        not_accepted = always_passed - self._parameters.keys()
+        never_passed = required - always_passed - _OPTIONAL_PARAMETERS
+        if not_accepted or never_passed:
+            raise UserError(
+                f"judge.function takes ({', '.join(self._parameters)}). Name its parameters as in "
+                "judge(a, b, problem), or judge(completion, problem)."
+            )
+        for key in ("rubric", "principles"):
+            if getattr(self._settings, key) and key not in self._parameters:
+                raise UserError(f'judge.{key} has no effect, since judge.function has no parameter "{key}". Remove it.')
+
+    async def _call(self, problem: Row, **completions: str) -> float:
+        available = {
+            "problem": copy.deepcopy(problem),  # A function that changes its row must not mislead the next call.
             "rubric": self._settings.rubric,
             "principles": self._settings.principles,
         }
-        wanted = {name: offered[name] for name in _OFFERED & self._wanted.keys()}
-        async with self._seats:
+        requested = {name: value for name, value in available.items() if name in self._parameters}
+        async with self._concurrency:
             try:
                 async with asyncio.timeout(self._settings.timeout) as deadline:
-                    result = await call_user_function(self._function, **replies, **wanted)
+                    result = await call_user_function(self._function, **completions, **requested)
             except TimeoutError:
-                if not deadline.expired():
+                if not deadline.expired():  # The function raised it.
                     raise
                 raise NoAnswer(f"judge.function took more than judge.timeout = {self._settings.timeout:g} s.") from None
         if result is None:

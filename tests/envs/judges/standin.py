@@ -1,4 +1,4 @@
-"""An OpenAI-compatible chat route that answers as it is told to."""
+"""A stand-in for an OpenAI-compatible chat route, which answers as the test tells it to."""
 
 import inspect
 import time
@@ -10,7 +10,9 @@ from aiohttp.test_utils import TestServer
 
 
 @dataclass
-class Seen:
+class ChatServer:
+    """The server's address, and the bodies, times and Authorization headers of the requests that it received."""
+
     url: str = ""
     bodies: list = field(default_factory=list)
     times: list = field(default_factory=list)
@@ -19,20 +21,23 @@ class Seen:
 
 @asynccontextmanager
 async def serving(answer):
-    """`answer` is given the request's body, and returns the reply's text or a whole response."""
-    seen, app = Seen(), web.Application()
+    """Yields a `ChatServer`. `answer` takes a request's body, and returns the reply's text or a whole response."""
+    server = ChatServer()
 
     async def chat(request):
-        seen.times.append(time.monotonic())
-        seen.bodies.append(body := await request.json())
-        seen.keys.add(request.headers.get("Authorization"))
-        said = answer(body)
-        said = await said if inspect.isawaitable(said) else said
-        if isinstance(said, web.StreamResponse):
-            return said
-        return web.json_response({"choices": [{"message": {"content": said}, "finish_reason": "stop"}]})
+        server.times.append(time.monotonic())
+        body = await request.json()
+        server.bodies.append(body)
+        server.keys.add(request.headers.get("Authorization"))
+        reply = answer(body)
+        if inspect.isawaitable(reply):
+            reply = await reply
+        if isinstance(reply, web.StreamResponse):
+            return reply
+        return web.json_response({"choices": [{"message": {"content": reply}, "finish_reason": "stop"}]})
 
+    app = web.Application()
     app.router.add_post("/v1/chat/completions", chat)
-    async with TestServer(app, host="127.0.0.1") as server:
-        seen.url = str(server.make_url("/v1"))
-        yield seen
+    async with TestServer(app, host="127.0.0.1") as http_server:
+        server.url = str(http_server.make_url("/v1"))
+        yield server

@@ -1,4 +1,4 @@
-"""Judges whose weights are on the worker, held to plain transformers."""
+"""Judges whose weights are on the worker give the same numbers as plain transformers."""
 
 import json
 import re
@@ -16,59 +16,64 @@ from tests.commands import run
 from tests.envs.scripted import by_episode, env_keys, play
 from tests.tiny import CHATML, reference_model, save_classifier
 
-REPLIES, ROW = ["Good.", "Bad, very."], {"prompt": "Say 0."}
+REPLIES = ["Good.", "Bad, very."]
+ROW = {"prompt": "Say 0."}
+PROMPT = prompts.JudgePrompt(JudgeConfig(model="any"))
 
 
-async def rewards(project, kind, *judge, replies=REPLIES):
-    keys = env_keys(f"kind={kind}", *(f"judge.{key}" for key in judge))
-    group = await play(
-        project, by_episode(*([each] for each in replies)), "group_size=2", *keys, host=EngineProvider(None)
-    )
-    return [each.reward for each in group.episodes]
+async def rewards(project, kind, *judge_keys, replies=REPLIES):
+    overrides = env_keys(f"kind={kind}", *(f"judge.{key}" for key in judge_keys))
+    scripts = [[reply] for reply in replies]
+    group = await play(project, by_episode(*scripts), "group_size=2", *overrides, host=EngineProvider(None))
+    return [episode.reward for episode in group.episodes]
 
 
-def chances(model, brief, opening, options):
+def reference_probs(model, messages, opening, choices):
+    """Returns the probability of each character of `choices`, among them, after the reply's `opening`."""
     files = ModelFiles(str(model))
-    text = files.tokenizer.apply_chat_template(brief, add_generation_prompt=True, tokenize=False) + opening
-    logits = reference_model(files)(torch.tensor([files.tokenizer.encode(text)])).logits[0, -1]
-    return logits[files.tokenizer.encode(options)].softmax(0).tolist()
+    text = files.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) + opening
+    tokens = torch.tensor([files.tokenizer.encode(text)])
+    logits = reference_model(files)(tokens).logits[0, -1]
+    return logits[files.tokenizer.encode(choices)].softmax(0).tolist()
 
 
 async def test_language_models_verdict_is_the_mean_of_its_odds_in_both_orders(roomy, roomy_model):
-    settings = JudgeConfig(model="any")
-    forward, backward = (
-        chances(roomy_model, prompts.JudgePrompt(settings).comparing(ROW, *pair, False), "Verdict: ", "AB")[0]
-        for pair in (REPLIES, REPLIES[::-1])
-    )
-    expected = (forward + 1 - backward) / 2
+    def prob_of_first(first, second):
+        messages = PROMPT.for_comparison(ROW, first, second, with_reasons=False)
+        return reference_probs(roomy_model, messages, "Verdict: ", "AB")[0]
+
+    good, bad = REPLIES
+    expected = (prob_of_first(good, bad) + 1 - prob_of_first(bad, good)) / 2
     assert abs(expected - 0.5) > 1e-4
     assert await rewards(roomy, "pairwise", f"model={roomy_model}") == pytest.approx([expected, 1 - expected], abs=1e-5)
 
 
 async def test_language_models_score_is_its_expected_rating(roomy, roomy_model):
-    found = [
-        chances(roomy_model, prompts.JudgePrompt(JudgeConfig(model="any")).rating(ROW, r, False), "Score: ", "12345")
-        for r in REPLIES
-    ]
-    expected = [sum(place * chance for place, chance in enumerate(each)) / 4 for each in found]
+    expected = []
+    for reply in REPLIES:
+        messages = PROMPT.for_rating(ROW, reply, with_reasons=False)
+        probs = reference_probs(roomy_model, messages, "Score: ", "12345")
+        expected.append(sum(index * prob for index, prob in enumerate(probs)) / 4)
     assert await rewards(roomy, "judged", f"model={roomy_model}") == pytest.approx(expected, abs=1e-5)
 
 
-async def test_brief_that_does_not_fit_the_judge_is_a_failure_and_is_not_cut(project, files):
+async def test_prompt_that_does_not_fit_the_judge_is_a_failure_and_is_not_cut(project, files):
     with pytest.raises(UserError, match="cannot read this: the prompt has"):
         await rewards(project, "judged", f"model={files.name}")
 
 
 def logits(folder, text):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    return model(**transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")).logits[0].detach()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(text, return_tensors="pt")
+    return model(**inputs).logits[0].detach()
 
 
 async def test_classifier_gives_its_labels_probability(project, tmp_path):
     folder = save_classifier(tmp_path / "judge")
     expected = [logits(folder, reply).softmax(0)[0].item() for reply in REPLIES]
     assert await rewards(project, "judged", f"classifier={folder}", "label=NEGATIVE") == pytest.approx(expected)
-    wins = [float(expected[0] < expected[1]), float(expected[0] > expected[1])]
+    wins = [1, 0] if expected[0] < expected[1] else [0, 1]
     assert await rewards(project, "pairwise", f"classifier={folder}", "label=POSITIVE") == wins
 
 

@@ -1,3 +1,5 @@
+"""Tournaments among a group's completions, with a user's function as the judge."""
+
 import re
 from collections import Counter
 
@@ -14,13 +16,13 @@ from tests.tiny import END
 @pytest.mark.parametrize("size", range(2, 10))
 def test_everyone_plays_equally_often(size):
     for matches in (None, *range(1, size + 1)):
-        each = min(matches or size, size - 1)
-        if each % 2 and size % 2:
+        expected = min(matches or size, size - 1)
+        if expected % 2 == 1 and size % 2 == 1:
             with pytest.raises(UserError, match="even"):
                 pairings(size, matches)
             continue
         pairs = pairings(size, matches)
-        assert Counter(player for pair in pairs for player in pair) == dict.fromkeys(range(size), each)
+        assert Counter(player for pair in pairs for player in pair) == dict.fromkeys(range(size), expected)
         assert len({frozenset(pair) for pair in pairs if pair[0] != pair[1]}) == len(pairs)
 
 
@@ -45,11 +47,13 @@ async def test_round_robin_of_five_ranks_them_all(contest, code):
 
 
 async def test_sparse_tournament_is_a_ring(contest):
-    assert [each.reward for each in (await contest(LONGER, FIVE, "matches=2")).episodes] == [0, 0.5, 0.5, 0.5, 1]
+    group = await contest(LONGER, FIVE, "matches=2")
+    assert [each.reward for each in group.episodes] == [0, 0.5, 0.5, 0.5, 1]
 
 
 async def test_equal_replies_tie(contest):
-    assert [each.reward for each in (await contest(LONGER, ["x", "xx", "xx"])).episodes] == [0, 0.75, 0.75]
+    group = await contest(LONGER, ["x", "xx", "xx"])
+    assert [each.reward for each in group.episodes] == [0, 0.75, 0.75]
 
 
 async def test_judge_that_always_takes_the_first_gives_no_signal_and_is_reported(contest):
@@ -60,7 +64,8 @@ async def test_judge_that_always_takes_the_first_gives_no_signal_and_is_reported
 
 async def test_all_matches_are_judged_at_once_and_in_both_orders(contest):
     code = f"import threading\nall_here = threading.Barrier(20, timeout=60)\n{LONGER} if all_here.wait() + 1 else None"
-    assert (await contest(code, FIVE, "judge.concurrency=20")).episodes[4].reward == 1
+    group = await contest(code, FIVE, "judge.concurrency=20")
+    assert group.episodes[4].reward == 1
 
 
 async def test_reply_that_the_judge_fails_on_is_left_out_and_gains_nothing(contest):
@@ -91,11 +96,15 @@ async def test_check_asks_the_judge(project, capsys):
 async def test_held_out_reply_meets_the_base_models(contest, files, reply, win, tie):
     class ModelProvider:
         async def base(self, prompt, params):
-            assert (params.temperature, "Held out 1." in files.tokenizer.decode(prompt.to_ints())) == (0, True)
+            assert params.temperature == 0
+            assert "Held out 1." in files.tokenizer.decode(prompt.to_ints())
             return Completion([*files.tokenizer.encode("xx"), END], [], [], "stop")
 
-    (episode,) = (await contest(LONGER, [reply], held_out=True, host=ModelProvider())).episodes
-    assert (episode.reward, episode.metrics["win"], episode.metrics["tie"]) == (win + tie / 2, win, tie)
+    group = await contest(LONGER, [reply], held_out=True, host=ModelProvider())
+    (episode,) = group.episodes
+    assert episode.reward == win + tie / 2
+    assert episode.metrics["win"] == win
+    assert episode.metrics["tie"] == tie
 
 
 @pytest.mark.parametrize(
