@@ -1,4 +1,4 @@
-"""Training on data that is there already: SFT, reward models, DPO and offline RL.
+"""Training on existing data: SFT, reward models, DPO and offline RL.
 
-They differ only in their `Plan`. The trainer, the run folder and what is shown are the learner's own.
+The stages differ only in their `Plan`. They share the trainer, the run folder and the monitoring with online RL.
 """

@@ -15,45 +15,65 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError, describe
 from asyncrl.stages.objectives import Batch, SFTObjective
 from asyncrl.stages.plan import Plan
-from asyncrl.stages.sft import renderer_for
+from asyncrl.stages.tokenizing import renderer_for
 from asyncrl.training.data import checked
 
 
 async def plan(config: SftConfig, files: ModelFiles) -> Plan:
-    offered = {"renderer": renderer_for(config, files), "tokenizer": files.tokenizer}
-    offered |= {"batch_size": config.batch_size, "seed": config.seed}
-    with _explained("builder"):
+    """Constructs the user's builder, calls it, and tries its first batch."""
+    available = {
+        "renderer": renderer_for(config, files),
+        "tokenizer": files.tokenizer,
+        "batch_size": config.batch_size,
+        "seed": config.seed,
+    }
+    with _as_user_error("builder"):
         kind = load_kind(str(config.builder), Path.cwd())
-        options = declared_options(kind.target, OpenSection(**config.options), "options.", offered)
-        built = kind.target(**options, **{name: offered[name] for name in offered.keys() & parameters(kind.target)})()
-        sets = await built if inspect.isawaitable(built) else built
-        if not (isinstance(sets, tuple) and len(sets) == 2 and hasattr(sets[0], "get_batch") and len(sets[0])):
+        options = declared_options(kind.target, OpenSection(**config.options), "options.", available)
+        requested = {name: available[name] for name in available.keys() & parameters(kind.target)}
+        builder = kind.target(**options, **requested)
+        datasets = builder()
+        if inspect.isawaitable(datasets):
+            datasets = await datasets
+        is_pair = isinstance(datasets, tuple) and len(datasets) == 2
+        if not (is_pair and hasattr(datasets[0], "get_batch") and len(datasets[0])):
             raise UserError("it must return (a SupervisedDataset that is not empty, another or None).")
-        train, test = (_Built(each, files, kind.source_hash) if each else None for each in sets)
-    assert train
+        train_dataset, test_dataset = datasets
+        train = _DatasetBatches(train_dataset, files, kind.source_hash)
+        held_out = _DatasetBatches(test_dataset, files, kind.source_hash) if test_dataset else None
     train.take(0, 0)
-    return Plan(SFTObjective(config.optimizer), train, None if config.eval.limit == 0 else test)
+    return Plan(SFTObjective(config.optimizer), train, None if config.eval.limit == 0 else held_out)
 
 
-class _Built:
+class _DatasetBatches:
+    """A user's `SupervisedDataset` as `Batches`. Its items are whole batches, so a step takes one."""
+
     size = 1
 
     def __init__(self, dataset: Any, files: ModelFiles, source_hash: str) -> None:
-        self._dataset, self._files, self.count = dataset, files, len(dataset)
-        self._epoch: int | None = None
+        self._dataset = dataset
+        self._files = files
+        self._next_epoch = 0
+        self.count = len(dataset)
         self.checksum = zlib.crc32(f"{source_hash}/{self.count}".encode())
 
     def take(self, epoch: int | None, start: int) -> Batch:
-        with _explained(f"builder, batch {start}"):
-            # Every epoch's call is made, since a data set may shuffle the order that the last one left.
-            for begun in range(0 if self._epoch is None else self._epoch + 1, 0 if epoch is None else epoch + 1):
-                getattr(self._dataset, "set_epoch", lambda seed: None)(seed=begun)
-                self._epoch = begun
-            return [[datum] for datum in checked(self._dataset.get_batch(start), ["weights"], self._files)]
+        with _as_user_error(f"builder, batch {start}"):
+            if epoch is not None:
+                self._advance_to(epoch)
+            data = checked(self._dataset.get_batch(start), ["weights"], self._files)
+            return [[datum] for datum in data]
+
+    def _advance_to(self, epoch: int) -> None:
+        """Calls `set_epoch` for every epoch up to this one, because each may shuffle the order that the last left."""
+        while self._next_epoch <= epoch:
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(seed=self._next_epoch)
+            self._next_epoch += 1
 
 
 @contextmanager
-def _explained(subject: str) -> Iterator[None]:
+def _as_user_error(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

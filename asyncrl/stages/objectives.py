@@ -1,4 +1,7 @@
-"""The supervised stages' steps and evaluations. A batch is a list of rows, and a row a list of data."""
+"""The supervised stages' losses and metrics. A batch is a list of rows, and each row is a list of `Datum`.
+
+A suffix names an array's axis: D is for data, C for comparisons between two replies, and N for ratings.
+"""
 
 import math
 from collections import Counter
@@ -12,10 +15,10 @@ import torch
 
 from asyncrl.config.schema import Optimizer
 from asyncrl.stages.plan import Figures
+from asyncrl.training.backend import TrainerBackend
 from asyncrl.training.loss import Loss, Scored
 from asyncrl.training.scored import as_scored
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, comparisons, preference_loss
-from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum
 from asyncrl.weights.adapter import Adapter, Attribute
 
@@ -24,7 +27,10 @@ Batch: TypeAlias = list[list[Datum]]
 
 @dataclass
 class SFTObjective:
-    """The mean of -logprob over a step's trained tokens. The others differ in their loss and in what they report."""
+    """The mean negative logprob of a step's trained tokens.
+
+    The other supervised objectives override `loss`, `_prepare`, `_denominator` and `_metrics`.
+    """
 
     optimizer: Optimizer
 
@@ -32,36 +38,50 @@ class SFTObjective:
     def loss(self) -> Loss:
         return CROSS_ENTROPY
 
-    def step(self, trainer: Trainer, reference: Adapter, batch: Batch, learning_rate: float) -> Figures:
-        if not (data := self._data(trainer, reference, batch)):
+    def step(self, trainer: TrainerBackend, reference: Adapter, batch: Batch, learning_rate: float) -> Figures:
+        data = self._prepare(trainer, reference, batch)
+        if not data:
             return {"loss": None, "grad_norm": None, "computed_tokens": 0, "skipped_updates": 0}
-        backward = trainer.forward_backward(data, self.loss, self._size(data))
-        norm = trainer.optim_step(self.optimizer, learning_rate)
-        figures = {"loss": backward.loss, **self._figures([as_scored(data, backward.logprobs_D)]), "grad_norm": norm}
-        return figures | {"computed_tokens": backward.computed_tokens, "skipped_updates": int(not math.isfinite(norm))}
+        backward = trainer.forward_backward(data, self.loss, self._denominator(data))
+        grad_norm = trainer.optim_step(self.optimizer, learning_rate)
+        return {
+            "loss": backward.loss,
+            **self._metrics([as_scored(data, backward.logprobs_D)]),
+            "grad_norm": grad_norm,
+            "computed_tokens": backward.computed_tokens,
+            "skipped_updates": 0 if math.isfinite(grad_norm) else 1,
+        }
 
-    def evaluate(self, trainer: Trainer, reference: Adapter, batches: Iterator[Batch]) -> Figures:
-        scored, size, rows = list[Scored](), 0.0, 0
+    def evaluate(self, trainer: TrainerBackend, reference: Adapter, batches: Iterator[Batch]) -> Figures:
+        scored_batches: list[Scored] = []
+        denominator = 0.0
+        rows = 0
         for batch in batches:
-            if data := self._data(trainer, reference, batch):
-                scored.append(as_scored(data, trainer.forward(data)))
-                size, rows = size + self._size(data), rows + len(batch)
-        loss = sum(self.loss.terms(each).loss.sum().item() for each in scored) / size if size else None
-        return {"loss": loss, **self._figures(scored), "problems": rows}
+            if data := self._prepare(trainer, reference, batch):
+                scored_batches.append(as_scored(data, trainer.forward(data)))
+                denominator += self._denominator(data)
+                rows += len(batch)
+        loss = None
+        if denominator:
+            loss = sum(self.loss.terms(scored).loss.sum().item() for scored in scored_batches) / denominator
+        return {"loss": loss, **self._metrics(scored_batches), "problems": rows}
 
-    def _data(self, trainer: Trainer, reference: Adapter, batch: Batch) -> list[Datum]:
+    def _prepare(self, trainer: TrainerBackend, reference: Adapter, batch: Batch) -> list[Datum]:
+        """Returns the batch as one list, with every input that the loss needs."""
         return [datum for row in batch for datum in row if datum.loss_fn_inputs["mask"].any()]
 
-    def _size(self, data: Sequence[Datum]) -> float:
+    def _denominator(self, data: Sequence[Datum]) -> float:
+        """Returns what the summed loss is divided by."""
         return float(sum(np.abs(datum.loss_fn_inputs["weights"]).sum() for datum in data))
 
-    def _figures(self, scored: Sequence[Scored]) -> Figures:
+    def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
+        """Returns the metrics other than the loss."""
         return {}
 
 
 @dataclass
-class Preference(SFTObjective):
-    """The mean over rows of Bradley-Terry's loss: on a reward head, or with `beta` as DPO."""
+class PreferenceObjective(SFTObjective):
+    """The Bradley-Terry loss, averaged over rows. With `beta` it is DPO, and without, it trains a reward head."""
 
     beta: float | None
 
@@ -69,72 +89,103 @@ class Preference(SFTObjective):
     def loss(self) -> Loss:
         return preference_loss(self.beta)
 
-    def _data(self, trainer: Trainer, reference: Adapter, batch: Batch) -> list[Datum]:
-        data = [d.with_inputs(bundle=np.full(d.model_input.length, n)) for n, row in enumerate(batch) for d in row]
+    def _prepare(self, trainer: TrainerBackend, reference: Adapter, batch: Batch) -> list[Datum]:
+        data = []
+        for row_index, row in enumerate(batch):
+            for datum in row:  # Only the data of one bundle are compared with each other.
+                data.append(datum.with_inputs(bundle=np.full(datum.model_input.length, row_index)))
         if self.beta is None:
             return data
-        return [d.with_inputs(reference=p) for d, p in zip(data, trainer.forward(data, reference), strict=True)]
+        reference_logprobs_D = trainer.forward(data, reference)
+        pairs = zip(data, reference_logprobs_D, strict=True)
+        return [datum.with_inputs(reference=logprobs) for datum, logprobs in pairs]
 
-    def _size(self, data: Sequence[Datum]) -> float:
+    def _denominator(self, data: Sequence[Datum]) -> float:
         return len({datum.loss_fn_inputs["bundle"][0] for datum in data})
 
-    def _figures(self, scored: Sequence[Scored]) -> Figures:
-        """Of the comparisons that are no ties. A margin of nothing is half right."""
-        margins_C, tied_C, weights_C = map(torch.cat, zip(*(comparisons(t, self.beta) for t in scored), strict=True))
+    def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
+        """Returns the margin and accuracy over the comparisons that are not ties. A margin of 0 is half right."""
+        by_batch = [comparisons(scored, self.beta) for scored in scored_batches]
+        margins_C, tied_C, weights_C = map(torch.cat, zip(*by_batch, strict=True))
         if tied_C.all():
             return {"margin": None, "accuracy": None}
-        margins_C, weights_C = margins_C[~tied_C], weights_C[~tied_C] / weights_C[~tied_C].sum()
+        margins_C = margins_C[~tied_C]
+        weights_C = weights_C[~tied_C] / weights_C[~tied_C].sum()
         return {"margin": float(weights_C @ margins_C), "accuracy": float(weights_C @ (margins_C.sign() + 1) / 2)}
 
 
 @dataclass
-class Regression(SFTObjective):
-    """The mean squared error over a step's ratings, each in standard deviations of its attribute."""
+class RegressionObjective(SFTObjective):
+    """The mean squared error of a step's ratings, each measured in standard deviations of its attribute."""
 
     attributes: Sequence[Attribute]
-    labels: set[str]  # the attributes that are only ever good or bad
+    binary_names: set[str]
+    """The attributes that are only ever rated 0 or 1."""
 
     @property
     def loss(self) -> Loss:
         return SQUARED_ERROR
 
-    def _data(self, trainer: Trainer, reference: Adapter, batch: Batch) -> list[Datum]:
-        data = []
-        for datum in (datum for row in batch for datum in row):
-            inputs = datum.loss_fn_inputs
-            attribute = self.attributes[number := inputs["target_tokens"][-1]]
-            ratings = (inputs["ratings"] - attribute.mean) / attribute.spread
-            data.append(datum.with_inputs(ratings=ratings, attribute=np.full(len(ratings), number)))
-        return data
+    def _prepare(self, trainer: TrainerBackend, reference: Adapter, batch: Batch) -> list[Datum]:
+        return [self._standardize(datum) for row in batch for datum in row]
 
-    def _size(self, data: Sequence[Datum]) -> float:
+    def _standardize(self, datum: Datum) -> Datum:
+        attribute_index = datum.loss_fn_inputs["target_tokens"][-1]
+        attribute = self.attributes[attribute_index]
+        ratings = (datum.loss_fn_inputs["ratings"] - attribute.mean) / attribute.spread
+        return datum.with_inputs(ratings=ratings, attribute=np.full(len(ratings), attribute_index))
+
+    def _denominator(self, data: Sequence[Datum]) -> float:
         return len(data)
 
-    def _figures(self, scored: Sequence[Scored]) -> Figures:
-        columns = ([t.p, t.inputs["ratings"], t.inputs["attribute"]] for t in scored)
-        said_N, true_N, number_N = (torch.cat(each).double().numpy() for each in zip(*columns, strict=True))
-        found: dict[str, dict[str, float]] = {"error": {}, "accuracy": {}}
-        for number, attribute in enumerate(self.attributes):
-            if (own_N := number_N == number).any():
-                said, true = (attribute.mean + attribute.spread * each[own_N] for each in (said_N, true_N))
-                found["error"][attribute.name] = float(np.sqrt(np.mean((said - true) ** 2)))
-                if attribute.name in self.labels:
-                    found["accuracy"][attribute.name] = float(np.mean((said > 0.5) == (true > 0.5)))
-                elif len(set(true)) > 1:
-                    found["accuracy"][attribute.name] = _concordance(said, true)
-        figures: Figures = {name: float(np.mean(list(each.values()))) if each else None for name, each in found.items()}
+    def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
+        """Returns the root mean squared error and the accuracy, averaged and, if there are several, by attribute."""
+        outputs_N = _concatenate([scored.p for scored in scored_batches])
+        ratings_N = _concatenate([scored.inputs["ratings"] for scored in scored_batches])
+        attribute_index_N = _concatenate([scored.inputs["attribute"] for scored in scored_batches])
+        errors = {}
+        accuracies = {}
+        for index, attribute in enumerate(self.attributes):
+            selected_N = attribute_index_N == index
+            if not selected_N.any():
+                continue
+            predicted = attribute.mean + attribute.spread * outputs_N[selected_N]
+            true = attribute.mean + attribute.spread * ratings_N[selected_N]
+            squared_errors = (predicted - true) ** 2
+            errors[attribute.name] = float(np.sqrt(squared_errors.mean()))
+            if attribute.name in self.binary_names:
+                accuracies[attribute.name] = float(np.mean((predicted > 0.5) == (true > 0.5)))
+            elif len(set(true)) > 1:
+                accuracies[attribute.name] = _concordance(predicted, true)
+
+        metrics: Figures = {"error": _mean_value(errors), "accuracy": _mean_value(accuracies)}
         if len(self.attributes) > 1:
-            figures |= {f"{kind}/{name}": value for kind, each in found.items() for name, value in each.items()}
-        return figures
+            metrics |= {f"error/{name}": error for name, error in errors.items()}
+            metrics |= {f"accuracy/{name}": accuracy for name, accuracy in accuracies.items()}
+        return metrics
 
 
-def _concordance(said_N: np.ndarray, true_N: np.ndarray) -> float:
-    """Of all pairs whose ratings differ, the share that is put in the right order. Equal outputs are half right."""
-    pairs = math.comb(len(true_N), 2)
-    differing, told_apart = (
-        pairs - sum(math.comb(n, 2) for n in Counter(x.tolist()).values()) for x in (true_N, said_N)
-    )
-    if not told_apart:
+def _concatenate(tensors: list[torch.Tensor]) -> np.ndarray:
+    return torch.cat(tensors).double().numpy()
+
+
+def _mean_value(by_attribute: dict[str, float]) -> float | None:
+    values = list(by_attribute.values())
+    return float(np.mean(values)) if values else None
+
+
+def _concordance(predicted_N: np.ndarray, true_N: np.ndarray) -> float:
+    """Returns the share of differently rated pairs that are predicted in order. A predicted tie counts as half."""
+    untied_true = _count_untied_pairs(true_N)
+    untied_predicted = _count_untied_pairs(predicted_N)
+    if not untied_predicted:
         return 0.5
-    lead = scipy.stats.kendalltau(said_N, true_N).statistic * math.sqrt(differing * told_apart)
-    return float(1 + lead / differing) / 2
+    # Kendall's tau-b gives this without a loop over all pairs.
+    tau = scipy.stats.kendalltau(predicted_N, true_N).statistic
+    concordant_minus_discordant = tau * math.sqrt(untied_true * untied_predicted)
+    return float(1 + concordant_minus_discordant / untied_true) / 2
+
+
+def _count_untied_pairs(values_N: np.ndarray) -> int:
+    tied = sum(math.comb(count, 2) for count in Counter(values_N.tolist()).values())
+    return math.comb(len(values_N), 2) - tied

@@ -1,10 +1,11 @@
-"""`asyncrl offline`: the learner's own update, on groups that were sampled before."""
+"""`asyncrl offline`: the same update as online RL, on groups that were sampled earlier."""
 
 import asyncio
 import logging
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from asyncrl.algorithms.advantages import has_signal
 from asyncrl.algorithms.losses import make_loss
@@ -17,101 +18,123 @@ from asyncrl.envs.grading import Grader, as_typed
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Episode, Group
 from asyncrl.runtime.errors import UserError
-from asyncrl.stages import stored
-from asyncrl.stages.plan import Figures, Picked, Plan
-from asyncrl.stages.reading import Skips
-from asyncrl.stages.stored import Stored
+from asyncrl.runtime.tasks import map_bounded
+from asyncrl.stages.offline_data import StoredGroup, groups_from_file, groups_from_run, is_run_folder
+from asyncrl.stages.plan import Figures, LazyBatches, Plan
+from asyncrl.stages.reading import Skips, open_data
+from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.result_cache import ResultCache, key_of
-from asyncrl.training.trainer import Trainer
+from asyncrl.training.backend import TrainerBackend
+from asyncrl.types import Row
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 64
+_GROUPS_SCORED_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Replay:
-    config: OfflineConfig
-    has_logprobs: bool  # or else the starting policy stands in for the sampler
+class OfflineObjective:
+    """The RL update. For groups that have no logprobs, the starting policy stands in for the sampler."""
 
-    def step(self, trainer: Trainer, reference: Adapter, batch: list[Group], learning_rate: float) -> Figures:
+    config: OfflineConfig
+    has_logprobs: bool
+
+    def step(self, trainer: TrainerBackend, reference: Adapter, batch: list[Group], learning_rate: float) -> Figures:
         config = self.config
-        groups = batch if self.has_logprobs else _as_if_sampled(batch, trainer, reference)
+        groups = batch if self.has_logprobs else _with_reference_logprobs(batch, trainer, reference)
         settings = StepSettings(
             learning_rate=learning_rate, optimizer=config.optimizer, loss=config.loss, advantage=config.advantage
         )
         return update(trainer, groups, settings, reference).metrics
 
-    def evaluate(self, trainer: Trainer, reference: Adapter, batches: Iterator[list[Group]]) -> Figures:
+    def evaluate(self, trainer: TrainerBackend, reference: Adapter, batches: Iterator[list[Group]]) -> Figures:
         raise TypeError("offline RL holds nothing out: it has no sampler to measure a policy with")
 
 
-async def plan(config: OfflineConfig, files: ModelFiles, journal: ResultCache | None) -> Plan:
-    """Without a journal nothing is scored anew."""
-    make_loss(config.loss)
-    skips, is_run = Skips(), stored.is_run(config)
-    groups = await asyncio.to_thread(stored.of_run if is_run else stored.of_file, config, files, skips)
+async def plan(config: OfflineConfig, files: ModelFiles, cache: ResultCache | None) -> Plan:
+    """Returns the plan. `cache` keeps the scores of [rescore]. Without one, the grader is loaded but never called."""
+    make_loss(config.loss)  # A wrong loss is reported before the data is read.
+    skips = Skips()
+    has_logprobs = is_run_folder(config)
+    encodings: dict[Path, str] = {}
+    if has_logprobs:
+        groups = await asyncio.to_thread(groups_from_run, config, files, skips)
+    else:
+        file = await asyncio.to_thread(open_data, str(config.data), "data")
+        groups = await asyncio.to_thread(groups_from_file, file, config, files, skips)
+        encodings = file.encodings
     if config.rescore:
         try:
             grader = Grader(config.rescore)
-            groups = await _rescored(groups, grader, config.rescore, journal, skips) if journal else groups
+            if cache is not None:
+                groups = await _rescore(groups, grader, config.rescore, cache, skips)
         except UserError as error:
             raise UserError(as_typed(str(error), "rescore")) from None
     skipped = skips.report("data", len(groups))
-    if not (config.rescore and journal is None):
-        groups, total = [each for each in groups if has_signal(each.group)], len(groups)
-        if not groups:
-            raise UserError(
-                f"data: in none of the {total} groups do the rewards differ. Give a prompt several replies."
-            )
-        log.info("%d of %d groups have rewards that differ, and are trained on.", len(groups), total)
-    checksum = zlib.crc32(str([each.checksum for each in groups]).encode())
-    batches = Picked(range(len(groups)), lambda number: groups[number].group, checksum, config)
-    return Plan(Replay(config, is_run), batches, skipped=skipped)
+    has_final_rewards = not config.rescore or cache is not None
+    if has_final_rewards:
+        groups = _keep_groups_with_signal(groups)
+    checksums = [group.checksum for group in groups]
+    checksum = zlib.crc32(str(checksums).encode())
+    batches = LazyBatches(range(len(groups)), lambda index: groups[index].decompress(), checksum, config)
+    return Plan(OfflineObjective(config, has_logprobs), batches, skipped=skipped, encodings=encodings)
 
 
-async def _rescored(
-    groups: list[Stored], grader: Grader, settings: EnvConfig, journal: ResultCache, skips: Skips
-) -> list[Stored]:
-    """A group with a reply that cannot be scored is left out: a grader's failure is not a zero."""
-    method, work, done = (
-        key_of(settings.model_dump(), grader.binding.fingerprint),
-        enumerate(groups),
-        dict[int, Stored](),
-    )
+def _keep_groups_with_signal(groups: list[StoredGroup]) -> list[StoredGroup]:
+    kept = [group for group in groups if has_signal(group.decompress())]
+    if not kept:
+        raise UserError(
+            f"data: in none of the {len(groups)} groups do the rewards differ. Give a prompt several replies."
+        )
+    log.info("%d of %d groups have rewards that differ, and are trained on.", len(kept), len(groups))
+    return kept
 
-    async def scored(episode: Episode, row: dict[str, object]) -> Episode:
+
+async def _rescore(
+    groups: list[StoredGroup], grader: Grader, settings: EnvConfig, cache: ResultCache, skips: Skips
+) -> list[StoredGroup]:
+    """Replaces the rewards. A group with a reply that cannot be scored is skipped: a grader's failure is not a zero."""
+    grader_key = key_of(settings.model_dump(), grader.binding.fingerprint)
+
+    async def rescore_episode(episode: Episode, row: Row) -> Episode:
         if len(episode.turns) != 1:
             raise UserError("only an episode of one turn can be scored anew.")
-        (turn,) = episode.turns
-        if (key := key_of(method, row, turn.text, turn.truncated)) not in journal.results:
-            journal.add(key, (await grader(turn.text, row, turn.truncated))[0])
-        return episode.model_copy(update={"reward": journal.results[key]})
+        [turn] = episode.turns
+        key = key_of(grader_key, row, turn.text, turn.truncated)
+        if key not in cache.results:
+            reward, _ = await grader(turn.text, row, turn.truncated)
+            cache.add(key, reward)
+        return episode.model_copy(update={"reward": cache.results[key]})
 
-    async def score_on() -> None:
-        for number, each in work:
-            try:
-                done[number] = each.with_episodes([await scored(*two) for two in zip(each.group.episodes, each.rows)])  # noqa: B905
-            except Exception as error:
-                skips.add(each.where, as_typed(grader.binding.explain(error), "rescore"))
+    async def rescore_group(group: StoredGroup) -> StoredGroup:
+        pairs = zip(group.decompress().episodes, group.rows, strict=True)
+        return group.with_episodes([await rescore_episode(episode, row) for episode, row in pairs])
+
+    def skip(group: StoredGroup, error: Exception) -> None:
+        if is_disk_full(error):  # The group is not at fault, and the session waits for space.
+            raise error
+        skips.add(group.where, as_typed(grader.binding.explain(error), "rescore"))
 
     log.info("Scoring %d groups anew.", len(groups))
-    async with grader.running(EngineProvider()), asyncio.TaskGroup() as tasks:
-        for _ in range(_AT_ONCE):
-            tasks.create_task(score_on())
-    return [done[number] for number in sorted(done)]
+    async with grader.running(EngineProvider()):
+        return await map_bounded(rescore_group, groups, limit=_GROUPS_SCORED_AT_ONCE, on_error=skip)
 
 
-def _as_if_sampled(groups: list[Group], trainer: Trainer, reference: Adapter) -> list[Group]:
-    """Each episode has one turn."""
-    data = [trace.datum for group in groups for trace in traces(group, [0.0] * len(group.episodes))]
-    logprobs = iter(trainer.forward(data, reference))
-
-    def filled(episode: Episode) -> Episode:
-        (turn,) = episode.turns
-        return episode.model_copy(
-            update={"turns": [turn.model_copy(update={"logprobs": next(logprobs)[-len(turn.tokens) :]})]}
-        )
-
-    return [group.model_copy(update={"episodes": list(map(filled, group.episodes))}) for group in groups]
+def _with_reference_logprobs(groups: list[Group], trainer: TrainerBackend, reference: Adapter) -> list[Group]:
+    """Returns the groups as if `reference` had sampled them. Each of their episodes has one turn."""
+    data = []
+    for group in groups:
+        zero_advantages = [0.0] * len(group.episodes)
+        data += [sequence.datum for sequence in traces(group, zero_advantages)]
+    logprobs_by_episode = iter(trainer.forward(data, reference))
+    filled_groups = []
+    for group in groups:
+        episodes = []
+        for episode in group.episodes:
+            [turn] = episode.turns
+            reply_logprobs = next(logprobs_by_episode)[-len(turn.tokens) :]
+            turn = turn.model_copy(update={"logprobs": reply_logprobs})
+            episodes.append(episode.model_copy(update={"turns": [turn]}))
+        filled_groups.append(group.model_copy(update={"episodes": episodes}))
+    return filled_groups

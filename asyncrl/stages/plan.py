@@ -1,13 +1,14 @@
-"""What a stage gives the loop: its data, and what to do with a batch."""
+"""What a stage gives the training loop: its batches, and the objective that turns a batch into an update."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from asyncrl.config.stages import StageConfig
-from asyncrl.training.trainer import Trainer
+from asyncrl.training.backend import TrainerBackend
 from asyncrl.weights.adapter import Adapter, Attribute
 
 T = TypeVar("T")
@@ -16,57 +17,78 @@ Figures: TypeAlias = dict[str, float | None]
 
 
 class Batches(Protocol):
+    """A data set that can be read in batches from any position, so that a run can resume."""
+
     @property
     def count(self) -> int:
-        """Of the things in an epoch."""
+        """The number of items in an epoch."""
 
     @property
     def size(self) -> int:
-        """How many of them a step takes."""
+        """The number of items that a step takes."""
 
     @property
-    def checksum(self) -> int: ...
+    def checksum(self) -> int:
+        """Identifies the data. A run stores it, to notice when it is resumed on other data."""
 
     def take(self, epoch: int | None, start: int) -> list[Any]:
-        """The same for the same arguments. With no epoch, in their own order."""
+        """Returns the batch that starts at this item, the same one every time. With no epoch nothing is shuffled."""
 
 
 class Objective(Protocol):
-    def step(self, trainer: Trainer, reference: Adapter, batch: list[Any], learning_rate: float) -> Figures: ...
+    """A stage's loss and metrics. `reference` is the adapter that the run started from."""
 
-    def evaluate(self, trainer: Trainer, reference: Adapter, batches: Iterator[list[Any]]) -> Figures: ...
+    def step(self, trainer: TrainerBackend, reference: Adapter, batch: list[Any], learning_rate: float) -> Figures:
+        """Takes one optimizer step on the batch, and returns its metrics."""
+
+    def evaluate(self, trainer: TrainerBackend, reference: Adapter, batches: Iterator[list[Any]]) -> Figures:
+        """Returns the metrics over all the held-out batches."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that distinguishes one stage's run from another's."""
+
     objective: Objective
     train: Batches
     held_out: Batches | None = None
-    attributes: Sequence[Attribute] = ()  # of a reward model
+    attributes: Sequence[Attribute] = ()
+    """The outputs of a reward model's head."""
     skipped: int = 0
+    """The number of rows that cannot be used."""
+    encodings: Mapping[Path, str] = field(default_factory=dict)
+    """The codec of each text file that was read."""
 
 
 @dataclass
-class Picked(Generic[T]):
-    """Things by their numbers. Each is made when its batch comes, so that a large file is never held as tokens."""
+class LazyBatches(Generic[T]):
+    """Batches whose items are loaded by index when they are taken, so a large file is never held as tokens."""
 
-    numbers: Sequence[int]
-    make: Callable[[int], T]
+    indices: Sequence[int]
+    load: Callable[[int], T]
     checksum: int
     config: StageConfig
-    _order: tuple[int | None, np.ndarray] | None = None
+    _cached_order: tuple[int | None, np.ndarray] | None = None
 
     @property
     def count(self) -> int:
-        return len(self.numbers)
+        return len(self.indices)
 
     @property
     def size(self) -> int:
         return self.config.batch_size
 
     def take(self, epoch: int | None, start: int) -> list[T]:
-        if self._order is None or self._order[0] != epoch:
-            self._order = epoch, np.array(self.numbers)
-            if epoch is not None and self.config.shuffle:
-                np.random.default_rng([self.config.seed, epoch]).shuffle(self._order[1])
-        return [self.make(number) for number in self._order[1][start : start + self.size].tolist()]
+        indices = self._order(epoch)[start : start + self.size]
+        return [self.load(index) for index in indices.tolist()]
+
+    def _order(self, epoch: int | None) -> np.ndarray:
+        if self._cached_order is not None:
+            cached_epoch, order = self._cached_order
+            if cached_epoch == epoch:
+                return order
+        order = np.array(self.indices)
+        if epoch is not None and self.config.shuffle:
+            np.random.default_rng([self.config.seed, epoch]).shuffle(order)
+        self._cached_order = (epoch, order)
+        return order

@@ -1,4 +1,4 @@
-"""A stage's files: every row tried once, those that cannot be used counted, and some prompts held out."""
+"""Reads a stage's data files: tries every row once, reports those that cannot be used, and holds some prompts out."""
 
 import hashlib
 import json
@@ -9,148 +9,225 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from asyncrl.config.stages import SupervisedConfig
-from asyncrl.data.chats import tidied, unread_fields
+from asyncrl.data.chats import unread_fields
 from asyncrl.data.datafile import DataFile
-from asyncrl.data.rows import MissingField
+from asyncrl.data.rows import MissingField, normalize_row
 from asyncrl.images.messages import images_of
 from asyncrl.images.rows import loaded
 from asyncrl.models import hub
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import ProblemError, UserError
-from asyncrl.stages.plan import Picked
+from asyncrl.stages.plan import LazyBatches, Objective, Plan
 from asyncrl.types import Message, Row
+from asyncrl.weights.adapter import Attribute
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PLACES, _REASONS, _PROGRESS_SECONDS = 5, 8, 30
-_USUAL_SHARE, _USUAL_LIMIT, _SURVEYED = 0.05, 1000, 200
-_MARKS = {"id", "labels", "judge", "comment"}  # which are about a row, and no part of it
+_MAX_REASONS = 8
+_MAX_LOCATIONS_PER_REASON = 5
+_PROGRESS_SECONDS = 30
+_DEFAULT_HELD_OUT_SHARE = 0.05
+_DEFAULT_HELD_OUT_LIMIT = 1000
+_PROMPT_KEY_BYTES = 7
+_ROWS_CHECKED_FOR_UNREAD_FIELDS = 200
+_METADATA_FIELDS = {"id", "labels", "judge", "comment"}
 
 
 @dataclass(frozen=True)
 class Example(Generic[T]):
-    """A row, as an objective takes it."""
+    """A row, converted for an objective."""
 
-    messages: Sequence[Message]  # all that was read
-    content: T
-    is_cut: bool = False
+    messages: Sequence[Message]
+    """Every message that was read from the row."""
+    data: T
+    is_truncated: bool = False
 
 
 @dataclass
 class Skips:
+    """Counts the rows that cannot be used, by reason, and remembers where the first few are."""
+
     counts: Counter[str] = field(default_factory=Counter)
-    _places: dict[str, list[str]] = field(default_factory=dict)
+    _locations: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, where: str, error: BaseException | str) -> None:
         reason = f"{error} Set {error.setting}." if isinstance(error, MissingField) else str(error)
-        if reason not in self.counts and len(self.counts) >= _REASONS:
+        if reason not in self.counts and len(self.counts) >= _MAX_REASONS:
             reason = "other faults."
         self.counts[reason] += 1
-        if self.counts[reason] <= _PLACES:
-            self._places.setdefault(reason, []).append(where)
+        if self.counts[reason] <= _MAX_LOCATIONS_PER_REASON:
+            self._locations.setdefault(reason, []).append(where)
 
     def report(self, key: str, usable: int) -> int:
-        """Gives how many were skipped. Raises if all were."""
+        """Logs the reasons under the config's `key`, and returns the count. Raises if no row is usable."""
         total = self.counts.total()
-        lines = "".join(f"\n  {count} ({self._where(reason)}): {reason}" for reason, count in self.counts.most_common())
+        details = ""
+        for reason, count in self.counts.most_common():
+            details += f"\n  {count} ({self._describe_locations(reason)}): {reason}"
         if not usable:
-            raise UserError(f"{key}: none of the {total} rows can be used.{lines}")
+            raise UserError(f"{key}: none of the {total} rows can be used.{details}")
         if total:
-            log.warning("%s: skipped %d of %d rows.%s", key, total, total + usable, lines)
+            log.warning("%s: skipped %d of %d rows.%s", key, total, total + usable, details)
         return total
 
-    def _where(self, reason: str) -> str:
-        first, *rest = self._places[reason]
-        file = first.rpartition(" ")[0] + " "
-        return ", ".join(
-            [first, *(place.removeprefix(file) for place in rest), *["..."] * (self.counts[reason] > _PLACES)]
-        )
+    def _describe_locations(self, reason: str) -> str:
+        """Returns text such as "train.jsonl line 3, 7, ..."."""
+        first, *others = self._locations[reason]
+        shared_prefix = first.rpartition(" ")[0] + " "
+        parts = [first, *(location.removeprefix(shared_prefix) for location in others)]
+        if self.counts[reason] > _MAX_LOCATIONS_PER_REASON:
+            parts.append("...")
+        return ", ".join(parts)
 
 
 def open_data(path: str, key: str) -> DataFile:
+    """Opens a file, a folder or an hf:// address, with a table's cells as text. Errors name the config's `key`."""
     try:
-        return DataFile(Path(path), hub.data_files(path) if path.startswith("hf://") else (), typed=False)
+        files = hub.data_files(path) if path.startswith("hf://") else ()
+        return DataFile(Path(path), files, typed=False)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
 
 
 def prompt_key(messages: Sequence[Message]) -> int:
-    """Of the user's first message, whatever its case and spacing: so a chat goes where its own beginnings do.
+    """Returns the hash that decides whether a row is held out.
 
-    Where there are images it is of those alone, so that all questions on one picture go to one side.
+    It covers the user's first message, ignoring case and spacing, so a chat lands on the same side as its own prefixes.
+    If there are images it covers only those, so all questions about one image land on the same side.
     """
     first = next((message["content"] for message in messages if message["role"] == "user"), "")
-    words = sorted(set(images_of(messages))) or first.casefold().split()
-    return int.from_bytes(hashlib.sha256(json.dumps(words).encode()).digest()[:7])
+    parts = sorted(set(images_of(messages))) or first.casefold().split()
+    digest = hashlib.sha256(json.dumps(parts).encode()).digest()
+    return int.from_bytes(digest[:_PROMPT_KEY_BYTES])
 
 
 def held_out_keys(keys: set[int], share: float | None) -> set[int]:
-    """Each prompt's own hash decides, so that more rows, or another stage's file, hold out the same ones."""
-    if share == 0 or len(keys) < (1 / _USUAL_SHARE if share is None else 2):
+    """Returns the prompt keys to hold out, leaving at least one on each side. A share of None means the default.
+
+    Each prompt's own hash decides, so a longer file, or another stage's, holds out the same prompts.
+    """
+    fewest_keys = 1 / _DEFAULT_HELD_OUT_SHARE if share is None else 2
+    if share == 0 or len(keys) < fewest_keys:
         return set()
-    return ({key for key in keys if key < (share or _USUAL_SHARE) * 2**56} or {min(keys)}) - {max(keys)}
+    threshold = (share or _DEFAULT_HELD_OUT_SHARE) * 256**_PROMPT_KEY_BYTES
+    held_out = {key for key in keys if key < threshold} or {min(keys)}
+    return held_out - {max(keys)}
 
 
-class Rows(Generic[T]):
-    """The usable rows of one file."""
+class _UsableRow(NamedTuple):
+    row_index: int
+    prompt_key: int
+    checksum: int
 
-    def __init__(self, config: SupervisedConfig, sees: bool, key: str, read: Callable[[Row], Example[T]]) -> None:
-        self._sees = sees
-        self._config, self._read, self._file = config, read, open_data(getattr(config, key), key)
-        self.found: list[tuple[int, int, int]] = []  # each one's index, its prompt's key, and its checksum
-        skips, cut, unread, said = Skips(), 0, set[str](), time.monotonic()
-        for index in self._file.indices:
+
+class _ExampleFile(Generic[T]):
+    """The rows that `make_example` accepts, in the file that the config names under `key`."""
+
+    def __init__(
+        self, config: SupervisedConfig, files: ModelFiles, key: str, make_example: Callable[[Row], Example[T]]
+    ) -> None:
+        self._config = config
+        self._accepts_images = files.images.sees
+        self._make_example = make_example
+        self.file = open_data(getattr(config, key), key)
+        self.rows: list[_UsableRow] = []
+        self.skipped = self._try_every_row(key)
+
+    def batches(self, rows: Sequence[_UsableRow]) -> LazyBatches[T]:
+        checksums = np.array([row.checksum for row in rows], "<u4")
+        indices = [row.row_index for row in rows]
+        return LazyBatches(indices, self._load, zlib.crc32(checksums.tobytes()), self._config)
+
+    def _try_every_row(self, key: str) -> int:
+        """Fills `rows`, warns of what will not be trained on, and returns the number of rows skipped."""
+        skips = Skips()
+        truncated = 0
+        unread: set[str] = set()
+        logged_at = time.monotonic()
+        for index in self.file.indices:
             try:
-                example = read(row := self._row(index))
+                row = self._row(index)
+                example = self._make_example(row)
             except ProblemError as error:
-                skips.add(self._file.where(index), error)
+                skips.add(self.file.where(index), error)
                 continue
-            self.found.append((index, prompt_key(example.messages), zlib.crc32(json.dumps(row).encode())))
-            cut += example.is_cut
-            unread.update(unread_fields(row, example.messages) if len(self.found) <= _SURVEYED else ())
-            if time.monotonic() - said > _PROGRESS_SECONDS:
-                log.info("%s: read %d of %d rows.", key, index, len(self._file.indices))
-                said = time.monotonic()
-        self.skipped = skips.report(key, len(self.found))
-        if unread := unread - _MARKS - set(map(str.lower, config.image_fields)):
+            checksum = zlib.crc32(json.dumps(row).encode())
+            self.rows.append(_UsableRow(index, prompt_key(example.messages), checksum))
+            if example.is_truncated:
+                truncated += 1
+            if len(self.rows) <= _ROWS_CHECKED_FOR_UNREAD_FIELDS:
+                unread.update(unread_fields(row, example.messages))
+            if time.monotonic() - logged_at > _PROGRESS_SECONDS:
+                log.info("%s: read %d of %d rows.", key, index, len(self.file.indices))
+                logged_at = time.monotonic()
+
+        skipped = skips.report(key, len(self.rows))
+        unread -= _METADATA_FIELDS | {name.lower() for name in self._config.image_fields}
+        if unread:
             log.warning("%s: the model is not shown these fields: %s.", key, ", ".join(sorted(unread)))
-        if cut:
-            log.warning("%s: %d rows are cut short. Raise max_length, if the model's context allows.", key, cut)
+        if truncated:
+            log.warning("%s: %d rows are cut short. Raise max_length, if the model's context allows.", key, truncated)
+        return skipped
 
-    def picked(self, wanted: Callable[[int], bool], limit: int | None = None) -> Picked[T]:
-        """Those whose prompt's key is wanted."""
-        chosen = [(index, checksum) for index, key, checksum in self.found if wanted(key)][:limit]
-        checksum = zlib.crc32(np.array([checksum for _, checksum in chosen], "<u4").tobytes())
-        return Picked([index for index, _ in chosen], self._content, checksum, self._config)
-
-    def _content(self, index: int) -> T:
-        return self._read(self._row(index)).content
+    def _load(self, index: int) -> T:
+        return self._make_example(self._row(index)).data
 
     def _row(self, index: int) -> Row:
-        row = tidied(self._file.row(index), self._config.prompt_field, self._config.reply_field)
-        return loaded(row, self._file.file_of(index).parent, self._config.image_fields, self._sees)
+        row = normalize_row(self.file.row(index), self._config.prompt_field, self._config.reply_field)
+        folder = self.file.file_of(index).parent
+        return loaded(row, folder, self._config.image_fields, self._accepts_images)
 
 
-def split(
-    config: SupervisedConfig, files: ModelFiles, read: Callable[[Row], Example[T]]
-) -> tuple[Picked[T], Picked[T] | None, int]:
-    """Gives the training rows, any held-out ones, and how many were skipped."""
-    rows, limit = Rows(config, files.images.sees, "data", read), config.eval.limit
-    keys, skipped = {key for _, key, _ in rows.found}, rows.skipped
+@dataclass(frozen=True)
+class Splits(Generic[T]):
+    """A supervised stage's training and held-out data."""
+
+    train: LazyBatches[T]
+    held_out: LazyBatches[T] | None
+    skipped: int
+    encodings: dict[Path, str]
+
+    def plan(self, objective: Objective, attributes: Sequence[Attribute] = ()) -> Plan:
+        return Plan(objective, self.train, self.held_out, attributes, self.skipped, self.encodings)
+
+
+def load_splits(config: SupervisedConfig, files: ModelFiles, make_example: Callable[[Row], Example[T]]) -> Splits[T]:
+    """Reads `data`, and takes the held-out rows from `eval_data`, or else from a share of the prompts in `data`."""
+    data = _ExampleFile(config, files, "data", make_example)
+    keys = {row.prompt_key for row in data.rows}
+    limit = config.eval.limit
+
     if config.eval_data and limit != 0:
-        others = Rows(config, files.images.sees, "eval_data", read)
-        if shared := sum(key in keys for _, key, _ in others.found):
-            log.warning("eval_data: %d of its %d rows have a prompt that is trained on.", shared, len(others.found))
-        return rows.picked(lambda key: True), others.picked(lambda key: True, limit), skipped + others.skipped
-    apart = held_out_keys(keys, 0 if limit == 0 and config.held_out is None else config.held_out)
-    if config.held_out and not apart:
+        eval_data = _ExampleFile(config, files, "eval_data", make_example)
+        if leaked := [row for row in eval_data.rows if row.prompt_key in keys]:
+            log.warning(
+                "eval_data: %d of its %d rows have a prompt that is trained on.", len(leaked), len(eval_data.rows)
+            )
+        return Splits(
+            train=data.batches(data.rows),
+            held_out=eval_data.batches(eval_data.rows[:limit]),
+            skipped=data.skipped + eval_data.skipped,
+            encodings=data.file.encodings | eval_data.file.encodings,
+        )
+
+    share = 0 if limit == 0 and config.held_out is None else config.held_out
+    held_out = held_out_keys(keys, share)
+    if config.held_out and not held_out:
         log.warning("held_out: every row has the same first message or images, so none is held out. Set eval_data.")
-    held_out = rows.picked(lambda key: key in apart, _USUAL_LIMIT if limit is None else limit)
-    return rows.picked(lambda key: key not in apart), held_out if held_out.count else None, skipped
+    if limit is None:
+        limit = _DEFAULT_HELD_OUT_LIMIT
+    train_rows = [row for row in data.rows if row.prompt_key not in held_out]
+    held_out_rows = [row for row in data.rows if row.prompt_key in held_out][:limit]
+    return Splits(
+        train=data.batches(train_rows),
+        held_out=data.batches(held_out_rows) if held_out_rows else None,
+        skipped=data.skipped,
+        encodings=data.file.encodings,
+    )

@@ -1,4 +1,4 @@
-"""`asyncrl reward-model`: a head on the last token, trained on comparisons or on ratings."""
+"""`asyncrl reward-model`: a linear head on the last token, trained on comparisons or on ratings."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,102 +10,134 @@ import torch
 import transformers
 
 from asyncrl.config.stages import RewardModelConfig
-from asyncrl.data import chats, preferences
-from asyncrl.data.rows import RATING_FIELDS
+from asyncrl.data import preferences
+from asyncrl.data.chats import chats, parse_score
+from asyncrl.data.rows import RATING_FIELDS, first_name, normalize_row
 from asyncrl.images.messages import images_of
 from asyncrl.models.chats import ChatReader
 from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.reasoning import split_reasoning
 from asyncrl.runtime.errors import ProblemError, UserError
-from asyncrl.stages.dpo import distinct
-from asyncrl.stages.objectives import Preference, Regression
-from asyncrl.stages.plan import Picked, Plan
-from asyncrl.stages.reading import Example, open_data, split
-from asyncrl.stages.sft import longest, replies_in
+from asyncrl.stages.objectives import PreferenceObjective, RegressionObjective
+from asyncrl.stages.plan import LazyBatches, Plan
+from asyncrl.stages.reading import Example, load_splits, open_data
+from asyncrl.stages.tokenizing import PromptTooLong, distinct_ranks, max_sequence_length, trained_turns
 from asyncrl.types import Datum, Message, ModelInput, Row
 from asyncrl.weights.adapter import Attribute
 
-_SURVEYED = 1000
+_ROWS_TO_INFER_FORMAT = 1000
 
 
 def plan(config: RewardModelConfig, files: ModelFiles, known: Sequence[Attribute] = ()) -> Plan:
-    """`known` are the attributes of a head that is trained on, which keep their scales."""
+    """Returns the plan. `known` are the attributes of a head that is trained further, which keep their scales."""
     _require_classifier(files)
-    reader, limit = ChatReader(files), longest(config, files)
-    if not (names := [name.lower() for name in config.attributes] or _rated_field(config)):
-        train, held_out, skipped = split(config, files, partial(_comparison, reader, limit))
-        return Plan(Preference(config.optimizer, None), train, held_out, [Attribute("preference")], skipped)
-    train, held_out, skipped = split(config, files, partial(_rated, reader, limit, names))
-    ratings = _ratings(train, names)
-    attributes = [Attribute(name, float(each.mean()), float(each.std())) for name, each in ratings.items()]
-    attributes = list(known) if [each.name for each in known] == names else attributes
-    labels = {name for name, each in ratings.items() if set(each) == {0, 1}}
-    return Plan(Regression(config.optimizer, attributes, labels), train, held_out, attributes, skipped)
+    reader = ChatReader(files)
+    max_length = max_sequence_length(config, files)
+    names = [name.lower() for name in config.attributes] or _infer_rating_fields(config)
+    if not names:
+        splits = load_splits(config, files, partial(_make_comparison, reader, max_length))
+        return splits.plan(PreferenceObjective(config.optimizer, beta=None), [Attribute("preference")])
+
+    splits = load_splits(config, files, partial(_make_rated_example, reader, max_length, names))
+    ratings = _collect_ratings(splits.train, names)
+    if [attribute.name for attribute in known] == names:
+        attributes = list(known)
+    else:
+        attributes = [Attribute(name, float(values.mean()), float(values.std())) for name, values in ratings.items()]
+    binary_names = {name for name, values in ratings.items() if set(values) == {0, 1}}
+    return splits.plan(RegressionObjective(config.optimizer, attributes, binary_names), attributes)
 
 
 def _require_classifier(files: ModelFiles) -> None:
+    """Raises unless transformers can load the result as a sequence classifier with the same head as ours."""
     with suppress(ValueError), torch.device("meta"):
-        head = getattr(transformers.AutoModelForSequenceClassification.from_config(files.config), "score", None)
+        model = transformers.AutoModelForSequenceClassification.from_config(files.config)
+        head = getattr(model, "score", None)
         if isinstance(head, torch.nn.Linear) and head.bias is None:
             return
     raise UserError(f"transformers cannot serve a {files.config.model_type} model as a classifier. Name another model.")
 
 
-def _rated_field(config: RewardModelConfig) -> list[str]:
-    """By what most of the first rows are: none, for comparisons."""
-    file, seen = open_data(str(config.data), "data"), Counter[str | None]()
-    for index in file.indices[:_SURVEYED]:
+def _infer_rating_fields(config: RewardModelConfig) -> list[str]:
+    """Returns the rating field that most of the first rows have, or an empty list if most are comparisons."""
+    file = open_data(str(config.data), "data")
+    votes = Counter[str | None]()
+    for index in file.indices[:_ROWS_TO_INFER_FORMAT]:
         with suppress(ProblemError):
-            if preferences.is_comparison(row := chats.tidied(file.row(index), None)):
-                seen[None] += 1
-            else:
-                seen.update([name for name in RATING_FIELDS if name in row][:1])
-    return [name for name, _ in seen.most_common(1) if name]
+            row = normalize_row(file.row(index))
+            if preferences.is_comparison(row):
+                votes[None] += 1
+            elif name := first_name(row, RATING_FIELDS):
+                votes[name] += 1
+    return [name for name, _ in votes.most_common(1) if name]
 
 
-def _ratings(train: Picked[list[Datum]], names: Sequence[str]) -> dict[str, np.ndarray]:
-    found: dict[str, list[float]] = {name: [] for name in names}
-    for inputs in (datum.loss_fn_inputs for number in train.numbers for datum in train.make(number)):
-        found[names[inputs["target_tokens"][-1]]].append(inputs["ratings"][-1])
-    for name in (name for name, each in found.items() if len(set(each)) < 2):
-        raise UserError(f'data: "{name}" {"is the same in every" if found[name] else "is in no"} row. See attributes.')
-    return {name: np.array(each) for name, each in found.items()}
+def _collect_ratings(train: LazyBatches[list[Datum]], names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Returns all training ratings of each attribute. Raises for an attribute from which nothing can be learned."""
+    ratings: dict[str, list[float]] = {name: [] for name in names}
+    for index in train.indices:
+        for datum in train.load(index):
+            attribute_index = datum.loss_fn_inputs["target_tokens"][-1]
+            ratings[names[attribute_index]].append(datum.loss_fn_inputs["ratings"][-1])
+    for name, values in ratings.items():
+        if not values:
+            raise UserError(f'data: "{name}" is in no row. See attributes.')
+        if len(set(values)) == 1:
+            raise UserError(f'data: "{name}" is the same in every row. See attributes.')
+    return {name: np.array(values) for name, values in ratings.items()}
 
 
-def _comparison(reader: ChatReader, limit: int, row: Row) -> Example[list[Datum]]:
+def _make_comparison(reader: ChatReader, max_length: int, row: Row) -> Example[list[Datum]]:
+    """Returns one datum for each distinct reply, with the reply's rank among its inputs."""
     ranking = preferences.ranking(row)
-    sequences = [_tokens(reader, [*ranking.prompt, *reply], len(ranking.prompt)) for reply in ranking.replies]
-    ranks = distinct(sequences, ranking.ranks, limit)
-    data = [_datum(reader.up_to_its_score(sequences[place][:limit]), 0, rank=rank) for place, rank in ranks.items()]
-    return Example(ranking.messages, data, any(len(tokens) > limit for tokens in sequences))
+    sequences = [_tokenize(reader, [*ranking.prompt, *reply], len(ranking.prompt)) for reply in ranking.replies]
+    data = []
+    for index, rank in distinct_ranks(sequences, ranking.ranks, max_length).items():
+        tokens = reader.up_to_its_score(sequences[index][:max_length])
+        data.append(_make_datum(tokens, attribute_index=0, rank=rank))
+    return Example(ranking.messages, data, is_truncated=any(len(tokens) > max_length for tokens in sequences))
 
 
-def _rated(reader: ChatReader, limit: int, names: Sequence[str], row: Row) -> Example[list[Datum]]:
-    """A datum for each rating. They share every node of the tree."""
-    if not (ratings := {number: chats.parse_score(row[name]) for number, name in enumerate(names) if name in row}):
+def _make_rated_example(reader: ChatReader, max_length: int, names: Sequence[str], row: Row) -> Example[list[Datum]]:
+    """Returns one datum for each rating. They have the same tokens, which packing computes only once."""
+    ratings = {index: parse_score(row[name]) for index, name in enumerate(names) if name in row}
+    if not ratings:
         raise ProblemError(f"no {' or '.join(map(repr, names))}.")
-    messages, _ = chats.chats(row)[0]
-    tokens = _tokens(reader, messages, len(messages) - 1)
-    if len(tokens) > limit and len(reader.tokens([*messages[:-1], {"role": "assistant", "content": ""}])) >= limit:
-        raise ProblemError(f"its prompt leaves no room for a reply in {limit} tokens.")
-    read = reader.up_to_its_score(tokens[:limit])
-    return Example(messages, [_datum(read, n, ratings=each) for n, each in ratings.items()], len(tokens) > limit)
+    messages = chats(row)[0].messages
+    tokens = _tokenize(reader, messages, len(messages) - 1)
+    is_truncated = len(tokens) > max_length
+    if is_truncated:
+        with_empty_reply = reader.tokens([*messages[:-1], {"role": "assistant", "content": ""}])
+        if len(with_empty_reply) >= max_length:
+            raise PromptTooLong(max_length)
+    tokens = reader.up_to_its_score(tokens[:max_length])
+    data = [_make_datum(tokens, attribute_index=index, ratings=rating) for index, rating in ratings.items()]
+    return Example(messages, data, is_truncated)
 
 
-def _tokens(reader: ChatReader, messages: Sequence[Message], first: int) -> list[int]:
-    """Without reasoning, which no judge is shown."""
+def _tokenize(reader: ChatReader, messages: Sequence[Message], first_reply: int) -> list[int]:
+    """Returns the chat's tokens up to its last reply. Reasoning is left out, because no judge is shown it."""
     if images_of(messages):
         raise ProblemError("it has an image, and a reward model reads only text.")
-    answers = [
-        {"role": "assistant", "content": split_reasoning(each["content"])[0]}
-        | {name: each[name] for name in each.keys() & {"tool_calls"}}
-        if each["role"] == "assistant"
-        else each
-        for each in messages
-    ]
-    return reader.tokens(answers[: replies_in(answers, first)[-1] + 1])
+    messages = [_without_reasoning(message) for message in messages]
+    last_reply = trained_turns(messages, first_reply)[-1]
+    return reader.tokens(messages[: last_reply + 1])
 
 
-def _datum(tokens: list[int], attribute: int, **values: float) -> Datum:
-    inputs = {name: np.full(len(tokens), value) for name, value in (values | {"target_tokens": attribute}).items()}
-    return Datum(ModelInput.from_ints(tokens), inputs | {"mask": np.arange(len(tokens)) == len(tokens) - 1})
+def _without_reasoning(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    answer, _ = split_reasoning(message["content"])
+    plain: Message = {"role": "assistant", "content": answer}
+    if "tool_calls" in message:
+        plain["tool_calls"] = message["tool_calls"]
+    return plain
+
+
+def _make_datum(tokens: list[int], attribute_index: int, **values: float) -> Datum:
+    """Returns a datum that is scored at its last token. Its target is the index of one of the head's outputs."""
+    length = len(tokens)
+    inputs = {name: np.full(length, value) for name, value in values.items()}
+    inputs["target_tokens"] = np.full(length, attribute_index)
+    inputs["mask"] = np.arange(length) == length - 1
+    return Datum(ModelInput.from_ints(tokens), inputs)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from asyncrl.data import chats as forms
 from asyncrl.data import preferences, sheet
+from asyncrl.data.rows import normalize_row
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.reading import held_out_keys
@@ -43,7 +44,7 @@ def trained(renderer, sequences):
     ],
 )
 def test_forms_of_a_chat_read_alike(row):
-    assert [messages for messages, _ in forms.chats(forms.tidied(row, None))] == [[user("Add.\n\n1 2"), assistant("3")]]
+    assert [messages for messages, _ in forms.chats(normalize_row(row))] == [[user("Add.\n\n1 2"), assistant("3")]]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_forms_of_a_chat_read_alike(row):
     ],
 )
 def test_forms_of_a_preference_read_alike(row):
-    ranking = preferences.ranking(forms.tidied(row, None))
+    ranking = preferences.ranking(normalize_row(row))
     assert ranking.prompt == [user("Is it so?")]
     assert len(set(ranking.ranks)) == 2
     ordered = [reply for _, reply in sorted(zip(ranking.ranks, ranking.replies, strict=True))]
@@ -178,10 +179,10 @@ async def test_held_out_prompts_are_in_no_training_row_and_are_the_same_for_each
         {"prompt": f"{say} {n}.", "chosen": "a", "rejected": say} for n in range(40) for say in ("Say", "say ")
     )
     plans = [await staging.plan(stage, "held_out=0.25") for stage in ("sft", "dpo", "reward-model")]
-    held_out = plans[0].held_out.numbers
+    held_out = plans[0].held_out.indices
     assert 8 <= len(held_out) <= 40
-    assert not {number // 2 for number in held_out} & {number // 2 for number in plans[0].train.numbers}
-    assert [plan.held_out.numbers for plan in plans] == [held_out] * 3
+    assert not {number // 2 for number in held_out} & {number // 2 for number in plans[0].train.indices}
+    assert [plan.held_out.indices for plan in plans] == [held_out] * 3
 
 
 @given(st.sets(st.integers(0, 2**56 - 1), min_size=2), st.floats(0.01, 0.99))
@@ -248,7 +249,7 @@ async def test_chat_is_held_out_with_its_own_beginning_whatever_else_is_in_the_f
     found = []
     for count in (120, 80):
         staging.write({"messages": chat} for chat in chats[:count])
-        found.append((await staging.plan("sft", "train_on=last", "held_out=0.3")).held_out.numbers)
+        found.append((await staging.plan("sft", "train_on=last", "held_out=0.3")).held_out.indices)
     assert sorted(number ^ 1 for number in found[0]) == found[0]
     assert found[1] == [number for number in found[0] if number < 80]
 
