@@ -14,9 +14,9 @@ from asyncrl.envs.sources import Source
 from asyncrl.images.rows import abridged
 from asyncrl.learner.scheduler import RETRIES
 from asyncrl.models.files import ModelFiles
+from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import Failure, Lease
-from asyncrl.rollout.monitor import Observer
 from asyncrl.rollout.runner import GroupRunner
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import BASE_VERSION
@@ -67,7 +67,7 @@ async def play_all(
 
     async with running_engine(config, files, context) as engine, AsyncExitStack() as stack:
         weights = _Fixed(_VERSION if adapter else BASE_VERSION)
-        player = GroupRunner(config, files, environments, engine, weights, Observer())
+        player = GroupRunner(config, files, environments, engine, weights, NullSink())
         if adapter:
             await engine.load(_VERSION, adapter)
         for env in environments.values():
