@@ -1,4 +1,4 @@
-"""One agent's messages, and the tokens that it sees them as."""
+"""One agent's messages in an episode, and the tokens that the model sees for them."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,36 +10,40 @@ from asyncrl.types import Message, ModelInput
 
 
 class Conversation:
-    """`tell` and `hear` alternate."""
+    """Builds the prompt for each turn. Calls to `tell` and `hear` must alternate."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._messages: list[Message] = []
         self._prompt = ModelInput()
-        self._action: Sequence[int] = ()
+        self._last_reply_tokens: Sequence[int] = ()
 
     def tell(self, messages: str | Sequence[Message]) -> ModelInput:
-        """The prompt for the next reply."""
-        news = as_messages(messages) if self._messages else as_prompt(messages)
-        news = list(map(self._as_it_is_now, news))
+        """Adds the environment's messages, and returns the prompt for the next reply."""
+        added = as_messages(messages) if self._messages else as_prompt(messages)
+        added = [self._with_images_captured(message) for message in added]
         if self._messages and self._renderer.history == "exact":
-            self._prompt = self._renderer.continue_prompt(self._prompt, self._action, self._messages[:-1], news)
+            before_reply = self._messages[:-1]
+            self._prompt = self._renderer.continue_prompt(self._prompt, self._last_reply_tokens, before_reply, added)
         else:
-            self._prompt = self._renderer.build_generation_prompt([*self._messages, *news])
-        self._messages += news
+            self._prompt = self._renderer.build_generation_prompt([*self._messages, *added])
+        self._messages += added
         return self._prompt
 
     async def telling(self, messages: str | Sequence[Message]) -> ModelInput:
-        """The same, and off the event loop where there may be images to decode."""
-        return await asyncio.to_thread(self.tell, messages) if self._renderer.images.sees else self.tell(messages)
+        """Calls `tell`, in a thread if there may be images to decode."""
+        if self._renderer.images.sees:
+            return await asyncio.to_thread(self.tell, messages)
+        return self.tell(messages)
 
-    def hear(self, action: Sequence[int], is_cut: bool) -> Reply:
-        message, _ = self._renderer.parse_response(action, self._prompt)
-        self._action = action
+    def hear(self, tokens: Sequence[int], is_truncated: bool) -> Reply:
+        """Adds the reply that the model sampled, and returns it as text."""
+        message, _ = self._renderer.parse_response(tokens, self._prompt)
+        self._last_reply_tokens = tokens
         self._messages.append(message)
-        return Reply(message["content"], message.get("reasoning_content", ""), is_cut)
+        return Reply(message["content"], message.get("reasoning_content", ""), is_truncated)
 
-    def _as_it_is_now(self, message: Message) -> Message:
-        """An environment may go on drawing on a picture that it has shown."""
-        images = [each if is_place(each) else self._renderer.images.measured(each) for each in images_of([message])]
+    def _with_images_captured(self, message: Message) -> Message:
+        """Encodes the message's images at once, because an environment may go on drawing on one that it has shown."""
+        images = [image if is_place(image) else self._renderer.images.measured(image) for image in images_of([message])]
         return message | {"images": images} if images else message

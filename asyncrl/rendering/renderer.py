@@ -1,7 +1,7 @@
-"""Between messages and tokens, by the model's own chat template.
+"""Converts between messages and tokens, with the model's own chat template.
 
-Sampled tokens never go back through text: a later turn is the history's tokens plus only the template's text that
-follows a reply, which is found by rendering the conversation with a marker in the reply's place.
+Sampled tokens never go back through text. A later turn's prompt is the history's tokens, plus only the text that the
+template writes after a reply. That text is found by rendering the conversation with a marker in the reply's place.
 """
 
 import copy
@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+from asyncrl.data.rows import REASONING_FIELDS
 from asyncrl.images.chunks import shown
 from asyncrl.images.messages import MARK, flattened, images_of, is_place
 from asyncrl.models.control_tokens import ControlTokens
 from asyncrl.models.image_reader import ImageReader
-from asyncrl.rendering.reasoning import CLOSE, OPEN, split_reasoning
-from asyncrl.rendering.template import ANY_REPLY, IMAGE, QUESTION, Template
+from asyncrl.rendering.reasoning import THINK_CLOSE, THINK_OPEN, split_reasoning
+from asyncrl.rendering.template import IMAGE_MARKER, MARKED_REPLY, PROBE_QUESTION, ChatTemplate
 from asyncrl.rendering.tool_format import ToolCallFormat
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import Message, ModelInput, StopCondition, TensorData
@@ -24,18 +25,21 @@ from asyncrl.types import Message, ModelInput, StopCondition, TensorData
 if TYPE_CHECKING:
     from asyncrl.models.files import ModelFiles
 
-_REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
-
 
 @dataclass(frozen=True)
 class Reply:
-    text: str  # the answer: no reasoning, and no stop token or string
+    """A reply that the model sampled. `text` is the answer alone, with no reasoning and no stop token or string."""
+
+    text: str
     reasoning: str = ""
     truncated: bool = False
 
 
 class Renderer:
-    """What a user's or a tool's message says is only ever text: it cannot spell the template's own tokens."""
+    """Converts between messages and tokens for one model.
+
+    The content of a user's or a tool's message is always tokenized as text: it cannot spell a control token.
+    """
 
     def __init__(
         self,
@@ -46,21 +50,20 @@ class Renderer:
         history: str = "exact",
         images: ImageReader | None = None,
     ) -> None:
-        self.tokenizer, self.history, self.images = tokenizer, history, images or ImageReader(tokenizer.name_or_path)
-        self._template, self._controls = Template(tokenizer, dict(template_args or {})), ControlTokens(tokenizer)
-        if self.images.sees and not self._template.accepts([QUESTION]):
-            self._template = replace(self._template, wants_parts=True)
+        self.tokenizer = tokenizer
+        self.history = history
+        self.images = images or ImageReader(tokenizer.name_or_path)
         self._system_prompt = system_prompt
         self._tools: Sequence[Message] = ()
-        self._usual_prompt = self.build_generation_prompt([QUESTION])
-        closing = self._controls.encode(self._template.around_reply([QUESTION, ANY_REPLY], generate=False)[1].strip())
-        added, source = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
-        self._turn_end = closing[0] if closing and closing[0] in added else None
-        self._stop = [
-            each for each in dict.fromkeys([self._turn_end, tokenizer.eos_token_id, *stop]) if each is not None
-        ]
-        # Llama 3 ends a tool call with another token than a turn.
-        self._closers = {self._turn_end, *(id for id in self._stop if id in added and added[id].content in source)}
+        self._control_tokens = ControlTokens(tokenizer)
+        self._template = ChatTemplate(tokenizer, dict(template_args or {}))
+        if self.images.sees and not self._template.accepts([PROBE_QUESTION]):
+            self._template = replace(self._template, needs_content_parts=True)
+        self._probe_prompt = self.build_generation_prompt([PROBE_QUESTION])
+        self._end_of_turn = self._find_end_of_turn()
+        stops = dict.fromkeys([self._end_of_turn, tokenizer.eos_token_id, *stop])
+        self._stops = [token_or_text for token_or_text in stops if token_or_text is not None]
+        self._closing_tokens = self._find_closing_tokens()
 
     @classmethod
     def of(
@@ -71,6 +74,7 @@ class Renderer:
         stop: StopCondition = (),
         history: str = "exact",
     ) -> Self:
+        """Returns the renderer for a model. It also stops at the end tokens that the model's files name."""
         stop = [*sorted(files.end_tokens), *stop]
         return cls(files.tokenizer, template_args, system_prompt, stop, history, files.images)
 
@@ -79,153 +83,243 @@ class Renderer:
         return ToolCallFormat.of(self._template)
 
     def with_tools(self, schemas: Sequence[Message]) -> Self:
+        """Returns a renderer whose prompts offer these tools."""
         if not schemas:
             return self
-        dialect, other = self.dialect, copy.copy(self)
-        other.dialect, other._tools = dialect, schemas
-        return other
+        renderer = copy.copy(self)
+        renderer.dialect = self.dialect  # The template is probed once, for all copies.
+        renderer._tools = schemas
+        return renderer
 
     def for_judging(self) -> "Renderer":
-        """Without the environment's own prompt and stops, and with no thinking where the template can do without."""
+        """Returns a renderer without the system prompt and the stops, and with thinking off if the template allows."""
         return Renderer(self.tokenizer, {**self._template.arguments, "enable_thinking": False}, images=self.images)
 
     def get_stop_sequences(self) -> list[str | int]:
-        return list(self._stop)
+        """Returns the tokens and strings that end a reply."""
+        return list(self._stops)
 
     def build_generation_prompt(self, messages: Sequence[Message]) -> ModelInput:
-        # A template writes its own opening tokens; plain text gets the tokenizer's.
-        text = self._template.render(*self._arranged(messages))
-        return ModelInput.from_ints(
-            self._filled(self._controls.encode(text, not self.tokenizer.chat_template), messages)
-        )
+        """Returns the prompt from which the assistant's next reply is sampled."""
+        text = self._render(messages)
+        # A template writes its own opening tokens, whereas plain text gets the tokenizer's.
+        tokens = self._control_tokens.encode(text, add_special_tokens=not self.tokenizer.chat_template)
+        return ModelInput.from_ints(self._insert_images(tokens, messages))
 
     def continue_prompt(
         self, prompt: ModelInput, action: Sequence[int], history: Sequence[Message], messages: Sequence[Message]
     ) -> ModelInput:
-        """The next turn's prompt: `prompt` (which rendered `history`), the reply as sampled, and then `messages`."""
-        _, text = self._template.around_reply(*self._arranged([*history, ANY_REPLY, *messages]))
-        bridge = self._controls.encode(text)
-        if action and action[-1] in self._closers:  # which must not be written twice
-            closed = [place for place, token in enumerate(bridge[:2], 1) if token in (action[-1], self._turn_end)]
-            bridge = bridge[min(closed, default=0) :]
-        return ModelInput.from_ints([*prompt.to_ints(), *action, *self._filled(bridge, messages)])
+        """Returns the next turn's prompt: `prompt`, which rendered `history`, the sampled `action`, and `messages`."""
+        _, text = self._split_at_reply([*history, MARKED_REPLY, *messages])
+        suffix = self._control_tokens.encode(text)
+        if action and action[-1] in self._closing_tokens:
+            # The model has closed its turn, so the template's closing token, first or second here, is dropped.
+            for index, token in enumerate(suffix[:2]):
+                if token in (action[-1], self._end_of_turn):
+                    suffix = suffix[index + 1 :]
+                    break
+        return ModelInput.from_ints([*prompt.to_ints(), *action, *self._insert_images(suffix, messages)])
+
+    def parse_response(self, tokens: Sequence[int], prompt: ModelInput | None = None) -> tuple[Message, bool]:
+        """Returns the assistant's message, with any reasoning as `reasoning_content`, and whether it reached a stop."""
+        has_stopped = len(tokens) > 0 and tokens[-1] in self._stops
+        if has_stopped:
+            tokens = tokens[:-1]
+        text: str = self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+        if stop_positions := [text.index(stop) for stop in self._stops if isinstance(stop, str) and stop in text]:
+            text = text[: min(stop_positions)]
+            has_stopped = True
+        answer, reasoning = split_reasoning(text, self.opens_thinking(prompt or self._probe_prompt))
+        message: Message = {"role": "assistant", "content": answer}
+        if reasoning is not None:
+            message["reasoning_content"] = reasoning
+        return message, has_stopped
+
+    def opens_thinking(self, prompt: ModelInput) -> bool:
+        """Returns whether the prompt ends with <think>. In DeepSeek-R1 it does, except after a tool's result."""
+        ending: str = shown(prompt.to_ints()[-16:], self.tokenizer.decode)
+        return ending.rstrip().endswith(THINK_OPEN)
 
     def build_supervised_example(
         self, messages: Sequence[Message], train_on_what: str = "last_assistant_message"
     ) -> tuple[ModelInput, Any]:
-        """A whole conversation, and a torch tensor with a weight for each token: 1 where it is trained on."""
-        messages = list(map(flattened, messages))
-        turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-        if (kind := str(train_on_what)) not in ("last_assistant_message", "all_assistant_messages"):
+        """Returns a whole conversation, and a torch tensor with each token's weight, which is 1 if it is trained on."""
+        messages = [flattened(message) for message in messages]
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        if str(train_on_what) == "last_assistant_message":
+            turns = turns[-1:]
+        elif str(train_on_what) != "all_assistant_messages":
             raise UserError('train_on_what is "last_assistant_message" or "all_assistant_messages".')
         if not turns:
             raise ProblemError("no message is the assistant's.")
-        ((tokens, weights),) = self.build_sft_sequences(
-            messages, turns[-1:] if kind.startswith("last") else turns, whole=True
-        )
+        [(tokens, weights)] = self.build_sft_sequences(messages, turns, whole=True)
         return ModelInput.from_ints(tokens), TensorData(weights, "float32").to_torch()
 
     def build_sft_sequences(
         self, messages: Sequence[Message], turns: Sequence[int], whole: bool = False
     ) -> list[tuple[list[int], list[int]]]:
-        """Sequences in which the messages at `turns` are replies, each with a mask of those replies' tokens.
+        """Returns (tokens, mask) pairs that train on the assistant's messages at the indices `turns`.
 
-        A reply follows the prompt that the template gives it. Where that rewrites the history, as by dropping earlier
-        reasoning, a new sequence begins. With `whole` the history stays as it was written, in one sequence.
+        Each reply follows the prompt that the template gives it. Where the template rewrites the history, for example
+        by dropping earlier reasoning, a new sequence begins. With `whole`, the history stays as it was first written,
+        and there is one sequence.
         """
-        found: list[tuple[list[int], list[int]]] = []
-        reply, last = list[int](), 0
+        sequences: list[tuple[list[int], list[int]]] = []
+        prompt: list[int] = []
+        reply: list[int] = []
+        previous_turn = 0
         for turn in turns:
             if turn == 0:
                 raise ProblemError("it begins with the assistant's message, which so has no prompt.")
-            tokens, mask = found[-1] if found else ([], [])
-            if whole and found:
-                before = ModelInput.from_ints(tokens[: -len(reply)])
-                prompt = self.continue_prompt(before, reply, messages[:last], messages[last + 1 : turn]).to_ints()
+            if whole and sequences:
+                history = messages[:previous_turn]
+                between = messages[previous_turn + 1 : turn]
+                prompt = self.continue_prompt(ModelInput.from_ints(prompt), reply, history, between).to_ints()
             else:
                 prompt = self.build_generation_prompt(messages[:turn]).to_ints()
-            if not found or prompt[: len(tokens)] != tokens:
-                tokens, mask = [], []
-                found.append((tokens, mask))
-            reply, last = self._written(messages[:turn], messages[turn]), turn
-            mask += [0] * (len(prompt) - len(tokens)) + [1] * len(reply)
-            tokens[:] = prompt + reply
-        return found
+            reply = self._encode_reply(messages[:turn], messages[turn])
+            previous_turn = turn
 
-    def parse_response(self, tokens: Sequence[int], prompt: ModelInput | None = None) -> tuple[Message, bool]:
-        """The assistant's message, with any reasoning under `reasoning_content`, and whether it reached a stop."""
-        ended = len(tokens) > 0 and tokens[-1] in self._stop
-        text: str = self.tokenizer.decode(list(tokens[:-1] if ended else tokens), clean_up_tokenization_spaces=False)
-        if found := [text.index(stop) for stop in self._stop if isinstance(stop, str) and stop in text]:
-            text, ended = text[: min(found)], True
-        answer, reasoning = split_reasoning(text, self.opens_thinking(prompt or self._usual_prompt))
-        thought = {} if reasoning is None else {"reasoning_content": reasoning}
-        return {"role": "assistant", "content": answer, **thought}, ended
+            mask: list[int] = []
+            if sequences:
+                earlier_tokens, earlier_mask = sequences[-1]
+                if prompt[: len(earlier_tokens)] == earlier_tokens:  # This turn extends the last sequence.
+                    mask = earlier_mask
+                    sequences.pop()
+            mask += [0] * (len(prompt) - len(mask)) + [1] * len(reply)
+            sequences.append((prompt + reply, mask))
+        return sequences
 
-    def opens_thinking(self, prompt: ModelInput) -> bool:
-        """It may differ from turn to turn: DeepSeek-R1's template opens none after a tool's result."""
-        return bool(shown(prompt.to_ints()[-16:], self.tokenizer.decode).rstrip().endswith(OPEN))
+    def _encode_reply(self, history: Sequence[Message], message: Message) -> list[int]:
+        """Returns the tokens that the model should sample to give this reply.
 
-    def _filled(self, tokens: list[int], messages: Sequence[Message]) -> list[int]:
-        """With the messages' images in the places that the template wrote for them."""
-        if not (sources := images_of(list(map(flattened, messages)))):
+        The template is not shown the reasoning, so it cannot strip it.
+        """
+        if message.get("images"):
+            raise ProblemError("a reply holds an image, and the model writes only text.")
+        reasoning, answer_message = _separate_reasoning(message)
+        prompt = self._render(history)
+        before, after = self._split_at_reply([*history, MARKED_REPLY], add_generation_prompt=False)
+        rendered = self._render([*history, answer_message], add_generation_prompt=False)
+        shared_prefix = os.path.commonprefix([before, rendered])  # noqa: RUF071 (they are not paths)
+        text = rendered.removeprefix(shared_prefix)
+        preamble = _reply_preamble(prompt, before, reasoning)
+        if not text.endswith(after):  # This is a tool call, with a closing token of its own.
+            return self._control_tokens.encode(preamble + text.rstrip())
+        tokens = self._control_tokens.encode(preamble + text.removesuffix(after))
+        end_token = self.tokenizer.eos_token_id if self._end_of_turn is None else self._end_of_turn
+        if end_token is None:
+            return tokens
+        if end_token in tokens:
+            raise ProblemError("a reply holds the template's own end token. Give the text without the template.")
+        return [*tokens, end_token]
+
+    def _find_end_of_turn(self) -> int | None:
+        """Returns the added token that the template writes after a reply, if it writes one."""
+        _, after = self._template.split_at_reply([PROBE_QUESTION, MARKED_REPLY], add_generation_prompt=False)
+        tokens = self._control_tokens.encode(after.strip())
+        if tokens and tokens[0] in self.tokenizer.added_tokens_decoder:
+            return tokens[0]
+        return None
+
+    def _find_closing_tokens(self) -> set[int | None]:
+        """Returns the stop tokens that close a turn in the template. Llama 3 has a second one, for tool calls."""
+        added_tokens = self.tokenizer.added_tokens_decoder
+        source = str(self.tokenizer.chat_template)
+        closing_tokens = {self._end_of_turn}
+        for stop in self._stops:
+            if stop in added_tokens and added_tokens[stop].content in source:
+                closing_tokens.add(stop)
+        return closing_tokens
+
+    def _insert_images(self, tokens: list[int], messages: Sequence[Message]) -> list[int]:
+        """Replaces each placeholder that the template wrote by the tokens of the messages' next image."""
+        sources = images_of([flattened(message) for message in messages])
+        if not sources:
             return tokens
         if any(map(is_place, sources)):
             raise ProblemError('a message has an image part that names no image, and the row has no "images".')
         images = [self.images.measured(source) for source in sources]
-        if (places := tokens.count(placeholder := self.images.placeholder)) != len(images):
+        placeholder = self.images.placeholder
+        places = tokens.count(placeholder)
+        if places != len(images):
             raise ProblemError(f"the model's chat template wrote {places} places for {len(images)} images.")
-        left = iter(images)
-        return [each for token in tokens for each in (next(left).as_tokens() if token == placeholder else [token])]
+        remaining_images = iter(images)
+        expanded: list[int] = []
+        for token in tokens:
+            if token == placeholder:
+                expanded += next(remaining_images).as_tokens()
+            else:
+                expanded.append(token)
+        return expanded
 
-    def _written(self, history: Sequence[Message], message: Message) -> list[int]:
-        """A reply as the model should sample it. The template is not shown the reasoning, so it cannot strip it."""
-        if message.get("images"):
-            raise ProblemError("a reply holds an image, and the model writes only text.")
-        answer, _ = split_reasoning(content := message["content"])
-        thought = content[: len(content) - len(answer)]
-        if reasoning := next(filter(None, map(message.get, _REASONING_FIELDS)), None):
-            thought = f"{OPEN}\n{str(reasoning).strip()}\n{CLOSE}\n\n{thought}"
-        plain = {key: value for key, value in message.items() if key not in _REASONING_FIELDS} | {"content": answer}
-        prompt = self._template.render(*self._arranged(history))
-        before, after = self._template.around_reply(*self._arranged([*history, ANY_REPLY]), generate=False)
-        text = self._template.render(*self._arranged([*history, plain]), generate=False)
-        body = text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (they are no paths)
-        lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        if prompt.rstrip().endswith(OPEN):
-            lead = thought.lstrip().removeprefix(OPEN).lstrip("\n") or f"\n{CLOSE}\n\n"
-        elif thought and prompt.rstrip().endswith(CLOSE):
-            raise ProblemError("it holds reasoning, and template_args switch thinking off. Remove one.")
-        elif thought:
-            lead = lead.partition(OPEN)[0] + thought
-        if not body.endswith(after):  # a tool call, with a closing token of its own
-            return self._controls.encode(lead + body.rstrip())
-        closer = self.tokenizer.eos_token_id if self._turn_end is None else self._turn_end
-        if closer in (tokens := self._controls.encode(lead + body.removesuffix(after))):
-            raise ProblemError("a reply holds the template's own end token. Give the text without the template.")
-        return [*tokens, *[closer] * (closer is not None)]
+    def _render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        messages, tools = self._template_inputs(messages)
+        return self._template.render(messages, tools, add_generation_prompt)
 
-    def _arranged(self, messages: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
+    def _split_at_reply(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> tuple[str, str]:
+        messages, tools = self._template_inputs(messages)
+        return self._template.split_at_reply(messages, tools, add_generation_prompt)
+
+    def _template_inputs(self, messages: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
+        """Returns the messages and the tools as the template is given them."""
         if self._system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        guarded = [self._guarded(_marked(flattened(message))) for message in messages]
-        if self._tools or any(message["role"] == "tool" or message.get("tool_calls") for message in guarded):
-            return self.dialect.arrange(guarded, self._tools)
-        return guarded, ()
+        prepared = []
+        for message in messages:
+            message = _with_image_markers(flattened(message))
+            prepared.append(self._escape_control_tokens(message))
+        if self._tools or any(message["role"] == "tool" or message.get("tool_calls") for message in prepared):
+            return self.dialect.template_inputs(prepared, self._tools)
+        return prepared, ()
 
-    def _guarded(self, message: Message) -> Message:
-        """A prompt may name the thinking tags. With no template, it has to write every such token itself."""
+    def _escape_control_tokens(self, message: Message) -> Message:
+        """Keeps a user's or a tool's text from being tokenized as control tokens.
+
+        A user may name the thinking tags. With no template, the prompt has to write every control token itself.
+        """
+        guard = self._control_tokens.guard
         if message["role"] == "tool":
-            return message | {key: self._controls.guard(message[key]) for key in message.keys() & {"name", "content"}}
+            return message | {key: guard(message[key]) for key in ("name", "content") if key in message}
         if message["role"] in ("system", "assistant") or not self.tokenizer.chat_template:
             return message
-        return message | {"content": self._controls.guard(message["content"], (OPEN, CLOSE))}
+        return message | {"content": guard(message["content"], (THINK_OPEN, THINK_CLOSE))}
 
 
-def _marked(message: Message) -> Message:
-    """With its images' places under a mark that no text can spell."""
+def _with_image_markers(message: Message) -> Message:
+    """Returns the message with `IMAGE_MARKER` in place of each of its images."""
     if not message.get("images"):
         return message
-    return {key: value for key, value in message.items() if key != "images"} | {
-        "content": message["content"].replace(MARK, IMAGE)
-    }
+    marked = {key: value for key, value in message.items() if key != "images"}
+    marked["content"] = message["content"].replace(MARK, IMAGE_MARKER)
+    return marked
+
+
+def _separate_reasoning(message: Message) -> tuple[str, Message]:
+    """Returns a reply's reasoning with its tags, whether it is inline or in a field, and the message without it."""
+    content = message["content"]
+    answer, _ = split_reasoning(content)
+    reasoning = content.removesuffix(answer)
+    given = [message[name] for name in REASONING_FIELDS if message.get(name)]
+    if given:
+        reasoning = f"{THINK_OPEN}\n{str(given[0]).strip()}\n{THINK_CLOSE}\n\n{reasoning}"
+    answer_message = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+    answer_message["content"] = answer
+    return reasoning, answer_message
+
+
+def _reply_preamble(prompt: str, before_answer: str, reasoning: str) -> str:
+    """Returns what the model writes between the generation prompt and its answer.
+
+    `before_answer` is the template's text up to the answer of a finished reply. It may go beyond the generation
+    prompt, for example with an empty pair of thinking tags.
+    """
+    if prompt.rstrip().endswith(THINK_OPEN):
+        return reasoning.lstrip().removeprefix(THINK_OPEN).lstrip("\n") or f"\n{THINK_CLOSE}\n\n"
+    preamble = before_answer.removeprefix(prompt) if before_answer.startswith(prompt) else ""
+    if not reasoning:
+        return preamble
+    if prompt.rstrip().endswith(THINK_CLOSE):
+        raise ProblemError("it holds reasoning, and template_args switch thinking off. Remove one.")
+    before_thinking, _, _ = preamble.partition(THINK_OPEN)
+    return before_thinking + reasoning

@@ -1,4 +1,4 @@
-"""A model's chat template, from messages to text."""
+"""Applies a model's chat template, from messages to text."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,59 +11,73 @@ from asyncrl.images.messages import in_parts
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message
 
-_MARKER = f"REPLY{secrets.token_hex(8)}"
-# transformers drops a content that is None, and by that DeepSeek-R1's template knows a tool call.
-_KEEPING_NONE = (
+# The markers are random, so that no message can spell them.
+_REPLY_MARKER = f"REPLY{secrets.token_hex(8)}"
+IMAGE_MARKER = f"IMAGE{secrets.token_hex(8)}"
+"""Stands in a message's text where the template is to write an image."""
+
+PROBE_QUESTION: Message = {"role": "user", "content": "Hello."}
+"""A message that is rendered to find out what a template writes."""
+MARKED_REPLY: Message = {"role": "assistant", "content": _REPLY_MARKER}
+"""A reply that `ChatTemplate.split_at_reply` can find in the rendered text."""
+
+# transformers drops a content that is None, but DeepSeek-R1's template recognises a tool call by it.
+_RESTORE_NONE_CONTENT = (
     "{% set kept = namespace(all=[]) %}{% for each in messages %}"
     "{% set kept.all = kept.all + [dict({'content': none}, **each)] %}{% endfor %}{% set messages = kept.all %}"
 )
-IMAGE = f"IMAGE{secrets.token_hex(8)}"  # in a message's text, where the template is to write an image
-QUESTION: Message = {"role": "user", "content": "Hello."}
-ANY_REPLY: Message = {"role": "assistant", "content": _MARKER}
 
 
 @dataclass(frozen=True)
-class Template:
-    """For a model that has none, a conversation is its messages' text with blank lines between."""
+class ChatTemplate:
+    """A tokenizer's chat template. For a model that has none, the messages' texts are joined by blank lines."""
 
     tokenizer: Any
     arguments: Mapping[str, Any]
-    wants_parts: bool = False  # also of a message that is only text
+    needs_content_parts: bool = False
+    """Whether even a message that is only text must be given as a list of parts."""
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Message] = (), generate: bool = True) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), add_generation_prompt: bool = True
+    ) -> str:
+        """Returns the text, or raises `ProblemError` if the template refuses the messages."""
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
-        messages = [self._in_parts(message) for message in messages]
-        arguments = {**self.arguments, "tools": list(tools)} if tools else self.arguments
+        messages = [self._with_content_parts(message) for message in messages]
+        arguments = dict(self.arguments)
+        if tools:
+            arguments["tools"] = list(tools)
         if any(message["content"] is None for message in messages):
             source = self.tokenizer.get_chat_template(tools=list(tools) or None)
-            arguments = {**arguments, "chat_template": _KEEPING_NONE + source}
+            arguments["chat_template"] = _RESTORE_NONE_CONTENT + source
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=generate, **arguments
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **arguments
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise ProblemError(f"the model's chat template refuses these messages: {error}") from None
         return text
 
-    def around_reply(
-        self, messages: Sequence[Message], tools: Sequence[Message] = (), generate: bool = True
+    def split_at_reply(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), add_generation_prompt: bool = True
     ) -> tuple[str, str]:
-        """The text before and after `ANY_REPLY`, which is one of the messages."""
-        before, marker, after = self.render(messages, tools, generate).partition(_MARKER)
+        """Returns the text before and after `MARKED_REPLY`, which must be one of the messages."""
+        before, marker, after = self.render(messages, tools, add_generation_prompt).partition(_REPLY_MARKER)
         if not marker:
             raise ProblemError("the model's chat template drops the assistant's replies. Mend the template.")
         return before, after
 
     def accepts(self, messages: Sequence[Message]) -> bool:
-        """Whether it writes all of them."""
+        """Returns whether the template writes every one of the messages."""
         try:
             text = self.render(messages)
         except ProblemError:
             return False
         return all(message["content"] in text for message in messages)
 
-    def _in_parts(self, message: Message) -> Message:
-        if not (text := message["content"]) or not (self.wants_parts or IMAGE in text):
+    def _with_content_parts(self, message: Message) -> Message:
+        text = message["content"]
+        if not text or not (self.needs_content_parts or IMAGE_MARKER in text):
             return message
-        return message | {"content": in_parts(text, IMAGE, [{"type": "image"}] * text.count(IMAGE))}
+        image_parts = [{"type": "image"}] * text.count(IMAGE_MARKER)
+        return message | {"content": in_parts(text, IMAGE_MARKER, image_parts)}

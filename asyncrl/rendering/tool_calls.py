@@ -1,4 +1,8 @@
-"""Reading tool calls in a reply. There is a reader for each way to write one, and `dialect` finds a model's."""
+"""Parses the tool calls in a reply.
+
+There is one parser for each syntax that models use. To support another, write its parser and add it to `READERS`:
+`ToolCallFormat.of` finds the one that fits a model's chat template. A parser never raises.
+"""
 
 import json
 import re
@@ -6,107 +10,124 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-_JSON = json.JSONDecoder(strict=False)  # models break lines within strings
+_JSON = json.JSONDecoder(strict=False)  # Models put raw line breaks inside strings.
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 
 
 @dataclass(frozen=True)
 class Call:
+    """One tool call that the model wrote."""
+
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
-    fault: str | None = None  # why it cannot be read, for the model
+    fault: str | None = None
+    """Why the call cannot be parsed. The model is shown this."""
 
 
-Reader: TypeAlias = Callable[[str], list[Call]]
+ToolCallParser: TypeAlias = Callable[[str], list[Call]]
 
 
 def tagged_json(text: str) -> list[Call]:
-    """Qwen 2.5 and 3, Hermes and SmolLM3, and the plain form."""
+    """Parses JSON in <tool_call> tags: Qwen 2.5 and 3, Hermes, SmolLM3, and models with no syntax of their own."""
     return [call for body in _between("<tool_call>", "</tool_call>", text) for call in _json_calls(body)]
 
 
 def bare_json(text: str) -> list[Call]:
-    """Llama 3, whose whole reply is the call."""
+    """Parses Llama 3's syntax, in which the whole reply is the call."""
     _, tag, body = text.rpartition("<|python_tag|>")
-    is_call = body.lstrip().startswith("{") and '"name"' in body and re.search('"(parameters|arguments)"', body)
-    return _json_calls(body) if tag or is_call else []
+    looks_like_call = body.lstrip().startswith("{") and '"name"' in body and re.search('"(parameters|arguments)"', body)
+    return _json_calls(body) if tag or looks_like_call else []
 
 
 def mistral(text: str) -> list[Call]:
-    bodies = [(body, body.partition("[ARGS]")) for body in text.split("[TOOL_CALLS]")[1:]]
-    return [
-        call
-        for body, (name, mark, arguments) in bodies
-        for call in ([_named(name.partition("[CALL_ID]")[0], arguments)] if mark else _json_calls(body))
-    ]
+    """Parses Mistral's syntax: [TOOL_CALLS], and then either JSON or NAME[ARGS]JSON."""
+    calls = []
+    for body in text.split("[TOOL_CALLS]")[1:]:
+        head, separator, arguments = body.partition("[ARGS]")
+        if separator:
+            name, _, _ = head.partition("[CALL_ID]")
+            calls.append(_make_call(name, arguments))
+        else:
+            calls += _json_calls(body)
+    return calls
 
 
 def deepseek(text: str) -> list[Call]:
+    """Parses DeepSeek's syntax."""
     calls = []
     for body in _between(f"<{_BAR}tool▁call▁begin{_BAR}>", f"<{_BAR}tool▁call▁end{_BAR}>", text):
         name, _, arguments = body.partition(f"<{_BAR}tool▁sep{_BAR}>")
-        if name.strip() == "function":  # R1 and V3, which fence the arguments
+        if name.strip() == "function":  # R1 and V3 write the name next, and the arguments in a code fence.
             name, _, fenced = arguments.partition("\n")
             arguments = fenced.strip().removeprefix("```json").removesuffix("```")
-        calls.append(_named(name, arguments))
+        calls.append(_make_call(name, arguments))
     return calls
 
 
 def function_tags(text: str) -> list[Call]:
-    """Qwen3-Coder, Qwen 3.5 and Nemotron."""
-    return _tag_calls(text, r"\s*<function=([^>]+)>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>")
+    """Parses the <function=NAME> syntax of Qwen3-Coder, Qwen 3.5 and Nemotron."""
+    return _xml_calls(text, r"\s*<function=([^>]+)>", r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>")
 
 
 def key_tags(text: str) -> list[Call]:
-    """GLM."""
-    return _tag_calls(text, r"\s*([\w.-]+)", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>")
+    """Parses GLM's <arg_key> syntax."""
+    return _xml_calls(text, r"\s*([\w.-]+)", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>")
 
 
-READERS: tuple[Reader, ...] = (tagged_json, bare_json, mistral, deepseek, function_tags, key_tags)
+READERS: tuple[ToolCallParser, ...] = (tagged_json, bare_json, mistral, deepseek, function_tags, key_tags)
 
 
 def _between(opening: str, closing: str, text: str) -> list[str]:
-    """A stop string may have taken the closing mark."""
+    """Returns the text in each pair of tags. The closing tag may be missing, since a stop string can remove it."""
     return [rest.partition(closing)[0] for rest in text.split(opening)[1:]]
 
 
-def _tag_calls(text: str, name: str, argument: str) -> list[Call]:
+def _xml_calls(text: str, name_pattern: str, argument_pattern: str) -> list[Call]:
     calls = []
     for rest in text.split("<tool_call>")[1:]:
-        body, closed, _ = rest.partition("</tool_call>")
-        if closed and (named := re.match(name, body)):
-            calls.append(Call(named[1], dict(re.findall(argument, body, re.DOTALL))))
+        body, closing_tag, _ = rest.partition("</tool_call>")
+        name = re.match(name_pattern, body)
+        if closing_tag and name:
+            arguments = dict(re.findall(argument_pattern, body, re.DOTALL))
+            calls.append(Call(name[1], arguments))
         else:
             calls.append(Call(fault="the call is not closed, or names no tool."))
     return calls
 
 
 def _json_calls(body: str) -> list[Call]:
+    """Parses JSON objects, which may be in a list or one after another."""
+    calls = []
     try:
-        calls = [_call(each) for value in _values(body) for each in (value if isinstance(value, list) else [value])]
+        for value in _json_values(body):
+            items = value if isinstance(value, list) else [value]
+            calls += [_call_from_json(item) for item in items]
     except (ValueError, RecursionError) as error:
         return [Call(fault=f"the call is not valid JSON ({error}).")]
     return calls or [Call(fault="the call is empty.")]
 
 
-def _values(text: str) -> Iterator[Any]:
+def _json_values(text: str) -> Iterator[Any]:
     while text := text.lstrip("; \t\r\n"):
         value, end = _JSON.raw_decode(text)
         yield value
         text = text[end:]
 
 
-def _call(value: Any) -> Call:
+def _call_from_json(value: Any) -> Call:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return Call(fault='the call has no "name".')
-    return _named(value["name"], value.get("arguments", value.get("parameters", {})))
+    return _make_call(value["name"], value.get("arguments", value.get("parameters", {})))
 
 
-def _named(name: str, arguments: Any) -> Call:
-    try:
-        arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        return Call(name.strip(), fault=f"the arguments are not valid JSON ({error}).")
+def _make_call(name: str, arguments: Any) -> Call:
+    """Returns the call. `arguments` is an object, or its JSON text."""
+    name = name.strip()
+    if isinstance(arguments, str):
+        try:
+            arguments = _JSON.decode(arguments)
+        except (ValueError, RecursionError) as error:
+            return Call(name, fault=f"the arguments are not valid JSON ({error}).")
     if not isinstance(arguments, dict):
-        return Call(name.strip(), fault="the arguments are not a JSON object.")
-    return Call(name.strip(), arguments)
+        return Call(name, fault="the arguments are not a JSON object.")
+    return Call(name, arguments)

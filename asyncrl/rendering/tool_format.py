@@ -1,7 +1,7 @@
-"""How one model is told of tools, calls them, and is given their results.
+"""How one model is offered tools, calls them, and is given their results.
 
-Nothing is looked up by the model's name. Its template is made to write a call, and the reader that reads it back is
-the model's. Where none does, all three are plain text in ordinary messages.
+Nothing is looked up by the model's name. Its chat template renders a probe call, and the parser that reads that call
+back is the model's. If no parser does, tools, calls and results are all written as plain text in ordinary messages.
 """
 
 import json
@@ -11,103 +11,159 @@ from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any, Self
 
-from asyncrl.rendering.template import ANY_REPLY, QUESTION, Template
-from asyncrl.rendering.tool_calls import READERS, Call, Reader, tagged_json
+from asyncrl.rendering.template import MARKED_REPLY, PROBE_QUESTION, ChatTemplate
+from asyncrl.rendering.tool_calls import READERS, Call, ToolCallParser, tagged_json
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message
 
-_EXAMPLE = Call("tool_name", {"argument": "value"})
-_PARAMETERS = {"type": "object", "properties": {"argument": {"type": "string", "description": "Any."}}, "required": []}
-_SCHEMA = {
+_PROBE_CALL = Call("tool_name", {"argument": "value"})
+_PROBE_DESCRIPTION = "A probe."
+_PROBE_SCHEMA = {
     "type": "function",
-    "function": {"name": _EXAMPLE.name, "description": "A probe.", "parameters": _PARAMETERS},
+    "function": {
+        "name": _PROBE_CALL.name,
+        "description": _PROBE_DESCRIPTION,
+        "parameters": {
+            "type": "object",
+            "properties": {"argument": {"type": "string", "description": "Any."}},
+            "required": [],
+        },
+    },
 }
 
 
 def result_message(name: str, content: str | list[Any], number: int = 0) -> Message:
-    return {"role": "tool", "name": name, "tool_call_id": _id(number), "content": content}
+    """Returns the message with a tool's result. `number` is the call's index within its reply."""
+    return {"role": "tool", "name": name, "tool_call_id": _call_id(number), "content": content}
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    read: Reader
-    example: str  # of a call
-    has_system: bool
-    is_native: bool = False  # the template writes calls and their results
+    """What a model's chat template can do with tools, and the parser for the model's calls."""
+
+    read: ToolCallParser
+    example_call: str
+    has_system_role: bool
+    is_native: bool = False
+    """Whether the template itself writes calls and their results."""
     lists_tools: bool = False
-    no_content: str | None = ""  # what the template wants as the text of a message that only calls
+    """Whether the template itself writes the tools' schemas."""
+    empty_content: str | None = ""
+    """What the template expects as the content of a message that only calls tools."""
     arguments_as_text: bool = False
+    """Whether the template expects a call's arguments as JSON text, and not as an object."""
 
     @classmethod
-    def of(cls, template: Template) -> Self:
-        has_system = template.accepts([{"role": "system", "content": "A system's."}, QUESTION])
-        answered = [QUESTION, ANY_REPLY, result_message(_EXAMPLE.name, "A result.")]
-        if template.tokenizer.chat_template and template.accepts(answered):
-            for no_content, as_text in product(("", None), (False, True)):
-                with suppress(ProblemError):
-                    written = _as_written(template, _calling("", [_EXAMPLE], no_content, as_text))
-                    if read := next((read for read in READERS if read(written) == [_EXAMPLE]), None):
-                        lists_tools = "A probe." in template.render([QUESTION], [_SCHEMA])
-                        return cls(read, written, has_system, True, lists_tools, no_content, as_text)
-        return cls(tagged_json, _plain_call(_EXAMPLE), has_system)
+    def of(cls, template: ChatTemplate) -> Self:
+        """Finds the format by probing the template."""
+        has_system_role = template.accepts([{"role": "system", "content": "A system's."}, PROBE_QUESTION])
+        plain_format = cls(tagged_json, _plain_call(_PROBE_CALL), has_system_role)
+        with_result = [PROBE_QUESTION, MARKED_REPLY, result_message(_PROBE_CALL.name, "A result.")]
+        if not (template.tokenizer.chat_template and template.accepts(with_result)):
+            return plain_format
+        for empty_content, arguments_as_text in product(("", None), (False, True)):
+            with suppress(ProblemError):
+                message = _call_message(empty_content, [_PROBE_CALL], arguments_as_text)
+                call_text = _render_reply(template, message)
+                parsers = [parse for parse in READERS if parse(call_text) == [_PROBE_CALL]]
+                if parsers:
+                    return cls(
+                        read=parsers[0],
+                        example_call=call_text,
+                        has_system_role=has_system_role,
+                        is_native=True,
+                        lists_tools=_PROBE_DESCRIPTION in template.render([PROBE_QUESTION], [_PROBE_SCHEMA]),
+                        empty_content=empty_content,
+                        arguments_as_text=arguments_as_text,
+                    )
+        return plain_format
 
-    def arrange(self, messages: Sequence[Message], tools: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
-        """The messages and the tools that the template is given."""
-        arranged = [self._with_calls(message) if message.get("tool_calls") else message for message in messages]
-        arranged = [{"tool_call_id": _id(0)} | each if each["role"] == "tool" else each for each in arranged]
+    def template_inputs(
+        self, messages: Sequence[Message], tools: Sequence[Message]
+    ) -> tuple[list[Message], Sequence[Message]]:
+        """Returns the messages and tools to give the template. What it cannot write itself goes into the messages."""
+        adapted = []
+        for message in messages:
+            if message.get("tool_calls"):
+                message = self._with_calls_adapted(message)
+            if message["role"] == "tool":
+                message = {"tool_call_id": _call_id(0)} | message
+            adapted.append(message)
         if not self.is_native:
-            arranged = _results_as_users(arranged)
+            adapted = _results_as_user_messages(adapted)
         if self.lists_tools or not tools:
-            return arranged, tools
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        offer = f"You can use these tools:\n{listed}\nTo call one, reply with:\n{self.example}"
-        first, *rest = arranged
+            return adapted, tools
+        return self._with_tools_described(adapted, tools), ()
+
+    def _with_tools_described(self, messages: list[Message], tools: Sequence[Message]) -> list[Message]:
+        schemas = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        description = f"You can use these tools:\n{schemas}\nTo call one, reply with:\n{self.example_call}"
+        first, *rest = messages
         if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest], ()
-        if self.has_system:
-            return [{"role": "system", "content": offer}, *arranged], ()
-        return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest], ()
+            return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
+        if self.has_system_role:
+            return [{"role": "system", "content": description}, *messages]
+        return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
 
-    def _with_calls(self, message: Message) -> Message:
-        """A demonstration, in OpenAI's form."""
-        try:
-            functions = [call.get("function", call) for call in message["tool_calls"]]
-            calls = [call for function in functions for call in tagged_json(f"<tool_call>{json.dumps(function)}")]
-        except (AttributeError, TypeError):
-            calls = [Call(fault="they are not a list of calls.")]
-        if fault := next((call.fault for call in calls if call.fault), None):
-            raise ProblemError(f"a message's tool_calls cannot be read: {fault}")
+    def _with_calls_adapted(self, message: Message) -> Message:
+        """Converts a message with OpenAI's "tool_calls", as in SFT data, to what the template expects."""
+        calls = _parse_openai_calls(message["tool_calls"])
         if self.is_native:
-            return message | _calling(message["content"], calls, self.no_content, self.arguments_as_text)
-        return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *map(_plain_call, calls)]))}
+            return message | _call_message(message["content"] or self.empty_content, calls, self.arguments_as_text)
+        lines = [message["content"], *map(_plain_call, calls)]
+        return {"role": "assistant", "content": "\n".join(line for line in lines if line)}
 
 
-def _as_written(template: Template, message: Message) -> str:
-    before, after = template.around_reply([QUESTION, ANY_REPLY], [_SCHEMA], generate=False)
-    text = template.render([QUESTION, message], [_SCHEMA], generate=False)
-    return text.removeprefix(before.rstrip()).removesuffix(after).strip() if text.startswith(before.rstrip()) else ""
+def _parse_openai_calls(tool_calls: Any) -> list[Call]:
+    calls = []
+    try:
+        for tool_call in tool_calls:
+            function = tool_call.get("function", tool_call)
+            calls += tagged_json(f"<tool_call>{json.dumps(function)}")
+    except (AttributeError, TypeError):
+        calls = [Call(fault="they are not a list of calls.")]
+    for call in calls:
+        if call.fault:
+            raise ProblemError(f"a message's tool_calls cannot be read: {call.fault}")
+    return calls
 
 
-def _calling(content: str, calls: Sequence[Call], no_content: str | None, as_text: bool) -> Message:
-    functions = [{"name": c.name, "arguments": json.dumps(c.arguments) if as_text else c.arguments} for c in calls]
-    tool_calls = [{"id": _id(n), "type": "function", "function": function} for n, function in enumerate(functions)]
-    return {"role": "assistant", "content": content or no_content, "tool_calls": tool_calls}
+def _render_reply(template: ChatTemplate, message: Message) -> str:
+    """Returns what the template writes for an assistant's message, without the text around every reply."""
+    tools = [_PROBE_SCHEMA]
+    before, after = template.split_at_reply([PROBE_QUESTION, MARKED_REPLY], tools, add_generation_prompt=False)
+    before = before.rstrip()
+    text = template.render([PROBE_QUESTION, message], tools, add_generation_prompt=False)
+    if not text.startswith(before):
+        return ""
+    return text.removeprefix(before).removesuffix(after).strip()
 
 
-def _id(number: int) -> str:
-    return f"call{number:05}"  # Mistral's template wants nine characters
+def _call_message(content: str | None, calls: Sequence[Call], arguments_as_text: bool) -> Message:
+    tool_calls = []
+    for number, call in enumerate(calls):
+        arguments = json.dumps(call.arguments) if arguments_as_text else call.arguments
+        function = {"name": call.name, "arguments": arguments}
+        tool_calls.append({"id": _call_id(number), "type": "function", "function": function})
+    return {"role": "assistant", "content": content, "tool_calls": tool_calls}
+
+
+def _call_id(number: int) -> str:
+    return f"call{number:05}"  # Mistral's template requires nine characters.
 
 
 def _plain_call(call: Call) -> str:
-    return f"<tool_call>{json.dumps({'name': call.name, 'arguments': call.arguments}, ensure_ascii=False)}</tool_call>"
+    body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+    return f"<tool_call>{body}</tool_call>"
 
 
-def _results_as_users(messages: Sequence[Message]) -> list[Message]:
-    arranged: list[Message] = []
+def _results_as_user_messages(messages: Sequence[Message]) -> list[Message]:
+    """Replaces each run of tool results by one user message."""
+    converted: list[Message] = []
     for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         if is_result:
             content = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in run)
-            arranged.append({"role": "user", "content": content})
+            converted.append({"role": "user", "content": content})
         else:
-            arranged += run
-    return arranged
+            converted += run
+    return converted
