@@ -54,9 +54,10 @@ def read_table(text: IO[str], path: Path, is_growing: bool, typed: bool) -> Iter
     header = next((record.cells for record in records if record.line_number >= header_line), None)
     if header is None:
         return
+    names = _column_names(header, f"{path} line {header_line}")
     first_records = list(islice(records, _TYPE_SAMPLE_ROWS))
     parsers: dict[str, CellParser] = {}
-    for column, name in enumerate(_column_names(header, f"{path} line {header_line}")):
+    for column, name in enumerate(names):
         if typed and name not in _TEXT_COLUMNS:
             cells = [record.cells[column] for record in first_records if column < len(record.cells)]
             parsers[name] = infer_cell_parser(cells, delimiter)
