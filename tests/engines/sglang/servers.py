@@ -1,9 +1,8 @@
-"""Real SGLang servers, and engines on them."""
+"""Starts real SGLang servers, and engines that use them."""
 
 import asyncio
 import json
 import os
-import socket
 import subprocess
 import urllib.request
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -13,64 +12,83 @@ from pathlib import Path
 import psutil
 
 from asyncrl.engines.sglang import SGLangEngine
-from tests.runs import kill_family, only_the_cause, wait_until
+from benchmarks.harness.runs import kill_family, only_the_cause, wait_until
+from benchmarks.harness.scraping import free_port
 
-SERVE = Path(__file__).parents[3] / "ops/sglang-cpu/serve"
-API_KEY, ADMIN_KEY = "test-api-secret", "test-admin-secret"
+ROOT = Path(__file__).parents[3]
+SERVE = ROOT / "ops/sglang-cpu/serve"
+API_KEY = "test-api-secret"
+ADMIN_KEY = "test-admin-secret"
 
 
 @dataclass
-class Running:
-    url: str
+class ServerApi:
+    """Calls a server's routes directly, past the engine."""
 
-    def get(self, route, body=None, key=API_KEY):
-        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + route, body and json.dumps(body).encode(), headers)
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30) as response:
+    url: str
+    api_key: str = API_KEY
+
+    def call(self, route, body=None, key=None):
+        headers = {"Authorization": f"Bearer {key or self.api_key}", "Content-Type": "application/json"}
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(self.url + route, data, headers)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(request, timeout=30) as response:
             return json.loads(response.read() or "null")
 
     def is_ready(self):
         with suppress(OSError):
-            self.get("/ready")
+            self.call("/ready")
             return True
         return False
 
     def adapters(self):
-        return [each["id"] for each in self.get("/v1/models")["data"] if each["id"].startswith("asyncrl-")]
+        """Returns the names of the adapters that asyncrl has loaded."""
+        names = [model["id"] for model in self.call("/v1/models")["data"]]
+        return [name for name in names if name.startswith("asyncrl-")]
 
 
 @contextmanager
-def serving(model, folder, flags, port=None):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = port or free.getsockname()[1]
-    line = [SERVE, "--model-path", model, "--host", "127.0.0.1", "--port", str(port), *flags.split()]
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen(line, stdout=log, stderr=subprocess.STDOUT, env=os.environ | {"TMPDIR": str(folder)})
-    server = Running(f"http://127.0.0.1:{port}")
+def running_server(model, folder, flags, port=None):
+    """Starts a server as its owner would, and yields its `ServerApi` once it is ready."""
+    port = port or free_port()
+    command = [SERVE, "--model-path", model, "--host", "127.0.0.1", "--port", str(port), *flags.split()]
+    log = folder / "log"
+    with log.open("w") as output:
+        environment = os.environ | {"TMPDIR": str(folder)}
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=environment)
+    server = ServerApi(f"http://127.0.0.1:{port}")
     try:
         wait_until(lambda: process.poll() is not None or server.is_ready(), 300)
-        assert process.poll() is None, (folder / "log").read_text()
+        assert process.poll() is None, log.read_text()
         yield server
     finally:
         kill_family(process)
 
 
 @asynccontextmanager
-async def running(project, files, *overrides, reports=None, context=1):
+async def running_engine(project, files, *overrides, reports=None):
+    """Yields an engine that is ready. What it reports is appended to `reports`."""
+    if reports is None:
+        reports = []
     config = project.load("dtype=float32", "lora.alpha=8", "rollout.engine=sglang", *overrides)
-    engine = SGLangEngine(config, files, "test", ([] if reports is None else reports).append)
+    engine = SGLangEngine(config, files, "test", reports.append)
     with only_the_cause():
         async with asyncio.TaskGroup() as tasks:
             task = tasks.create_task(engine.run())
-            await engine.ready(context)
+            await engine.ready(1)
             yield engine
             task.cancel()
 
 
+async def start_and_stop_engine(project, files, *overrides, reports=None):
+    async with running_engine(project, files, *overrides, reports=reports):
+        pass
+
+
 def server_processes(parent=None):
-    """The launcher of a worker's own server, and then its children."""
-    family = psutil.Process(parent).children(recursive=True)
-    for process in family:
+    """Returns the main process of a server that a worker has started, followed by its children."""
+    for process in psutil.Process(parent).children(recursive=True):
         with suppress(psutil.Error):
             if "--model-path" in process.cmdline():
                 return [process, *process.children(recursive=True)]
@@ -78,4 +96,5 @@ def server_processes(parent=None):
 
 
 def server_folder(process):
+    """Returns the temporary folder of a worker's own server. Its last argument is a file in that folder."""
     return Path(process.cmdline()[-1]).parent

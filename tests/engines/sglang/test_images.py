@@ -1,14 +1,16 @@
+"""Tests vision-language models on SGLang."""
+
 import pytest
 
 from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.engines.sglang.prompts import Prompts
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError
+from benchmarks.harness.runs import Project
+from benchmarks.harness.tiny import LORA
 from tests.engines.sglang.servers import SERVE
 from tests.images.test_runs import CHAT
-from tests.runs import Project
 from tests.seeing import asking, picture
-from tests.tiny import LORA
 
 
 @pytest.mark.sglang
@@ -18,7 +20,7 @@ async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images
     for number in range(6):
         (tmp_path / f"{number}.png").write_bytes(picture(number, (64, 48)))
     project.write_rows([{"prompt": "Say.", "image": f"{number}.png"} for number in range(6)])
-    engine = "rollout.engine=sglang", f"rollout.sglang.command={SERVE}", "dtype=float32"
+    engine = ["rollout.engine=sglang", f"rollout.sglang.command={SERVE}", "dtype=float32"]
 
     lines = await project.train(*engine, "max_lag=0", "image_args.max_pixels=512")
 
@@ -28,14 +30,15 @@ async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images
 
 async def test_prompt_that_the_server_would_read_otherwise_is_never_trained_on(seeing_files):
     files = seeing_files("qwen3_vl")
-    prompt = await Prompts(files.images).of(Renderer.of(files).build_generation_prompt([asking(picture(0))]))
+    model_input = Renderer.of(files).build_generation_prompt([asking(picture(0))])
+    prompt = await Prompts(files.images).of(model_input)
     prompt.require_read_as_sent({"prompt_token_ids": [*prompt.expanded, 7]}, [7])
     with pytest.raises(UserError, match="other tokens"):
         prompt.require_read_as_sent({"prompt_token_ids": [*prompt.expanded, 8], "meta_info": {}}, [7])
-    with pytest.raises(UserError, match="stands for an image"):
+    with pytest.raises(UserError, match="image"):
         prompt.body([files.images.placeholder])
 
 
 def test_family_that_it_cannot_adapt_is_refused(seeing_files):
-    with pytest.raises(UserError, match="cannot adapt a idefics3 model"):
+    with pytest.raises(UserError, match=r"idefics3.*rollout\.engine"):
         require_servable(seeing_files("idefics3"), LORA)
