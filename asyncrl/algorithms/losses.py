@@ -1,7 +1,10 @@
-"""Policy losses. Each gives a term a token; the trainer sums them and divides by the caller's denominator.
+"""The policy losses. Each returns one term a token, and the trainer divides their sum by the caller's denominator.
 
-p is the learner's logprob, q the sampler's, r = exp(p - q), and A the advantage. A loss's keyword parameters are its
-options in the [loss] table. The clip thresholds bound the ratio: they are not epsilons.
+In the formulas, p is the learner's logprob, q is the sampler's, r = exp(p - q) is their ratio, and A is the advantage.
+The clip thresholds are bounds on the ratio, not epsilons.
+
+To add a loss, write one function under `@_register()`. Its name becomes a value of `loss.name`, and its parameters
+after `tokens` become its options in the [loss] table, which are validated against their annotations.
 """
 
 from collections.abc import Callable
@@ -16,82 +19,105 @@ from asyncrl.config.validation import declared_options
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.training.loss import Loss, Scored, Terms
 
-Low: TypeAlias = Annotated[float, Field(ge=0, le=1)]
-High: TypeAlias = Annotated[float, Field(ge=1)]
+LowThreshold: TypeAlias = Annotated[float, Field(ge=0, le=1)]
+HighThreshold: TypeAlias = Annotated[float, Field(ge=1)]
+_TermsFunction: TypeAlias = Callable[..., Terms]
 
-_MAX_LOG_RATIO = 20.0  # past any clip, and far from overflow, where 0 * inf would make the gradient NaN
-
+# This is past any clip threshold, and far from overflow, where 0 * inf would make the gradient NaN.
+_MAX_LOG_RATIO = 20.0
 
 LOSSES: dict[str, Loss] = {}
 
 
 def make_loss(settings: schema.Loss) -> Loss:
+    """Returns the loss that a [loss] table names, with its options validated and bound."""
     if settings.name not in LOSSES:
         raise UserError(f'There is no loss.name "{settings.name}". {suggestion(settings.name, LOSSES)}')
     loss = LOSSES[settings.name]
-    return loss.given(**declared_options(loss.terms, settings, "loss.", {"t"}))
+    options = declared_options(loss.terms, settings, "loss.", {"tokens"})
+    return loss.with_options(**options)
 
 
-def _loss(**traits: bool) -> Callable[[Callable[..., Terms]], Callable[..., Terms]]:
-    def register(terms: Callable[..., Terms]) -> Callable[..., Terms]:
-        LOSSES[terms.__name__] = Loss(terms.__name__, terms, **traits)
+def _register(*, per_sequence: bool = False, proximal: bool = False) -> Callable[[_TermsFunction], _TermsFunction]:
+    """Returns a decorator that adds a function to `LOSSES` under its own name."""
+
+    def add(terms: _TermsFunction) -> _TermsFunction:
+        LOSSES[terms.__name__] = Loss(terms.__name__, terms, per_sequence=per_sequence, proximal=proximal)
         return terms
 
-    return register
+    return add
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def _pessimistic(r: Tensor, A: Tensor, low: float, high: float) -> Terms:
-    """-min(r A, clip(r) A)"""
-    clipped = torch.where(A > 0, r > high, r < low) & (A != 0)
-    return Terms(-torch.where(clipped, r.clamp(low, high), r) * A, clipped)
+def _clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Terms:
+    """Returns PPO's pessimistic term, -min(r A, clip(r) A)."""
+    is_past_threshold = torch.where(advantages > 0, ratio > high, ratio < low)
+    clipped = is_past_threshold & (advantages != 0)
+    pessimistic_ratio = torch.where(clipped, ratio.clamp(low, high), ratio)
+    return Terms(-pessimistic_ratio * advantages, clipped)
 
 
-@_loss()
-def importance_sampling(t: Scored) -> Terms:
-    """-r A"""
-    return Terms(-_ratio(t.p - t.q) * t.A)
+@_register()
+def importance_sampling(tokens: Scored) -> Terms:
+    """Returns -r A."""
+    ratio = _ratio(tokens.logprobs - tokens.sampler_logprobs)
+    return Terms(-ratio * tokens.advantages)
 
 
-@_loss()
-def cispo(t: Scored, clip_low_threshold: Low = 0.0, clip_high_threshold: High = 4.0) -> Terms:
-    """-stopgrad(clip(r)) p A"""
-    r = _ratio(t.p.detach() - t.q)
-    weight = r.clamp(clip_low_threshold, clip_high_threshold)
-    return Terms(-weight * t.p * t.A, weight != r)
+@_register()
+def cispo(tokens: Scored, clip_low_threshold: LowThreshold = 0.0, clip_high_threshold: HighThreshold = 4.0) -> Terms:
+    """Returns -stopgrad(clip(r)) p A."""
+    ratio = _ratio(tokens.logprobs.detach() - tokens.sampler_logprobs)
+    weight = ratio.clamp(clip_low_threshold, clip_high_threshold)
+    return Terms(-weight * tokens.logprobs * tokens.advantages, clipped=weight != ratio)
 
 
-@_loss()
-def ppo(t: Scored, clip_low_threshold: Low = 0.8, clip_high_threshold: High = 1.2) -> Terms:
-    """-min(r A, clip(r) A)"""
-    return _pessimistic(_ratio(t.p - t.q), t.A, clip_low_threshold, clip_high_threshold)
+@_register()
+def ppo(tokens: Scored, clip_low_threshold: LowThreshold = 0.8, clip_high_threshold: HighThreshold = 1.2) -> Terms:
+    """Returns -min(r A, clip(r) A)."""
+    ratio = _ratio(tokens.logprobs - tokens.sampler_logprobs)
+    return _clipped_surrogate(ratio, tokens.advantages, clip_low_threshold, clip_high_threshold)
 
 
-@_loss(proximal=True)
+@_register(proximal=True)
 def decoupled_ppo(
-    t: Scored, clip_low_threshold: Low = 0.8, clip_high_threshold: High = 1.2, weight_cap: High = 4.0
+    tokens: Scored,
+    clip_low_threshold: LowThreshold = 0.8,
+    clip_high_threshold: HighThreshold = 1.2,
+    weight_cap: HighThreshold = 4.0,
 ) -> Terms:
-    """min(exp(p0 - q), cap) times PPO's term on exp(p - p0), with p0 the learner's logprob before the step"""
-    p0 = t.inputs.get("proximal_logprobs", t.p.detach())  # the two are equal until the step's first update
-    loss, clipped = _pessimistic(_ratio(t.p - p0), t.A, clip_low_threshold, clip_high_threshold)
-    return Terms(_ratio(p0 - t.q).clamp(max=weight_cap) * loss, clipped)
+    """Returns min(exp(p0 - q), cap) times PPO's term on exp(p - p0), where p0 is p from before the step."""
+    # A step of a single update does not supply p0, because it equals p.
+    proximal_logprobs = tokens.inputs.get("proximal_logprobs", tokens.logprobs.detach())
+    ratio = _ratio(tokens.logprobs - proximal_logprobs)
+    surrogate = _clipped_surrogate(ratio, tokens.advantages, clip_low_threshold, clip_high_threshold)
+    weight = _ratio(proximal_logprobs - tokens.sampler_logprobs).clamp(max=weight_cap)
+    return Terms(weight * surrogate.loss, surrogate.clipped)
 
 
-@_loss(per_sequence=True)
-def gspo(t: Scored, clip_low_threshold: Low = 0.9997, clip_high_threshold: High = 1.0004) -> Terms:
-    """-min(s A, clip(s) A) / n, with s = exp(mean(p - q)) over the sequence's n tokens"""
-    n = torch.bincount(t.sequence)
-    log_s = t.p.new_zeros(len(n)).index_add(0, t.sequence, t.p.detach() - t.q) / n
-    # Its value is s, and its gradient reaches this token alone, so advantages may differ along a sequence.
-    s = _ratio(log_s[t.sequence] + (t.p - t.p.detach()))
-    loss, clipped = _pessimistic(s, t.A, clip_low_threshold, clip_high_threshold)
-    return Terms(loss / n[t.sequence], clipped)
+@_register(per_sequence=True)
+def gspo(
+    tokens: Scored, clip_low_threshold: LowThreshold = 0.9997, clip_high_threshold: HighThreshold = 1.0004
+) -> Terms:
+    """Returns -min(s A, clip(s) A) / n, where s = exp(mean(p - q)) over the sequence's n tokens."""
+    sequence_N = tokens.sequence_index
+    lengths_S = torch.bincount(sequence_N)
+    log_ratio_N = tokens.logprobs.detach() - tokens.sampler_logprobs
+    mean_log_ratio_S = log_ratio_N.new_zeros(len(lengths_S)).index_add(0, sequence_N, log_ratio_N) / lengths_S
+    # Each token's ratio has the value s, but its gradient reaches that token alone. So advantages may differ along a
+    # sequence.
+    zero_with_grad_N = tokens.logprobs - tokens.logprobs.detach()
+    ratio_N = _ratio(mean_log_ratio_S[sequence_N] + zero_with_grad_N)
+    surrogate = _clipped_surrogate(ratio_N, tokens.advantages, clip_low_threshold, clip_high_threshold)
+    return Terms(surrogate.loss / lengths_S[sequence_N], surrogate.clipped)
 
 
-@_loss()
-def dro(t: Scored, beta: NonNegativeFloat = 0.05) -> Terms:
-    """-p A + beta (p - q)^2 / 2"""
-    return Terms(-t.p * t.A + 0.5 * beta * (t.p - t.q) ** 2)
+@_register()
+def dro(tokens: Scored, beta: NonNegativeFloat = 0.05) -> Terms:
+    """Returns -p A + beta (p - q)^2 / 2."""
+    policy_gradient = -tokens.logprobs * tokens.advantages
+    penalty = 0.5 * beta * (tokens.logprobs - tokens.sampler_logprobs) ** 2
+    return Terms(policy_gradient + penalty)

@@ -1,6 +1,6 @@
-"""A model's layers and their sizes, found without loading its weights."""
+"""A model's linear layers and their sizes, found without loading its weights."""
 
-import re
+from typing import NamedTuple
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -10,44 +10,63 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError, suggestion
 
 
+class LinearShape(NamedTuple):
+    """The numbers of input and output features of a linear layer."""
+
+    inputs: int
+    outputs: int
+
+
 class ModelLayout:
+    """Describes a model's architecture, which it builds on the meta device. `AdapterSpec` chooses among its layers."""
+
     def __init__(self, files: ModelFiles) -> None:
         with torch.device("meta"):
             model = files.loader.from_config(files.config)
-        decoder, head = set(model.get_decoder().modules()), model.get_output_embeddings()
+        decoder = model.get_decoder()
+        decoder_modules = set(decoder.modules())
+        output_layer = model.get_output_embeddings()
+
         self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
-        self.transposed = any(isinstance(layer, Conv1D) for layer in decoder)
-        self.linear: dict[str, tuple[int, int]] = {}
-        """Each linear layer's inputs and outputs, but for the head's and a vision tower's."""
-        self._names: set[str] = set()
-        self._within = ""
-        for name, layer in model.named_modules():
-            if files.images.sees and layer is model.get_decoder():
-                self._within = name
-            if files.images.sees and layer not in decoder:
+        """The number of parameters in the whole model."""
+        self.transposed = any(isinstance(module, Conv1D) for module in decoder_modules)
+        """Whether linear layers store their weights as (inputs, outputs), as GPT-2's do."""
+        self.linear: dict[str, LinearShape] = {}
+        """Every linear layer by its path, except the output layer and those of a vision tower."""
+        self.decoder_layer_names: set[str] = set()
+        """The short names of the decoder's linear layers, such as "q_proj"."""
+        self.language_model_path = ""
+        """The decoder's path within a vision-language model. It is empty for a text model."""
+
+        for path, module in model.named_modules():
+            if files.images.sees and module is decoder:
+                self.language_model_path = path
+            if files.images.sees and module not in decoder_modules:
                 continue
-            if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head:
-                rows, columns = layer.weight.shape
-                self.linear[name] = (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
-                if layer in decoder:
-                    self._names.add(_last_part(name))
+            if isinstance(module, torch.nn.Linear | Conv1D) and module is not output_layer:
+                self.linear[path] = _shape_of(module)
+                if module in decoder_modules:
+                    self.decoder_layer_names.add(short_name(path))
 
     def targets(self, lora: Lora) -> list[str]:
         for target in lora.targets:
-            if target not in self._names:
-                advice = suggestion(target, self._names)
+            if target not in self.decoder_layer_names:
+                advice = suggestion(target, self.decoder_layer_names)
                 raise UserError(f'lora.targets: this model has no linear layer "{target}". {advice}')
-        return sorted(set(lora.targets) or self._names)
+        return sorted(set(lora.targets) or self.decoder_layer_names)
 
-    def peft_targets(self, lora: Lora) -> list[str] | str:
-        """A vision tower has layers of the same names, which a pattern leaves out."""
+    def adapted(self, lora: Lora) -> dict[str, LinearShape]:
         targets = self.targets(lora)
-        return rf"{re.escape(self._within)}\.(.*\.)?({'|'.join(targets)})" if self._within else targets
-
-    def adapted(self, lora: Lora) -> dict[str, tuple[int, int]]:
-        targets = self.targets(lora)
-        return {name: sizes for name, sizes in self.linear.items() if _last_part(name) in targets}
+        return {path: shape for path, shape in self.linear.items() if short_name(path) in targets}
 
 
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
+def short_name(path: str) -> str:
+    """Returns the last part of a layer's path, which is what `lora.targets` lists."""
+    return path.rpartition(".")[2]
+
+
+def _shape_of(layer: torch.nn.Linear | Conv1D) -> LinearShape:
+    rows, columns = layer.weight.shape
+    if isinstance(layer, Conv1D):
+        return LinearShape(inputs=rows, outputs=columns)
+    return LinearShape(inputs=columns, outputs=rows)

@@ -29,7 +29,7 @@ from asyncrl.runtime.errors import UserError, first_cause, first_line
 from asyncrl.runtime.heap import reuse_freed_memory
 from asyncrl.runtime.process import CRASHED, ending, is_under_torchrun
 from asyncrl.training.budget import is_sharded
-from asyncrl.training.distributed import DistributedTrainer, dismiss, follow
+from asyncrl.training.distributed import DistributedTrainer, serve_requests, stop_other_ranks
 from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Attribute
@@ -87,13 +87,13 @@ async def leading(settings: Learner, stop: asyncio.Event) -> AsyncIterator[RankG
         try:
             yield team
         except Exception as error:
-            if team.turn.locked() and _is_of_the_link(cause := first_cause(error)):
+            if team.request_lock.locked() and _is_of_the_link(cause := first_cause(error)):
                 await asyncio.sleep(_LEAVING_SECONDS)  # a rank may be about to say why
                 say(f"Rank 0 has lost the others: {first_line(cause)}", level="error")
                 os._exit(CRASHED)
             raise
         if not stop.is_set():
-            dismiss(team)
+            stop_other_ranks(team)
             team.close()
 
 
@@ -130,7 +130,7 @@ def _start_others(settings: Learner, stack: ExitStack) -> dist.Store:
 
 def _follow(team: RankGroup) -> int:
     try:
-        follow(team, LOSSES)
+        serve_requests(team, LOSSES)
     except UserError as error:
         say(f"Rank {team.rank}: {error}", level="error")
         return 1

@@ -1,4 +1,8 @@
-"""Making data for the trainer, and checking those that a user made."""
+"""Builds data for the trainer, and validates the data that a user built.
+
+Every datum that reaches the trainer has "target_tokens" and a "mask" among its `loss_fn_inputs`. The tokens where
+the mask is on are the scored tokens: only they get a logprob and a loss term.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,48 +14,81 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Datum, ModelInput, as_model_input
 
+RANKING_ID = "bundle"
+"""The loss input that says which ranking a sequence belongs to. A preference loss compares the sequences of one."""
+
 
 def weighted(tokens: Sequence[int], weights: Sequence[float]) -> Datum:
-    """From a whole sequence, and a weight for each of its tokens."""
-    shifted = np.array(weights[1:], np.float32)
-    inputs = {"target_tokens": np.array(tokens[1:]), "weights": shifted, "mask": shifted != 0}
+    """Returns the next-token datum for a whole sequence, given a loss weight for each of its tokens."""
+    target_weights = np.array(weights[1:], np.float32)
+    inputs = {"target_tokens": np.array(tokens[1:]), "weights": target_weights, "mask": target_weights != 0}
     return Datum(ModelInput.from_ints(tokens[:-1]), inputs)
 
 
+def ranking_ids(data: Sequence[Datum]) -> list[int] | None:
+    """Returns the ranking that each datum belongs to, or None if these data are not ranked."""
+    if not data or RANKING_ID not in data[0].loss_fn_inputs:
+        return None
+    return [datum.loss_fn_inputs[RANKING_ID][0] for datum in data]
+
+
 def checked(data: Sequence[Any], needed: Collection[str], files: ModelFiles) -> list[Datum]:
-    """Copies, each with a mask: its own, or else wherever one of the `needed` inputs is not zero."""
-    found = []
-    for number, datum in enumerate(data):
+    """Returns validated copies of a user's data, which keep only the targets, a mask and the `needed` loss inputs.
+
+    A datum without a mask of its own is scored wherever one of the `needed` inputs is not zero.
+    """
+    copies = []
+    for index, datum in enumerate(data):
         try:
-            found.append(_checked(datum, needed, files))
+            copies.append(_validate_datum(datum, needed, files))
         except (AttributeError, TypeError, ValueError) as error:
-            raise UserError(f"Datum {number} is no Datum of a ModelInput and lists of numbers: {error}") from None
+            raise UserError(f"Datum {index} is not a Datum of a ModelInput and lists of numbers: {error}") from None
         except UserError as error:
-            raise UserError(f"Datum {number}: {error}") from None
-    return found
+            raise UserError(f"Datum {index}: {error}") from None
+    return copies
 
 
-def _checked(datum: Any, needed: Collection[str], files: ModelFiles) -> Datum:
-    given = Datum(datum.model_input, datum.loss_fn_inputs, getattr(datum, "temperature", 1.0))
-    tokens = files.images.measure(as_model_input(given.model_input)).to_ints()
+def _validate_datum(original: Any, needed: Collection[str], files: ModelFiles) -> Datum:
+    # Tinker's own Datum is accepted too, and it has no temperature.
+    datum = Datum(original.model_input, original.loss_fn_inputs, getattr(original, "temperature", 1.0))
+    tokens = files.images.measure(as_model_input(datum.model_input)).to_ints()
     if len(tokens) > files.context:
         raise UserError(f"it has {len(tokens)} tokens, and the model's context {files.context}. Shorten it.")
     if fault := files.prompt_fault(tokens, files.context + 1):
         raise UserError(fault)
-    if not 0 < given.temperature < np.inf:
+    if not 0 < datum.temperature < np.inf:
         raise UserError("its temperature must be above 0.")
-    inputs = {}
-    for name in ("target_tokens", *needed, *given.loss_fn_inputs.keys() & {"mask"}):
-        if name not in given.loss_fn_inputs:
-            raise UserError(f'loss_fn_inputs has no "{name}" (found: {", ".join(given.loss_fn_inputs) or "none"}).')
-        inputs[name] = values = np.array(given.loss_fn_inputs[name], np.float64)
-        if values.shape != (len(tokens),):
-            raise UserError(f'"{name}" has the shape {values.shape}. Give one for each of its {len(tokens)} tokens.')
-        if not np.isfinite(values).all():
-            raise UserError(f'"{name}" holds a number that is not finite.')
-    counts = np.any([inputs[name] != 0 for name in needed], axis=0) if needed else np.ones(len(tokens), bool)
-    mask, targets = inputs.get("mask", counts) != 0, inputs["target_tokens"].astype(np.int64)
-    mask &= targets > IMAGE_TOKENS_BELOW  # an image has no logprob
-    if not ((targets >= 0) & (targets < files.vocab_size))[mask].all():
+
+    names = ["target_tokens", *needed]
+    if "mask" in datum.loss_fn_inputs:
+        names.append("mask")
+    inputs: dict[str, np.ndarray] = {name: _read_input(datum, name, len(tokens)) for name in names}
+
+    if "mask" in inputs:
+        mask = inputs["mask"] != 0
+    elif needed:
+        mask = np.any([inputs[name] != 0 for name in needed], axis=0)
+    else:
+        mask = np.ones(len(tokens), bool)
+    targets = inputs["target_tokens"].astype(np.int64)
+    mask &= targets > IMAGE_TOKENS_BELOW  # An image's tokens have no logprob.
+    in_vocabulary = (targets >= 0) & (targets < files.vocab_size)
+    if not in_vocabulary[mask].all():
         raise UserError(f"a target token is outside the model's vocabulary of {files.vocab_size}.")
-    return Datum(ModelInput.from_ints(tokens), inputs | {"target_tokens": targets, "mask": mask}, given.temperature)
+
+    inputs["target_tokens"] = targets
+    inputs["mask"] = mask
+    return Datum(ModelInput.from_ints(tokens), inputs, datum.temperature)
+
+
+def _read_input(datum: Datum, name: str, length: int) -> np.ndarray:
+    """Returns a copy of one loss input, which must hold a finite number for each token."""
+    if name not in datum.loss_fn_inputs:
+        found = ", ".join(datum.loss_fn_inputs) or "none"
+        raise UserError(f'loss_fn_inputs has no "{name}" (found: {found}).')
+    values = np.array(datum.loss_fn_inputs[name], np.float64)
+    if values.shape != (length,):
+        raise UserError(f'"{name}" has the shape {values.shape}. Give one for each of its {length} tokens.')
+    if not np.isfinite(values).all():
+        raise UserError(f'"{name}" holds a number that is not finite.')
+    return values

@@ -1,138 +1,141 @@
-"""From a pack to the logprobs of its scored tokens, or to what a reward head makes of them."""
+"""Computes the logprobs of a microbatch's scored tokens, or a reward head's outputs at them.
 
-import logging
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+Logits are the largest tensors of a step, so they exist only one chunk at a time. While a chunk exists, each logprob's
+gradient with respect to its hidden state is computed too. The backward pass needs only those gradients, so no logits
+are kept for it or computed again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.images.chunks import ImageChunk, images_in
-from asyncrl.models.attention import Block, Chain, adopt_trees, tree_hidden
 from asyncrl.models.base import BaseModel
-from asyncrl.models.vision import Seen
-from asyncrl.training.packing import Indices, Microbatch, Packer, pack_rows, pack_trees
+from asyncrl.training.hidden_states import hidden_states
+from asyncrl.training.packing import Microbatch
 from asyncrl.training.scored import scored_positions
 from asyncrl.types import Datum
 
-log = logging.getLogger(__name__)
-
-CPU_LOGITS, GPU_LOGITS = 8_000_000, 1 << 25  # in a chunk; glibc would map more than 32 MiB anew each time
-CPU_BLOCK, GPU_BLOCK = 128, 1024  # nodes that attend together
-CHAIN = 256  # nodes in a row, from which on they attend with no mask
+# The most logits in a chunk. A CPU's chunk stays below 32 MiB, above which glibc would map new pages each time.
+CPU_LOGITS = 8_000_000
+GPU_LOGITS = 1 << 25
 
 
-def choose_packing(network: BaseModel) -> Packer:
-    def branches(*sequences: list[int]) -> Tensor:
-        (tree,) = pack_trees(sequences, 64)
-        return _hidden(network, tree, None)[[tree.places[index][-1] for index in (0, 1)]]
+class TokenScores(NamedTuple):
+    """The results at a microbatch's scored tokens, end to end in the order of its sequences."""
 
-    if adopt_trees(network, branches):
-        return pack_trees
-    log.info("A prefix tree's mask is not valid for this architecture, so each sequence is trained on its own row.")
-    return pack_rows
+    logprobs_N: Tensor
+    entropy_N: Tensor
 
 
-def score(network: BaseModel, pack: Microbatch, data: Sequence[Datum]) -> tuple[Tensor, Tensor]:
-    """The logprob and the entropy at each scored token of the pack's sequences, end to end in the pack's order."""
-    nodes, temperatures, targets = [], [], []
-    for index, places in pack.places.items():
-        scored = scored_positions(data[index])
-        nodes.append(places[scored])
-        temperatures.append(np.full(len(scored), data[index].temperature))
-        targets.append(data[index].loss_fn_inputs["target_tokens"][scored])
-    # Tokens that follow the same node at the same temperature read one row of logits.
-    rows, row_N = np.unique(np.c_[np.concatenate(nodes), np.concatenate(temperatures)], axis=0, return_inverse=True)
-    device = network.device
-    hidden_R_H = _hidden(network, pack, _seen(network, pack, data))[
-        torch.tensor(rows[:, 0], dtype=torch.long, device=device)
-    ]
-    temperature_R = torch.tensor(rows[:, 1], dtype=torch.float32, device=device)
-    target_N = torch.tensor(np.concatenate(targets), dtype=torch.long, device=device)
-    row_of_N = torch.tensor(row_N.reshape(-1), device=device)
+class _ScoredNodes(NamedTuple):
+    """For each scored token: the node that predicts it, the token itself, and its sampling temperature."""
 
-    logprobs_N, entropy_N = torch.zeros(len(target_N), device=device), torch.zeros(len(target_N), device=device)
-    slopes_N_H = torch.zeros(len(target_N), hidden_R_H.shape[1], device=device) if hidden_R_H.requires_grad else None
-    size = max(1, (CPU_LOGITS if device.type == "cpu" else GPU_LOGITS) // network.vocab_size)
-    for start in range(0, len(rows), size):
-        chunk, here = slice(start, start + size), (row_of_N >= start) & (row_of_N < start + size)
-        inputs = hidden_R_H[chunk].detach(), temperature_R[chunk], row_of_N[here] - start, target_N[here]
-        logprobs_N[here], entropy_N[here], grads = _read(network, *inputs, sloped=slopes_N_H is not None)
-        if slopes_N_H is not None and grads is not None:
-            slopes_N_H[here] = grads
-    if slopes_N_H is None:
-        return logprobs_N, entropy_N
-    # This adds zero, and gives each logprob its slope. So no logits are kept for the backward pass, or computed again.
-    hidden_N_H = hidden_R_H.float()[row_of_N]
-    return logprobs_N + ((hidden_N_H - hidden_N_H.detach()) * slopes_N_H).sum(1), entropy_N
+    nodes_N: np.ndarray
+    targets_N: np.ndarray
+    temperatures_N: np.ndarray
 
 
-def rate(head_A_H: Tensor, network: BaseModel, pack: Microbatch, data: Sequence[Datum]) -> tuple[Tensor, Tensor]:
-    """As `score`, with a reward head's outputs for logprobs. A target is the number of an attribute."""
-    scored = {index: scored_positions(data[index]) for index in pack.places}
-    node_N = np.concatenate([pack.places[index][at] for index, at in scored.items()])
-    attribute_N = np.concatenate([data[index].loss_fn_inputs["target_tokens"][at] for index, at in scored.items()])
-    rewards_N = (
-        _hidden(network, pack, _seen(network, pack, data))[node_N.tolist()].float() * head_A_H[attribute_N.tolist()]
-    ).sum(1)
-    return rewards_N, torch.zeros_like(rewards_N)
+class _ChunkScores(NamedTuple):
+    logprobs_N: Tensor
+    entropy_N: Tensor
+    grads_N_H: Tensor | None
+    """Each logprob's gradient with respect to the hidden state that predicts it."""
+
+
+def token_logprobs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> TokenScores:
+    """Returns the logprob and the entropy at each scored token, both at the token's sampling temperature."""
+    device = model.device
+    scored = _scored_nodes(microbatch, data)
+    # Tokens that follow the same node at the same temperature share one row of logits.
+    keys_N_2 = np.column_stack([scored.nodes_N, scored.temperatures_N])
+    keys_R_2, row_indices = np.unique(keys_N_2, axis=0, return_inverse=True)
+    hidden_R_H = hidden_states(model, microbatch, data, keys_R_2[:, 0])
+    temperatures_R = torch.tensor(keys_R_2[:, 1], dtype=torch.float32, device=device)
+    targets_N = torch.tensor(scored.targets_N, dtype=torch.long, device=device)
+    rows_N = torch.tensor(row_indices.reshape(-1), device=device)
+
+    needs_grad = hidden_R_H.requires_grad
+    logprobs_N = torch.zeros(len(targets_N), device=device)
+    entropy_N = torch.zeros(len(targets_N), device=device)
+    grads_N_H = torch.zeros(len(targets_N), hidden_R_H.shape[1], device=device) if needs_grad else None
+    max_logits = CPU_LOGITS if device.type == "cpu" else GPU_LOGITS
+    chunk_rows = max(1, max_logits // model.vocab_size)
+    for start in range(0, len(hidden_R_H), chunk_rows):
+        stop = start + chunk_rows
+        in_chunk_N = (rows_N >= start) & (rows_N < stop)
+        chunk = _score_chunk(
+            model,
+            hidden_R_H[start:stop].detach(),
+            temperatures_R[start:stop],
+            rows_N[in_chunk_N] - start,
+            targets_N[in_chunk_N],
+            needs_grad,
+        )
+        logprobs_N[in_chunk_N] = chunk.logprobs_N
+        entropy_N[in_chunk_N] = chunk.entropy_N
+        if grads_N_H is not None and chunk.grads_N_H is not None:
+            grads_N_H[in_chunk_N] = chunk.grads_N_H
+    if grads_N_H is None:
+        return TokenScores(logprobs_N, entropy_N)
+
+    # Adding this zero connects each logprob to its hidden state in the autograd graph, with the gradient from above.
+    hidden_N_H = hidden_R_H.float()[rows_N]
+    zero_with_grad_N = ((hidden_N_H - hidden_N_H.detach()) * grads_N_H).sum(1)
+    return TokenScores(logprobs_N + zero_with_grad_N, entropy_N)
+
+
+def reward_head_outputs(
+    head_A_H: Tensor, model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]
+) -> TokenScores:
+    """Returns a reward head's outputs in place of logprobs, with zero entropy. A target is an attribute's index."""
+    scored = _scored_nodes(microbatch, data)
+    hidden_N_H = hidden_states(model, microbatch, data, scored.nodes_N).float()
+    rewards_N = (hidden_N_H * head_A_H[scored.targets_N.tolist()]).sum(1)
+    return TokenScores(rewards_N, torch.zeros_like(rewards_N))
+
+
+def _scored_nodes(microbatch: Microbatch, data: Sequence[Datum]) -> _ScoredNodes:
+    nodes = []
+    targets = []
+    temperatures = []
+    for index, path in microbatch.nodes.items():
+        datum = data[index]
+        positions = scored_positions(datum)
+        nodes.append(path[positions])
+        targets.append(datum.loss_fn_inputs["target_tokens"][positions])
+        temperatures.append(np.full(len(positions), datum.temperature))
+    return _ScoredNodes(np.concatenate(nodes), np.concatenate(targets), np.concatenate(temperatures))
 
 
 @torch.no_grad()
-def _read(
-    network: BaseModel, hidden_R_H: Tensor, temperature_R: Tensor, row_N: Tensor, target_N: Tensor, sloped: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each token's logprob and entropy, and the logprob's derivative by its row's hidden state."""
-    with torch.set_grad_enabled(sloped):
-        logits_R_V = network.head(hidden_R_H.requires_grad_(sloped))
-    is_tempered = bool((temperature_R != 1).any())
-    logprobs_R_V = torch.log_softmax(logits_R_V / temperature_R[:, None] if is_tempered else logits_R_V, dim=1)
-    logprobs_N, chances_R_V = logprobs_R_V[row_N, target_N], torch.softmax(logprobs_R_V, dim=1)
-    entropy_N = -logprobs_R_V.mul_(chances_R_V).nansum(1)[row_N]
-    if not sloped:
-        return logprobs_N, entropy_N, None
-    # One target of each row, its anchor, is taken back through the head: the derivative by the logits is its one-hot
-    # less the chances. The row's other logprobs differ from the anchor's only as their logits do.
-    anchor_R = target_N.new_zeros(len(hidden_R_H)).scatter_reduce_(0, row_N, target_N, "amax")
-    chances_R_V[torch.arange(len(anchor_R), device=anchor_R.device), anchor_R] -= 1
-    (against_R_H,) = torch.autograd.grad(logits_R_V, hidden_R_H, chances_R_V)
-    own_N_H, anchors_N_H = (network.logit_slopes(at, logits_R_V[row_N, at]) for at in (target_N, anchor_R[row_N]))
-    return logprobs_N, entropy_N, (own_N_H - anchors_N_H - against_R_H[row_N]) / temperature_R[row_N, None]
+def _score_chunk(
+    model: BaseModel, hidden_R_H: Tensor, temperatures_R: Tensor, rows_N: Tensor, targets_N: Tensor, needs_grad: bool
+) -> _ChunkScores:
+    """Scores the tokens that one chunk of rows predicts. `rows_N` gives each token's row within the chunk."""
+    with torch.set_grad_enabled(needs_grad):
+        logits_R_V = model.head(hidden_R_H.requires_grad_(needs_grad))
+    if (temperatures_R != 1).any():
+        logprobs_R_V = torch.log_softmax(logits_R_V / temperatures_R[:, None], dim=1)
+    else:
+        logprobs_R_V = torch.log_softmax(logits_R_V, dim=1)
+    logprobs_N = logprobs_R_V[rows_N, targets_N]
+    probs_R_V = torch.softmax(logprobs_R_V, dim=1)
+    entropy_N = -logprobs_R_V.mul_(probs_R_V).nansum(1)[rows_N]  # In place, to save a tensor of this size.
+    if not needs_grad:
+        return _ChunkScores(logprobs_N, entropy_N, None)
 
+    # Only one target of each row, its anchor, is backpropagated through the head. The gradient of its negative logprob
+    # with respect to the logits is the probabilities minus its one-hot vector.
+    anchors_R = targets_N.new_zeros(len(hidden_R_H)).scatter_reduce_(0, rows_N, targets_N, "amax")
+    probs_R_V[torch.arange(len(anchors_R), device=anchors_R.device), anchors_R] -= 1
+    (anchor_nll_grads_R_H,) = torch.autograd.grad(logits_R_V, hidden_R_H, probs_R_V)
 
-def _seen(network: BaseModel, pack: Microbatch, data: Sequence[Datum]) -> Seen | None:
-    if pack.tokens_B_T.min() >= 0:
-        return None
-    images, shifts_B_T = list[ImageChunk](), np.zeros_like(pack.tokens_B_T)
-    for index, nodes in pack.places.items():
-        images += images_in(tokens := data[index].model_input.to_ints())
-        shifts_B_T.flat[nodes] = network.vision.shifts(tokens)[:-1]
-    return Seen(list(dict.fromkeys(images)), shifts_B_T)
-
-
-def _hidden(network: BaseModel, pack: Microbatch, seen: Seen | None) -> Tensor:
-    device, positions_T, ends_T = network.device, pack.positions_T, pack.subtree_ends_T
-    tokens_B_T = torch.tensor(pack.tokens_B_T, device=device)
-    if positions_T is None or ends_T is None:
-        return network.hidden(tokens_B_T, seen).flatten(0, 1)
-    blocks = list(_blocks(positions_T, ends_T, min(filter(None, network.windows or ()), default=None), device))
-    return tree_hidden(network, tokens_B_T[0], torch.tensor(positions_T, device=device), blocks, seen)
-
-
-def _blocks(positions_T: Indices, ends_T: Indices, window: int | None, device: torch.device) -> Iterator[Block | Chain]:
-    """Nodes are in depth-first order, so a stretch of them sees only itself and its first node's ancestors."""
-    size, done, total = CPU_BLOCK if device.type == "cpu" else GPU_BLOCK, 0, len(ends_T)
-    runs = pairwise([0, *(np.flatnonzero(np.diff(positions_T) != 1) + 1).tolist(), total])
-    # A chain also pays for its ancestors, so it has to be long beside them.
-    chains = [
-        (a, b) for a, b in runs if b - a >= max(CHAIN, positions_T[a] / 4) and positions_T[b - 1] < (window or total)
-    ]
-    for first, end in [*chains, (total, total)]:
-        for start in range(done, first, size):
-            node_Q_1 = np.arange(start, stop := min(start + size, first))[:, None]
-            node_K = np.flatnonzero(ends_T[:stop] > start)
-            visible_Q_K = (node_K <= node_Q_1) & (node_Q_1 < ends_T[node_K])
-            yield Block(node_K, visible_Q_K, positions_T[node_Q_1] - positions_T[node_K], device)
-        if first < (done := end):
-            yield Chain(end - first, torch.tensor(np.flatnonzero(ends_T[:end] > first), device=device))
+    # The logprob of any other target in the row differs from the anchor's only as their two logits do.
+    anchors_N = anchors_R[rows_N]
+    target_logit_grads_N_H = model.logit_slopes(targets_N, logits_R_V[rows_N, targets_N])
+    anchor_logit_grads_N_H = model.logit_slopes(anchors_N, logits_R_V[rows_N, anchors_N])
+    grads_N_H = target_logit_grads_N_H - anchor_logit_grads_N_H - anchor_nll_grads_R_H[rows_N]
+    return _ChunkScores(logprobs_N, entropy_N, grads_N_H / temperatures_R[rows_N, None])

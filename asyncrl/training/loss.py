@@ -1,4 +1,7 @@
-"""What the trainer needs of a loss: a function from the scored tokens to one term for each of them."""
+"""What the trainer needs of a loss: a function from the scored tokens to the terms that it sums.
+
+The policy losses are in `algorithms/losses.py`, and the supervised ones in `training/supervised.py`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,36 +13,53 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Scored:
-    """The scored tokens of some whole sequences, end to end."""
+    """The scored tokens of some whole sequences, end to end. Every tensor has one entry for each token."""
 
-    p: Tensor
+    logprobs: Tensor
+    """The learner's logprobs, which carry the gradient. For a reward model these are its head's outputs."""
     inputs: Mapping[str, Tensor]
-    sequence: Tensor
+    """The data's `loss_fn_inputs`, without the targets and the mask."""
+    sequence_index: Tensor
+    """The sequence that each token belongs to, counted from 0."""
 
     @property
-    def q(self) -> Tensor:
+    def sampler_logprobs(self) -> Tensor:
+        """The logprobs that the engine reported when it sampled the tokens."""
         return self.inputs["logprobs"]
 
     @property
-    def A(self) -> Tensor:
+    def advantages(self) -> Tensor:
         return self.inputs["advantages"]
+
+    @property
+    def p(self) -> Tensor:
+        return self.logprobs
 
 
 class Terms(NamedTuple):
+    """What a loss returns: the terms to sum and, if the loss clips, which tokens it clipped."""
+
     loss: Tensor
     clipped: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Loss:
+    """A named loss. Its name and options are all that another rank needs in order to rebuild it."""
+
     name: str
     terms: Callable[..., Terms]
-    per_sequence: bool = False  # its denominator counts sequences, not tokens
-    proximal: bool = False  # it reads the learner's logprobs from before the step
+    """Takes the scored tokens, and the loss's options by keyword."""
+    per_sequence: bool = False
+    """Whether its denominator counts sequences instead of tokens."""
+    proximal: bool = False
+    """Whether it reads "proximal_logprobs", the learner's logprobs from before the step."""
 
     @property
     def options(self) -> dict[str, Any]:
+        """The options that `with_options` has bound."""
         return dict(getattr(self.terms, "keywords", {}))
 
-    def given(self, **options: Any) -> Self:
+    def with_options(self, **options: Any) -> Self:
+        """Returns this loss with the options bound to its function."""
         return replace(self, terms=partial(self.terms, **options))

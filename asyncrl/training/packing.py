@@ -1,4 +1,9 @@
-"""Laying sequences out for forward passes of bounded size. One that is longer than the budget goes alone."""
+"""Packs sequences into microbatches of a bounded number of tokens, and splits them among ranks.
+
+A microbatch is either a prefix tree, in which a prefix that sequences share is computed once, or padded rows. A node
+is one token of the flattened microbatch. A sequence is never cut: one that exceeds the budget makes an oversized
+microbatch, which the trainer computes with activation checkpointing.
+"""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,104 +17,159 @@ from asyncrl.types import common_prefix
 
 Indices: TypeAlias = NDArray[np.int64]
 
-_OVERSIZE = 8  # budgets. Such a pack keeps only each layer's input, which is less than an eighth.
+# An oversized tree grows to at most this many budgets. Activation checkpointing keeps only each layer's input, which
+# is less than an eighth of the activations.
+_MAX_OVERSIZE = 8
 
 
 @dataclass(frozen=True)
 class Microbatch:
-    """One forward pass. `places[i]` says where in the flattened tokens each token of sequence i went."""
+    """The tokens of one forward pass. Only a tree that branches has positions and subtree ends."""
 
     tokens_B_T: Indices
-    places: dict[int, Indices]
+    nodes: dict[int, Indices]
+    """For each sequence, by its index in the batch, the node that holds each of its tokens."""
     positions_T: Indices | None = None
-    subtree_ends_T: Indices | None = None  # in a tree that branches: node j is seen by the nodes j <= i < end
+    """Each node's position within its sequences."""
+    subtree_ends_T: Indices | None = None
+    """Node j is visible to the nodes i with j <= i < subtree_ends_T[j]."""
+
+    @property
+    def size(self) -> int:
+        """The number of tokens that the model computes, including padding."""
+        return self.tokens_B_T.size
 
 
 Packer: TypeAlias = Callable[[Sequence[list[int]], int], Iterator[Microbatch]]
+"""Packs sequences within a token budget: `pack_trees` or `pack_rows`."""
 
 
 def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Microbatch]:
-    """Prefix trees of at most `budget` nodes, in which a prefix that sequences share stands once.
+    """Packs the sequences into prefix trees of at most `budget` nodes.
 
-    In sorted order a sequence shares most with the one before it, and the nodes come out depth first. A tree that is
-    past the budget anyway may grow to twice a long prompt, which would otherwise be computed again for each reply.
+    In sorted order a sequence shares its longest prefix with the one before it, and the nodes come out depth first.
     """
-    places: dict[int, Indices] = {}
-    previous, size = 0, 0
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+    nodes: dict[int, Indices] = {}
+    previous = 0
+    size = 0
+    for index in _sorted_indices(sequences):
         tokens = sequences[index]
-        shared = common_prefix(sequences[previous], tokens) if places else 0
-        room = max(budget, min(2 * shared, _OVERSIZE * budget)) if max(size, len(tokens)) > budget else budget
-        if places and len(tokens) > shared and size + len(tokens) - shared > room:
-            yield _tree(sequences, places, size)
-            places, shared, size = {}, 0, 0
-        fresh = np.arange(size, size + len(tokens) - shared)
-        places[index] = np.concatenate([places[previous][:shared], fresh]) if shared else fresh
-        previous, size = index, size + len(fresh)
-    if places:
-        yield _tree(sequences, places, size)
+        shared = common_prefix(sequences[previous], tokens) if nodes else 0
+        added = len(tokens) - shared
+
+        limit = budget
+        if max(size, len(tokens)) > budget:
+            # This tree is oversized anyway. It may grow to twice a long prompt, which would otherwise be computed
+            # again for each reply.
+            limit = max(budget, min(2 * shared, _MAX_OVERSIZE * budget))
+        if nodes and added > 0 and size + added > limit:
+            yield _build_tree(sequences, nodes, size)
+            nodes = {}
+            size = 0
+            shared = 0
+            added = len(tokens)
+
+        new_nodes = np.arange(size, size + added)
+        nodes[index] = np.concatenate([nodes[previous][:shared], new_nodes]) if shared else new_nodes
+        previous = index
+        size += added
+    if nodes:
+        yield _build_tree(sequences, nodes, size)
 
 
 def pack_rows(sequences: Sequence[list[int]], budget: int) -> Iterator[Microbatch]:
-    """A row a sequence. Padding is on the right, where no causal model looks, so it needs no mask."""
-    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-    while order:
-        width = len(sequences[order[0]])
-        count = max(1, budget // width)
-        chosen, order = order[:count], order[count:]
-        places = {index: row * width + np.arange(len(sequences[index])) for row, index in enumerate(chosen)}
-        yield Microbatch(_scatter(sequences, places, len(chosen) * width).reshape(-1, width), places)
+    """Packs each sequence into a row of its own, longest first.
+
+    The padding is on the right, where no causal model looks, so it needs no attention mask.
+    """
+    remaining = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    while remaining:
+        width = len(sequences[remaining[0]])
+        max_rows = max(1, budget // width)
+        rows = remaining[:max_rows]
+        remaining = remaining[max_rows:]
+        nodes = {index: row * width + np.arange(len(sequences[index])) for row, index in enumerate(rows)}
+        tokens = _scatter_tokens(sequences, nodes, len(rows) * width)
+        yield Microbatch(tokens.reshape(-1, width), nodes)
 
 
-def pack_bundles(
-    packer: Packer, sequences: Sequence[list[int]], bundle_of: Sequence[Hashable], budget: int
+def pack_rankings(
+    packer: Packer, sequences: Sequence[list[int]], ranking_ids: Sequence[Hashable], budget: int
 ) -> Iterator[Microbatch]:
-    """The sequences of a bundle, which one loss compares, stay in one pack."""
+    """Packs the sequences so that those of one ranking, which the loss compares, are in the same microbatch."""
 
-    def packed(indices: list[int]) -> Microbatch:
-        (pack,) = packer([sequences[index] for index in indices], sys.maxsize)
-        return replace(pack, places={indices[place]: nodes for place, nodes in pack.places.items()})
+    def pack_together(indices: list[int]) -> Microbatch:
+        (microbatch,) = packer([sequences[index] for index in indices], sys.maxsize)
+        nodes_by_batch_index = {indices[local]: nodes for local, nodes in microbatch.nodes.items()}
+        return replace(microbatch, nodes=nodes_by_batch_index)
 
-    bundles: dict[Hashable, list[int]] = {}
-    for index, bundle in enumerate(bundle_of):
-        bundles.setdefault(bundle, []).append(index)
-    chosen, size = list[int](), 0
-    for members in sorted(bundles.values(), key=lambda members: sequences[members[0]]):
-        size += (own := packed(members).tokens_B_T.size)
-        # The sum is quick, and counts twice what they share.
-        if chosen and size > budget and (size := packed(chosen + members).tokens_B_T.size) > budget:
-            yield packed(chosen)
-            chosen, size = [], own
-        chosen += members
-    if chosen:
-        yield packed(chosen)
+    rankings: dict[Hashable, list[int]] = {}
+    for index, ranking_id in enumerate(ranking_ids):
+        rankings.setdefault(ranking_id, []).append(index)
 
-
-def share_out(sequences: Sequence[list[int]], bundle_of: Sequence[Hashable], count: int) -> list[list[int]]:
-    """Into shares with about as many tree nodes each. Neighbours in the tree stay together, and so do bundles."""
-    nodes, previous = dict[Hashable, int](), list[int]()
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        fresh = len(sequences[index]) - common_prefix(previous, previous := sequences[index])
-        nodes[bundle_of[index]] = nodes.get(bundle_of[index], 0) + fresh
-    total, before, share_of = max(1, sum(nodes.values())), 0, dict[Hashable, int]()
-    for bundle, size in nodes.items():
-        share_of[bundle], before = min(count - 1, int((before + size / 2) * count / total)), before + size
-    return [[index for index, bundle in enumerate(bundle_of) if share_of[bundle] == share] for share in range(count)]
+    pending: list[int] = []
+    size = 0
+    for members in sorted(rankings.values(), key=lambda members: sequences[members[0]]):
+        ranking_size = pack_together(members).size
+        size += ranking_size  # This estimate is cheap, but it counts twice what rankings share.
+        if pending and size > budget:
+            size = pack_together(pending + members).size
+            if size > budget:
+                yield pack_together(pending)
+                pending = []
+                size = ranking_size
+        pending += members
+    if pending:
+        yield pack_together(pending)
 
 
-def _tree(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Microbatch:
-    tokens_1_T = _scatter(sequences, places, size)[None]
-    if any(len(nodes) == size for nodes in places.values()):  # one chain: the ordinary causal mask serves
-        return Microbatch(tokens_1_T, places)
-    positions_T, ends_T = np.zeros(size, np.int64), np.zeros(size, np.int64)
-    for nodes in places.values():
-        positions_T[nodes] = np.arange(len(nodes))
-        ends_T[nodes] = np.maximum(ends_T[nodes], nodes[-1] + 1)
-    return Microbatch(tokens_1_T, places, positions_T, ends_T)
+def split_among_ranks(sequences: Sequence[list[int]], ranking_ids: Sequence[Hashable], ranks: int) -> list[list[int]]:
+    """Returns the indices of each rank's sequences, such that all ranks get about as many tree nodes.
+
+    Neighbours in the prefix tree stay together, and the sequences of one ranking are never separated.
+    """
+    node_counts: dict[Hashable, int] = {}
+    previous: list[int] = []
+    for index in _sorted_indices(sequences):
+        tokens = sequences[index]
+        added = len(tokens) - common_prefix(previous, tokens)
+        node_counts[ranking_ids[index]] = node_counts.get(ranking_ids[index], 0) + added
+        previous = tokens
+
+    # The rankings are laid end to end, and each goes to the rank in whose part its midpoint falls.
+    total = max(1, sum(node_counts.values()))
+    rank_of: dict[Hashable, int] = {}
+    start = 0
+    for ranking_id, count in node_counts.items():
+        midpoint = start + count / 2
+        rank_of[ranking_id] = min(ranks - 1, int(midpoint * ranks / total))
+        start += count
+
+    indices_by_rank: list[list[int]] = [[] for _ in range(ranks)]
+    for index, ranking_id in enumerate(ranking_ids):
+        indices_by_rank[rank_of[ranking_id]].append(index)
+    return indices_by_rank
 
 
-def _scatter(sequences: Sequence[list[int]], places: dict[int, Indices], size: int) -> Indices:
+def _sorted_indices(sequences: Sequence[list[int]]) -> list[int]:
+    return sorted(range(len(sequences)), key=lambda index: sequences[index])
+
+
+def _build_tree(sequences: Sequence[list[int]], nodes: dict[int, Indices], size: int) -> Microbatch:
+    tokens_1_T = _scatter_tokens(sequences, nodes, size)[None]
+    if any(len(path) == size for path in nodes.values()):  # It does not branch, so the ordinary causal mask serves.
+        return Microbatch(tokens_1_T, nodes)
+    positions_T = np.zeros(size, np.int64)
+    subtree_ends_T = np.zeros(size, np.int64)
+    for path in nodes.values():
+        positions_T[path] = np.arange(len(path))
+        subtree_ends_T[path] = np.maximum(subtree_ends_T[path], path[-1] + 1)
+    return Microbatch(tokens_1_T, nodes, positions_T, subtree_ends_T)
+
+
+def _scatter_tokens(sequences: Sequence[list[int]], nodes: dict[int, Indices], size: int) -> Indices:
+    """Returns the token at each node, with 0 as padding."""
     tokens = np.zeros(size, np.int64)
-    for index, nodes in places.items():
-        tokens[nodes] = sequences[index]
+    for index, path in nodes.items():
+        tokens[path] = sequences[index]
     return tokens

@@ -1,4 +1,7 @@
-"""The ranks of one learner, and what passes between them. Nothing is pickled."""
+"""The process group of one learner's ranks: its collectives, and messages between rank 0 and the others.
+
+Messages are msgpack, so nothing is pickled.
+"""
 
 import secrets
 import threading
@@ -14,78 +17,115 @@ from torch import Tensor
 
 from asyncrl.runtime.errors import UserError
 
-_MEETING_SECONDS = 3600
-_FOREVER = timedelta(days=3650)  # a connection that closes still ends the wait
+_RENDEZVOUS_SECONDS = 3600
+_POLL_SECONDS = 0.1
+_FOREVER = timedelta(days=3650)
 
 
 class RankGroup:
-    """Rank 0 gives orders, for which the others wait without limit. Every other wait has the deadline."""
+    """One rank's connection to the others. Constructing it blocks until all ranks have joined.
 
-    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, seconds: float) -> None:
-        self.rank, self.size, self.device, deadline = rank, size, device, timedelta(seconds=seconds)
-        self.turn = threading.Lock()  # held by rank 0 while an order is out
-        self.bind_thread()
+    Rank 0 sends requests, and the others reply. They wait for the next request without a time limit, although a
+    connection that closes still ends that wait. Every other wait times out after `timeout_seconds`.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, timeout_seconds: float) -> None:
+        self.rank = rank
+        self.size = size
+        self.device = device
+        self.request_lock = threading.Lock()
+        """Rank 0 holds this from sending a request until it has every reply."""
+        self._timeout = timedelta(seconds=timeout_seconds)
+
+        self.set_thread_device()
         backend = "nccl" if device.type == "cuda" else "gloo"
-        self._deadline, store = deadline, _meet(store, rank, size)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=deadline)
-        self._orders = dist.new_group(backend="gloo", timeout=_FOREVER)
-        self._answers = dist.new_group(backend="gloo", timeout=deadline)
+        fresh_store = rendezvous(store, rank, size)
+        dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=size, timeout=self._timeout)
+        self._requests = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self._replies = dist.new_group(backend="gloo", timeout=self._timeout)
 
-    def bind_thread(self) -> None:
-        """Each thread has a current GPU of its own."""
+    def set_thread_device(self) -> None:
+        """Makes this rank's GPU the current one. CUDA keeps that setting for each thread separately."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
     def send(self, rank: int, message: Any) -> None:
-        data, group = bytearray(msgpack.packb(message, default=_packed)), self._answers if self.rank else self._orders
-        for part in (torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)):
-            if sending := dist.isend(part, rank, group):
-                sending.wait(self._deadline)
+        """Sends plain data and one-dimensional numpy arrays to a rank."""
+        group = self._requests if self.rank == 0 else self._replies
+        data = bytearray(msgpack.packb(message, default=_encode_array))
+        length = torch.tensor([len(data)])
+        payload = torch.frombuffer(data, dtype=torch.uint8)
+        for tensor in (length, payload):
+            if work := dist.isend(tensor, rank, group):
+                work.wait(self._timeout)
 
     def receive(self, rank: int) -> Any:
-        group = self._orders if self.rank else self._answers
-        dist.recv(size := torch.zeros(1, dtype=torch.long), rank, group)
-        dist.recv(data := torch.empty(int(size), dtype=torch.uint8), rank, group)
-        return msgpack.unpackb(data.numpy(), ext_hook=_unpacked)
+        """Returns the next message from a rank."""
+        group = self._replies if self.rank == 0 else self._requests
+        length = torch.zeros(1, dtype=torch.long)
+        dist.recv(length, rank, group)
+        payload = torch.empty(int(length), dtype=torch.uint8)
+        dist.recv(payload, rank, group)
+        return msgpack.unpackb(payload.numpy(), ext_hook=_decode_array)
 
-    def all_reduce(self, own: Tensor) -> Tensor:
-        dist.all_reduce(own)
-        return own
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums the tensor over all ranks in place, and returns it."""
+        dist.all_reduce(tensor)
+        return tensor
 
-    def most(self, own: int) -> int:
-        dist.all_reduce(value := torch.tensor([own], device=self.device), dist.ReduceOp.MAX)
-        return int(value)
+    def all_reduce_max(self, value: int) -> int:
+        """Returns the largest of the ranks' values."""
+        tensor = torch.tensor([value], device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return int(tensor)
 
     def close(self) -> None:
-        if self.device.type == "cpu":  # NCCL would wait for ranks that have gone
+        if self.device.type == "cpu":  # NCCL would wait for ranks that have already exited.
             dist.destroy_process_group()
 
 
-def _meet(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """A part of the store that is new to every rank. torchrun's outlives them, and its machines count restarts apart.
+def rendezvous(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """Waits for all ranks, and returns a part of the store that no earlier process has written to.
 
-    Each other rank states a token of its own, learns rank 0's under it, and confirms that.
+    torchrun's store outlives the ranks, and each machine counts its restarts separately, so the ranks have to agree on
+    a new prefix. Each rank publishes a random token. Rank 0 answers each token with its own, which is the prefix.
+    Each of the others confirms that prefix, and rank 0 confirms it last.
     """
-    own, began = secrets.token_hex(8), time.monotonic()
-    store.set(f"rank/{rank}", own)
-    while time.monotonic() - began < _MEETING_SECONDS:
-        if rank == 0:
-            for other in (other for other in range(1, size) if store.check([f"rank/{other}"])):
-                store.set(f"leader/{store.get(f'rank/{other}').decode()}", own)
-            if store.check([f"{own}/{other}" for other in range(1, size)]):
-                store.set(f"{own}/0", "met")
-                return dist.PrefixStore(f"team/{own}", store)
-        elif store.check([f"leader/{own}"]):
-            store.set(f"{(leader := store.get(f'leader/{own}').decode())}/{rank}", "met")
-            if store.check([f"{leader}/0"]):
-                return dist.PrefixStore(f"team/{leader}", store)
-        time.sleep(0.1)
-    raise UserError(f"The {size} ranks have not all come after {_MEETING_SECONDS} s. Start every machine's.")
+    token = secrets.token_hex(8)
+    deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+    store.set(f"rank/{rank}", token)
+    while time.monotonic() < deadline:
+        prefix = _offer_prefix(store, token, size) if rank == 0 else _accept_prefix(store, token, rank)
+        if prefix:
+            return dist.PrefixStore(f"team/{prefix}", store)
+        time.sleep(_POLL_SECONDS)
+    raise UserError(f"Not all {size} ranks have joined after {_RENDEZVOUS_SECONDS} s. Start them on every machine.")
 
 
-def _packed(array: np.ndarray) -> msgpack.ExtType:
+def _offer_prefix(store: dist.Store, prefix: str, size: int) -> str | None:
+    """Makes one round of rank 0's side of the rendezvous. Returns the prefix once all other ranks have confirmed it."""
+    for rank in range(1, size):
+        if store.check([f"rank/{rank}"]):
+            token = store.get(f"rank/{rank}").decode()
+            store.set(f"leader/{token}", prefix)
+    if not store.check([f"{prefix}/{rank}" for rank in range(1, size)]):
+        return None
+    store.set(f"{prefix}/0", "met")
+    return prefix
+
+
+def _accept_prefix(store: dist.Store, token: str, rank: int) -> str | None:
+    """Makes one round of another rank's side of the rendezvous. Returns the prefix once rank 0 has confirmed it."""
+    if not store.check([f"leader/{token}"]):
+        return None
+    prefix = store.get(f"leader/{token}").decode()
+    store.set(f"{prefix}/{rank}", "met")
+    return prefix if store.check([f"{prefix}/0"]) else None
+
+
+def _encode_array(array: np.ndarray) -> msgpack.ExtType:
     return msgpack.ExtType(ord(array.dtype.char), array.tobytes())
 
 
-def _unpacked(code: int, data: bytes) -> np.ndarray:
-    return np.frombuffer(data, chr(code)).copy()
+def _decode_array(dtype_code: int, data: bytes) -> np.ndarray:
+    return np.frombuffer(data, chr(dtype_code)).copy()

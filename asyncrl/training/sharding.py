@@ -1,4 +1,4 @@
-"""Dividing a frozen model's layers among the ranks, with FSDP2. Each is gathered for the moment that it runs."""
+"""Shards a frozen model's layers across the ranks with FSDP2. A layer is gathered only while it runs."""
 
 from collections.abc import Collection
 from typing import Any
@@ -12,17 +12,18 @@ from asyncrl.runtime.errors import UserError
 
 
 def shard(model: Any, body: Any, trained: Collection[torch.nn.Parameter], device: torch.device) -> None:
-    """The adapter stays whole on every rank, so a checkpoint fits any number. So do all parts but `body`'s layers.
+    """Moves `model` to the device, with the frozen weights of `body`'s layers sharded and all else replicated.
 
-    The model comes from mapped files, and only one layer at a time is whole on the device.
+    The `trained` parameters stay whole on every rank, so a checkpoint fits any number of ranks. The model's weights
+    are memory-mapped files at this point, and only one layer at a time is whole on the device.
     """
-    layers = [each for each in body.modules() if isinstance(each, transformers.GradientCheckpointingLayer)]
+    layers = [module for module in body.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
     if not layers:
         raise UserError("This architecture has no layers to shard by. Set learner.sharded = false.")
-    divided = {parameter for layer in layers for parameter in layer.parameters()} - set(trained)
-    whole = set(model.parameters()) - divided
-    for tensor in (*whole, *model.buffers()):
+    sharded = {parameter for layer in layers for parameter in layer.parameters()} - set(trained)
+    replicated = set(model.parameters()) - sharded
+    for tensor in (*replicated, *model.buffers()):
         tensor.data = tensor.data.to(device)
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     for module in (*layers, body):
-        fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=replicated)

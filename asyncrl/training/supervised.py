@@ -6,42 +6,67 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from asyncrl.training.data import RANKING_ID
 from asyncrl.training.loss import Loss, Scored, Terms
 
-CROSS_ENTROPY = Loss("cross_entropy", lambda t: Terms(-t.inputs["weights"] * t.p))
-SQUARED_ERROR = Loss("squared_error", lambda t: Terms((t.p - t.inputs["ratings"]) ** 2))
+
+def _cross_entropy(tokens: Scored) -> Terms:
+    return Terms(-tokens.inputs["weights"] * tokens.logprobs)
+
+
+def _squared_error(tokens: Scored) -> Terms:
+    predicted_ratings = tokens.logprobs  # These are a reward head's outputs.
+    return Terms((predicted_ratings - tokens.inputs["ratings"]) ** 2)
+
+
+CROSS_ENTROPY = Loss("cross_entropy", _cross_entropy)
+SQUARED_ERROR = Loss("squared_error", _squared_error)
 
 
 class Comparisons(NamedTuple):
-    """Each two sequences of a bundle, the better first. A bundle's weights add up to 1."""
+    """Every pair of sequences within a ranking, the better one first. A ranking's weights add up to 1."""
 
     margins_C: Tensor
+    """The first sequence's reward minus the second's."""
     tied_C: Tensor
     weights_C: Tensor
 
 
-def comparisons(t: Scored, beta: float | None) -> Comparisons:
-    """A sequence is worth its reward, or with `beta` that many times its log-ratio to the reference."""
-    counts_S = torch.bincount(t.sequence)
-    worth_N = t.p if beta is None else beta * (t.p - t.inputs["reference"])
-    worth_S = t.p.new_zeros(len(counts_S)).index_add(0, t.sequence, worth_N)
-    bundle_S, rank_S = (t.inputs[name][counts_S.cumsum(0) - 1] for name in ("bundle", "rank"))
-    is_peer_S_S = bundle_S[:, None] == bundle_S
-    is_ahead_S_S = (rank_S[:, None] < rank_S) | (rank_S[:, None] == rank_S).triu(1)
-    first_C, second_C = (is_peer_S_S & is_ahead_S_S).nonzero(as_tuple=True)
-    size_C = is_peer_S_S.sum(1)[first_C]
+def comparisons(tokens: Scored, beta: float | None) -> Comparisons:
+    """Compares the sequences of each ranking in pairs. A lower "rank" input is better.
+
+    Without `beta`, a sequence's reward is the reward head's output. With `beta`, it is DPO's implicit reward: `beta`
+    times the log-ratio of the policy to the reference.
+    """
+    lengths_S = torch.bincount(tokens.sequence_index)
+    rewards_N = tokens.logprobs if beta is None else beta * (tokens.logprobs - tokens.inputs["reference"])
+    rewards_S = tokens.logprobs.new_zeros(len(lengths_S)).index_add(0, tokens.sequence_index, rewards_N)
+
+    last_token_S = lengths_S.cumsum(0) - 1
+    ranking_S = tokens.inputs[RANKING_ID][last_token_S]
+    rank_S = tokens.inputs["rank"][last_token_S]
+    same_ranking_S_S = ranking_S[:, None] == ranking_S
+    is_better_S_S = rank_S[:, None] < rank_S
+    is_tied_S_S = (rank_S[:, None] == rank_S).triu(1)  # The upper triangle holds each tie once.
+    first_C, second_C = (same_ranking_S_S & (is_better_S_S | is_tied_S_S)).nonzero(as_tuple=True)
+
+    ranking_size_C = same_ranking_S_S.sum(1)[first_C]
     return Comparisons(
-        worth_S[first_C] - worth_S[second_C], rank_S[first_C] == rank_S[second_C], 2 / (size_C * (size_C - 1))
+        margins_C=rewards_S[first_C] - rewards_S[second_C],
+        tied_C=rank_S[first_C] == rank_S[second_C],
+        weights_C=2 / (ranking_size_C * (ranking_size_C - 1)),
     )
 
 
 def preference_loss(beta: float | None) -> Loss:
-    """Bradley-Terry on rewards, or with `beta` DPO."""
-    return Loss("preference", _bradley_terry).given(beta=beta)
+    """Returns the Bradley-Terry loss on a reward head's outputs or, with `beta`, the DPO loss."""
+    return Loss("preference", _bradley_terry).with_options(beta=beta)
 
 
-def _bradley_terry(t: Scored, beta: float | None) -> Terms:
-    """-log sigmoid(margin), and for a tie the mean of that both ways round"""
-    margins_C, tied_C, weights_C = comparisons(t, beta)
-    won_C, lost_C = -logsigmoid(margins_C), -logsigmoid(-margins_C)
-    return Terms(weights_C * torch.where(tied_C, (won_C + lost_C) / 2, won_C))
+def _bradley_terry(tokens: Scored, beta: float | None) -> Terms:
+    """Returns -log sigmoid(margin) for each comparison. A tie counts as half a win for each side."""
+    pairs = comparisons(tokens, beta)
+    first_wins_C = -logsigmoid(pairs.margins_C)
+    second_wins_C = -logsigmoid(-pairs.margins_C)
+    loss_C = torch.where(pairs.tied_C, (first_wins_C + second_wins_C) / 2, first_wins_C)
+    return Terms(pairs.weights_C * loss_C)

@@ -1,4 +1,4 @@
-"""The adapter, its optimiser, and the passes that join them."""
+"""The trainer on one device: a frozen base model, a LoRA adapter and its optimizer."""
 
 import logging
 import math
@@ -13,21 +13,24 @@ import torch
 from torch import Tensor
 
 from asyncrl.config.schema import Lora, Optimizer
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.base import BaseModel, language_model
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
-from asyncrl.training.adapting import add_lora, describe, lora_config
-from asyncrl.training.backend import BackwardResult
+from asyncrl.training.backend import BackwardResult, TrainerBackend
 from asyncrl.training.budget import lanes, token_budget
-from asyncrl.training.data import weighted
-from asyncrl.training.logprobs import choose_packing, rate, score
+from asyncrl.training.data import ranking_ids, weighted
+from asyncrl.training.hidden_states import choose_packing
+from asyncrl.training.logprobs import reward_head_outputs, token_logprobs
+from asyncrl.training.lora import LoraLayers, add_lora
 from asyncrl.training.loss import Loss
-from asyncrl.training.packing import Microbatch, pack_bundles
+from asyncrl.training.packing import Microbatch, pack_rankings
 from asyncrl.training.rank_group import RankGroup
-from asyncrl.training.scored import blank_logprobs, for_loss, scored_positions, spread
+from asyncrl.training.scored import scatter_logprobs, scored_positions, with_loss_inputs, zero_logprobs
 from asyncrl.training.sharding import shard
+from asyncrl.training.state import load_state, save_state
 from asyncrl.types import Datum, Floats
 from asyncrl.weights.adapter import HEAD, Adapter, Attribute
 
@@ -35,12 +38,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-STATE_FORMAT = 1
-_SMALLEST_BUDGET = 16
+_MIN_TOKEN_BUDGET = 16
 
 
-class _Share(NamedTuple):
-    pack: Microbatch
+class _MicrobatchResult(NamedTuple):
+    """One microbatch's part of a `BackwardResult`, and its gradient for each parameter."""
+
     logprobs_N: Tensor
     loss: float
     entropy: float
@@ -48,8 +51,12 @@ class _Share(NamedTuple):
     gradients: Sequence[Tensor | None]
 
 
-class Trainer:
-    """Logprobs come back as an array a datum, as long as its inputs, and zero where nothing is scored."""
+class Trainer(TrainerBackend):
+    """Trains an adapter on one device. `TrainerBackend` documents its methods.
+
+    With `attributes` it trains a reward model, whose head has one output for each attribute. With a `rank_group` it is
+    one rank of a `DistributedTrainer`: every rank must then make the same calls, each with its own part of the data.
+    """
 
     def __init__(
         self,
@@ -60,206 +67,236 @@ class Trainer:
         seed: int,
         pack_tokens: int | None = None,
         attributes: Sequence[Attribute] = (),
-        team: RankGroup | None = None,
+        rank_group: RankGroup | None = None,
         sharded: bool = False,
     ) -> None:
-        """With `attributes` it is a reward model, and gives its head's outputs in place of logprobs.
+        self._rank_group = rank_group
+        self._shard_group = rank_group if sharded else None
 
-        In a team, every rank makes the same calls, each with its share of the data.
-        """
-        config, self._team, self._sharers = lora_config(files, lora), team, team if sharded else None
-        self.parameters: dict[str, torch.nn.Parameter] = {}
+        spec = AdapterSpec(files, lora)
+        lora_layers: LoraLayers | None = None
 
-        def divide(model: Any) -> None:
-            self.parameters = add_lora(model, config, seed)
-            shard(model, language_model(model, files), self.parameters.values(), device)
+        def add_lora_and_shard(model: Any) -> None:
+            nonlocal lora_layers
+            lora_layers = add_lora(model, spec, seed)
+            shard(model, language_model(model, files), lora_layers.parameters.values(), device)
 
-        self._network = BaseModel(files, dtype, device, divide if sharded else None)
-        self._pack = choose_packing(self._network)
-        self.parameters = self.parameters or add_lora(self._network.model, config, seed)
-        self._budget = token_budget(
-            pack_tokens, device, sizes(files, lora, dtype), team.size if team and sharded else 1
-        )
-        self._lanes = 1 if team else lanes(device)
+        # FSDP must see the LoRA layers, so a sharded model gets them while it is being loaded.
+        self._network = BaseModel(files, dtype, device, add_lora_and_shard if sharded else None)
+        self._packer = choose_packing(self._network)
+        if lora_layers is None:
+            lora_layers = add_lora(self._network.model, spec, seed)
+        self.parameters = dict(lora_layers.parameters)
+        self._peft_config = lora_layers.config_json(files, attributes)
+
+        shards = self._shard_group.size if self._shard_group else 1
+        self._token_budget = token_budget(pack_tokens, device, sizes(files, lora, dtype), shards)
+        self._lanes = 1 if rank_group else lanes(device)
         return_freed_memory()
-        self.peft_config, self._score = describe(config, files, attributes), score
+
+        self._score = token_logprobs
         if attributes:
-            head = torch.zeros(len(attributes), self._network.width, device=device)
-            self.parameters[HEAD] = torch.nn.Parameter(head)
-            self._score = partial(rate, self.parameters[HEAD])
-        self._adam = torch.optim.AdamW(self.parameters.values(), fused=True)
-        self._nonfinite = False  # by a loss that was not finite, since the last step
+            head_A_H = torch.zeros(len(attributes), self._network.width, device=device)
+            self.parameters[HEAD] = torch.nn.Parameter(head_A_H)
+            self._score = partial(reward_head_outputs, self.parameters[HEAD])
+        self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=True)
+        self._nonfinite = False  # Whether any loss since the last step was not finite.
+
+    @property
+    def peft_config(self) -> str:
+        return self._peft_config
 
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
-        """Logprobs under the present weights, or under a snapshot."""
-        with self._using(weights):
+        with self._temporary_weights(weights):
             return self._retry_on_oom(lambda: self._forward(data))
 
     def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> BackwardResult:
-        """Add to the gradients those of the loss, summed over all tokens and divided by `denominator`."""
-        backward, gradients = self._retry_on_oom(lambda: self._forward_backward(data, loss, denominator))
-        for name, gradient in gradients.items():  # only now, so that an attempt that ran out of memory adds nothing
+        result, gradients = self._retry_on_oom(lambda: self._forward_backward(data, loss, denominator))
+        # Gradients are accumulated only here, so an attempt that ran out of memory adds nothing.
+        for name, gradient in gradients.items():
             parameter = self.parameters[name]
             parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
-        self._nonfinite |= not math.isfinite(backward.loss)
-        return backward
+        if not math.isfinite(result.loss):
+            self._nonfinite = True
+        return result
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
-        """Apply and clear the gradients. Gives their norm before clipping.
-
-        If that or a loss was not finite, none is applied, and the norm is not finite.
-        """
-        if self._team:
-            self._add_up(self._team)
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm or torch.inf)
-        norm, self._nonfinite = norm + (math.nan if self._nonfinite else 0), False
-        if norm.isfinite():
-            self._adam.param_groups[0].update(
+        if self._rank_group:
+            self._all_reduce_gradients(self._rank_group)
+        max_norm = settings.max_grad_norm or torch.inf
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), max_norm).item()
+        if self._nonfinite:
+            norm = math.nan
+        if math.isfinite(norm):
+            self._optimizer.param_groups[0].update(
                 lr=learning_rate,
                 betas=(settings.beta1, settings.beta2),
                 eps=settings.eps,
                 weight_decay=settings.weight_decay,
             )
-            self._adam.step()
-        self._adam.zero_grad()
-        return norm.item()
+            self._optimizer.step()
+        self.drop_gradients()
+        return norm
 
     def drop_gradients(self) -> None:
-        self._adam.zero_grad()
+        self._optimizer.zero_grad()
         self._nonfinite = False
 
     def snapshot(self, dtype: str = "float32") -> Adapter:
-        tensors = {name: p.detach().to("cpu", getattr(torch, dtype)) for name, p in self.parameters.items()}
+        torch_dtype = getattr(torch, dtype)
+        tensors = {name: parameter.detach().to("cpu", torch_dtype) for name, parameter in self.parameters.items()}
         return Adapter(safetensors.torch.save(tensors, {"format": "pt"}))
 
     def save(self) -> bytes:
-        """The weights and the optimiser's state, as safetensors."""
-        tensors = {f"weight/{name}": p.detach().cpu() for name, p in self.parameters.items()}
-        for name, parameter in self.parameters.items():
-            tensors |= {f"{kind}/{name}": value.cpu() for kind, value in self._adam.state.get(parameter, {}).items()}
-        return safetensors.torch.save(tensors | {"format": torch.tensor(STATE_FORMAT)})
+        return save_state(self.parameters, self._optimizer)
 
-    @torch.no_grad()
-    def start_from(self, adapter: Adapter) -> None:
-        """Weights that are known to fit, with Adam begun anew. A head that they lack stays as it is."""
-        self._adam.state.clear()
-        self.drop_gradients()
-        for name, tensor in safetensors.torch.load(adapter.data).items():
-            self.parameters[name].copy_(tensor)
-
-    @torch.no_grad()
     def load(self, saved: bytes) -> None:
-        by_name: dict[str, dict[str, Tensor]] = {}
-        tensors = safetensors.torch.load(saved)
-        if (version := int(tensors.pop("format"))) > STATE_FORMAT:
-            raise UserError(f"The checkpoint has format {version}, from a later asyncrl. Upgrade to read it.")
-        for key, tensor in tensors.items():
-            kind, name = key.split("/")
-            by_name.setdefault(name, {})[kind] = tensor
-        if strays := by_name.keys() ^ self.parameters.keys():
-            raise ValueError(f"the saved state is of another adapter: {min(strays)}")
-        for name, parameter in self.parameters.items():
-            parameter.copy_(by_name[name].pop("weight"))
-        state = {index: by_name[name] for index, name in enumerate(self.parameters) if by_name[name]}
-        self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
+        load_state(saved, self.parameters, self._optimizer)
         self.drop_gradients()
 
-    def _add_up(self, team: RankGroup) -> None:
-        """A parameter that no rank has a gradient for keeps none, so that Adam passes over it as on one rank."""
-        own = list(self.parameters.values())
-        marks = torch.tensor(
-            [self._nonfinite, *(p.grad is not None for p in own)], dtype=torch.float32, device=team.device
-        )
-        flat = torch.cat([marks, *((torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in own)])
-        marks, *sums = team.all_reduce(flat).split([len(marks), *(p.numel() for p in own)])
-        self._nonfinite, *exist = map(bool, marks.tolist())
-        for parameter, exists, gradient in zip(own, exist, sums, strict=True):
-            parameter.grad = gradient.view_as(parameter).clone() if exists else None
-
-    def _retry_on_oom(self, attempt: Callable[[], T]) -> T:
-        """Each time that memory runs out the token budget is halved, and stays so."""
-        while True:
-            try:
-                return attempt()
-            except (RuntimeError, MemoryError) as error:
-                # torch has a class only for a GPU's memory.
-                if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)):
-                    raise
-            if self._sharers:  # the others are in the middle of a pass
-                raise UserError(f"A rank ran out of memory. Set learner.pack_tokens below {self._budget}.")
-            if self._budget <= _SMALLEST_BUDGET:
-                raise UserError(
-                    "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "
-                    "or give it more: `asyncrl check` estimates what it needs."
-                )
-            self._budget, self._lanes = self._budget // 2, 1
-            log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._budget)
+    def start_from(self, adapter: Adapter) -> None:
+        self._optimizer.state.clear()
+        self.drop_gradients()
+        with torch.no_grad():
+            for name, tensor in safetensors.torch.load(adapter.data).items():
+                self.parameters[name].copy_(tensor)
 
     def _forward(self, data: Sequence[Datum]) -> list[Floats]:
-        @torch.no_grad()  # which holds only for the thread that says so
-        def scores_of(pack: Microbatch) -> tuple[Tensor, Microbatch]:
-            return self._score(self._network, pack, data)[0], pack
+        @torch.no_grad()  # The grad mode belongs to a thread, so it is set in the thread that computes.
+        def compute(microbatch: Microbatch) -> Tensor:
+            return self._score(self._network, microbatch, data).logprobs_N
 
-        logprobs_D = blank_logprobs(data)
-        for logprobs_N, pack in self._each(scores_of, list(self._packs(data)), backward=False):
-            spread(logprobs_N, pack, data, logprobs_D)
+        logprobs_D = zero_logprobs(data)
+        for microbatch, logprobs_N in self._map_microbatches(compute, data, backward=False):
+            scatter_logprobs(logprobs_N, microbatch, data, logprobs_D)
         return logprobs_D
 
     def _forward_backward(
         self, data: Sequence[Datum], loss: Loss, denominator: float
     ) -> tuple[BackwardResult, dict[str, Tensor]]:
-        def share_of(pack: Microbatch) -> _Share:
-            logprobs_N, entropy_N = self._score(self._network, pack, data)
-            terms = loss.terms(for_loss(logprobs_N, [data[index] for index in pack.places]))
+        """Returns the result and the gradients by parameter name. It leaves the parameters' `grad` alone."""
+
+        def compute(microbatch: Microbatch) -> _MicrobatchResult:
+            logprobs_N, entropy_N = self._score(self._network, microbatch, data)
+            microbatch_data = [data[index] for index in microbatch.nodes]
+            terms = loss.terms(with_loss_inputs(logprobs_N, microbatch_data))
             value = terms.loss.sum() / denominator
-            gradients = torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
+            gradients = self._gradients_of(value)
             clipped = 0 if terms.clipped is None else int(terms.clipped.sum())
-            return _Share(pack, logprobs_N.detach(), value.item(), entropy_N.sum().item(), clipped, gradients)
+            return _MicrobatchResult(logprobs_N.detach(), value.item(), entropy_N.sum().item(), clipped, gradients)
 
-        logprobs_D, sums = blank_logprobs(data), dict[str, Tensor]()
-        total, entropy, clipped, computed = 0.0, 0.0, 0, 0
-        for share in self._each(share_of, list(self._packs(data)), backward=True):
-            spread(share.logprobs_N, share.pack, data, logprobs_D)
-            total, entropy, clipped = total + share.loss, entropy + share.entropy, clipped + share.clipped
-            computed += share.pack.tokens_B_T.size
-            for name, gradient in zip(self.parameters, share.gradients, strict=True):
-                if gradient is not None:
-                    sums[name] = sums[name].add_(gradient) if name in sums else gradient.contiguous()
-        return BackwardResult(total, logprobs_D, entropy, clipped, computed), sums
+        logprobs_D = zero_logprobs(data)
+        total_loss = 0.0
+        entropy = 0.0
+        clipped = 0
+        computed_tokens = 0
+        gradient_sums: dict[str, Tensor] = {}
+        for microbatch, result in self._map_microbatches(compute, data, backward=True):
+            scatter_logprobs(result.logprobs_N, microbatch, data, logprobs_D)
+            total_loss += result.loss
+            entropy += result.entropy
+            clipped += result.clipped
+            computed_tokens += microbatch.size
+            for name, gradient in zip(self.parameters, result.gradients, strict=True):
+                if gradient is None:
+                    continue
+                if name in gradient_sums:
+                    gradient_sums[name].add_(gradient)
+                else:
+                    gradient_sums[name] = gradient.contiguous()
+        return BackwardResult(total_loss, logprobs_D, entropy, clipped, computed_tokens), gradient_sums
 
-    def _each(self, compute: Callable[[Microbatch], T], packs: Sequence[Microbatch], backward: bool) -> Iterator[T]:
-        """In an order that does not depend on the lanes, so that neither do the sums."""
-        # Shards are gathered by all ranks together, so one with fewer packs makes idle passes.
-        lacking = self._sharers.most(len(packs)) - len(packs) if self._sharers else 0
-        load_matching_adapter = [pack for pack in packs if pack.tokens_B_T.size <= self._budget]
-        if self._lanes > 1 and len(load_matching_adapter) > 1:
-            with ThreadPoolExecutor(self._lanes, "lane") as threads:
-                yield from threads.map(compute, load_matching_adapter)
-        else:
-            yield from map(compute, load_matching_adapter)
-        for pack in packs:
-            if pack.tokens_B_T.size > self._budget:
-                with self._network.recomputing():
-                    result = compute(pack)
-                yield result
-        for _ in range(lacking):
-            with torch.set_grad_enabled(backward):
-                (idle,) = self._packs(data := [weighted([0, 0], [0, 1])])
-                scores_N = self._score(self._network, idle, data)[0]
-            if backward:
-                torch.autograd.grad(scores_N.sum(), list(self.parameters.values()), allow_unused=True)
+    def _gradients_of(self, value: Tensor) -> Sequence[Tensor | None]:
+        return torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
 
-    def _packs(self, data: Sequence[Datum]) -> Iterator[Microbatch]:
+    def _microbatches(self, data: Sequence[Datum]) -> list[Microbatch]:
+        """Packs the data within the token budget, and leaves out any microbatch that has no scored token."""
         sequences = [datum.model_input.to_ints() for datum in data]
-        if data and "bundle" in data[0].loss_fn_inputs:
-            packs = pack_bundles(self._pack, sequences, [d.loss_fn_inputs["bundle"][0] for d in data], self._budget)
+        if rankings := ranking_ids(data):
+            microbatches = pack_rankings(self._packer, sequences, rankings, self._token_budget)
         else:
-            packs = self._pack(sequences, self._budget)
-        return (pack for pack in packs if any(len(scored_positions(data[index])) for index in pack.places))
+            microbatches = self._packer(sequences, self._token_budget)
+        scored_indices = {index for index, datum in enumerate(data) if len(scored_positions(datum)) > 0}
+        return [microbatch for microbatch in microbatches if not scored_indices.isdisjoint(microbatch.nodes)]
+
+    def _map_microbatches(
+        self, compute: Callable[[Microbatch], T], data: Sequence[Datum], backward: bool
+    ) -> Iterator[tuple[Microbatch, T]]:
+        """Yields each microbatch of the data with what `compute` returned for it.
+
+        The order does not depend on the number of threads, so sums over the results do not either.
+        """
+        microbatches = self._microbatches(data)
+        # All ranks gather each sharded layer together, so a rank with fewer microbatches makes up with dummy passes.
+        dummy_passes = 0
+        if self._shard_group:
+            dummy_passes = self._shard_group.all_reduce_max(len(microbatches)) - len(microbatches)
+
+        regular = [microbatch for microbatch in microbatches if microbatch.size <= self._token_budget]
+        oversized = [microbatch for microbatch in microbatches if microbatch.size > self._token_budget]
+        if self._lanes > 1 and len(regular) > 1:
+            with ThreadPoolExecutor(self._lanes, "microbatch") as threads:
+                yield from zip(regular, threads.map(compute, regular), strict=True)
+        else:
+            for microbatch in regular:
+                yield microbatch, compute(microbatch)
+        for microbatch in oversized:
+            with self._network.recomputing():
+                result = compute(microbatch)
+            yield microbatch, result
+        for _ in range(dummy_passes):
+            self._dummy_pass(backward)
+
+    def _dummy_pass(self, backward: bool) -> None:
+        """Runs one token through the model and discards the result, only to join the other ranks' collectives."""
+        data = [weighted(tokens=[0, 0], weights=[0, 1])]
+        (microbatch,) = self._microbatches(data)
+        with torch.set_grad_enabled(backward):
+            logprobs_N = self._score(self._network, microbatch, data).logprobs_N
+        if backward:
+            self._gradients_of(logprobs_N.sum())
+
+    def _retry_on_oom(self, attempt: Callable[[], T]) -> T:
+        """Returns `attempt()`. Each time that memory runs out, it halves the token budget for good and tries again."""
+        while True:
+            try:
+                return attempt()
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            if self._shard_group:  # The other ranks are in the middle of a pass, so this one cannot start again.
+                raise UserError(f"A rank ran out of memory. Set learner.pack_tokens below {self._token_budget}.")
+            if self._token_budget <= _MIN_TOKEN_BUDGET:
+                raise UserError(
+                    "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "
+                    "or give it more: `asyncrl check` estimates what it needs."
+                )
+            self._token_budget //= 2
+            self._lanes = 1
+            log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._token_budget)
+
+    def _all_reduce_gradients(self, rank_group: RankGroup) -> None:
+        """Sums the gradients over all ranks, and tells every rank of a non-finite loss on any, in one collective.
+
+        A parameter that has no gradient on any rank keeps none, so Adam skips it as it would on a single rank.
+        """
+        parameters = list(self.parameters.values())
+        flags = [self._nonfinite, *(parameter.grad is not None for parameter in parameters)]
+        pieces = [torch.tensor(flags, dtype=torch.float32, device=rank_group.device)]
+        for parameter in parameters:
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            pieces.append(gradient.flatten())
+
+        total = rank_group.all_reduce(torch.cat(pieces))
+        flag_sums, *gradient_sums = total.split([len(piece) for piece in pieces])
+        self._nonfinite, *has_gradient = (flag_sums > 0).tolist()
+        for parameter, exists, gradient in zip(parameters, has_gradient, gradient_sums, strict=True):
+            parameter.grad = gradient.view_as(parameter).clone() if exists else None
 
     @contextmanager
-    def _using(self, weights: Adapter | None) -> Iterator[None]:
-        own = {name: parameter.data for name, parameter in self.parameters.items()}
+    def _temporary_weights(self, weights: Adapter | None) -> Iterator[None]:
+        """Puts a snapshot's weights in place of the current ones for the duration of the block."""
+        current = {name: parameter.data for name, parameter in self.parameters.items()}
         try:
             if weights is not None:
                 tensors = safetensors.torch.load(weights.data)
@@ -268,4 +305,9 @@ class Trainer:
             yield
         finally:
             for name, parameter in self.parameters.items():
-                parameter.data = own[name]
+                parameter.data = current[name]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch has an exception class only for a GPU's memory. Its CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
