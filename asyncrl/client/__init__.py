@@ -1,1 +1,1 @@
-"""The API for one's own loop, under Tinker's names. It runs in the user's process."""
+"""The Python API for a training loop of your own. It follows Tinker's clients, and runs in the caller's process."""

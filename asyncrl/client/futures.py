@@ -1,4 +1,4 @@
-"""Results that are still to come."""
+"""The futures that the clients return, and the wrappers that give a method its `_async` form."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator
@@ -11,14 +11,17 @@ T = TypeVar("T")
 
 
 class APIFuture(Generic[T]):
+    """The result of a call that runs in the background. Call `result()`, or await it."""
+
     def __init__(self, future: Future[T]) -> None:
         self._future = future
 
     def result(self, timeout: float | None = None) -> T:
+        """Blocks until the call has finished, and returns its result or raises its error."""
         return self._future.result(timeout)
 
     async def result_async(self, timeout: float | None = None) -> T:
-        """Giving up the wait does not take the call back, since later calls count on it."""
+        """Waits for the call's result. A timeout or a cancellation leaves the call running: later ones depend on it."""
         async with asyncio.timeout(timeout):
             return await asyncio.shield(asyncio.wrap_future(self._future))
 
@@ -26,8 +29,11 @@ class APIFuture(Generic[T]):
         return self.result_async().__await__()
 
 
-class Ready:
-    """Some of Tinker's releases give a client, and others a future of one. This is both."""
+class SelfFuture:
+    """Makes a client act as a finished future of itself.
+
+    Some of Tinker's releases return a client where others return a future of one. Code for either works with this.
+    """
 
     def result(self, timeout: float | None = None) -> Self:
         return self
@@ -36,21 +42,21 @@ class Ready:
         return self
 
 
-def queued(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """The async form of a method that only queues its work."""
+def async_inline(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Returns the async form of a method that only queues its work, and so can run on the event loop."""
 
     @wraps(method)
-    async def call(*arguments: P.args, **named: P.kwargs) -> T:
-        return method(*arguments, **named)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return method(*args, **kwargs)
 
     return call
 
 
-def in_a_thread(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """The async form of a method that takes a while."""
+def async_in_thread(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Returns the async form of a method that blocks, which runs it in a thread."""
 
     @wraps(method)
-    async def call(*arguments: P.args, **named: P.kwargs) -> T:
-        return await asyncio.to_thread(method, *arguments, **named)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.to_thread(method, *args, **kwargs)
 
     return call

@@ -1,4 +1,4 @@
-"""Sampling from one fixed set of weights."""
+"""The client that samples from one fixed set of weights."""
 
 import asyncio
 import random
@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from asyncrl.client.engines import Engines, Served
-from asyncrl.client.futures import APIFuture, Ready
+from asyncrl.client.futures import APIFuture, SelfFuture
 from asyncrl.config.schema import Lora
 from asyncrl.engines import Engine
 from asyncrl.models.files import ModelFiles
@@ -25,22 +25,33 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class SampledSequence:
-    tokens: list[int]  # with the stop token
+    """One completion. Its tokens include the stop token."""
+
+    tokens: list[int]
     logprobs: list[float]
     stop_reason: StopReason
 
 
 @dataclass(frozen=True)
 class SampleResponse:
+    """The completions of one prompt, and the prompt's own logprobs if they were asked for."""
+
     sequences: list[SampledSequence]
     prompt_logprobs: list[float | None] | None = None
 
 
-class SamplingClient(Ready):
-    """Any number may be alive. Its weights leave the engine when nothing refers to it any more."""
+class SamplingClient(SelfFuture):
+    """Samples from one adapter, or from the base model if `weights` is None.
+
+    Any number of these may exist at once. The adapter is loaded into an engine at the first call, and unloaded when
+    the client is garbage-collected.
+    """
 
     def __init__(self, engines: Engines, files: ModelFiles, lora: Lora | None, weights: Future[Adapter] | None) -> None:
-        self._engines, self._files, self._lora, self._weights = engines, files, lora, weights
+        self._engines = engines
+        self._files = files
+        self._lora = lora
+        self._weights = weights
         self._loading: asyncio.Task[tuple[Served, int]] | None = None
 
     def sample(
@@ -50,21 +61,25 @@ class SamplingClient(Ready):
         sampling_params: SamplingParams,
         include_prompt_logprobs: bool = False,
     ) -> APIFuture[SampleResponse]:
+        """Samples completions of a prompt. Each gets its own seed, which is drawn from `sampling_params.seed`."""
         if num_samples < 1:
             raise UserError("num_samples must be at least 1.")
-        prompt, seeds = as_model_input(prompt), random.Random(sampling_params.seed)
+        prompt = as_model_input(prompt)
+        seeds = random.Random(sampling_params.seed)
         params_G = [replace(sampling_params, seed=seeds.getrandbits(56)) for _ in range(num_samples)]
 
-        async def sample(engine: Engine, version: int) -> SampleResponse:
-            replies = await gather(engine.sample(prompt, params, version) for params in params_G)
-            read = await self._logprobs(prompt, engine, version) if include_prompt_logprobs else None
-            return SampleResponse([SampledSequence(r.tokens, r.logprobs, r.stop_reason) for r in replies], read)
+        async def sample_on(engine: Engine, version: int) -> SampleResponse:
+            completions = await gather(engine.sample(prompt, params, version) for params in params_G)
+            sequences = [SampledSequence(each.tokens, each.logprobs, each.stop_reason) for each in completions]
+            if not include_prompt_logprobs:
+                return SampleResponse(sequences)
+            return SampleResponse(sequences, await self._prompt_logprobs(prompt, engine, version))
 
-        return self._submit(sample)
+        return self._submit(sample_on)
 
     def compute_logprobs(self, prompt: ModelInput) -> APIFuture[list[float | None]]:
-        """Of each token after those before it: None for the first, and for an image's."""
-        return self._submit(partial(self._logprobs, as_model_input(prompt)))
+        """Computes each token's logprob given those before it. The first token, and an image's tokens, get None."""
+        return self._submit(partial(self._prompt_logprobs, as_model_input(prompt)))
 
     async def sample_async(
         self,
@@ -73,40 +88,49 @@ class SamplingClient(Ready):
         sampling_params: SamplingParams,
         include_prompt_logprobs: bool = False,
     ) -> SampleResponse:
-        return await asyncio.wrap_future(
-            self.sample(prompt, num_samples, sampling_params, include_prompt_logprobs)._future
-        )
+        """Returns the result of `sample`. Cancelling this also cancels the sampling."""
+        response = self.sample(prompt, num_samples, sampling_params, include_prompt_logprobs)
+        return await asyncio.wrap_future(response._future)
 
     async def compute_logprobs_async(self, prompt: ModelInput) -> list[float | None]:
+        """Returns the result of `compute_logprobs`."""
         return await self.compute_logprobs(prompt)
 
     def get_tokenizer(self) -> Any:
         return self._files.tokenizer
 
-    async def _logprobs(self, prompt: ModelInput, engine: Engine, version: int) -> list[float | None]:
+    async def _prompt_logprobs(self, prompt: ModelInput, engine: Engine, version: int) -> list[float | None]:
         prompt = await self._files.images.measuring(prompt)
-        found = zip(prompt.to_ints(), [None, *await engine.logprobs(prompt, version)], strict=True)
-        return [logprob if token >= 0 else None for token, logprob in found]
+        logprobs = [None, *await engine.logprobs(prompt, version)]
+        # An image's tokens are negative.
+        return [logprob if token >= 0 else None for token, logprob in zip(prompt.to_ints(), logprobs, strict=True)]
 
     def _submit(self, action: Callable[[Engine, int], Awaitable[T]]) -> APIFuture[T]:
-        async def call() -> T:  # it refers to the client, whose weights so outlast it
-            self._loading = self._loading or asyncio.create_task(self._load())
+        """Runs `action(engine, version)` on the engines' event loop, once this client's weights are loaded."""
+
+        # This coroutine refers to `self`, so the weights cannot be unloaded while it runs.
+        async def call() -> T:
+            if self._loading is None:
+                self._loading = asyncio.create_task(self._load())
             served, version = await asyncio.shield(self._loading)
             return await served.call(lambda engine: action(engine, version))
 
         return APIFuture(self._engines.submit(call()))
 
     async def _load(self) -> tuple[Served, int]:
+        """Loads this client's weights, and returns the engine that holds them and their version there."""
         served = self._engines.served(self._files, self._lora)
         if self._weights is None:
             return served, BASE_VERSION
-        adapter, version = await asyncio.wrap_future(self._weights), next(served.versions)
+        adapter = await asyncio.wrap_future(self._weights)
+        version = next(served.versions)
         await served.call(lambda engine: engine.load(version, adapter))
-        weakref.finalize(self, _unload, self._engines, served, version).atexit = False
-        self._weights = None
+        finalizer = weakref.finalize(self, _unload, self._engines, served, version)
+        finalizer.atexit = False
+        self._weights = None  # The engine has its own copy, so this one can be freed.
         return served, version
 
 
 def _unload(engines: Engines, served: Served, version: int) -> None:
-    with suppress(UserError):  # they are closed
+    with suppress(UserError):  # The engines have been closed already.
         engines.submit(served.call(lambda engine: engine.unload(version)))

@@ -1,4 +1,4 @@
-"""A client's saved weights: a PEFT folder, which may also hold the trainer's whole state."""
+"""Writes and reads what a client saves: a PEFT folder, which may also hold the optimizer's state."""
 
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,35 +12,40 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
 from asyncrl.session.start import load_matching_adapter, without_reward_head
-from asyncrl.training.trainer import Trainer
+from asyncrl.training.backend import TrainerBackend
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
-_STATE = "state.safetensors"
+_STATE_FILE = "state.safetensors"
 
 
-def write_state(folder: Path, trainer: Trainer, with_optimizer: bool) -> None:
+def write_state(folder: Path, trainer: TrainerBackend, *, with_optimizer: bool) -> None:
+    """Writes the trainer's adapter as a PEFT folder, and optionally its whole state beside it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if with_optimizer:
-            write_atomically(folder / _STATE, trainer.save())
+            write_atomically(folder / _STATE_FILE, trainer.save())
         write_peft_folder(folder, trainer.snapshot(), trainer.peft_config)
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error.strerror}.") from None
 
 
-def read_state(path: str, trainer: Trainer, files: ModelFiles, lora: Lora, with_optimizer: bool) -> None:
-    chosen = without_reward_head(load_matching_adapter(path, files))
-    if (theirs := chosen.lora()) != lora:
-        raise UserError(f"{path} has another shape ({theirs}). Open it with create_training_client_from_state.")
+def read_state(path: str, trainer: TrainerBackend, files: ModelFiles, lora: Lora, *, with_optimizer: bool) -> None:
+    """Loads the adapter at `path` into a trainer. It must be of the same model, and have the same `lora` settings."""
+    stored = without_reward_head(load_matching_adapter(path, files))
+    if stored.lora() != lora:
+        raise UserError(f"{path} has another shape ({stored.lora()}). Open it with create_training_client_from_state.")
     if not with_optimizer:
-        return trainer.start_from(chosen.adapter)
+        trainer.start_from(stored.adapter)
+        return
     try:
-        trainer.load(Path(path, _STATE).expanduser().read_bytes())
+        trainer.load(Path(path, _STATE_FILE).expanduser().read_bytes())
     except (OSError, safetensors.SafetensorError):
-        raise UserError(f"{path} holds no sound state of Adam. Name a path from save_state.") from None
+        raise UserError(f"{path} has no readable optimizer state. Give a path that save_state returned.") from None
 
 
-def open_weights(engines: Engines, files: ModelFiles, path: str) -> SamplingClient:
-    chosen, weights = without_reward_head(load_matching_adapter(path, files)), Future[Adapter]()
-    weights.set_result(chosen.adapter)
-    return SamplingClient(engines, files, chosen.lora(), weights)
+def open_sampling_client(engines: Engines, files: ModelFiles, path: str) -> SamplingClient:
+    """Returns a client that samples from the adapter at `path`."""
+    stored = without_reward_head(load_matching_adapter(path, files))
+    weights = Future[Adapter]()
+    weights.set_result(stored.adapter)
+    return SamplingClient(engines, files, stored.lora(), weights)

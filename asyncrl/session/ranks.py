@@ -1,6 +1,8 @@
-"""Forming a learner's team: under torchrun, or of processes that rank 0 starts on its own machine.
+"""Starts or joins a learner's ranks, and opens the trainer that suits their number.
 
-Those meet through a file and on loopback. torchrun's meeting point listens on every address, and takes no key.
+Either torchrun starts every rank, or rank 0 starts the others on its own machine, as `python -m` of this module.
+Ranks that rank 0 starts find each other through a file, and communicate over loopback. torchrun's rendezvous, in
+contrast, listens on every address and asks for no key.
 """
 
 import asyncio
@@ -8,7 +10,6 @@ import logging
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -25,28 +26,36 @@ from asyncrl.config.services import Learner
 from asyncrl.models.base import claim_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say, start_logging
+from asyncrl.runtime.child import ChildProcess
 from asyncrl.runtime.errors import UserError, first_cause, first_line
 from asyncrl.runtime.heap import reuse_freed_memory
-from asyncrl.runtime.process import CRASHED, ending, is_under_torchrun
+from asyncrl.runtime.process import CRASHED, ending, is_under_torchrun, watch_parent
+from asyncrl.training.backend import TrainerBackend
 from asyncrl.training.budget import is_sharded
 from asyncrl.training.distributed import DistributedTrainer, serve_requests, stop_other_ranks
 from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Attribute
 
-log = logging.getLogger("asyncrl.session.ranks")  # also when this is the program
+_MODULE = "asyncrl.session.ranks"  # In a rank's own process, `__name__` is "__main__".
+_USER_ERROR = 1  # The exit status after a `UserError`, which a restart would not cure.
+_ERROR_GRACE_SECONDS = 2
 
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-_LEAVING_SECONDS = 2
+log = logging.getLogger(_MODULE)
 
 
 def own_device(settings: Learner, local_rank: int | None = None) -> torch.device:
+    """Returns the device of a rank on this machine, by default of this process, and applies its memory limit."""
     if local_rank is None:
         local_rank = int(os.environ["LOCAL_RANK"]) if is_under_torchrun() else 0
-    if settings.gpus and local_rank >= len(settings.gpus):
-        raise UserError(f"learner.gpus has none for this machine's rank {local_rank}. Remove it.")
-    is_cuda = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    gpus = settings.gpus[local_rank : local_rank + 1] or [local_rank] * is_cuda
+    if settings.gpus:
+        if local_rank >= len(settings.gpus):
+            raise UserError(f"learner.gpus has none for this machine's rank {local_rank}. Remove it.")
+        gpus = [settings.gpus[local_rank]]
+    elif settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
+        gpus = [local_rank]
+    else:
+        gpus = []
     return claim_device(settings.model_copy(update={"gpus": gpus}))
 
 
@@ -54,111 +63,127 @@ def open_trainer(
     config: Training,
     files: ModelFiles,
     device: torch.device,
-    team: RankGroup | None,
+    rank_group: RankGroup | None,
     attributes: Sequence[Attribute] = (),
-) -> Trainer:
-    lora, dtype, settings = config.lora, config.dtype, config.learner
-    if team is None:
-        return Trainer(files, lora, dtype, device, config.seed, settings.pack_tokens, attributes)
-    sharded = is_sharded(settings, team.size, files, lora, dtype, device)
-    log.info("%d ranks, %s.", team.size, "which divide the model's layers" if sharded else "each with the whole model")
-    return DistributedTrainer(team, files, lora, dtype, config.seed, settings.pack_tokens, attributes, sharded)
-
-
-def follow_under_torchrun(settings: Learner) -> int:
-    return _follow(_join_torchrun(settings))
+) -> TrainerBackend:
+    """Loads the model and returns its trainer, which is distributed if there is a `rank_group`."""
+    pack_tokens = config.learner.pack_tokens
+    if rank_group is None:
+        return Trainer(files, config.lora, config.dtype, device, config.seed, pack_tokens, attributes)
+    sharded = is_sharded(config.learner, rank_group.size, files, config.lora, config.dtype, device)
+    placement = "which divide the model's layers" if sharded else "each with the whole model"
+    log.info("%d ranks, %s.", rank_group.size, placement)
+    return DistributedTrainer(
+        rank_group, files, config.lora, config.dtype, config.seed, pack_tokens, attributes, sharded
+    )
 
 
 @asynccontextmanager
 async def leading(settings: Learner, stop: asyncio.Event) -> AsyncIterator[RankGroup | None]:
-    """As rank 0. If another rank is lost this process crashes, to be started again from its checkpoint.
+    """Makes this process rank 0 for the duration of the block. It yields the group, or None for a single rank.
 
-    Only a run that has finished dismisses the others. Otherwise they fail, so that their torchrun starts them again.
+    If another rank is lost, this process exits as crashed, so that it is restarted from its checkpoint. Only a run that
+    has finished tells the others to stop. In any other case they fail, so that their torchrun restarts them.
     """
     if not is_under_torchrun() and settings.ranks == 1:
         yield None
         return
-    with ExitStack() as stack:
+    with ExitStack() as cleanup:
         if is_under_torchrun():
-            team = await asyncio.to_thread(_join_torchrun, settings)
+            rank_group = await asyncio.to_thread(_join_torchrun, settings)
         else:
-            joining = _start_others(settings, stack), 0, settings.ranks, own_device(settings), settings.health_timeout
-            team = await asyncio.to_thread(RankGroup, *joining)
+            store = _start_local_ranks(settings, cleanup)
+            device = own_device(settings)
+            rank_group = await asyncio.to_thread(RankGroup, store, 0, settings.ranks, device, settings.health_timeout)
         try:
-            yield team
+            yield rank_group
         except Exception as error:
-            if team.request_lock.locked() and _is_of_the_link(cause := first_cause(error)):
-                await asyncio.sleep(_LEAVING_SECONDS)  # a rank may be about to say why
+            cause = first_cause(error)
+            if rank_group.request_lock.locked() and _is_communication_error(cause):
+                await asyncio.sleep(_ERROR_GRACE_SECONDS)  # The lost rank may be about to print the real reason.
                 say(f"Rank 0 has lost the others: {first_line(cause)}", level="error")
                 os._exit(CRASHED)
             raise
         if not stop.is_set():
-            stop_other_ranks(team)
-            team.close()
+            stop_other_ranks(rank_group)
+            rank_group.close()
 
 
-def _is_of_the_link(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and any(name in str(error).lower() for name in ("gloo", "nccl"))
+def follow_under_torchrun(settings: Learner) -> int:
+    """Runs this process as one of torchrun's ranks other than 0, and returns its exit status."""
+    return _serve_rank_0(_join_torchrun(settings))
 
 
 def _join_torchrun(settings: Learner) -> RankGroup:
-    store, rank, size = next(dist.rendezvous("env://"))
-    return RankGroup(dist.PrefixStore("asyncrl", store), rank, size, own_device(settings), settings.health_timeout)
+    torchrun_store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore("asyncrl", torchrun_store)
+    return RankGroup(store, rank, size, own_device(settings), settings.health_timeout)
 
 
-def _start_others(settings: Learner, stack: ExitStack) -> dist.Store:
-    is_over = threading.Event()
-
-    def watch(rank: int, process: subprocess.Popen[bytes]) -> None:
-        if (status := process.wait()) and not is_over.is_set():
-            say(f"Rank {rank} {ending(status)}.", level="error")
-            shutil.rmtree(folder, ignore_errors=True)
-            os._exit(1 if status == 1 else CRASHED)
-
-    own_device(settings, settings.ranks - 1)  # which says so if there are too few GPUs
-    os.environ.update(_LOOPBACK | dict(os.environ))
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-ranks-"))
-    meeting = f"{folder}/store"
+def _start_local_ranks(settings: Learner, cleanup: ExitStack) -> dist.Store:
+    """Starts every rank but 0 as a child process, which `cleanup` stops. Returns the store for their rendezvous."""
+    own_device(settings, settings.ranks - 1)  # This raises if the machine has too few GPUs.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="asyncrl-ranks-"))
+    store_path = f"{folder}/store"
+    shutting_down = threading.Event()
+
+    def exit_if_rank_fails(rank: int, child: ChildProcess) -> None:
+        status = child.wait()
+        if status == 0 or shutting_down.is_set():
+            return
+        say(f"Rank {rank} {ending(status)}.", level="error")
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(_USER_ERROR if status == _USER_ERROR else CRASHED)
+
     for rank in range(1, settings.ranks):
-        command = [sys.executable, "-P", "-m", __name__, meeting, str(rank), settings.model_dump_json()]
-        process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
-        threading.Thread(target=watch, args=[rank, process], daemon=True).start()
-    stack.callback(is_over.set)
-    return dist.FileStore(meeting, settings.ranks)
+        command = [sys.executable, "-P", "-m", _MODULE, store_path, str(rank), settings.model_dump_json()]
+        child = cleanup.enter_context(ChildProcess(command, env=environment))
+        cleanup.callback(shutting_down.set)  # Callbacks run in reverse, so this one runs before the child is stopped.
+        threading.Thread(target=exit_if_rank_fails, args=[rank, child], daemon=True).start()
+    return dist.FileStore(store_path, settings.ranks)
 
 
-def _follow(team: RankGroup) -> int:
+def _serve_rank_0(rank_group: RankGroup) -> int:
+    """Serves rank 0's requests until the run ends, and returns this rank's exit status."""
     try:
-        serve_requests(team, LOSSES)
+        serve_requests(rank_group, LOSSES)
     except UserError as error:
-        say(f"Rank {team.rank}: {error}", level="error")
-        return 1
+        say(f"Rank {rank_group.rank}: {error}", level="error")
+        return _USER_ERROR
     except RuntimeError as error:
-        if not _is_of_the_link(error):
+        if not _is_communication_error(error):
             raise
-        log.warning("Rank %d has lost the others: %s", team.rank, first_line(error))
+        log.warning("Rank %d has lost the others: %s", rank_group.rank, first_line(error))
         return CRASHED
     return 0
 
 
-def _main(meeting: str, rank: int, settings: Learner) -> None:
-    def end_with_rank_0() -> None:
-        os.read(0, 1)
-        os._exit(0)
+def _is_communication_error(error: BaseException) -> bool:
+    message = str(error).lower()
+    return isinstance(error, RuntimeError) and ("gloo" in message or "nccl" in message)
 
-    threading.Thread(target=end_with_rank_0, daemon=True).start()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # rank 0 has a step to end first
+
+def _run_local_rank(store_path: str, rank: int, settings: Learner) -> None:
+    """Runs this process as a rank that `_start_local_ranks` started. It never returns."""
+    watch_parent(lambda: os._exit(0))
+    # A signal to the whole process group must not end this rank: rank 0 still needs it to finish the step.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     start_logging()
     reuse_freed_memory()
-    store, device = dist.FileStore(meeting, settings.ranks), own_device(settings, rank)
+    store = dist.FileStore(store_path, settings.ranks)
+    device = own_device(settings, rank)
     try:
-        os._exit(_follow(RankGroup(store, rank, settings.ranks, device, settings.health_timeout)))
+        rank_group = RankGroup(store, rank, settings.ranks, device, settings.health_timeout)
+        status = _serve_rank_0(rank_group)
     except Exception:
         traceback.print_exc()
-        os._exit(CRASHED)
+        status = CRASHED
+    os._exit(status)
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], int(sys.argv[2]), Learner.model_validate_json(sys.argv[3]))
+    _run_local_rank(sys.argv[1], int(sys.argv[2]), Learner.model_validate_json(sys.argv[3]))

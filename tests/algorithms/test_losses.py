@@ -11,16 +11,19 @@ from asyncrl.runtime.errors import UserError
 from asyncrl.training.loss import Scored
 
 
-def gradients(name, ratios, advantages, sequence=None, proximal=None, **options):
-    q = torch.full((len(ratios),), -3.0, dtype=torch.float64)
-    p = (q + q.new_tensor(ratios).log()).requires_grad_()
-    inputs = {"logprobs": q, "advantages": q.new_tensor(advantages)}
+def gradients(name, ratios, advantages, sequence_index=None, proximal=None, **options):
+    """Returns each token's gradient and whether it was clipped. `ratios` and `proximal` are ratios to the sampler."""
+    sampler_logprobs = torch.full((len(ratios),), -3.0, dtype=torch.float64)
+    logprobs = sampler_logprobs + torch.tensor(ratios, dtype=torch.float64).log()
+    logprobs.requires_grad_()
+    inputs = {"logprobs": sampler_logprobs, "advantages": torch.tensor(advantages, dtype=torch.float64)}
     if proximal:
-        inputs["proximal_logprobs"] = q + q.new_tensor(proximal).log()
-    scored = Scored(p, inputs, torch.tensor(sequence or [0] * len(ratios)))
-    terms = make_loss(schema.Loss(name=name, **options)).terms(scored)
+        inputs["proximal_logprobs"] = sampler_logprobs + torch.tensor(proximal, dtype=torch.float64).log()
+    tokens = Scored(logprobs, inputs, torch.tensor(sequence_index or [0] * len(ratios)))
+    terms = make_loss(schema.Loss(name=name, **options)).terms(tokens)
     terms.loss.sum().backward()
-    return p.grad.tolist(), None if terms.clipped is None else terms.clipped.tolist()
+    clipped = None if terms.clipped is None else terms.clipped.tolist()
+    return logprobs.grad.tolist(), clipped
 
 
 @pytest.mark.parametrize(
@@ -37,7 +40,7 @@ def gradients(name, ratios, advantages, sequence=None, proximal=None, **options)
         ("ppo", {}, 0.9, -2, 1.8, False),
         ("ppo", {}, 1.5, 2, 0.0, True),
         ("ppo", {}, 0.5, -2, 0.0, True),
-        ("ppo", {}, 1.5, -2, 3.0, False),  # the clip never hides a move in the wrong direction
+        ("ppo", {}, 1.5, -2, 3.0, False),  # The clip never hides a move in the wrong direction.
         ("ppo", {}, 0.5, 2, -1.0, False),
         ("ppo", {"clip_high_threshold": 2}, 1.5, 2, -3.0, False),
         ("dro", {}, 1, 2, -2.0, None),
@@ -59,12 +62,14 @@ def test_decoupled_ppo_clips_around_the_weights_before_the_step_and_caps_the_cor
 
 def test_decoupled_ppo_clips_nothing_in_the_first_update_however_stale_the_sample():
     found, clipped = gradients("decoupled_ppo", [3, 10], [2, 2])
-    assert (found, clipped) == (pytest.approx([-6, -8]), [False, False])
+    assert found == pytest.approx([-6, -8])
+    assert clipped == [False, False]
 
 
 def test_gspo_uses_each_sequences_geometric_mean_ratio():
     options = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
-    ratios, advantages = [2.42, 0.5, 4, 1, 1, 8, 1], [2, 2, 2, 2, -3, -3, -3]  # means of 1.1, 2 and 2
+    ratios = [2.42, 0.5, 4, 1, 1, 8, 1]  # The three sequences have geometric means of 1.1, 2 and 2.
+    advantages = [2, 2, 2, 2, -3, -3, -3]
     found, clipped = gradients("gspo", ratios, advantages, [0, 0, 1, 1, 2, 2, 2], **options)
     assert found == pytest.approx([-1.1, -1.1, 0, 0, 2, 2, 2])
     assert clipped == [False, False, True, True, False, False, False]
@@ -72,18 +77,19 @@ def test_gspo_uses_each_sequences_geometric_mean_ratio():
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_extreme_ratios_keep_the_gradient_finite_in_float32(name):
-    p = torch.tensor([0.0, -500.0, 0.0], requires_grad=True)
+    logprobs = torch.tensor([0.0, -500.0, 0.0], requires_grad=True)
     inputs = {"logprobs": torch.tensor([-500.0, 0.0, -500.0]), "advantages": torch.tensor([1.0, -1.0, 0.0])}
-    LOSSES[name].terms(Scored(p, inputs, torch.arange(3))).loss.sum().backward()
-    assert p.grad.isfinite().all()
+    terms = LOSSES[name].terms(Scored(logprobs, inputs, torch.arange(3)))
+    terms.loss.sum().backward()
+    assert logprobs.grad.isfinite().all()
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"name": "cipso"}, 'Did you mean "cispo"'),
-        ({"name": "ppo", "clip_high_threshold": 0.2}, "greater than or equal to 1"),
-        ({"name": "dro", "betta": 1}, 'Did you mean "beta"'),
+        ({"name": "cipso"}, r'loss\.name "cipso".*"cispo"'),
+        ({"name": "ppo", "clip_high_threshold": 0.2}, r"loss\.clip_high_threshold"),
+        ({"name": "dro", "betta": 1}, r'loss\.betta.*"beta"'),
     ],
 )
 def test_bad_loss_settings_are_named(settings, message):

@@ -1,3 +1,5 @@
+"""The clients, as a training loop of a user's own calls them."""
+
 import asyncio
 import gc
 import sys
@@ -12,12 +14,25 @@ import asyncrl
 from asyncrl import AdamParams, Datum, ModelInput, SamplingParams, ServiceClient, TensorData, UserError, types
 from asyncrl.config.schema import Lora
 from asyncrl.weights.adapter import read_peft_folder
-from tests.runs import wait_until
+from benchmarks.harness.runs import wait_until
+from benchmarks.harness.tiny import reference_logprobs, reference_model
 from tests.staging import CHATS
-from tests.tiny import reference_logprobs, reference_model
 
-PROMPT, REPLY, ADAM = [5, 6, 7], [8, 9, 10], AdamParams(learning_rate=0.02)
+PROMPT = [5, 6, 7]
+REPLY = [8, 9, 10]
+REPLY_START = len(PROMPT) - 1  # The position whose target is the reply's first token.
+ADAM = AdamParams(learning_rate=0.02)
 LORA = Lora(rank=4)
+
+# Each takes the learner's logprobs p, the sampler's q and the advantages A.
+FORMULAS = {
+    "importance_sampling": lambda p, q, A: -(p - q).exp() * A,
+    "ppo": lambda p, q, A: -torch.min((p - q).exp() * A, (p - q).exp().clamp(0.8, 1.2) * A),
+    "cispo": lambda p, q, A: -(p - q).exp().clamp(0, 4).detach() * p * A,
+    "dro": lambda p, q, A: -p * A + 0.025 * (p - q) ** 2,
+}
+SAMPLER_LOGPROBS = [-5.0, -9.0, -6.0]
+ADVANTAGES = [1.0, -2.0, 0.0]
 
 
 @pytest.fixture
@@ -31,177 +46,215 @@ def client(service, files):
     return service.create_lora_training_client(base_model=files.name, rank=4, seed=0).result()
 
 
-def datum(reply=REPLY, **inputs):
-    tokens, padding = PROMPT + reply, [0.0] * (len(PROMPT) - 1)
-    inputs = {name: padding + values for name, values in (inputs or {"weights": [1.0] * len(reply)}).items()}
+def make_datum(reply=REPLY, **reply_inputs):
+    """Returns a datum with the given loss inputs on its reply, by default weights of 1, and zeros on its prompt."""
+    tokens = PROMPT + reply
+    reply_inputs = reply_inputs or {"weights": [1.0] * len(reply)}
+    inputs = {name: [0.0] * REPLY_START + values for name, values in reply_inputs.items()}
     return Datum(ModelInput.from_ints(tokens[:-1]), {"target_tokens": tokens[1:], **inputs})
 
 
 def train(client, steps=1):
     for _ in range(steps):
-        client.forward_backward([datum()], "cross_entropy")
+        client.forward_backward([make_datum()], "cross_entropy")
         client.optim_step(ADAM)
 
 
-def saved(client):
+def current_weights(client):
     return read_peft_folder(Path(client.save_weights_for_sampler("now").result().path))
 
 
 def gradient(client):
-    return torch.cat([p.grad.flatten() for p in client._trainer.parameters.values()])
-
-
-FORMULAS = {
-    "importance_sampling": lambda p, q, A: -(p - q).exp() * A,
-    "ppo": lambda p, q, A: -torch.min((p - q).exp() * A, (p - q).exp().clamp(0.8, 1.2) * A),
-    "cispo": lambda p, q, A: -(p - q).exp().clamp(0, 4).detach() * p * A,
-    "dro": lambda p, q, A: -p * A + 0.025 * (p - q) ** 2,
-}
+    return torch.cat([parameter.grad.flatten() for parameter in client._trainer.parameters.values()])
 
 
 @pytest.mark.parametrize("name", FORMULAS)
-def test_named_loss_is_the_sum_of_its_formula_and_a_custom_one_has_its_gradient(client, files, name):
+def test_named_loss_is_the_sum_of_its_formula(client, files, name):
     train(client)
-    q, A = [-5.0, -9.0, -6.0], [1.0, -2.0, 0.0]
-    p = reference_logprobs(reference_model(files, saved(client), LORA), PROMPT, REPLY)
-    expected = FORMULAS[name](p, torch.tensor(q), torch.tensor(A)).sum().item()
-    data = [datum(logprobs=q, advantages=A)]
+    logprobs = reference_logprobs(reference_model(files, current_weights(client), LORA), PROMPT, REPLY)
+    expected = FORMULAS[name](logprobs, torch.tensor(SAMPLER_LOGPROBS), torch.tensor(ADVANTAGES)).sum().item()
+    data = [make_datum(logprobs=SAMPLER_LOGPROBS, advantages=ADVANTAGES)]
     for method in (client.forward, client.forward_backward):
         output = method(data, name).result()
         assert output.metrics["loss:sum"] == pytest.approx(expected, rel=1e-4)
-        assert output.loss_fn_outputs[0]["logprobs"].tolist()[2:] == pytest.approx(p.tolist(), abs=1e-4)
-    once = gradient(client)
-
-    def custom(data, logprobs):
-        q, A = (data[0].loss_fn_inputs[key].to_torch()[2:] for key in ("logprobs", "advantages"))
-        return FORMULAS[name](logprobs[0][2:], q, A).sum(), {"mine": 1.0}
-
-    assert client.forward_backward_custom(data, custom).result().metrics == pytest.approx(
-        {"loss:sum": expected, "mine": 1}, rel=1e-4
-    )
-    torch.testing.assert_close(gradient(client), 2 * once, atol=1e-4, rtol=1e-3)
+        actual_logprobs = output.loss_fn_outputs[0]["logprobs"].tolist()[REPLY_START:]
+        assert actual_logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
 
 
-def test_snapshots_keep_their_weights_while_training_goes_on_and_leave_with_their_client(service, client, files):
-    samplers, paths = [service.create_sampling_client(base_model=files.name)], [None]
+@pytest.mark.parametrize("name", FORMULAS)
+def test_custom_loss_has_the_value_and_gradient_of_the_named_loss_with_its_formula(client, name):
+    def custom_loss(data, logprobs):
+        inputs = data[0].loss_fn_inputs
+        sampler_logprobs = inputs["logprobs"].to_torch()[REPLY_START:]
+        advantages = inputs["advantages"].to_torch()[REPLY_START:]
+        terms = FORMULAS[name](logprobs[0][REPLY_START:], sampler_logprobs, advantages)
+        return terms.sum(), {"mine": 1.0}
+
+    train(client)
+    data = [make_datum(logprobs=SAMPLER_LOGPROBS, advantages=ADVANTAGES)]
+    named = client.forward_backward(data, name).result()
+    named_gradient = gradient(client)
+    custom = client.forward_backward_custom(data, custom_loss).result()
+    assert custom.metrics == pytest.approx({"loss:sum": named.metrics["loss:sum"], "mine": 1}, rel=1e-4)
+    torch.testing.assert_close(gradient(client), 2 * named_gradient, atol=1e-4, rtol=1e-3)
+
+
+def test_sampling_clients_keep_their_weights_while_training_goes_on(service, client, files):
+    samplers = [service.create_sampling_client(base_model=files.name)]
+    saves = []
     for step in range(3):
         train(client)
         samplers.append(client.save_weights_and_get_sampling_client())
-        paths.append(client.save_weights_for_sampler(f"step-{step}"))
-    samplers.append(service.create_sampling_client(model_path=paths[1].result().path))
-    prompt = ModelInput.from_ints(PROMPT)
-    futures = [each.sample(prompt, 2, SamplingParams(max_tokens=4, temperature=0.7)) for each in samplers[::-1]][::-1]
-    for sampler, future, path in zip(samplers, futures, [*paths, paths[1]], strict=True):
-        model = reference_model(files, path and read_peft_folder(Path(path.result().path)), LORA)
-        for each in future.result().sequences:
-            assert each.logprobs == pytest.approx(
-                reference_logprobs(model, PROMPT, each.tokens, 0.7).tolist(), abs=1e-4
-            )
-        first, *rest = sampler.compute_logprobs(ModelInput.from_ints(PROMPT + REPLY)).result()
-        assert (first, rest) == (
-            None,
-            pytest.approx(reference_logprobs(model, PROMPT[:1], PROMPT[1:] + REPLY).tolist(), abs=1e-4),
-        )
-    (host,) = service._engines._served
-    del sampler, samplers[1:]
-    wait_until(lambda: gc.collect() >= 0 and len(host._engine.result()._versions) == 1, 10)
+        saves.append(client.save_weights_for_sampler(f"step-{step}"))
+    samplers.append(service.create_sampling_client(model_path=saves[0].result().path))
+
+    params = SamplingParams(max_tokens=4, temperature=0.7)
+    responses = {sampler: sampler.sample(ModelInput.from_ints(PROMPT), 2, params) for sampler in reversed(samplers)}
+    trained = [read_peft_folder(Path(save.result().path)) for save in saves]
+    whole = PROMPT + REPLY
+    for sampler, adapter in zip(samplers, [None, *trained, trained[0]], strict=True):
+        model = reference_model(files, adapter, LORA)
+        for sequence in responses[sampler].result().sequences:
+            expected = reference_logprobs(model, PROMPT, sequence.tokens, 0.7)
+            assert sequence.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        first, *rest = sampler.compute_logprobs(ModelInput.from_ints(whole)).result()
+        assert first is None
+        assert rest == pytest.approx(reference_logprobs(model, whole[:1], whole[1:]).tolist(), abs=1e-4)
+    assert len(service._engines._engines) == 1
+
+
+def test_weights_leave_the_engine_with_their_sampling_client(service, client):
+    sampler = client.save_weights_and_get_sampling_client()
+    sampler.compute_logprobs(ModelInput.from_ints(PROMPT)).result()
+    (served,) = service._engines._engines
+    engine = served._engine.result()
+
+    def loaded_versions():
+        gc.collect()
+        return len(engine._versions)
+
+    assert loaded_versions() == 2  # The base model counts too.
+    del sampler
+    wait_until(lambda: loaded_versions() == 1, 10)
 
 
 def test_seed_repeats_a_call_whose_samples_differ(client):
-    sampler, params = client.save_weights_and_get_sampling_client(), SamplingParams(max_tokens=5, seed=3, stop="never")
-    first, second = (sampler.sample(ModelInput.from_ints(PROMPT), 4, params).result().sequences for _ in range(2))
-    assert [each.tokens for each in first] == [each.tokens for each in second]
-    assert len({tuple(each.tokens) for each in first}) == 4
+    sampler = client.save_weights_and_get_sampling_client()
+    params = SamplingParams(max_tokens=5, seed=3, stop="never")
+
+    def sample():
+        response = sampler.sample(ModelInput.from_ints(PROMPT), 4, params).result()
+        return [tuple(sequence.tokens) for sequence in response.sequences]
+
+    first = sample()
+    assert sample() == first
+    assert len(set(first)) == 4
 
 
 def test_saved_state_goes_on_bit_for_bit_only_with_its_optimizer(service, client):
     train(client, 2)
     path = client.save_state("two").result().path
-    others = (
-        service.create_training_client_from_state_with_optimizer(path),
-        service.create_training_client_from_state(path),
-    )
-    assert saved(others[1]) == saved(client)
-    for each in (client, *others):
+    with_optimizer = service.create_training_client_from_state_with_optimizer(path)
+    without_optimizer = service.create_training_client_from_state(path)
+    assert current_weights(without_optimizer) == current_weights(client)
+
+    for each in (client, with_optimizer, without_optimizer):
         train(each)
-    assert saved(others[0]) == saved(client) != saved(others[1])
+    assert current_weights(with_optimizer) == current_weights(client)
+    assert current_weights(without_optimizer) != current_weights(client)
+
     client.load_state(path)
     train(client)
-    assert saved(client) == saved(others[1])
-    with pytest.raises(UserError, match="is there already"):
-        client.save_state("two").result()
+    assert current_weights(client) == current_weights(without_optimizer)
+
+
+def test_saved_state_is_not_overwritten_unasked(client):
+    client.save_state("first")
+    with pytest.raises(UserError, match="overwrite=True"):
+        client.save_state("first").result()
 
 
 async def test_async_forms_keep_their_order(service, files):
     client = await service.create_lora_training_client_async(files.name, rank=4)
     futures = []
     for _ in range(3):
-        futures.append(await client.forward_backward_async([datum()], "cross_entropy"))
+        futures.append(await client.forward_backward_async([make_datum()], "cross_entropy"))
         await client.optim_step_async(ADAM)
     sampler = await client.save_weights_and_get_sampling_client_async()
-    losses = [output.metrics["loss:sum"] for output in await asyncio.gather(*(each.result_async() for each in futures))]
-    after = -sum((await sampler.compute_logprobs_async(ModelInput.from_ints(PROMPT + REPLY)))[3:])
-    assert losses[0] > losses[1] > losses[2] > after
-    assert len((await sampler.sample_async(ModelInput.from_ints(PROMPT), 1, SamplingParams(2))).sequences) == 1
+
+    outputs = await asyncio.gather(*(future.result_async() for future in futures))
+    losses = [output.metrics["loss:sum"] for output in outputs]
+    logprobs = await sampler.compute_logprobs_async(ModelInput.from_ints(PROMPT + REPLY))
+    final_loss = -sum(logprobs[len(PROMPT) :])
+    assert losses[0] > losses[1] > losses[2] > final_loss
+    response = await sampler.sample_async(ModelInput.from_ints(PROMPT), 1, SamplingParams(2))
+    assert len(response.sequences) == 1
 
 
 def test_tinkers_own_types_and_ours_give_the_same(client, files):
     renderer = asyncrl.get_renderer("any", asyncrl.get_tokenizer(files.name))
-    tokens, weights = renderer.build_supervised_example(
-        [{"role": "user", "content": "a"}, {"role": "assistant", "content": "bc"}]
-    )
-    assert files.tokenizer.decode(torch.tensor(tokens.to_ints())[weights > 0]) == "bc<|im_end|>"
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "bc"}]
+    example, weights = renderer.build_supervised_example(messages)
+    tokens = example.to_ints()
+    assert files.tokenizer.decode(torch.tensor(tokens)[weights > 0]) == "bc<|im_end|>"
+
     losses = []
-    for home in (tinker.types, types):
-        ints = tokens.to_ints()
+    for module in (tinker.types, types):
         inputs = {
-            "target_tokens": home.TensorData(data=ints[1:], dtype="int64"),
-            "weights": home.TensorData.from_torch(weights[1:]),
+            "target_tokens": module.TensorData(data=tokens[1:], dtype="int64"),
+            "weights": module.TensorData.from_torch(weights[1:]),
         }
-        model_input = home.ModelInput.from_ints(ints[:2]).append(home.EncodedTextChunk(tokens=ints[2:-1]))
-        made = home.Datum(model_input=model_input, loss_fn_inputs=inputs)
-        output = client.forward([made], "cross_entropy").result()
-        losses += [
-            output.metrics["loss:sum"],
-            -np.dot(output.loss_fn_outputs[0]["logprobs"].data, made.loss_fn_inputs["weights"].data),
-        ]
+        model_input = module.ModelInput.from_ints(tokens[:2]).append(module.EncodedTextChunk(tokens=tokens[2:-1]))
+        datum = module.Datum(model_input=model_input, loss_fn_inputs=inputs)
+        output = client.forward([datum], "cross_entropy").result()
+        losses.append(output.metrics["loss:sum"])
+        losses.append(-np.dot(output.loss_fn_outputs[0]["logprobs"].data, datum.loss_fn_inputs["weights"].data))
     assert losses == pytest.approx([losses[0]] * 4)
 
 
 @pytest.mark.parametrize(
-    ("data", "loss", "said"),
+    ("data", "loss", "named"),
     [
-        ([datum()], "ppo", 'Datum 0: loss_fn_inputs has no "logprobs"'),
-        ([datum(), datum(weights=[1.0])], "cross_entropy", 'Datum 1: "weights" has the shape'),
-        ([datum(weights=[1.0, np.nan, 1.0])], "cross_entropy", "not finite"),
-        ([datum([8, 9, 9999])], "cross_entropy", "outside the model's vocabulary"),
-        ([Datum(ModelInput([asyncrl.ImageChunk(b"", "png")]), {})], "cross_entropy", "reads only text"),
-        ([datum(weights=[1.0] * 3, masks=[0.0] * 3)], "cross_entropy", 'does not read "masks"'),
-        ([{}], "cross_entropy", "is no Datum"),
-        ([datum()], "crossentropy", 'Did you mean "cross_entropy"'),
+        ([make_datum()], "ppo", 'Datum 0.*"logprobs"'),
+        ([make_datum(), make_datum(weights=[1.0])], "cross_entropy", 'Datum 1.*"weights".*shape'),
+        ([make_datum(weights=[1.0, np.nan, 1.0])], "cross_entropy", '"weights".*finite'),
+        ([make_datum([8, 9, 9999])], "cross_entropy", "vocabulary"),
+        ([Datum(ModelInput([asyncrl.ImageChunk(b"", "png")]), {})], "cross_entropy", "only text"),
+        ([make_datum(weights=[1.0] * 3, masks=[0.0] * 3)], "cross_entropy", '"masks"'),
+        ([{}], "cross_entropy", "Datum 0.*ModelInput"),
+        ([make_datum()], "crossentropy", '"crossentropy".*"cross_entropy"'),
     ],
 )
-def test_bad_data_is_refused_at_the_call(client, data, loss, said):
-    with pytest.raises(UserError, match=said):
+def test_bad_data_is_refused_at_the_call(client, data, loss, named):
+    with pytest.raises(UserError, match=named):
         client.forward_backward(data, loss)
 
 
 def test_step_after_a_failed_backward_pass_applies_nothing(client):
-    before = saved(client)
-    client.forward_backward([datum()], "cross_entropy")
-    client.forward_backward_custom([datum()], lambda data, logprobs: (logprobs[0].sum() / 0, {}))
-    with pytest.raises(UserError, match="left out"):
+    before = current_weights(client)
+    client.forward_backward([make_datum()], "cross_entropy")
+    client.forward_backward_custom([make_datum()], lambda data, logprobs: (logprobs[0].sum() / 0, {}))
+    with pytest.raises(UserError, match="backward pass"):
         client.optim_step(ADAM).result()
-    assert (client.optim_step(ADAM).result().metrics, saved(client)) == ({"grad_norm": 0}, before)
+    assert client.optim_step(ADAM).result().metrics == {"grad_norm": 0}
+    assert current_weights(client) == before
 
 
-def test_sampling_fails_plainly_when_the_engine_does_or_has_closed(files):
+def test_sampling_raises_the_error_of_an_engine_that_fails_to_start(files):
     with ServiceClient(rollout={"engine": "sglang", "sglang": {"command": "false"}}) as service:
         sampler = service.create_sampling_client(base_model=files.name)
         with pytest.raises(UserError, match="before it was ready"):
             sampler.sample(ModelInput.from_ints(PROMPT), 1, SamplingParams(2)).result(60)
-    with pytest.raises(UserError, match="has been closed"):
+
+
+def test_sampling_is_refused_once_the_service_is_closed(service, files):
+    sampler = service.create_sampling_client(base_model=files.name)
+    service.close()
+    with pytest.raises(UserError, match="closed"):
         sampler.compute_logprobs(ModelInput.from_ints(PROMPT))
+
+
+def test_top_p_is_refused():
     with pytest.raises(UserError, match="top_p"):
         SamplingParams(top_p=0.9)
 
@@ -213,7 +266,8 @@ def test_calls_that_are_queued_are_dropped_once_ctrl_c_has_ended_the_program(cli
 
 
 def test_what_is_computed_from_tensor_data_is_plain():
-    assert (type(TensorData([1.0]) * 2), type(TensorData([1.0]).sum())) == (np.ndarray, np.float64)
+    assert type(TensorData([1.0]) * 2) is np.ndarray
+    assert type(TensorData([1.0]).sum()) is np.float64
 
 
 @pytest.mark.system
@@ -223,6 +277,7 @@ async def test_runs_are_started_awaited_and_stopped_from_python(staging, project
     run = asyncrl.start_run(project.config, f"adapter={sft}", "steps=")
     await asyncio.to_thread(wait_until, run.metrics)
     run.stop()
-    assert (await run, bool(list(project.run.glob("checkpoints/step*")))) == (project.run, True)
+    assert await run == project.run
+    assert list(project.run.glob("checkpoints/step*"))
     with pytest.raises(UserError, match=r"exited with status 1.*cannot read"):
         await asyncrl.start_run(staging.config_file("dpo"), "data=missing.jsonl", stage="dpo")

@@ -1,4 +1,4 @@
-"""Two ranks on gloo beside one. The other rank is a real process."""
+"""Two ranks on gloo, compared with a single trainer. The second rank is a real process."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -12,104 +12,137 @@ from asyncrl.algorithms.losses import make_loss
 from asyncrl.config import schema
 from asyncrl.config.services import Learner
 from asyncrl.session.ranks import leading
+from asyncrl.training.data import RANKING_ID
 from asyncrl.training.distributed import DistributedTrainer
-from asyncrl.training.rank_group import _meet
+from asyncrl.training.rank_group import rendezvous
 from asyncrl.training.supervised import CROSS_ENTROPY, preference_loss
 from asyncrl.weights.adapter import HEAD, Attribute
-from tests.groups import make_datum
+from benchmarks.harness.groups import make_datum
+from benchmarks.harness.tiny import LORA, make_trainer
 from tests.images.test_parity import data_of
-from tests.tiny import LORA, make_trainer
-from tests.training.test_trainer import DATA, LOSS
+from tests.training.batch import DATA, LOSS
 
-ADAM = schema.Optimizer(eps=1e-3)  # with a tiny one, a gradient's rounding would decide the sign of a whole step
-DEADLINE = 10
+ADAM = schema.Optimizer(eps=1e-3)  # With a tiny eps, a gradient's rounding would decide the sign of a whole step.
+TIMEOUT_SECONDS = 10
+# Sequences are split among the ranks in sorted order, so these land on the first rank and on the last.
+NAN_ON_FIRST_RANK = make_datum([0, 1], [3], np.nan)
+NAN_ON_LAST_RANK = make_datum([250, 1], [3], np.nan)
 
 
 @pytest.fixture(scope="module")
-def team():
+def rank_group():
+    settings = Learner(ranks=2, device="cpu", health_timeout=TIMEOUT_SECONDS)
     with asyncio.Runner() as runner:
-        forming = leading(Learner(ranks=2, device="cpu", health_timeout=DEADLINE), asyncio.Event())
-        yield runner.run(forming.__aenter__())
-        runner.run(forming.__aexit__(None, None, None))
+        context = leading(settings, asyncio.Event())
+        yield runner.run(context.__aenter__())
+        runner.run(context.__aexit__(None, None, None))
 
 
 @pytest.fixture(params=["replicated", "sharded"])
-def pair(request, team, files):
-    def make(files=files, pack_tokens=12, attributes=()):
-        one = make_trainer(files, attributes=attributes)
+def make_pair(request, rank_group, files):
+    """A function that returns a single trainer and a distributed one with the same weights."""
+
+    def make(files=files, attributes=()):
+        single = make_trainer(files, attributes=attributes)
         if attributes:
-            one.parameters[HEAD].data.fill_(0.1)
-        two = DistributedTrainer(team, files, LORA, "float32", 0, pack_tokens, attributes, request.param == "sharded")
-        two.load(one.save())
-        return one, two
+            single.parameters[HEAD].data.fill_(0.1)
+        sharded = request.param == "sharded"
+        distributed = DistributedTrainer(rank_group, files, LORA, "float32", 0, 12, attributes, sharded)
+        distributed.load(single.save())
+        return single, distributed
 
     return make
 
 
-def assert_same_step(one, two, data, loss=LOSS):
-    passes = [each.forward_backward(data, loss, 10) for each in (one, two)]
-    assert passes[1].loss == pytest.approx(passes[0].loss, rel=1e-5, abs=1e-6, nan_ok=True)
-    for ours, theirs in zip(passes[1].logprobs_D, passes[0].logprobs_D, strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4)
-    assert two.optim_step(ADAM, 0.01) == pytest.approx(one.optim_step(ADAM, 0.01), rel=1e-4, nan_ok=True)
-    states = [safetensors.torch.load(each.save()) for each in (two, one)]
-    torch.testing.assert_close(*states, atol=1e-5, rtol=0)
+def assert_same_step(single, distributed, data, loss=LOSS):
+    expected = single.forward_backward(data, loss, 10)
+    actual = distributed.forward_backward(data, loss, 10)
+    assert actual.loss == pytest.approx(expected.loss, rel=1e-5, abs=1e-6, nan_ok=True)
+    for actual_logprobs, expected_logprobs in zip(actual.logprobs_D, expected.logprobs_D, strict=True):
+        assert actual_logprobs == pytest.approx(expected_logprobs, abs=1e-4)
+
+    expected_norm = single.optim_step(ADAM, 0.01)
+    assert distributed.optim_step(ADAM, 0.01) == pytest.approx(expected_norm, rel=1e-4, nan_ok=True)
+    expected_state = safetensors.torch.load(single.save())
+    actual_state = safetensors.torch.load(distributed.save())
+    torch.testing.assert_close(actual_state, expected_state, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "recurrent"])
-def test_update_is_that_of_one_rank_also_when_a_rank_has_no_data(pair, model_files, architecture):
-    one, two = pair(model_files(architecture))
+def test_update_is_that_of_one_rank_also_when_a_rank_has_no_data(make_pair, model_files, architecture):
+    single, distributed = make_pair(model_files(architecture))
+    loss = make_loss(schema.Loss(name="cispo", clip_high_threshold=1.5))
     for data in (DATA, DATA[:1], [], [DATA[0], DATA[-1]], DATA):
-        assert_same_step(one, two, data, make_loss(schema.Loss(name="cispo", clip_high_threshold=1.5)))
+        assert_same_step(single, distributed, data, loss)
 
 
-def test_comparisons_of_a_reward_model_stay_on_one_rank(pair):
-    lengths = [datum.model_input.length for datum in DATA[:6]]
-    data = [
-        datum.with_inputs(bundle=[n % 3] * size, rank=[n // 3] * size, target_tokens=[0] * size)
-        for n, (datum, size) in enumerate(zip(DATA, lengths, strict=False))
-    ]
-    assert_same_step(*pair(attributes=[Attribute("any")]), data, preference_loss(None))
+def test_comparisons_of_a_reward_model_stay_on_one_rank(make_pair):
+    data = []
+    for index, datum in enumerate(DATA[:6]):
+        length = datum.model_input.length
+        inputs = {RANKING_ID: [index % 3] * length, "rank": [index // 3] * length, "target_tokens": [0] * length}
+        data.append(datum.with_inputs(**inputs))
+    single, distributed = make_pair(attributes=[Attribute("any")])
+    assert_same_step(single, distributed, data, preference_loss(None))
 
 
-def test_loss_that_is_not_finite_on_one_rank_stops_the_update_on_all(pair):
-    one, two = pair()
-    for bad in ([0, 1], [250, 1]):  # which sort first and last
-        assert_same_step(one, two, [*DATA, make_datum(bad, [3], np.nan)])
-    assert_same_step(one, two, DATA)
+def test_loss_that_is_not_finite_on_one_rank_stops_the_update_on_all(make_pair):
+    single, distributed = make_pair()
+    assert_same_step(single, distributed, [*DATA, NAN_ON_FIRST_RANK])
+    assert_same_step(single, distributed, [*DATA, NAN_ON_LAST_RANK])
+    assert_same_step(single, distributed, DATA)
 
 
-def test_every_rank_scores_under_the_snapshot_that_is_named(pair, files):
-    one, two = pair()
+@pytest.mark.parametrize("dropped", [DATA, [*DATA, NAN_ON_LAST_RANK]], ids=["finite", "not finite"])
+def test_dropped_gradients_are_dropped_on_every_rank(make_pair, dropped):
+    single, distributed = make_pair()
+    distributed.forward_backward(dropped, LOSS, 10)
+    distributed.drop_gradients()
+    assert_same_step(single, distributed, DATA)
+
+
+def test_every_rank_starts_from_the_adapter(make_pair, files):
+    single, distributed = make_pair()
+    adapter = make_trainer(files, seed=1).snapshot()
+    single.start_from(adapter)
+    distributed.start_from(adapter)
+    assert distributed.snapshot() == adapter
+    assert_same_step(single, distributed, DATA)
+
+
+def test_every_rank_scores_under_the_snapshot_that_is_named(make_pair, files):
+    single, distributed = make_pair()
     snapshots = [make_trainer(files, seed=seed).snapshot() for seed in (1, 2, 3)]
+    # The fourth call finds its snapshot in the ranks' cache, and the fifth finds that it has been evicted.
     for weights in (*snapshots, snapshots[1], snapshots[0], None):
-        assert np.concatenate(two.forward(DATA, weights)) == pytest.approx(
-            np.concatenate(one.forward(DATA, weights)), abs=1e-4
-        )
+        expected = np.concatenate(single.forward(DATA, weights))
+        actual = np.concatenate(distributed.forward(DATA, weights))
+        assert actual == pytest.approx(expected, abs=1e-4)
 
 
-def test_sharded_rank_holds_half_of_each_layer(team, files):
-    model = DistributedTrainer(team, files, LORA, "float32", 0, None, (), True)._network.model
-    weight = model.model.layers[0].mlp.up_proj.base_layer.weight
+def test_sharded_rank_holds_half_of_each_layer(rank_group, files):
+    trainer = DistributedTrainer(rank_group, files, LORA, "float32", 0, None, (), sharded=True)
+    weight = trainer._local._network.model.model.layers[0].mlp.up_proj.base_layer.weight
     assert 2 * weight.to_local().numel() == weight.numel()
 
 
-async def test_ranks_wait_for_data_past_every_deadline(team, files):
-    two = DistributedTrainer(team, files, LORA, "float32", 0, None, (), False)
-    await asyncio.sleep(DEADLINE + 1)
-    assert len(two.forward(DATA)) == len(DATA)
+async def test_ranks_wait_for_data_past_every_timeout(rank_group, files):
+    trainer = DistributedTrainer(rank_group, files, LORA, "float32", 0, None, (), sharded=False)
+    await asyncio.sleep(TIMEOUT_SECONDS + 1)
+    assert len(trainer.forward(DATA)) == len(DATA)
 
 
-def test_ranks_meet_anew_in_a_store_that_earlier_ones_have_used():
+def test_ranks_get_an_empty_shared_store_even_if_earlier_ranks_used_it():
     store = torch.distributed.HashStore()
     with ThreadPoolExecutor(3) as threads:
         for order in ([0, 1, 2], [2, 1, 0]):
-            first, *rest = threads.map(lambda rank: _meet(store, rank, 3), order)
+            first, *others = threads.map(lambda rank: rendezvous(store, rank, 3), order)
             assert not first.check(["key"])
             first.set("key", "value")
-            assert [each.check(["key"]) for each in rest] == [True, True]
+            assert [other.check(["key"]) for other in others] == [True, True]
 
 
-def test_ranks_that_hold_different_numbers_of_images_take_one_ranks_step(pair, seeing_files):
-    one, two = pair(files := seeing_files("qwen3_vl"))
-    assert_same_step(one, two, data_of(files), CROSS_ENTROPY)
+def test_ranks_that_hold_different_numbers_of_images_take_one_ranks_step(make_pair, seeing_files):
+    files = seeing_files("qwen3_vl")
+    single, distributed = make_pair(files)
+    assert_same_step(single, distributed, data_of(files), CROSS_ENTROPY)

@@ -1,45 +1,79 @@
+"""Properties of microbatches, and of the split among ranks."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.training.packing import pack_rows, pack_trees, share_out
+from asyncrl.training.packing import pack_rankings, pack_rows, pack_trees, split_among_ranks
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=10)
 
 
-@pytest.mark.parametrize("pack", [pack_trees, pack_rows])
+def assert_holds_its_sequences(microbatch, sequences):
+    tokens = microbatch.tokens_B_T.flatten()
+    for index, nodes in microbatch.nodes.items():
+        assert tokens[nodes].tolist() == sequences[index]
+
+
+@pytest.mark.parametrize("packer", [pack_trees, pack_rows])
 @given(SEQUENCES, st.integers(1, 30))
-def test_every_sequence_is_packed_once_and_within_the_budget(pack, sequences, budget):
-    packs = list(pack(sequences, budget))
-    assert sorted(index for each in packs for index in each.places) == list(range(len(sequences)))
-    for each in packs:
-        longest = max(len(sequences[index]) for index in each.places)
-        assert each.tokens_B_T.size <= (budget if longest <= budget else max(longest, min(2 * longest, 8 * budget)))
-        for index, places in each.places.items():
-            assert each.tokens_B_T.flatten()[places].tolist() == sequences[index]
+def test_every_sequence_is_packed_once_and_within_the_budget(packer, sequences, budget):
+    packed_indices = []
+    for microbatch in packer(sequences, budget):
+        packed_indices += microbatch.nodes
+        assert_holds_its_sequences(microbatch, sequences)
+        longest = max(len(sequences[index]) for index in microbatch.nodes)
+        if longest <= budget:
+            assert microbatch.size <= budget
+        else:
+            assert microbatch.size <= max(longest, min(2 * longest, 8 * budget))
+    assert sorted(packed_indices) == list(range(len(sequences)))
 
 
 @given(SEQUENCES)
 def test_a_tree_has_each_prefix_once_and_a_node_sees_exactly_its_own(sequences):
     (tree,) = pack_trees(sequences, 1000)
-    size = tree.tokens_B_T.size
-    assert size == len({tuple(each[:end]) for each in sequences for end in range(1, len(each) + 1)})
-    ends = [size] * size if tree.subtree_ends_T is None else tree.subtree_ends_T
-    for places in tree.places.values():
-        for position, node in enumerate(places):
-            assert [j for j in range(size) if j <= node < ends[j]] == places[: position + 1].tolist()
-            assert position == (node if tree.positions_T is None else tree.positions_T[node])
+    prefixes = {tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens) + 1)}
+    assert tree.size == len(prefixes)
+
+    subtree_ends = [tree.size] * tree.size if tree.subtree_ends_T is None else tree.subtree_ends_T
+    positions = range(tree.size) if tree.positions_T is None else tree.positions_T
+    for path in tree.nodes.values():
+        for position, node in enumerate(path):
+            visible = [other for other in range(tree.size) if other <= node < subtree_ends[other]]
+            assert visible == path[: position + 1].tolist()
+            assert positions[node] == position
 
 
 def test_prompt_that_is_longer_than_the_budget_is_computed_once():
-    assert [pack.tokens_B_T.size for pack in pack_trees([[1] * 100 + [n] * 10 for n in range(2, 10)], 50)] == [180]
+    sequences = [[1] * 100 + [token] * 10 for token in range(2, 10)]
+    assert [tree.size for tree in pack_trees(sequences, 50)] == [180]
+
+
+@pytest.mark.parametrize(("packer", "first_size"), [(pack_trees, 13), (pack_rows, 24)])
+def test_ranking_stays_in_one_microbatch_and_a_tree_holds_its_prompt_once(packer, first_size):
+    ranking_ids = [0, 0, 1, 1, 2, 2, 3, 3]
+    sequences = [[ranking] * 10 + [50 + index] * (index + 1) for index, ranking in enumerate(ranking_ids)]
+    microbatches = list(pack_rankings(packer, sequences, ranking_ids, 20))
+    assert [sorted(microbatch.nodes) for microbatch in microbatches] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert microbatches[0].size == first_size
+    for microbatch in microbatches:
+        assert_holds_its_sequences(microbatch, sequences)
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=40), st.integers(1, 5))
-def test_shares_hold_whole_bundles_and_differ_by_no_more_than_two_of_them(lengths, count):
-    sequences = [[n // 2] + [n] * length for n, length in enumerate(lengths)]
-    shares = share_out(sequences, [n // 2 for n in range(len(lengths))], count)
-    assert sorted(index for share in shares for index in share) == list(range(len(lengths)))
-    assert all(index ^ 1 in share for share in shares for index in share if index ^ 1 < len(lengths))
-    sizes = [sum(pack.tokens_B_T.size for pack in pack_trees([sequences[n] for n in share], 10**6)) for share in shares]
-    assert max(sizes) - min(sizes) <= 2 * (1 + 2 * max(lengths))
+def test_ranks_get_whole_rankings_and_their_loads_differ_by_at_most_two_rankings(lengths, ranks):
+    ranking_ids = [index // 2 for index in range(len(lengths))]
+    sequences = [[ranking_ids[index]] + [index] * length for index, length in enumerate(lengths)]
+    assigned_indices = []
+    rank_of_ranking = {}
+    loads = []
+    for rank, indices in enumerate(split_among_ranks(sequences, ranking_ids, ranks)):
+        assigned_indices += indices
+        for index in indices:
+            assert rank_of_ranking.setdefault(ranking_ids[index], rank) == rank
+        trees = pack_trees([sequences[index] for index in indices], 10**6)
+        loads.append(sum(tree.size for tree in trees))
+    assert sorted(assigned_indices) == list(range(len(lengths)))
+    largest_ranking = 1 + 2 * max(lengths)
+    assert max(loads) - min(loads) <= 2 * largest_ranking

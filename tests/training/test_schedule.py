@@ -1,3 +1,5 @@
+"""The learning-rate schedule."""
+
 import pytest
 
 from asyncrl.config.schema import Optimizer
