@@ -14,7 +14,7 @@ from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.images.chunks import ImageChunk, numbered, restored
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
-from asyncrl.training.backend import BackwardResult, TrainerBackend
+from asyncrl.training.backend import BackwardResult
 from asyncrl.training.data import ranking_ids
 from asyncrl.training.loss import Loss
 from asyncrl.training.packing import split_among_ranks
@@ -53,8 +53,8 @@ class _SnapshotCache:
             del self._by_checksum[oldest]
 
 
-class DistributedTrainer(TrainerBackend):
-    """Rank 0's trainer. It wraps a local `Trainer`, and has the other ranks repeat each call on theirs.
+class DistributedTrainer:
+    """Rank 0's `TrainerBackend`. It wraps a local `Trainer`, and has the other ranks repeat each call on theirs.
 
     Every rank holds the whole adapter and optimizer, so the calls that only read those stay on rank 0.
     """

@@ -19,7 +19,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
-from asyncrl.training.backend import BackwardResult, TrainerBackend
+from asyncrl.training.backend import BackwardResult
 from asyncrl.training.budget import lanes, token_budget
 from asyncrl.training.data import ranking_ids, weighted
 from asyncrl.training.hidden_states import choose_packing
@@ -51,8 +51,8 @@ class _MicrobatchResult(NamedTuple):
     gradients: Sequence[Tensor | None]
 
 
-class Trainer(TrainerBackend):
-    """Trains an adapter on one device. `TrainerBackend` documents its methods.
+class Trainer:
+    """Trains an adapter on one device. It implements `TrainerBackend`, which documents its methods.
 
     With `attributes` it trains a reward model, whose head has one output for each attribute. With a `rank_group` it is
     one rank of a `DistributedTrainer`: every rank must then make the same calls, each with its own part of the data.
@@ -87,7 +87,7 @@ class Trainer(TrainerBackend):
         if lora_layers is None:
             lora_layers = add_lora(self._network.model, spec, seed)
         self.parameters = dict(lora_layers.parameters)
-        self._peft_config = lora_layers.config_json(files, attributes)
+        self.peft_config = lora_layers.config_json(files, attributes)
 
         shards = self._shard_group.size if self._shard_group else 1
         self._token_budget = token_budget(pack_tokens, device, sizes(files, lora, dtype), shards)
@@ -101,10 +101,6 @@ class Trainer(TrainerBackend):
             self._score = partial(reward_head_outputs, self.parameters[HEAD])
         self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=True)
         self._nonfinite = False  # Whether any loss since the last step was not finite.
-
-    @property
-    def peft_config(self) -> str:
-        return self._peft_config
 
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
         with self._temporary_weights(weights):
