@@ -1,4 +1,8 @@
-"""What a worker samples from."""
+"""Inference engines, from which workers sample completions.
+
+`Engine` is the interface. embedded/ implements it in this process, and sglang/ on an SGLang server. A worker gets its
+engine from `open_engine` in choice.py. Everything that samples outside a run uses `open_policy` in policy.py.
+"""
 
 from typing import Protocol
 
@@ -7,38 +11,42 @@ from asyncrl.weights.adapter import Adapter
 
 
 class Engine(Protocol):
-    """Tokens in, tokens out. Logprobs are those of the distribution sampled from: after temperature, uncut."""
+    """Samples tokens from a base model under any of several policy versions, each of which is a LoRA adapter.
+
+    It takes and returns token ids, never text. Its logprobs are those of the distribution that was sampled from: after
+    the temperature, and with no top-k or top-p. `BASE_VERSION`, the model with no adapter, is always loaded.
+    """
 
     @property
     def context(self) -> int:
-        """The most tokens in a prompt and its reply together. Known once it is ready."""
+        """The most tokens that a prompt and its completion may have together. It is known once `ready` returns."""
 
     @property
     def idle_seconds(self) -> float:
-        """How long it has had nothing to sample, in all."""
+        """The total time for which the engine has had nothing to sample."""
 
     @property
     def retries(self) -> int:
-        """How many calls have failed and were made again."""
+        """The number of calls to a server that failed and were made again."""
 
     @property
     def saturation(self) -> int:
-        """The number of requests at which it has no more to give."""
+        """The number of concurrent requests beyond which the engine's throughput stops growing."""
 
     async def run(self) -> None:
-        """Serve requests until cancelled."""
+        """Serves requests until it is cancelled. The other methods need it to be running."""
 
     async def ready(self, context: int) -> None:
-        """Wait until it can sample. It refuses if it has less context than this."""
+        """Waits until the engine can sample. Raises `UserError` if it cannot take sequences of `context` tokens."""
 
     async def load(self, version: int, adapter: Adapter) -> None:
-        """Add a version. The highest one loaded is the latest."""
+        """Adds a policy version. The highest version that is loaded is the latest."""
 
     async def unload(self, version: int) -> None:
-        """Drop a version that no request is pinned to."""
+        """Drops a policy version. No request may still be pinned to it."""
 
     async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
-        """Sample under one version, or with None under the latest, which may change between tokens."""
+        """Samples a completion, pinned to `version`. With None it follows the latest, which may change in mid-reply."""
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
-        """Of each token but the first, at temperature 1. Those of an image mean nothing."""
+        """Returns the logprob of each token but the first, at temperature 1. Those of image tokens mean nothing."""

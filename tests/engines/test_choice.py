@@ -1,3 +1,5 @@
+"""Tests of the choice of an engine, and of the command that starts SGLang."""
+
 import importlib.util
 
 import pytest
@@ -34,9 +36,15 @@ def test_missing_sglang_is_named_with_its_install_command(monkeypatch):
 
 
 def test_server_is_started_for_the_run_and_the_users_flags_come_last(project, files):
-    settings = ["command=sglang serve", "args=--max-device-loras 9", "tensor_parallel=2"]
-    config = project.load("dtype=bfloat16", "rollout.memory_fraction=0.35", *(f"rollout.sglang.{s}" for s in settings))
-    assert " ".join(command_line(config, files, ["q_proj", "v_proj"])) == (
+    config = project.load(
+        "dtype=bfloat16",
+        "rollout.memory_fraction=0.35",
+        "rollout.sglang.command=sglang serve",
+        "rollout.sglang.args=--max-device-loras 9",
+        "rollout.sglang.tensor_parallel=2",
+    )
+    command = command_line(config, files, ["q_proj", "v_proj"])
+    assert " ".join(command) == (
         f"sglang serve --model-path {files.name} --dtype bfloat16 --tp-size 2 --enable-lora --max-lora-rank 4 "
         "--lora-target-modules q_proj v_proj --max-device-loras 6 --mem-fraction-static 0.35 "
         "--log-level-http warning --max-device-loras 9"

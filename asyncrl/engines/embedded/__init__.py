@@ -1,4 +1,8 @@
-"""The engine that runs inside the worker, on transformers, on a CPU or a GPU."""
+"""The engine that runs in the worker's own process, on transformers, on a CPU or a GPU.
+
+engine.py schedules requests, caches.py and kv_pool.py hold the KV cache, lora.py applies adapters, and decoding.py
+samples tokens from logits.
+"""
 
 from asyncrl.engines.embedded.engine import EmbeddedEngine
 

@@ -1,4 +1,7 @@
-"""What the engine remembers of each running sequence, so that a step computes only its new tokens."""
+"""KV caches, which let a decode step compute only each sequence's new tokens.
+
+Shape suffixes: Q is the tokens that a step computes, T the tokens of one sequence, and H the hidden size.
+"""
 
 import copy
 import inspect
@@ -6,140 +9,184 @@ import logging
 from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
-from asyncrl.engines.embedded.pool import Pool, Query
+from asyncrl.engines.embedded.kv_pool import KVPool, Query
 from asyncrl.models.attention import adopt_trees
 from asyncrl.models.base import BaseModel
 from asyncrl.runtime.errors import UserError
+from asyncrl.types import BASE_VERSION
 
 log = logging.getLogger(__name__)
 
-_PASS_TOKENS = 512  # bounds the activations of a long prefill
-_SPARE_TOKENS = 4096  # the most that the pool grows by for the sake of finished sequences
-_ROOT = -1
+_PREFILL_CHUNK_TOKENS = 512  # The most tokens in one forward pass, which bounds the activations of a long prefill.
+_MAX_IDLE_TOKENS = 4096  # The most that the pool grows by to keep the tokens of finished sequences.
+_ROOT = -1  # The parent slot of a sequence's first token.
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # What model families call their cache.
+
+_Node: TypeAlias = tuple[int, int, int]
+"""A token in the prefix tree: its parent's slot, its id, and the policy version that computed it."""
 
 
 class Cache(Protocol):
-    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
-        """Append tokens, of which only a sequence's first may be images. Gives the distinct last states, and rows."""
+    """Runs the model over new tokens of many sequences, and remembers what it needs to continue each."""
 
-    def release(self, sequence: Hashable) -> None: ...
+    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
+        """Appends tokens to sequences, and returns their last hidden states and each sequence's row among those.
+
+        Identical sequences share a row. Only the first call for a sequence may contain images.
+        """
+
+    def release(self, sequence: Hashable) -> None:
+        """Forgets a sequence that has ended."""
 
 
 class TreeCache:
-    """A prefix tree with a slot a token. Prompts, and replies for as long as they agree, are computed once.
+    """A prefix tree with one slot of the KV pool for each token, so that a shared prefix is computed once.
 
-    A node is found by its parent, its token and the version that computed it. So a new request only ever meets nodes
-    computed wholly under its own version, while a running reply goes on from its old nodes under new weights.
+    A node is found by its parent, its token and the version that computed it. A new request therefore reuses only
+    nodes that were computed wholly under its own version, while a running completion continues from its old nodes
+    under new weights.
 
-    A node that no sequence uses stays until its slot is needed, so an episode's next turn finds its history. A child
-    always gives up its slot before its parent does, whose slot is part of the child's name.
+    A node that no sequence uses is idle. It stays until its slot is needed, so an episode's next turn finds its
+    history. A child is always evicted before its parent, because the parent's slot is part of the child's key.
     """
 
-    def __init__(self, network: BaseModel) -> None:
-        self._pool, self._sight = Pool(network), network.vision
-        self._shifts: dict[Hashable, int] = {}  # of each sequence's next token
-        self._paths: dict[Hashable, array[int]] = {}
-        self._slots: dict[tuple[int, int, int], int] = {}
-        self._nodes: dict[int, tuple[int, int, int]] = {}
-        self._users: list[int] = []
-        self._idle = OrderedDict[int, None]()  # oldest first
+    def __init__(self, model: BaseModel) -> None:
+        self._pool = KVPool(model)
+        self._vision = model.vision
+        self._paths: dict[Hashable, array[int]] = {}  # The slots of each sequence's tokens.
+        self._next_shifts: dict[Hashable, int] = {}  # The `Query.shift` of each sequence's next token.
+        self._slot_of: dict[_Node, int] = {}
+        self._node_in: dict[int, _Node] = {}
+        self._ref_counts: list[int] = []  # For each slot, the number of sequences that use it.
+        self._idle_slots = OrderedDict[int, None]()  # Oldest first.
 
     def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
-        queries: dict[int, Query] = {}  # by slot, parents first
-        for sequence, new_tokens in tokens.items():
-            path = self._paths.setdefault(sequence, array("q"))
-            last = len(path) + len(new_tokens) - 1
-            *shifts, self._shifts[sequence] = (
-                [self._shifts[sequence]] * (len(new_tokens) + 1) if path else self._sight.shifts(new_tokens).tolist()
-            )
-            for position, (token, shift) in enumerate(zip(new_tokens, shifts, strict=True), len(path)):
-                node = path[-1] if path else _ROOT, token, version
-                is_new = node not in self._slots
-                slot = self._add(node) if is_new else self._slots[node]
-                if is_new or position == last:  # hidden states are not kept, so the last is redone
-                    queries.setdefault(slot, Query(token, position, path, shift))
-                self._idle.pop(slot, None)
-                self._users[slot] += 1
-                path.append(slot)
-        ordered = list(queries.values())
-        hidden_Q_H = torch.cat(
-            [
-                self._pool.forward(len(self._users), ordered[start : start + _PASS_TOKENS])
-                for start in range(0, len(ordered), _PASS_TOKENS)
-            ]
-        )
-        leaves = [self._paths[sequence][-1] for sequence in tokens]
-        rows = {slot: row for row, slot in enumerate(dict.fromkeys(leaves))}
-        computed_at = {slot: index for index, slot in enumerate(queries)}
-        return hidden_Q_H[[computed_at[slot] for slot in rows]], [rows[slot] for slot in leaves]
+        queries = self._insert(tokens, version)
+        hidden_Q_H = self._forward(list(queries.values()))
+        query_index = {slot: index for index, slot in enumerate(queries)}
+        last_slots = [self._paths[sequence][-1] for sequence in tokens]
+        row_of = {slot: row for row, slot in enumerate(dict.fromkeys(last_slots))}
+        last_hidden = hidden_Q_H[[query_index[slot] for slot in row_of]]
+        return last_hidden, [row_of[slot] for slot in last_slots]
 
     def release(self, sequence: Hashable) -> None:
-        self._shifts.pop(sequence, None)
-        for slot in reversed(self._paths.pop(sequence, ())):
-            self._users[slot] -= 1
-            if self._users[slot] == 0:
-                self._idle[slot] = None
+        self._next_shifts.pop(sequence, None)
+        for slot in reversed(self._paths.pop(sequence, ())):  # Children become idle, and are evicted, first.
+            self._ref_counts[slot] -= 1
+            if self._ref_counts[slot] == 0:
+                self._idle_slots[slot] = None
 
-    def _add(self, node: tuple[int, int, int]) -> int:
-        slot = next(iter(self._idle), None)
-        if slot is not None and (self._nodes[slot][2] != node[2] or len(self._idle) > _SPARE_TOKENS):
-            del self._slots[self._nodes[slot]]
+    def _insert(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> dict[int, Query]:
+        """Adds the tokens to the tree. Returns those that must be computed, by slot, with parents before children."""
+        queries: dict[int, Query] = {}
+        for sequence, new_tokens in tokens.items():
+            path = self._paths.setdefault(sequence, array("q"))
+            last_position = len(path) + len(new_tokens) - 1
+            if path:
+                shifts = [self._next_shifts[sequence]] * len(new_tokens)
+            else:
+                shifts = self._vision.shifts(new_tokens).tolist()
+                self._next_shifts[sequence] = shifts.pop()
+            for position, (token, shift) in enumerate(zip(new_tokens, shifts, strict=True), len(path)):
+                parent = path[-1] if path else _ROOT
+                node = (parent, token, version)
+                is_new = node not in self._slot_of
+                slot = self._allocate(node) if is_new else self._slot_of[node]
+                if is_new or position == last_position:  # Hidden states are not cached, so the last is always computed.
+                    queries.setdefault(slot, Query(token, position, path, shift))
+                self._idle_slots.pop(slot, None)
+                self._ref_counts[slot] += 1
+                path.append(slot)
+        return queries
+
+    def _allocate(self, node: _Node) -> int:
+        """Returns a slot for a new node: the oldest idle one if it may be evicted, or else a new one."""
+        slot = next(iter(self._idle_slots), None)
+        if slot is not None and self._may_evict(slot, node):
+            del self._slot_of[self._node_in[slot]]
         else:
-            slot = len(self._users)
-            self._users.append(0)
-        self._slots[node], self._nodes[slot] = slot, node
+            slot = len(self._ref_counts)
+            self._ref_counts.append(0)
+        self._slot_of[node] = slot
+        self._node_in[slot] = node
         return slot
+
+    def _may_evict(self, slot: int, new_node: _Node) -> bool:
+        _, _, idle_version = self._node_in[slot]
+        _, _, new_version = new_node
+        return idle_version != new_version or len(self._idle_slots) > _MAX_IDLE_TOKENS
+
+    def _forward(self, queries: list[Query]) -> Tensor:
+        pool_size = len(self._ref_counts)
+        hidden_chunks = []
+        for start in range(0, len(queries), _PREFILL_CHUNK_TOKENS):
+            chunk = queries[start : start + _PREFILL_CHUNK_TOKENS]
+            hidden_chunks.append(self._pool.forward(pool_size, chunk))
+        return torch.cat(hidden_chunks)
 
 
 class PlainCache:
-    """The model's own cache, and a forward pass for each sequence: slow, but right for any architecture."""
+    """Uses the model's own cache, with a forward pass for each sequence. It is slow, but suits any architecture."""
 
-    def __init__(self, network: BaseModel) -> None:
-        self._network = network
+    def __init__(self, model: BaseModel) -> None:
+        self._model = model
         self._states: dict[Hashable, Any] = {}
-        accepted = inspect.signature(network.body.forward).parameters
-        self._name = next(name for name in ("cache", "past_key_values", "cache_params", "state") if name in accepted)
+        parameters = inspect.signature(model.body.forward).parameters
+        self._cache_argument = next(name for name in _CACHE_ARGUMENTS if name in parameters)
 
     def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
-        hidden: list[Tensor] = []
+        last_hidden: list[Tensor] = []
         rows = []
-        prefilled: dict[tuple[int, ...], tuple[int, Any]] = {}
+        prefills: dict[tuple[int, ...], tuple[int, Any]] = {}  # The row and the state of each prompt in this call.
         for sequence, new_tokens in tokens.items():
-            state, prompt = self._states.get(sequence), tuple(new_tokens)
-            if state is None and prompt in prefilled:
-                row, self._states[sequence] = copy.deepcopy(prefilled[prompt])
+            state = self._states.get(sequence)
+            is_prefill = state is None
+            prompt = tuple(new_tokens)
+            if is_prefill and prompt in prefills:
+                row, state = copy.deepcopy(prefills[prompt])
             else:
-                tokens_1_T = torch.tensor([prompt], device=self._network.device)
-                output = self._network.body(**self._inputs(tokens_1_T, prompt), use_cache=True, **{self._name: state})
-                row, self._states[sequence] = len(hidden), getattr(output, self._name)
-                hidden.append(output.last_hidden_state[0, -1])
-                if state is None:
-                    prefilled[prompt] = row, self._states[sequence]
+                row = len(last_hidden)
+                hidden_H, state = self._forward(new_tokens, state)
+                last_hidden.append(hidden_H)
+                if is_prefill:
+                    prefills[prompt] = (row, state)
+            self._states[sequence] = state
             rows.append(row)
-        return torch.stack(hidden), rows
+        return torch.stack(last_hidden), rows
 
     def release(self, sequence: Hashable) -> None:
         self._states.pop(sequence, None)
 
-    def _inputs(self, tokens_1_T: Tensor, tokens: Sequence[int]) -> dict[str, Any]:
-        if (seen := self._network.vision.of(tokens)) and seen.shifts_B_T.any():
+    def _forward(self, tokens: Sequence[int], state: Any) -> tuple[Tensor, Any]:
+        """Returns the last token's hidden state, and the model's cache after it."""
+        tokens_1_T = torch.tensor([tokens], device=self._model.device)
+        images = self._model.vision.of(tokens)
+        if images is None:
+            inputs: dict[str, Any] = {"input_ids": tokens_1_T}
+        elif images.shifts_B_T.any():
             raise UserError("This model's images need a cache that it cannot share. Sample it with SGLang.")
-        return self._network.vision.inputs(tokens_1_T, seen, None) if seen else {"input_ids": tokens_1_T}
+        else:
+            inputs = self._model.vision.inputs(tokens_1_T, images, None)
+        output = self._model.body(**inputs, use_cache=True, **{self._cache_argument: state})
+        return output.last_hidden_state[0, -1], getattr(output, self._cache_argument)
 
 
 @torch.inference_mode()
-def choose_cache(network: BaseModel) -> Cache:
-    def branches(first: list[int], second: list[int]) -> Tensor:
-        trial = TreeCache(network)
-        trial.extend({1: first[:-1], 2: second[:-1]}, 0)
-        return trial.extend({1: first[-1:], 2: second[-1:]}, 0)[0]
+def choose_cache(model: BaseModel) -> Cache:
+    """Returns a `TreeCache` if a trial shows that the model computes the same with one, or else a `PlainCache`."""
 
-    if adopt_trees(network, branches):
-        return TreeCache(network)
+    def prefill_and_decode(first: list[int], second: list[int]) -> Tensor:
+        trial = TreeCache(model)
+        trial.extend({"first": first[:-1], "second": second[:-1]}, BASE_VERSION)
+        last_hidden, _ = trial.extend({"first": first[-1:], "second": second[-1:]}, BASE_VERSION)
+        return last_hidden
+
+    if adopt_trees(model, prefill_and_decode):
+        return TreeCache(model)
     log.warning("This architecture cannot share a cache between sequences, so they are sampled one by one: slowly.")
-    return PlainCache(network)
+    return PlainCache(model)

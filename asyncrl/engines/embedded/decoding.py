@@ -1,4 +1,8 @@
-"""One decode step: the next token of every running sequence."""
+"""Samples the next token of every running completion from its logits.
+
+Shape suffixes: R is the rows of logits, which identical sequences share. G is the generations, V the vocabulary, B the
+bins into which the vocabulary is split, and N the entries of one search.
+"""
 
 from collections.abc import Sequence
 
@@ -7,46 +11,59 @@ from torch import Tensor
 
 from asyncrl.engines.generation import Generation
 
-_BIN = 256
+_BIN_SIZE = 256
 
 
 def draw(logits_R_V: Tensor, rows: Sequence[int], generations: Sequence[Generation]) -> list[tuple[int, float]]:
-    """A token and its logprob for each generation, from its row of the logits and its own random numbers."""
+    """Returns a token and its logprob for each generation. `rows` gives each generation's row of the logits.
+
+    Each generation uses its own random numbers, so its seed gives the same completion in any batch. At a generation's
+    first token, this also sets its `watched_logprobs`.
+    """
     drawn: dict[int, tuple[int, float]] = {}
     for temperature in {generation.temperature for generation in generations}:
-        alike = [index for index, generation in enumerate(generations) if generation.temperature == temperature]
-        row_G = torch.tensor([rows[index] for index in alike], device=logits_R_V.device)
+        indices = [index for index, generation in enumerate(generations) if generation.temperature == temperature]
+        row_G = torch.tensor([rows[index] for index in indices], device=logits_R_V.device)
         scaled_R_V = logits_R_V if temperature in (0, 1) else logits_R_V / temperature
-        chances_R_V = torch.softmax(scaled_R_V, dim=1)
+        probs_R_V = torch.softmax(scaled_R_V, dim=1)
         if temperature == 0:
             token_G = scaled_R_V.argmax(1)[row_G]
         else:
-            token_G = invert(chances_R_V, row_G, [generations[index].random.random() for index in alike])
-        pairs = zip(token_G.tolist(), chances_R_V[row_G, token_G].log().tolist(), strict=True)
-        drawn |= dict(zip(alike, pairs, strict=True))
-        for index in alike:
-            if (generation := generations[index]).watched and not generation.tokens:
-                generation.watched_logprobs = scaled_R_V[rows[index]].log_softmax(0)[generation.watched].tolist()
+            uniform_G = [generations[index].random.random() for index in indices]
+            token_G = inverse_cdf(probs_R_V, row_G, uniform_G)
+        logprob_G = probs_R_V[row_G, token_G].log()
+
+        for index, token, logprob in zip(indices, token_G.tolist(), logprob_G.tolist(), strict=True):
+            drawn[index] = (token, logprob)
+            generation = generations[index]
+            if generation.watched and not generation.tokens:
+                logprobs_V = scaled_R_V[rows[index]].log_softmax(0)
+                generation.watched_logprobs = logprobs_V[generation.watched].tolist()
     return [drawn[index] for index in range(len(generations))]
 
 
-def invert(chances_R_V: Tensor, row_G: Tensor, uniform_G: Sequence[float]) -> Tensor:
-    """Inverting the cumulative distribution takes one random number a token, not one a vocabulary entry.
+def inverse_cdf(probs_R_V: Tensor, row_G: Tensor, uniform_G: Sequence[float]) -> Tensor:
+    """Returns the token at which each row's cumulative probability passes a uniform random number.
 
-    A running sum is slow, so it is taken first over bins of the vocabulary, and then within the bin that was hit.
+    This takes one random number for each sampled token, not one for each entry of the vocabulary. A cumulative sum is
+    slow, so it is taken first over bins of the vocabulary, and then only within the bin that was hit.
     """
-    size = chances_R_V.shape[1]
-    if size % _BIN:
-        chances_R_V = torch.nn.functional.pad(chances_R_V, (0, -size % _BIN))
-    bins_R_B_V = chances_R_V.unflatten(1, (-1, _BIN))
-    bin_G, within_G = _find(bins_R_B_V.sum(2)[row_G], chances_R_V.new_tensor(uniform_G, dtype=torch.float64))
-    return (bin_G * _BIN + _find(bins_R_B_V[row_G, bin_G], within_G)[0]).clamp(max=size - 1)
+    vocab_size = probs_R_V.shape[1]
+    if vocab_size % _BIN_SIZE:
+        probs_R_V = torch.nn.functional.pad(probs_R_V, (0, -vocab_size % _BIN_SIZE))
+    probs_R_B_V = probs_R_V.unflatten(1, (-1, _BIN_SIZE))
+    bin_probs_G_B = probs_R_B_V.sum(2)[row_G]
+    quantile_G = probs_R_V.new_tensor(uniform_G, dtype=torch.float64)
+    bin_G, quantile_in_bin_G = _search(bin_probs_G_B, quantile_G)
+    offset_G, _ = _search(probs_R_B_V[row_G, bin_G], quantile_in_bin_G)
+    return (bin_G * _BIN_SIZE + offset_G).clamp(max=vocab_size - 1)
 
 
-def _find(masses_G_N: Tensor, share_G: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry in which each share of the total mass falls, and how far into it, as a share again."""
-    ends_G_N = masses_G_N.cumsum(1, dtype=torch.float64)
-    point_G_1 = share_G[:, None].clamp(0, 1 - 1e-15) * ends_G_N[:, -1:]
-    entry_G_1 = torch.searchsorted(ends_G_N, point_G_1, right=True).clamp(max=ends_G_N.shape[1] - 1)
-    within_G_1 = 1 - (ends_G_N.gather(1, entry_G_1) - point_G_1) / masses_G_N.gather(1, entry_G_1)
-    return entry_G_1[:, 0], within_G_1[:, 0]
+def _search(masses_G_N: Tensor, quantile_G: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the entry in which each quantile of a row's total mass falls, and its quantile within that entry."""
+    cumulative_G_N = masses_G_N.cumsum(1, dtype=torch.float64)
+    target_G_1 = quantile_G[:, None].clamp(0, 1 - 1e-15) * cumulative_G_N[:, -1:]
+    entry_G_1 = torch.searchsorted(cumulative_G_N, target_G_1, right=True).clamp(max=cumulative_G_N.shape[1] - 1)
+    mass_after_target_G_1 = cumulative_G_N.gather(1, entry_G_1) - target_G_1
+    quantile_in_entry_G_1 = 1 - mass_after_target_G_1 / masses_G_N.gather(1, entry_G_1)
+    return entry_G_1[:, 0], quantile_in_entry_G_1[:, 0]

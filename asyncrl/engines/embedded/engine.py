@@ -1,21 +1,23 @@
-"""Continuous batching: between two decode steps requests join, finished ones leave, and weights change.
+"""The embedded engine's scheduler, which does continuous batching.
 
-The step runs in a thread and touches only what it is handed. All else happens on the event loop.
+Between two decode steps, new requests join, finished ones leave, and the weights may change. The model runs in one
+thread, and a step there touches only what it is handed. Everything else happens on the event loop.
 """
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from typing import Any, TypeVar
 
 import torch
 
 from asyncrl.config.schema import Lora
 from asyncrl.engines.embedded.caches import choose_cache
 from asyncrl.engines.embedded.decoding import draw
-from asyncrl.engines.embedded.lora import Factors, LoraSwitch
+from asyncrl.engines.embedded.lora import LoraSwitch, LoraWeights
 from asyncrl.engines.generation import Generation
-from asyncrl.engines.idling import IdleClock, saturation
+from asyncrl.engines.utilization import IdleClock, saturation
 from asyncrl.images.chunks import images_in
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.base import BaseModel
@@ -24,35 +26,55 @@ from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 
-_READ_ROWS = 128  # of logits at once
+T = TypeVar("T")
+
+_LOGITS_CHUNK_TOKENS = 128  # `logprobs` holds the logits of this many tokens at once.
 
 
 class EmbeddedEngine:
+    """An `Engine` that runs the model in this process."""
+
     def __init__(
         self, files: ModelFiles, dtype: str, device: torch.device, lora: Lora | None, max_sequences: int
     ) -> None:
-        """Without `lora` it has only the base model."""
-        self._files, self._max_sequences, self.context = files, max_sequences, files.context
+        """Loads the model. Without `lora` the engine takes no adapters, and samples only from the base model."""
+        self.context = files.context
+        self.retries = 0
+        self.saturation = saturation(device.type == "cpu", max_sequences)
+        self._files = files
+        self._max_sequences = max_sequences
+
         self._network = BaseModel(files, dtype, device)
         self._network.pack_for_sampling()
         self._cache = choose_cache(self._network)
         self._lora = LoraSwitch(self._network, AdapterSpec(files, lora) if lora else None)
-        self._versions: dict[int, Factors] = {BASE_VERSION: {}}
-        self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # oldest first
-        self._has_work, self._encoding = asyncio.Event(), asyncio.Lock()
-        self._thread = ThreadPoolExecutor(1, "engine")  # its own, so that slow graders cannot take every thread
-        self._idle, self.retries = IdleClock(), 0
-        self.saturation = saturation(device.type == "cpu", max_sequences)
+        self._versions: dict[int, LoraWeights] = {BASE_VERSION: {}}
+
+        self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # Oldest first.
+        self._has_requests = asyncio.Event()
+        self._image_lock = asyncio.Lock()
+        self._model_thread = ThreadPoolExecutor(1, "engine")  # Slow graders could fill asyncio's shared pool.
+        self._idle_clock = IdleClock()
 
     @property
     def idle_seconds(self) -> float:
-        return self._idle.seconds
+        return self._idle_clock.seconds
+
+    async def run(self) -> None:
+        with self._model_thread:
+            while True:
+                self._remove_finished()
+                if self._requests:
+                    await self._in_model_thread(self._step, self._schedule(), dict(self._versions))
+                else:
+                    self._has_requests.clear()
+                    await self._has_requests.wait()
 
     async def ready(self, context: int) -> None:
-        """It is once it is made, and it has all of the model's context."""
+        """Returns at once: the constructor loaded the model, and the engine takes the model's whole context."""
 
     async def load(self, version: int, adapter: Adapter) -> None:
-        """A version names the same weights for as long as the engine lives: the cache outlasts requests."""
+        """Adds a policy version. Never reuse a version for other weights: the KV cache outlasts requests."""
         self._versions[version] = await asyncio.to_thread(self._lora.prepare, adapter)
 
     async def unload(self, version: int) -> None:
@@ -61,65 +83,80 @@ class EmbeddedEngine:
     async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
         if version is not None and version not in self._versions:
             raise LookupError(f"version {version} is not loaded")
-        with self._idle.busy():
+        with self._idle_clock.busy():
             prompt = await self._files.images.measuring(prompt)
             generation = Generation(prompt, params, version, self._files, self.context)
             await self._encode_images(generation.prompt)
-            self._requests[generation] = asyncio.get_running_loop().create_future()
-            self._has_work.set()
-            return await self._requests[generation]
+            completion = asyncio.Future[Completion]()
+            self._requests[generation] = completion
+            self._has_requests.set()
+            return await completion
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
-        ints = (await self._files.images.measuring(tokens)).to_ints()
-        if fault := self._files.prompt_fault(ints, self.context + 1):
+        tokens = await self._files.images.measuring(tokens)
+        token_ids = tokens.to_ints()
+        # No completion follows, so the tokens may fill the whole context.
+        if fault := self._files.prompt_fault(token_ids, self.context + 1):
             raise ProblemError(fault)
-        return await asyncio.wrap_future(self._thread.submit(self._read, ints, self._versions[version]))
+        return await self._in_model_thread(self._compute_logprobs, token_ids, self._versions[version])
 
-    async def run(self) -> None:
-        with self._thread as thread:
-            while True:
-                self._retire()
-                if not self._requests:
-                    self._has_work.clear()
-                    await self._has_work.wait()
-                    continue
-                batches: dict[int, list[Generation]] = {}
-                for generation in islice(self._requests, self._max_sequences):
-                    version = max(self._versions) if generation.pinned is None else generation.pinned
-                    batches.setdefault(version, []).append(generation)
-                await asyncio.wrap_future(thread.submit(self._step, batches, dict(self._versions)))
-
-    async def _encode_images(self, prompt: list[int]) -> None:
-        """One at a time between decode steps, so that replies go on. A fault is the request's, and not the engine's."""
-        for image in images_in(prompt):
-            if not self._network.vision.has(image):
-                async with self._encoding:
-                    if not self._network.vision.has(image):
-                        await asyncio.wrap_future(self._thread.submit(self._network.vision.encoded, image))
+    def _schedule(self) -> dict[int, list[Generation]]:
+        """Returns the next step's generations, which are the oldest ones, in a batch for each policy version."""
+        latest = max(self._versions)
+        batches: dict[int, list[Generation]] = {}
+        for generation in islice(self._requests, self._max_sequences):
+            version = latest if generation.pinned_version is None else generation.pinned_version
+            batches.setdefault(version, []).append(generation)
+        return batches
 
     @torch.inference_mode()
-    def _step(self, batches: dict[int, list[Generation]], versions: dict[int, Factors]) -> None:
+    def _step(self, batches: dict[int, list[Generation]], versions: dict[int, LoraWeights]) -> None:
+        """Samples one token for each generation. A generation's first step is also its prefill."""
         for version, generations in batches.items():
-            unread: dict[Hashable, list[int]] = {each: each.tokens[-1:] or each.prompt for each in generations}
+            new_tokens: dict[Hashable, list[int]] = {
+                generation: generation.tokens[-1:] or generation.prompt for generation in generations
+            }
             with self._lora.using(versions[version]):
-                hidden, rows = self._cache.extend(unread, version)
+                hidden, rows = self._cache.extend(new_tokens, version)
                 drawn = draw(self._network.head(hidden), rows, generations)
             for generation, (token, logprob) in zip(generations, drawn, strict=True):
                 generation.append(token, logprob, version)
 
-    @torch.inference_mode()
-    def _read(self, tokens: list[int], factors: Factors) -> list[float]:
-        tokens_T, found = torch.tensor(tokens, device=self._network.device), list[float]()
-        with self._lora.using(factors):
-            hidden_T_H = self._network.hidden(tokens_T[None], self._network.vision.of(tokens))[0, :-1]
-        for hidden, targets in zip(hidden_T_H.split(_READ_ROWS), tokens_T[1:].split(_READ_ROWS), strict=True):
-            found += self._network.head(hidden).log_softmax(1).gather(1, targets[:, None].clamp(min=0))[:, 0].tolist()
-        return found
-
-    def _retire(self) -> None:
-        for generation, future in list(self._requests.items()):
-            if generation.stop_reason and not future.done():
-                future.set_result(generation.completion())
-            if future.done():  # or cancelled
+    def _remove_finished(self) -> None:
+        """Answers the requests that have ended, and frees the cache of those and of cancelled ones."""
+        for generation, completion in list(self._requests.items()):
+            if generation.stop_reason and not completion.done():
+                completion.set_result(generation.completion())
+            if completion.done():
                 self._cache.release(generation)
                 del self._requests[generation]
+
+    async def _encode_images(self, prompt: list[int]) -> None:
+        """Runs the vision encoder on the prompt's new images, one at a time between decode steps.
+
+        Running completions therefore go on, and a bad image fails its own request instead of the engine.
+        """
+        vision = self._network.vision
+        for image in images_in(prompt):
+            if vision.has(image):
+                continue
+            async with self._image_lock:
+                if not vision.has(image):  # Another request may have encoded it meanwhile.
+                    await self._in_model_thread(vision.encoded, image)
+
+    @torch.inference_mode()
+    def _compute_logprobs(self, tokens: list[int], weights: LoraWeights) -> list[float]:
+        tokens_T = torch.tensor(tokens, device=self._network.device)
+        with self._lora.using(weights):
+            images = self._network.vision.of(tokens)
+            hidden_T_H = self._network.hidden(tokens_T[None], images)[0, :-1]
+        targets_T = tokens_T[1:].clamp(min=0)  # An image's tokens are negative.
+        logprobs: list[float] = []
+        chunks = zip(hidden_T_H.split(_LOGITS_CHUNK_TOKENS), targets_T.split(_LOGITS_CHUNK_TOKENS), strict=True)
+        for hidden, targets in chunks:
+            vocab_logprobs = self._network.head(hidden).log_softmax(1)
+            logprobs += vocab_logprobs.gather(1, targets[:, None])[:, 0].tolist()
+        return logprobs
+
+    def _in_model_thread(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._model_thread.submit(function, *arguments))

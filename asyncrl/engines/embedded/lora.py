@@ -1,4 +1,4 @@
-"""Adapters beside the base weights, which stay pristine, so that changing version costs nothing."""
+"""Applies LoRA adapters through forward hooks. Nothing is merged into the base weights, so switching is free."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,35 +11,45 @@ from asyncrl.models.adapter_spec import AdapterSpec, tensor_names
 from asyncrl.models.base import BaseModel
 from asyncrl.weights.adapter import Adapter
 
-Factors: TypeAlias = Mapping[str, tuple[Tensor, Tensor]]
-"""For each layer by name, the two matrices that its input is multiplied by."""
+LoraWeights: TypeAlias = Mapping[str, tuple[Tensor, Tensor]]
+"""Two matrices for each layer, by name. The layer adds `input @ down @ up` to its output. `up` includes the scale."""
 
 
 class LoraSwitch:
-    def __init__(self, network: BaseModel, fit: AdapterSpec | None) -> None:
-        self._network, self._fit = network, fit
-        self._active: Factors = {}
-        for name in fit.layers if fit else ():
-            network.model.get_submodule(name).register_forward_hook(partial(self._add, name))
+    """Selects the adapter that the model's forward pass uses. Without a `spec` there is only the base model."""
 
-    def prepare(self, adapter: Adapter) -> Factors:
-        assert self._fit
-        tensors, dtype = self._fit.tensors(adapter), self._network.dtype
-        factors = {}
-        for layer in self._fit.layers:
-            a, b = (tensors[name].to(self._network.device) for name in tensor_names(layer))
-            factors[layer] = a.T.to(dtype), (b.T * self._fit.lora.scale).to(dtype)
-        return factors
+    def __init__(self, model: BaseModel, spec: AdapterSpec | None) -> None:
+        self._model = model
+        self._spec = spec
+        self._active: LoraWeights = {}
+        if spec is not None:
+            for name in spec.layers:
+                layer = model.model.get_submodule(name)
+                layer.register_forward_hook(partial(self._add_to_output, name))
+
+    def prepare(self, adapter: Adapter) -> LoraWeights:
+        """Checks an adapter against the spec, and returns its weights on the model's device and in its dtype."""
+        assert self._spec
+        tensors = self._spec.tensors(adapter)
+        weights = {}
+        for layer in self._spec.layers:
+            name_a, name_b = tensor_names(layer)
+            down = tensors[name_a].to(self._model.device).T
+            up = tensors[name_b].to(self._model.device).T * self._spec.lora.scale
+            weights[layer] = (down.to(self._model.dtype), up.to(self._model.dtype))
+        return weights
 
     @contextmanager
-    def using(self, factors: Factors) -> Iterator[None]:
-        self._active = factors
+    def using(self, weights: LoraWeights) -> Iterator[None]:
+        """Applies an adapter to the forward passes in the block."""
+        self._active = weights
         try:
             yield
         finally:
             self._active = {}
 
-    def _add(self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+    def _add_to_output(self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         if name in self._active:
             down, up = self._active[name]
-            output.view(-1, up.shape[1]).addmm_(inputs[0].reshape(-1, len(down)) @ down, up)
+            low_rank = inputs[0].reshape(-1, len(down)) @ down
+            output.view(-1, up.shape[1]).addmm_(low_rank, up)

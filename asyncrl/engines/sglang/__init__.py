@@ -1,4 +1,11 @@
-"""SGLang over HTTP: a server that the worker starts and watches, or one that it attaches to. See docs/sglang.md."""
+"""The engine that samples from SGLang over HTTP. See docs/scaling.md.
+
+The worker either starts a server and supervises it, or attaches to one that someone else runs.
+
+- engine.py samples. prompts.py builds its requests, client.py sends them, and responses.py reads the answers.
+- server.py keeps a healthy connection. flags.py and process.py start a server, and inspection.py checks it.
+- adapters.py keeps the policy versions loaded. slots.py chooses which, and upload.py serialises them.
+"""
 
 from asyncrl.engines.sglang.engine import SGLangEngine
 

@@ -1,13 +1,13 @@
-"""The worker's versions on the server, each under a name that never means other weights.
+"""Keeps the worker's policy versions loaded on the server, each under a name that never means other weights.
 
-The server's copies are only a cache: one that a restart or an eviction took is loaded again by its next user.
+The server's copies are only a cache. If a restart or an eviction removes one, its next request loads it again.
 """
 
 import asyncio
 import shutil
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 
 from asyncrl.engines.sglang import upload
@@ -19,22 +19,35 @@ from asyncrl.runtime.errors import UserError
 from asyncrl.types import BASE_VERSION
 from asyncrl.weights.adapter import Adapter
 
-_LEAVING_SECONDS = 5
-_NOT_LOADED = ("never been loaded", "no longer loaded", "not loaded")
+_CLEANUP_SECONDS = 5
+_NOT_LOADED_PHRASES = ("never been loaded", "no longer loaded", "not loaded")
+
+
+@dataclass(frozen=True, eq=False)
+class _Load:
+    """One successful load of a version. Loads compare by identity, so a late failure cannot undo a newer load."""
+
+    connection: Connection
 
 
 class Adapters:
-    def __init__(self, server: Server, fit: AdapterSpec, prefix: str, limit: int, seconds: float) -> None:
-        self._server, self._fit, self._prefix, self._seconds = server, fit, prefix, seconds
+    """Loads and unloads adapters on the server, and holds their weights for as long as they may be needed again."""
+
+    def __init__(self, server: Server, spec: AdapterSpec, name_prefix: str, limit: int, call_seconds: float) -> None:
         self.slots = Slots(limit)
+        self._server = server
+        self._spec = spec
+        self._name_prefix = name_prefix
+        self._call_seconds = call_seconds
         self._weights: dict[int, Adapter] = {}
-        self._loads: dict[int, tuple[Connection, object]] = {}  # where each was loaded, and a mark of that load
-        self._changing = asyncio.Lock()
-        self._changed = asyncio.Event()
+        self._loads: dict[int, _Load] = {}
+        self._load_lock = asyncio.Lock()  # It is held for every load and unload, but those of `unload_all`.
+        self._usage_changed = asyncio.Event()
 
     async def add(self, version: int, adapter: Adapter) -> None:
-        """It becomes the latest only once it is loaded, so no request waits for an update."""
-        await asyncio.to_thread(self._fit.tensors, adapter)  # SGLang accepts wrong shapes, and then dies of them
+        """Loads a new version. It becomes the latest only when it is on the server, so no request waits for it."""
+        # Check the shapes first: SGLang accepts wrong ones, and then crashes on them.
+        await asyncio.to_thread(self._spec.tensors, adapter)
 
         async def load(connection: Connection) -> None:
             self._weights[version] = adapter
@@ -44,97 +57,111 @@ class Adapters:
         await self._server.retrying(load)
 
     def drop(self, version: int) -> None:
+        """Marks a version as unwanted. `unload_dropped` takes it off the server when its requests have ended."""
         self.slots.wanted.discard(version)
-        self._note_change(version)
+        self._on_usage_change(version)
 
     @asynccontextmanager
     async def using(self, connection: Connection, version: int) -> AsyncIterator[str | None]:
-        """Gives the adapter's name, and keeps it loaded."""
+        """Keeps a version loaded for the block, and yields its name on the server: None for the base model."""
         if version == BASE_VERSION:
             yield None
             return
         self.slots.users[version] += 1
         try:
-            load = await self._ensure(connection, version)
+            load = await self._ensure_loaded(connection, version)
             try:
                 yield self._name(version)
             except Refused as error:
-                if not any(phrase in str(error) for phrase in _NOT_LOADED):
+                was_evicted = any(phrase in str(error) for phrase in _NOT_LOADED_PHRASES)
+                if not was_evicted:
                     raise
                 if self._loads.get(version) is load:
                     del self._loads[version]
                 raise Unavailable("it unloaded an adapter that is in use. Raise its --max-host-loras") from None
         finally:
-            self.slots.users -= Counter([version])
-            self._note_change(version)
+            self.slots.users[version] -= 1
+            if self.slots.users[version] == 0:
+                del self.slots.users[version]
+            self._on_usage_change(version)
 
-    async def tidy(self) -> None:
-        """Unloads what is no longer wanted, as soon as it is idle."""
+    async def unload_dropped(self) -> None:
+        """Unloads each dropped version as soon as it is idle. It runs until it is cancelled."""
 
         async def unload_spares(connection: Connection) -> None:
-            async with self._changing:
+            async with self._load_lock:
                 while (version := self.slots.spare()) is not None:
                     await self._unload(connection, version)
 
         while True:
             while self.slots.spare() is None:
-                await self._changed.wait()
+                await self._usage_changed.wait()
             await self._server.retrying(unload_spares)
 
-    async def leave(self, connection: Connection) -> None:
-        """Take our adapters off a server that others go on using, as far as a moment allows."""
+    async def unload_all(self, connection: Connection) -> None:
+        """Takes the worker's adapters off a server that will outlive it, idle ones first, for a few seconds at most."""
         with suppress(TimeoutError, Unavailable, UserError):
-            async with asyncio.timeout(_LEAVING_SECONDS):
+            async with asyncio.timeout(_CLEANUP_SECONDS):
                 for version in sorted(self.slots.resident, key=lambda version: self.slots.users[version]):
                     await self._unload(connection, version)
 
-    async def _ensure(self, connection: Connection, version: int) -> tuple[Connection, object]:
-        def is_loaded() -> bool:
-            return version in self._loads and self._loads[version][0] is connection
-
-        if not is_loaded():
-            async with self._changing:
-                while not self.slots.has_room_for(version):
-                    spare = self.slots.spare(crowded=True)
-                    await (self._changed.wait() if spare is None else self._unload(connection, spare))
-                if not is_loaded():
+    async def _ensure_loaded(self, connection: Connection, version: int) -> _Load:
+        if not self._is_loaded(connection, version):
+            async with self._load_lock:
+                await self._free_slot_for(connection, version)
+                if not self._is_loaded(connection, version):  # Another request may have loaded it meanwhile.
                     await self._load(connection, version)
         return self._loads[version]
 
+    def _is_loaded(self, connection: Connection, version: int) -> bool:
+        return version in self._loads and self._loads[version].connection is connection
+
+    async def _free_slot_for(self, connection: Connection, version: int) -> None:
+        while not self.slots.can_hold(version):
+            spare = self.slots.spare(crowded=True)
+            if spare is None:
+                await self._usage_changed.wait()
+            else:
+                await self._unload(connection, spare)
+
     async def _load(self, connection: Connection, version: int) -> None:
-        inputs = self._name(version), self._weights[version], self._fit
+        name = self._name(version)
+        adapter = self._weights[version]
         if connection.folder:
-            route, make_body = "/load_lora_adapter", partial(upload.as_folder, *inputs, connection.folder)
+            route = "/load_lora_adapter"
+            make_body = partial(upload.as_folder, name, adapter, self._spec, connection.folder)
         else:
             route = "/load_lora_adapter_from_tensors"
-            make_body = partial(upload.as_tensors, *inputs, connection.findings.ranks)
-        self.slots.resident.add(version)  # already, because a call that fails here may have succeeded there
+            make_body = partial(upload.as_tensors, name, adapter, self._spec, connection.info.ranks)
+        self.slots.resident.add(version)  # Before the call, since one that fails here may have succeeded on the server.
         try:
             body = await asyncio.to_thread(make_body)
-            await connection.client.call(route, body, seconds=self._seconds, admin=True)
-        except OSError as error:  # a restart takes the folder away
+            await connection.client.call(route, body, seconds=self._call_seconds, admin=True)
+        except OSError as error:  # A restart removes the folder.
             raise Unavailable(
                 f"an adapter could not be written for it in {connection.folder}: {error.strerror}"
             ) from None
         except Refused as error:
             if "already loaded" not in str(error):
                 raise
-        self._loads[version] = connection, object()
+        self._loads[version] = _Load(connection)
 
     async def _unload(self, connection: Connection, version: int) -> None:
         name = self._name(version)
-        self._loads.pop(version, None)  # first, so that a new user waits and loads it again
-        with suppress(Refused):  # it is gone already
-            await connection.client.call("/unload_lora_adapter", {"lora_name": name}, seconds=self._seconds, admin=True)
+        self._loads.pop(version, None)  # Before the call, so that a new request waits and loads the version again.
+        with suppress(Refused):  # It is gone already.
+            body = {"lora_name": name}
+            await connection.client.call("/unload_lora_adapter", body, seconds=self._call_seconds, admin=True)
         self.slots.resident.discard(version)
         if connection.folder:
             shutil.rmtree(connection.folder / name, ignore_errors=True)
 
-    def _note_change(self, version: int) -> None:
+    def _on_usage_change(self, version: int) -> None:
+        """Frees weights that nothing needs any more, and wakes the tasks that wait for a version to become idle."""
         if version not in self.slots.wanted and not self.slots.users[version]:
             self._weights.pop(version, None)
-        self._changed.set()
-        self._changed.clear()
+        self._usage_changed.set()
+        self._usage_changed.clear()
 
     def _name(self, version: int) -> str:
-        return f"{self._prefix}-v{version}"
+        return f"{self._name_prefix}-v{version}"

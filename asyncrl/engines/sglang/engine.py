@@ -1,51 +1,65 @@
-"""Sampling through SGLang. A reply is one or more segments, each a request of its own under one version."""
+"""Samples through SGLang.
+
+A completion is sampled in one or more segments. Each segment is a request of its own under one policy version, so a
+completion that is not pinned moves to new weights between segments.
+"""
 
 import asyncio
-import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from asyncrl.config.schema import EngineSettings
 from asyncrl.engines.generation import Generation
-from asyncrl.engines.idling import IdleClock, saturation
+from asyncrl.engines.sglang import responses
 from asyncrl.engines.sglang.adapters import Adapters
-from asyncrl.engines.sglang.client import Unavailable
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.engines.sglang.prompts import Prompt, Prompts
 from asyncrl.engines.sglang.server import Connection, Server
+from asyncrl.engines.utilization import IdleClock, saturation
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
 
-_REQUEST_SECONDS = 3600.0  # on a server that is otherwise healthy, and so only a backstop
+_REQUEST_SECONDS = 3600.0  # This is only a backstop: health checks find a stalled server much sooner.
 
 
 @dataclass
 class _Prefill:
-    shared: bool = False
+    """A prompt that one request is about to send, and that others may wait for."""
+
+    has_waiters: bool = False
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class SGLangEngine:
+    """An `Engine` that samples from an SGLang server. `open_engine` describes the constructor's arguments."""
+
     def __init__(self, config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None]) -> None:
-        fit, settings = AdapterSpec(files, config.lora), config.rollout.sglang
+        spec = AdapterSpec(files, config.lora)
         require_servable(files, config.lora)
-        self._files, self._report, self.segment_tokens = files, report, settings.segment_tokens
-        self._request_seconds = max(_REQUEST_SECONDS, config.longest_timeout)
-        self._server = Server(config, files, fit.targets, report)
-        prefix = f"asyncrl-{run}-{secrets.token_hex(4)}"
-        self._adapters = Adapters(self._server, fit, prefix, adapter_slots(config), settings.stall_timeout)
-        self._seats = asyncio.Semaphore(config.rollout.max_sequences)
-        self._prefills: dict[tuple[int | None, tuple[int, ...]], _Prefill] = {}
-        self._requests: set[asyncio.Task[None]] = set()
-        self._idle, self._prompts = IdleClock(), Prompts(files.images)
+        rollout = config.rollout
         self.context = files.context
-        self.saturation = saturation(config.rollout.device == "cpu", config.rollout.max_sequences)
+        self.saturation = saturation(rollout.device == "cpu", rollout.max_sequences)
+        self.segment_tokens = rollout.sglang.segment_tokens
+        self._files = files
+        self._report = report
+        self._request_seconds = max(_REQUEST_SECONDS, config.longest_timeout)
+
+        self._server = Server(config, files, spec.targets, report)
+        name_prefix = f"asyncrl-{run}-{secrets.token_hex(4)}"  # Several workers may share a server.
+        self._adapters = Adapters(self._server, spec, name_prefix, adapter_slots(config), rollout.sglang.stall_timeout)
+        self._prompts = Prompts(files.images)
+
+        self._sequence_slots = asyncio.Semaphore(rollout.max_sequences)
+        self._prefills: dict[tuple[int | None, tuple[int, ...]], _Prefill] = {}  # By pinned version and prompt.
+        self._requests: set[asyncio.Task[None]] = set()
+        self._idle_clock = IdleClock()
 
     @property
     def retries(self) -> int:
@@ -53,26 +67,28 @@ class SGLangEngine:
 
     @property
     def idle_seconds(self) -> float:
-        return self._idle.seconds
+        return self._idle_clock.seconds
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._server.supervise(self._adapters.leave))
+            tasks.create_task(self._server.supervise(on_detach=self._adapters.unload_all))
             try:
-                await self._adapters.tidy()
+                await self._adapters.unload_dropped()
             finally:
                 for request in self._requests:
                     request.cancel()
 
     async def ready(self, context: int) -> None:
-        limits = (await self._server.connection()).findings
-        if limits.sequence < context:
+        connection = await self._server.connection()
+        info = connection.info
+        if info.max_sequence_tokens < context:
             raise UserError(
-                f"SGLang takes sequences of {limits.sequence} tokens, and this run needs {context}. "
+                f"SGLang takes sequences of {info.max_sequence_tokens} tokens, and this run needs {context}. "
                 "Raise its --context-length or its memory (--max-total-tokens), or lower sampling.max_tokens."
             )
-        self.context = min(self._files.context, limits.prompt + 1)  # it holds a few tokens back from any prompt
-        if limits.sequence < self._files.context:
+        # SGLang's limit for a prompt is a few tokens below its context, and a segment's prompt is all tokens so far.
+        self.context = min(self._files.context, info.max_prompt_tokens + 1)
+        if info.max_sequence_tokens < self._files.context:
             self._report(
                 f"Sampling with SGLang, which ends episodes at {self.context} tokens, short of the model's "
                 f"{self._files.context}. Its --context-length and memory set that."
@@ -87,99 +103,103 @@ class SGLangEngine:
     async def sample(self, prompt: ModelInput, params: SamplingParams, version: int | None = None) -> Completion:
         if version not in (None, BASE_VERSION, *self._adapters.slots.wanted):
             raise LookupError(f"version {version} is not loaded")
-        with self._idle.busy():
+        with self._idle_clock.busy():
             prompt = await self._files.images.measuring(prompt)
             generation = Generation(prompt, params, version, self._files, self.context)
-            sent = await self._prompts.of(prompt)
-            async with self._seats:
-                await self._share_prefill(generation, sent)
+            server_prompt = await self._prompts.of(prompt)
+            async with self._sequence_slots:
+                await self._share_prefill(generation, server_prompt)
                 while not generation.stop_reason:
-                    await self._extend(generation, sent, self.segment_tokens or generation.room)
+                    await self._sample_segment(generation, server_prompt, self.segment_tokens or generation.tokens_left)
         return generation.completion()
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
         tokens = await self._files.images.measuring(tokens)
-        if fault := self._files.prompt_fault(ints := tokens.to_ints(), self.context):
+        token_ids = tokens.to_ints()
+        if fault := self._files.prompt_fault(token_ids, self.context):
             raise ProblemError(fault)
-        sent = await self._prompts.of(tokens)
+        prompt = await self._prompts.of(tokens)
 
         async def request(connection: Connection) -> list[float]:
-            params = {"max_new_tokens": 1}
-            body = sent.body([]) | {"sampling_params": params, "return_logprob": True, "logprob_start_len": 0}
-            async with self._adapters.using(connection, version) as name:
-                answer = await connection.client.call(
-                    "/generate", body | {"lora_path": name}, seconds=self._request_seconds
-                )
-            sent.require_read_as_sent(answer, [])
-            read = (answer["meta_info"].get("input_token_logprobs") or [])[1:]
-            is_read = (own < 0 or (p is not None and own == token) for (p, token, *_), own in zip(read, ints[1:]))  # noqa: B905
-            if len(read) != len(ints) - 1 or not all(is_read):
-                raise Unavailable("a prompt came back without its logprobs")
-            self._server.replied()
-            return [logprob or 0.0 for logprob, *_ in read]
+            options = {"sampling_params": {"max_new_tokens": 1}, "logprob_start_len": 0}
+            answer = await self._generate(connection, version, prompt, [], options)
+            logprobs = responses.prompt_logprobs(answer, token_ids)
+            self._server.record_reply()
+            return logprobs
 
-        async with self._seats:
+        async with self._sequence_slots:
             return await self._server.retrying(request)
 
-    async def _share_prefill(self, generation: Generation, sent: Prompt) -> None:
-        """Requests that arrive together each compute their prompt. So one goes ahead by a token, to cache it."""
-        key = generation.pinned, tuple(generation.prompt)
+    async def _share_prefill(self, generation: Generation, prompt: Prompt) -> None:
+        """Makes requests for the same prompt wait while the first of them samples one token, which caches the prompt.
+
+        Otherwise SGLang would prefill the prompt once for each request that arrives in the same batch.
+        """
+        key = (generation.pinned_version, tuple(generation.prompt))
         if prefill := self._prefills.get(key):
-            prefill.shared = True
+            prefill.has_waiters = True
             await prefill.done.wait()
             return
-        prefill = self._prefills[key] = _Prefill()
+        prefill = _Prefill()
+        self._prefills[key] = prefill
         try:
-            await asyncio.sleep(0)  # a group's episodes start in one turn of the event loop
-            if prefill.shared:
-                await self._extend(generation, sent, 1)
+            await asyncio.sleep(0)  # A group's episodes all start in one iteration of the event loop.
+            if prefill.has_waiters:
+                await self._sample_segment(generation, prompt, 1)
         finally:
             del self._prefills[key]
             prefill.done.set()
 
-    async def _extend(self, generation: Generation, sent: Prompt, tokens: int) -> None:
-        """A request outlives a caller that is cancelled, because an abort can leave its adapter stuck on the server."""
-        request = asyncio.create_task(self._server.retrying(partial(self._request, generation, sent, tokens)))
+    async def _sample_segment(self, generation: Generation, prompt: Prompt, max_tokens: int) -> None:
+        """Adds up to `max_tokens` tokens to the generation, retrying after an outage.
+
+        If the caller is cancelled, the request runs on: aborting it can leave its adapter stuck on the server.
+        """
+        attempt = partial(self._request_segment, generation, prompt, max_tokens)
+        request = asyncio.create_task(self._server.retrying(attempt))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         try:
             await asyncio.shield(request)
         except asyncio.CancelledError:
-            generation.stop_reason = "length"  # so that it is not sent again after an outage
+            generation.stop_reason = "length"  # This keeps the request from being sent again after an outage.
             raise
 
-    async def _request(self, generation: Generation, sent: Prompt, tokens: int, connection: Connection) -> None:
+    async def _request_segment(
+        self, generation: Generation, prompt: Prompt, max_tokens: int, connection: Connection
+    ) -> None:
         if generation.stop_reason:
             return
-        version = self._adapters.slots.latest if generation.pinned is None else generation.pinned
-        params = {
-            "max_new_tokens": min(tokens, generation.room),
+        version = self._adapters.slots.latest if generation.pinned_version is None else generation.pinned_version
+        sampling_params = {
+            "max_new_tokens": min(max_tokens, generation.tokens_left),
             "temperature": generation.temperature,
             "stop_token_ids": sorted(generation.stop_tokens),
             "stop": generation.stop_strings,
             "skip_special_tokens": False,
         }
-        body = sent.body(generation.tokens) | {"sampling_params": params, "return_logprob": True}
-        if is_watching := bool(generation.watched and not generation.tokens):
-            body["token_ids_logprob"] = generation.watched
-        async with self._adapters.using(connection, version) as name:
-            answer = await connection.client.call(
-                "/generate", body | {"lora_path": name}, seconds=self._request_seconds
-            )
-        sent.require_read_as_sent(answer, generation.tokens)
-        sampled = answer["meta_info"].get("output_token_logprobs") or []
-        if not sampled or [token for _, token, *_ in sampled] != answer["output_ids"]:
-            raise Unavailable(
-                f"a reply came without its tokens or logprobs ({answer['meta_info'].get('finish_reason')})"
-            )
-        if not all(logprob is not None and math.isfinite(logprob) for logprob, *_ in sampled):
-            raise Unavailable("a reply's logprobs are not finite")
-        if is_watching:
-            first = (answer["meta_info"].get("output_token_ids_logprobs") or [[]])[0]
-            if [token for logprob, token, *_ in first if logprob is not None] != generation.watched:
-                raise Unavailable("a reply came without the logprobs that were asked for")
-            generation.watched_logprobs = [logprob for logprob, *_ in first]
-        self._server.replied()
-        for logprob, token, *_ in sampled:
-            if not generation.stop_reason:  # the server misses a stop string that began in the segment before
-                generation.append(token, logprob, version)
+        options: dict[str, Any] = {"sampling_params": sampling_params}
+        needs_watched_logprobs = generation.watched and not generation.tokens
+        if needs_watched_logprobs:
+            options["token_ids_logprob"] = generation.watched
+
+        answer = await self._generate(connection, version, prompt, generation.tokens, options)
+        sampled = responses.sampled_tokens(answer)
+        if needs_watched_logprobs:
+            generation.watched_logprobs = responses.watched_logprobs(answer, generation.watched)
+        self._server.record_reply()
+        for token, logprob in sampled:
+            if generation.stop_reason:  # The server misses a stop string that began in the segment before.
+                break
+            generation.append(token, logprob, version)
+
+    async def _generate(
+        self, connection: Connection, version: int, prompt: Prompt, completion: list[int], options: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Calls /generate under one version, for a prompt and its completion so far, and returns the answer."""
+        body = prompt.body(completion) | options | {"return_logprob": True}
+        async with self._adapters.using(connection, version) as adapter_name:
+            body["lora_path"] = adapter_name
+            answer: dict[str, Any] = await connection.client.call("/generate", body, seconds=self._request_seconds)
+        prompt.require_read_as_sent(answer, completion)
+        return answer

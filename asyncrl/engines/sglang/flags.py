@@ -1,4 +1,4 @@
-"""The command line that starts SGLang for a run."""
+"""Builds the command line that starts SGLang for a run."""
 
 import json
 import shlex
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from asyncrl.config.schema import EngineSettings
 from asyncrl.models.files import ModelFiles
 
+# The layers that --lora-target-modules accepts by name.
 _NAMED_TARGETS = {
     "q_proj",
     "k_proj",
@@ -22,29 +23,36 @@ _NAMED_TARGETS = {
 
 
 def adapter_slots(config: EngineSettings) -> int:
-    """The versions that lag keeps in use, the next one, and one for an evaluation or a probe."""
+    """Returns how many adapters a worker needs on the server at once.
+
+    These are the `max_lag + 1` versions in use, the next version, and one for an evaluation or a probe.
+    """
     return config.max_lag + 3
 
 
+def max_device_loras(config: EngineSettings) -> int:
+    """Returns the value for --max-device-loras, in which the base model counts too."""
+    return adapter_slots(config) + 1
+
+
 def command_line(config: EngineSettings, files: ModelFiles, targets: Sequence[str]) -> list[str]:
-    """Without the address and the keys. The user's flags come last, so they win."""
-    rollout, settings = config.rollout, config.rollout.sglang
-    return [
-        *(shlex.split(settings.command) if settings.command else [sys.executable, "-P", "-m", "sglang.launch_server"]),
-        *(
-            "--model-path",
-            str(files.weights_folder),
-            "--dtype",
-            config.dtype,
-            "--tp-size",
-            str(settings.tensor_parallel),
-        ),
-        *("--enable-lora", "--max-lora-rank", str(config.lora.rank)),
-        # "all" also reserves room for the embeddings, but is the only way to ask for layers of other names.
-        *("--lora-target-modules", *(targets if set(targets) <= _NAMED_TARGETS else ["all"])),
-        *("--max-device-loras", str(adapter_slots(config) + 1)),  # the base model takes a slot too
-        *(("--mem-fraction-static", str(rollout.memory_fraction)) if rollout.memory_fraction else ()),
-        *(("--mm-process-config", json.dumps({"image": files.images.arguments})) if files.images.arguments else ()),
-        *("--log-level-http", "warning"),
-        *shlex.split(settings.args),
-    ]
+    """Returns the server's command, without its address and keys. The user's own flags come last, so they win."""
+    settings = config.rollout.sglang
+    command = (
+        shlex.split(settings.command) if settings.command else [sys.executable, "-P", "-m", "sglang.launch_server"]
+    )
+    command += ["--model-path", str(files.weights_folder)]
+    command += ["--dtype", config.dtype]
+    command += ["--tp-size", str(settings.tensor_parallel)]
+    command += ["--enable-lora", "--max-lora-rank", str(config.lora.rank)]
+    if set(targets) <= _NAMED_TARGETS:
+        command += ["--lora-target-modules", *targets]
+    else:  # "all" also reserves memory for the embeddings, but it is the only way to ask for layers of other names.
+        command += ["--lora-target-modules", "all"]
+    command += ["--max-device-loras", str(max_device_loras(config))]
+    if config.rollout.memory_fraction:
+        command += ["--mem-fraction-static", str(config.rollout.memory_fraction)]
+    if files.images.arguments:
+        command += ["--mm-process-config", json.dumps({"image": files.images.arguments})]
+    command += ["--log-level-http", "warning"]
+    return command + shlex.split(settings.args)

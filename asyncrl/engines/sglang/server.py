@@ -1,10 +1,10 @@
-"""Keeping a server to talk to: starting it or waiting for it, watching it, and making calls again after an outage."""
+"""Keeps a healthy SGLang server at hand: starts one or waits for one, watches it, and retries calls after an outage."""
 
 import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -12,165 +12,201 @@ from typing import TypeVar
 import aiohttp
 
 from asyncrl.config.schema import EngineSettings
-from asyncrl.engines.sglang.client import Client, NotListening, Overdue, Unavailable
+from asyncrl.engines.sglang.client import Client, NotListening, TimedOut, Unavailable
 from asyncrl.engines.sglang.flags import command_line
-from asyncrl.engines.sglang.inspection import Findings, inspect
+from asyncrl.engines.sglang.inspection import ServerInfo, inspect_server
 from asyncrl.engines.sglang.process import ServerProcess, started
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
-from asyncrl.runtime.process import ending
 from asyncrl.runtime.tasks import first_of
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 _PROGRESS_SECONDS = 15
-_ATTEMPTS = 5
-_USAGE_STATUS = 2
-_FRUITLESS_OUTAGES = 3
+_MAX_ATTEMPTS = 5
+_MAX_OUTAGES_WITHOUT_REPLY = 3
+_BAD_FLAGS_STATUS = 2  # The exit status that argparse uses.
 
 
 @dataclass(eq=False)
 class Connection:
-    """A server from when it passed inspection until its next outage."""
+    """A server, from when it passes inspection until its next outage."""
 
     client: Client
-    findings: Findings
-    folder: Path | None  # one that the server can read, if it is our own
-    stuck: asyncio.Future[str] = field(default_factory=asyncio.Future)
+    info: ServerInfo
+    folder: Path | None  # A folder that the server can read, if the worker started it.
+    stuck: asyncio.Future[str] = field(default_factory=asyncio.Future)  # A call that times out sets it.
 
 
 class Server:
+    """Supervises the worker's server. Wherever `process` is None, it is a server that someone else runs."""
+
     def __init__(
         self, config: EngineSettings, files: ModelFiles, targets: Sequence[str], report: Callable[[str], None]
     ) -> None:
-        self._config, self._files, self._targets, self._report = config, files, targets, report
+        self.retries = 0
+        self._config = config
         self._settings = config.rollout.sglang
-        self._healthy: Connection | None = None
-        self._checked = asyncio.Event()
-        self._first: Findings | None = None
-        self._fruitless = self.retries = 0
+        self._files = files
+        self._targets = targets
+        self._report = report
+        self._healthy: Connection | None = None  # None from a failure until the next health check passes.
+        self._health_check_passed = asyncio.Event()
+        self._first_info: ServerInfo | None = None
+        self._outages_without_reply = 0
 
-    async def supervise(self, leave: Callable[[Connection], Awaitable[None]]) -> None:
-        """`leave` is awaited at the end, if the server is up and will go on without us."""
+    async def supervise(self, on_detach: Callable[[Connection], Awaitable[None]]) -> None:
+        """Connects, and connects again after each outage, until it is cancelled or gives up with a `UserError`.
+
+        On cancellation it awaits `on_detach`, if the server is up and will go on without this worker.
+        """
         while True:
             async with self._open() as (client, process):
                 connection = await self._connect(client, process)
                 self._report(f"Sampling with SGLang at {client.url}.")
                 try:
-                    outage = await first_of(self._watch(connection), _ended(process), _result(connection.stuck))
+                    outage = await first_of(
+                        self._watch_health(connection), _wait_for_exit(process), _wait_until_stuck(connection)
+                    )
                 except asyncio.CancelledError:
                     if process is None:
-                        await leave(connection)
+                        await on_detach(connection)
                     raise
                 finally:
                     self._healthy = None
-                self._fruitless += 1
-                if self._fruitless > _FRUITLESS_OUTAGES:
-                    raise UserError(f"SGLang {outage}, {self._fruitless} times with no reply between.{_tail(process)}")
-                plan = "Starting it again." if process else "Waiting for it."
-                self._report(f"SGLang {outage}. {plan}{_tail(process)}")
+                self._record_outage(outage, process)
 
     async def connection(self) -> Connection:
-        """The wait ends, because `supervise` gives up on a server that stays away."""
+        """Waits for a healthy connection. The wait is bounded: `supervise` gives up on a server that stays down."""
         while self._healthy is None:
-            self._checked.clear()
-            await self._checked.wait()
+            self._health_check_passed.clear()
+            await self._health_check_passed.wait()
         return self._healthy
 
     async def retrying(self, action: Callable[[Connection], Awaitable[T]]) -> T:
-        """After a failure it waits for the next sign of health, from this server or its successor."""
-        for _ in range(_ATTEMPTS):
+        """Returns `action(connection)`. After a failure it tries again when this server or its successor is healthy."""
+        for _ in range(_MAX_ATTEMPTS):
             connection = await self.connection()
             try:
                 return await action(connection)
             except Unavailable as error:
-                reason, self.retries = str(error), self.retries + 1
-                if isinstance(error, Overdue) and not connection.stuck.done():
+                reason = str(error)
+                self.retries += 1
+                if isinstance(error, TimedOut) and not connection.stuck.done():
                     connection.stuck.set_result(f"is stuck: {reason}")
                 if self._healthy is connection:
                     self._healthy = None
-        raise UserError(f"SGLang failed the same call {_ATTEMPTS} times: {reason}.")
+        raise UserError(f"SGLang failed the same call {_MAX_ATTEMPTS} times: {reason}.")
 
-    def replied(self) -> None:
-        self._fruitless = 0
+    def record_reply(self) -> None:
+        """Notes that the server has done useful work, so that earlier outages no longer count against it."""
+        self._outages_without_reply = 0
+
+    def _record_outage(self, outage: str, process: ServerProcess | None) -> None:
+        """Reports an outage, or raises `UserError` if there have been too many with no reply between them."""
+        self._outages_without_reply += 1
+        output = _output_tail(process)
+        if self._outages_without_reply > _MAX_OUTAGES_WITHOUT_REPLY:
+            raise UserError(f"SGLang {outage}, {self._outages_without_reply} times with no reply between.{output}")
+        next_step = "Starting it again." if process else "Waiting for it."
+        self._report(f"SGLang {outage}. {next_step}{output}")
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[tuple[Client, ServerProcess | None]]:
-        async with AsyncExitStack() as stack:
-            # A connection a call: the server closes idle ones, which would now and then fail a call for no reason.
-            connector = aiohttp.TCPConnector(limit=0, force_close=True)
-            session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        """Yields a client for `rollout.url`, or for a new server that runs until the block ends."""
+        # Each call opens its own connection. The server closes idle ones, which would now and then fail a call.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with aiohttp.ClientSession(connector=connector) as session:
             if url := self._config.rollout.url:
-                keys = (os.environ.get(name, "").strip() for name in ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY"))
-                yield Client(session, url.rstrip("/"), *keys), None
-            else:
-                command = command_line(self._config, self._files, self._targets)
-                self._report("Starting SGLang.")
-                process = await stack.enter_async_context(started(command, self._config.rollout.gpus))
+                api_key = os.environ.get("SGLANG_API_KEY", "").strip()
+                admin_key = os.environ.get("SGLANG_ADMIN_API_KEY", "").strip()
+                yield Client(session, url.rstrip("/"), api_key, admin_key), None
+                return
+            command = command_line(self._config, self._files, self._targets)
+            self._report("Starting SGLang.")
+            async with started(command, self._config.rollout.gpus) as process:
                 yield Client(session, f"http://127.0.0.1:{process.port}", process.api_key, process.admin_key), process
 
     async def _connect(self, client: Client, process: ServerProcess | None) -> Connection:
-        outcome: Findings | str = await first_of(self._await_start(client, process), _ended(process))
-        if outcome == ending(_USAGE_STATUS) and process:
-            raise UserError(f"SGLang refuses its flags: {''.join(process.last_lines(1))}. See rollout.sglang.args.")
+        """Waits until the server is ready and has passed inspection."""
+        outcome: ServerInfo | str = await first_of(self._wait_until_ready(client, process), _wait_for_exit(process))
         if isinstance(outcome, str):
-            raise UserError(f"SGLang {outcome} before it was ready.{_tail(process)}")
-        # The learner's probes vouched for the first server, and its successors must be the same.
-        self._first = self._first or outcome
-        if not outcome.has_weights_of(self._first):
+            if process and process.child.returncode == _BAD_FLAGS_STATUS:
+                last_line = "".join(process.last_lines(1))
+                raise UserError(f"SGLang refuses its flags: {last_line}. See rollout.sglang.args.")
+            raise UserError(f"SGLang {outcome} before it was ready.{_output_tail(process)}")
+        # The learner's probes checked the first server's weights, so its successors must have the same.
+        self._first_info = self._first_info or outcome
+        if not outcome.has_same_weights(self._first_info):
             raise UserError(f"SGLang at {client.url} came back with other weights. Check its --model-path.")
         return Connection(client, outcome, process.folder if process else None)
 
-    async def _await_start(self, client: Client, process: ServerProcess | None) -> Findings:
+    async def _wait_until_ready(self, client: Client, process: ServerProcess | None) -> ServerInfo:
+        start_timeout = self._settings.start_timeout
         began = time.monotonic()
         next_report = _PROGRESS_SECONDS if process else 0.0
         while True:
             try:
-                await client.call("/ready", seconds=min(self._settings.stall_timeout, self._settings.start_timeout))
-                return await inspect(client, self._config, self._files, self._targets)
+                await client.call("/ready", seconds=min(self._settings.stall_timeout, start_timeout))
+                return await inspect_server(client, self._config, self._files, self._targets)
             except Unavailable as error:
-                waited, reason = time.monotonic() - began, str(error)
-            if waited > self._settings.start_timeout:
-                fix = f"{'Raise' if process else 'Mend rollout.url, or raise'} rollout.sglang.start_timeout."
+                reason = str(error)
+            waited = time.monotonic() - began
+            if waited > start_timeout:
+                fix = "Raise" if process else "Mend rollout.url, or raise"
                 raise UserError(
-                    f"SGLang at {client.url} is not ready after {waited:.0f} s: {reason}. {fix}{_tail(process)}"
+                    f"SGLang at {client.url} is not ready after {waited:.0f} s: {reason}. "
+                    f"{fix} rollout.sglang.start_timeout.{_output_tail(process)}"
                 )
             if waited >= next_report:
                 next_report += _PROGRESS_SECONDS
-                news = process.startup_stage() if process else f"{reason}. Is rollout.url right?"
-                limit = self._settings.start_timeout
-                self._report(f"Waiting for SGLang at {client.url} ({waited:.0f} of {limit:g} s): {news}")
+                status = process.startup_stage() if process else f"{reason}. Is rollout.url right?"
+                self._report(f"Waiting for SGLang at {client.url} ({waited:.0f} of {start_timeout:g} s): {status}")
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _watch(self, connection: Connection) -> str:
-        """Returns at an outage. Health is any token from the scheduler, so a long queue is not taken for a stall."""
-        limit = self._settings.stall_timeout
+    async def _watch_health(self, connection: Connection) -> str:
+        """Offers the connection to callers after each health check that passes. Returns a phrase at an outage."""
         while not connection.stuck.done():
             self._healthy = connection
-            self._checked.set()
-            deadline = time.monotonic() + limit
-            while True:
-                await asyncio.sleep(_POLL_SECONDS)
-                try:
-                    await connection.client.call("/health_generate", seconds=max(1, deadline - time.monotonic()))
-                    break
-                except NotListening:
-                    return "has stopped"
-                except Unavailable:
-                    if time.monotonic() > deadline:
-                        return f"has sampled nothing for {limit:g} s"
+            self._health_check_passed.set()
+            if outage := await self._check_health(connection.client):
+                return outage
         return connection.stuck.result()
 
+    async def _check_health(self, client: Client) -> str | None:
+        """Polls until the server shows that it is alive. Returns None then, or else a phrase for the outage.
 
-async def _ended(process: ServerProcess | None) -> str:
-    return await (process.wait_for_exit() if process else asyncio.Future[str]())
+        /health_generate passes on any token from the scheduler, so a long queue is not mistaken for a stall.
+        """
+        stall_timeout = self._settings.stall_timeout
+        deadline = time.monotonic() + stall_timeout
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                await client.call("/health_generate", seconds=max(1, deadline - time.monotonic()))
+                return None
+            except NotListening:
+                return "has stopped"
+            except Unavailable:
+                if time.monotonic() > deadline:
+                    return f"has sampled nothing for {stall_timeout:g} s"
 
 
-async def _result(future: asyncio.Future[str]) -> str:
-    return await asyncio.shield(future)
+async def _wait_for_exit(process: ServerProcess | None) -> str:
+    """Returns how the worker's own server exited. For someone else's server it never returns."""
+    if process is None:
+        return await asyncio.Future[str]()
+    return await process.wait_for_exit()
 
 
-def _tail(process: ServerProcess | None) -> str:
+async def _wait_until_stuck(connection: Connection) -> str:
+    return await asyncio.shield(connection.stuck)
+
+
+def _output_tail(process: ServerProcess | None) -> str:
+    """Returns the server's last lines of output, to append to a message, or "" if there are none."""
     lines = process.last_lines(15) if process else []
-    return "\n  ".join(["\nThe end of its output:", *lines]) if lines else ""
+    if not lines:
+        return ""
+    return "\n  ".join(["\nThe end of its output:", *lines])

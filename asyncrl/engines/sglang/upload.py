@@ -1,4 +1,7 @@
-"""An adapter in the two forms that SGLang loads. This is the one module that writes a pickle; none reads one."""
+"""Serialises an adapter in the two forms that SGLang loads.
+
+This is the only module that writes a pickle, and no module reads one.
+"""
 
 import base64
 import hashlib
@@ -13,25 +16,31 @@ from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
 
-def as_folder(name: str, adapter: Adapter, fit: AdapterSpec, parent: Path) -> bytes:
-    """The body for /load_lora_adapter, for a server that can read `parent`."""
-    write_peft_folder(parent / name, adapter, json.dumps(_peft_config(fit)))
-    return json.dumps({"lora_name": name, "lora_path": str(parent / name)}).encode()
+def as_folder(name: str, adapter: Adapter, spec: AdapterSpec, parent: Path) -> bytes:
+    """Writes the adapter under `parent`, which the server can read, and returns the body for /load_lora_adapter."""
+    folder = parent / name
+    write_peft_folder(folder, adapter, json.dumps(_peft_config(spec)))
+    return json.dumps({"lora_name": name, "lora_path": str(folder)}).encode()
 
 
-def as_tensors(name: str, adapter: Adapter, fit: AdapterSpec, ranks: int) -> bytes:
-    """The body for /load_lora_adapter_from_tensors, which needs no shared disk."""
-    tensors = {key: tensor.clone() for key, tensor in fit.tensors(adapter).items()}  # each with its own storage
+def as_tensors(name: str, adapter: Adapter, spec: AdapterSpec, ranks: int) -> bytes:
+    """Returns the body for /load_lora_adapter_from_tensors, which needs no shared disk."""
+    # Cloning gives each tensor a storage of its own.
+    tensors = {key: tensor.clone() for key, tensor in spec.tensors(adapter).items()}
+    serialized = base64.b64encode(pickle.dumps(tensors)).decode()
     body = {
         "lora_name": name,
-        "config_dict": _peft_config(fit),
-        "serialized_named_tensors": [base64.b64encode(pickle.dumps(tensors)).decode()] * ranks,
-        "expected_checksums": {
-            key: hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest() for key, tensor in tensors.items()
-        },
+        "config_dict": _peft_config(spec),
+        "serialized_named_tensors": [serialized] * ranks,
+        "expected_checksums": {key: _checksum(tensor) for key, tensor in tensors.items()},
     }
     return json.dumps(body).encode()
 
 
-def _peft_config(fit: AdapterSpec) -> dict[str, Any]:
-    return {"peft_type": "LORA", "r": fit.lora.rank, "lora_alpha": fit.lora.alpha, "target_modules": fit.targets}
+def _checksum(tensor: torch.Tensor) -> str:
+    raw_bytes = tensor.view(torch.uint8).numpy().data
+    return hashlib.sha256(raw_bytes).hexdigest()
+
+
+def _peft_config(spec: AdapterSpec) -> dict[str, Any]:
+    return {"peft_type": "LORA", "r": spec.lora.rank, "lora_alpha": spec.lora.alpha, "target_modules": spec.targets}
