@@ -1,4 +1,4 @@
-"""What an update costs on its way to a worker, in bfloat16.
+"""Measures what an update of the weights costs on its way to a worker, in bfloat16.
 
 python -m benchmarks.weights RUN    sizes, from a run with learner.checkpoint_every=1 and keep.checkpoints=all
 python -m benchmarks.weights        times, through real sockets, for an adapter of Llama 3 8B's size at rank 32
@@ -8,6 +8,8 @@ import asyncio
 import sys
 import tempfile
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -17,86 +19,122 @@ import safetensors.torch
 import torch
 
 from asyncrl.learner.publisher import Publisher
+from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.keys import WorkerKey, issue_key
 from asyncrl.protocol.sockets import connect, listen
-from asyncrl.rollout.monitor import Observer
 from asyncrl.rollout.weights import WeightReceiver
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.weights import delta, quantised
 from asyncrl.weights.adapter import Adapter, adapter_of_checkpoint
 
-LAYERS, NUMBERS = 32, 32 * (2 * 8192 + 2 * 5120 + 3 * 18432)  # of a layer
+LAYERS = 32
+RANK = 32
+WEIGHTS_PER_LAYER = RANK * (2 * 8192 + 2 * 5120 + 3 * 18432)  # q and o, k and v, and the MLP's three matrices
 
 
-def published(tensors: dict[str, torch.Tensor]) -> Adapter:
-    return Adapter(safetensors.torch.save({name: each.bfloat16() for name, each in tensors.items()}))
+def as_published(tensors: dict[str, torch.Tensor]) -> Adapter:
+    return Adapter(safetensors.torch.save({name: tensor.bfloat16() for name, tensor in tensors.items()}))
 
 
-def sizes(run: Path) -> None:
-    files = Checkpoints(run / "checkpoints")
-    versions = [published(safetensors.torch.load(adapter_of_checkpoint(files.read(n)).data)) for n in files.steps()]
-    pairs = [(before, now) for before, now in pairwise(versions) if before != now]
-    held, lossy = versions[0], []
-    for _, now in pairs:
-        payload, held = quantised.toward(now, held)
-        lossy.append(len(payload))
-    for name, each in (("lossless", [len(delta.encode(now, before)) for before, now in pairs]), ("quantised", lossy)):
-        whole = len(held.data)
-        print(f"{name}: {whole / fmean(each):.2f}× smaller over {len(each)} steps; {whole / max(each):.2f}× at worst")
+def print_sizes(run: Path) -> None:
+    checkpoints = Checkpoints(run / "checkpoints")
+    versions = []
+    for step in checkpoints.steps():
+        adapter = adapter_of_checkpoint(checkpoints.read(step))
+        versions.append(as_published(safetensors.torch.load(adapter.data)))
+
+    sizes = {"lossless": [], "quantised": []}
+    held = versions[0]  # what a worker holds after the quantised deltas so far
+    for before, after in pairwise(versions):
+        if before != after:
+            payload, held = quantised.toward(after, held)
+            sizes["quantised"].append(len(payload))
+            sizes["lossless"].append(len(delta.encode(after, before)))
+    whole = len(held.data)
+    for mode, deltas in sizes.items():
+        print(
+            f"{mode}: {whole / fmean(deltas):.2f}× smaller over {len(deltas)} steps; "
+            f"{whole / max(deltas):.2f}× at worst"
+        )
 
 
-async def times(mode: str, folder: Path) -> None:
-    """Both ends share this process, so its loop's delay is that of both."""
-    publisher, late = Publisher((lambda *_: None) if mode == "quantised" else None), [0.0]
-    tensors = {str(layer): 0.01 * torch.randn(NUMBERS) for layer in range(LAYERS)}
+@asynccontextmanager
+async def connected_receiver(publisher: Publisher, keys: Path) -> AsyncIterator[WeightReceiver]:
+    """Yields a worker's receiver that is joined to the publisher by real sockets."""
 
-    async def serve() -> None:
+    async def answer_fetches() -> None:
         while True:
             worker, fetch = await router.receive()
             router.send(worker, await publisher.answer(fetch))
 
-    async def hear() -> None:
+    async def receive_chunks() -> None:
         while True:
-            replica.hear(await dealer.receive())
+            receiver.hear(await dealer.receive())
 
-    async def tick() -> None:
-        while True:
-            began = time.monotonic()
-            await asyncio.sleep(0.01)
-            late.append(time.monotonic() - began - 0.01)
+    with (
+        listen("tcp://127.0.0.1:*", keys / "learner.key") as router,
+        connect(router.address, WorkerKey.read(keys / "worker.key")) as dealer,
+    ):
+        receiver = WeightReceiver(SimpleNamespace(), dealer.send, NullSink())
+        await anext(dealer.handshakes())
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(answer_fetches()), group.create_task(receive_chunks())]
+            yield receiver
+            for task in tasks:
+                task.cancel()
 
-    with listen("tcp://127.0.0.1:*", folder / "learner.key") as router:  # noqa: SIM117
-        with connect(router.address, WorkerKey.read(folder / "worker.key")) as dealer:
-            replica = WeightReceiver(SimpleNamespace(), dealer.send, Observer())
-            await anext(dealer.handshakes())
-            async with asyncio.TaskGroup() as tasks:
-                duties = [tasks.create_task(each) for each in (serve(), hear(), tick())]
-                publisher.add(1, base := published(tensors), ())
-                await replica._download(1, None)
-                tensors = {name: each + 3e-5 * torch.randn(NUMBERS) for name, each in tensors.items()}
-                began = time.monotonic()
-                publisher.add(2, adapter := published(tensors), ())
-                _, copying = adapter.checksum, time.monotonic() - began
-                await asyncio.sleep(0.1)
-                late[:], began = [], time.monotonic()
-                last, payload = await replica._download(2, 1)
-                arrived = time.monotonic()
-                await asyncio.to_thread(delta.decode, payload, last.checksum, base)
-                for duty in duties:
-                    duty.cancel()
-            encoding = publisher.encodings[-1]
-            print(
-                f"{mode}: {len(adapter.data) / 1e6:.0f} MB as {len(payload) / 1e6:.0f} MB. Copy and checksum "
-                f"{copying:.2f} s, encode {encoding:.2f} s, send {arrived - began - encoding:.2f} s, "
-                f"apply {time.monotonic() - arrived:.2f} s. The loop was late by at most {max(late):.2f} s."
-            )
+
+async def record_loop_delays(delays: list[float]) -> None:
+    while True:
+        began = time.monotonic()
+        await asyncio.sleep(0.01)
+        delays.append(time.monotonic() - began - 0.01)
+
+
+async def print_times(mode: str, keys: Path) -> None:
+    """Times one update. Both ends share this process, so its event loop's delay is that of both."""
+    publisher = Publisher((lambda *_: None) if mode == "quantised" else None)
+    tensors = {str(layer): 0.01 * torch.randn(WEIGHTS_PER_LAYER) for layer in range(LAYERS)}
+    async with connected_receiver(publisher, keys) as receiver:
+        base = as_published(tensors)
+        publisher.add(1, base, ())
+        await receiver._download(1, None)
+        tensors = {name: tensor + 3e-5 * torch.randn(WEIGHTS_PER_LAYER) for name, tensor in tensors.items()}
+
+        began = time.monotonic()
+        adapter = as_published(tensors)
+        publisher.add(2, adapter, ())
+        assert adapter.checksum  # It is computed at its first use.
+        copying = time.monotonic() - began
+
+        delays: list[float] = []
+        recording = asyncio.create_task(record_loop_delays(delays))
+        began = time.monotonic()
+        last_chunk, payload = await receiver._download(2, 1)
+        downloading = time.monotonic() - began
+
+        began = time.monotonic()
+        await asyncio.to_thread(delta.decode, payload, last_chunk.checksum, base)
+        applying = time.monotonic() - began
+        recording.cancel()
+
+    encoding = publisher.encodings[-1]
+    print(
+        f"{mode}: {len(adapter.data) / 1e6:.0f} MB as {len(payload) / 1e6:.0f} MB. Copy and checksum {copying:.2f} s, "
+        f"encode {encoding:.2f} s, send {downloading - encoding:.2f} s, apply {applying:.2f} s. "
+        f"The loop was late by at most {max(delays):.2f} s."
+    )
+
+
+def main(run: str = "") -> None:
+    if run:
+        print_sizes(Path(run))
+        return
+    with tempfile.TemporaryDirectory() as keys:
+        issue_key(Path(keys))
+        for mode in ("lossless", "quantised"):
+            asyncio.run(print_times(mode, Path(keys)))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        sizes(Path(sys.argv[1]))
-    else:
-        with tempfile.TemporaryDirectory() as keys:
-            issue_key(Path(keys))
-            for each in ("lossless", "quantised"):
-                asyncio.run(times(each, Path(keys)))
+    main(*sys.argv[1:])

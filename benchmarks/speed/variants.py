@@ -1,37 +1,56 @@
-"""The `asyncrl` command with one thing changed for which there is no setting.
+"""Runs the `asyncrl` command with one change to the learner for which there is no setting.
 
 python -m benchmarks.speed.variants NAME train ...
 """
 
 import sys
 
-from asyncrl.cli import app as cli
-from asyncrl.cli import launch
+from asyncrl.cli import app, launch
 
 
 def no_packing() -> None:
+    """Gives each sequence its own row, so a group's prompt is computed once for each reply."""
     from asyncrl.training import packing, trainer
 
-    trainer.choose_packing = lambda network: packing.pack_rows
+    replace(trainer, "choose_packing", lambda model: packing.pack_rows)
 
 
 def no_skipping() -> None:
+    """Trains on groups whose advantages are all zero too."""
     from asyncrl.algorithms import update
 
-    update.is_live = lambda advantages_G: True
+    replace(update, "has_advantages", lambda sequences: True)
 
 
 def full_lag() -> None:
-    """A step waits until the whole window has been sampled, so its groups are `max_lag` steps old."""
+    """Makes a step wait until the whole window has been sampled, so its groups are `max_lag` steps old."""
     from asyncrl.learner.scheduler import LeaseScheduler
 
     has_batch = LeaseScheduler.has_batch
-    LeaseScheduler.has_batch = lambda self, more: has_batch(self, more) and not (self.room or self._open_for_training)
+
+    def has_full_window(self: LeaseScheduler, more: bool) -> bool:
+        is_sampling = self.room or self._open_for_training
+        return has_batch(self, more) and not is_sampling
+
+    replace(LeaseScheduler, "has_batch", has_full_window)
+
+
+VARIANTS = {"no_packing": no_packing, "no_skipping": no_skipping, "full_lag": full_lag}
+
+
+def replace(owner: object, name: str, value: object) -> None:
+    """Replaces an attribute that must exist. After a rename, a plain assignment would measure the unchanged code."""
+    getattr(owner, name)
+    setattr(owner, name, value)
+
+
+def main() -> None:
+    name = sys.argv.pop(1)
+    replace(launch, "COMMAND", (sys.executable, "-m", "benchmarks.speed.variants", name))
+    if sys.argv[1] == "learner":
+        VARIANTS[name]()
+    app.main()
 
 
 if __name__ == "__main__":
-    name = sys.argv.pop(1)
-    launch.COMMAND = sys.executable, "-m", "benchmarks.speed.variants", name
-    if sys.argv[1] == "learner":
-        {each.__name__: each for each in (no_packing, no_skipping, full_lag)}[name]()
-    cli.main()
+    main()
