@@ -11,7 +11,7 @@ import torch
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import BASE_VERSION, LogprobQuery, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
-from tests.tiny import END, make_trainer, reference_logprobs, reference_model
+from benchmarks.harness.tiny import END, make_trainer, reference_logprobs, reference_model
 
 TOKENS = [0, *range(40, 70)]
 PROMPT = ModelInput.from_ints(TOKENS)

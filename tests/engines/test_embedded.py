@@ -11,8 +11,8 @@ from asyncrl.engines.embedded import EmbeddedEngine, caches
 from asyncrl.engines.embedded.decoding import inverse_cdf
 from asyncrl.engines.embedded.kv_pool import KVPool
 from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams
+from benchmarks.harness.tiny import ARCHITECTURES, CPU, LORA, make_trainer, reference_model
 from tests.engines.contract import PROMPT, TOKENS, EngineContract, gap, greedy
-from tests.tiny import ARCHITECTURES, CPU, LORA, make_trainer, reference_model
 
 
 @asynccontextmanager

@@ -6,8 +6,8 @@ from asyncrl.config.services import Rollout
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.engines.policy import open_policy
 from asyncrl.types import SamplingParams
+from benchmarks.harness.tiny import LORA, make_trainer, reference_model
 from tests.engines.contract import PROMPT, TOKENS, gap
-from tests.tiny import LORA, make_trainer, reference_model
 
 ON_CPU = Rollout(engine="torch", device="cpu")
 PARAMS = SamplingParams(8, seed=0)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from asyncrl.runtime.child import ChildProcess
-from tests.runs import is_alive, wait_until
+from benchmarks.harness.runs import is_alive, wait_until
 
 # A program of ours, which says when it is ready and saves its work when it is asked to stop.
 OUR_PROGRAM = """

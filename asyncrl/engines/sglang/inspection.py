@@ -9,8 +9,8 @@ from typing import Any
 from asyncrl.config.schema import EngineSettings, Lora
 from asyncrl.engines.sglang.client import Client, Refused
 from asyncrl.engines.sglang.flags import max_device_loras
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layout import ModelLayout
 from asyncrl.runtime.errors import UserError
 
 # SGLang fuses these layers.
@@ -56,12 +56,10 @@ def require_servable(files: ModelFiles, lora: Lora) -> None:
     model_type = files.config.model_type
     if files.images.sees and not model_type.startswith(_VISION_FAMILIES):
         raise UserError(f'SGLang cannot adapt a {model_type} model. Set rollout.engine = "torch".')
-    layout = ModelLayout(files)
-    targets = layout.targets(lora)
-    available = layout.targets(Lora())
-    for target in targets:
+    spec = AdapterSpec(files, lora)
+    for target in spec.targets:
         for partner in _REQUIRED_PARTNERS.get(target, []):
-            if partner in available and partner not in targets:
+            if partner in spec.all_targets and partner not in spec.targets:
                 raise UserError(
                     f"SGLang cannot adapt {target} without {partner}. Add it to lora.targets, or set "
                     'rollout.engine = "torch".'
