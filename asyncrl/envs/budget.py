@@ -1,4 +1,4 @@
-"""How long an episode may go on."""
+"""The limits on an episode's turns and tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,14 +10,22 @@ from asyncrl.types import ModelInput, Transition
 
 @dataclass(frozen=True)
 class Budget:
+    """Decides how long an episode's next completion may be."""
+
     sampling: Sampling
     context: int
-    images: ImageReader = field(default_factory=lambda: ImageReader("the model"))  # which knows their lengths
+    # It knows how many tokens of the context an image takes.
+    images: ImageReader = field(default_factory=lambda: ImageReader("the model"))
 
-    def next_reply(self, so_far: Sequence[Transition], observation: ModelInput) -> int:
-        """The most tokens that it may have: 0 once the budget is spent. Only sampled tokens are counted."""
-        turns, tokens, most = self.sampling.max_turns, self.sampling.episode_tokens, self.sampling.max_tokens
-        # An opening prompt that fills the context is a fault of the problem's, which the engine reports.
-        if so_far and (len(so_far) == turns or observation.length >= self.context):
+    def next_max_tokens(self, transitions: Sequence[Transition], observation: ModelInput) -> int:
+        """Returns the token limit for the next completion, which is 0 once the budget is spent.
+
+        Only sampled tokens count towards `episode_tokens`.
+        """
+        # If the first prompt fills the context, the problem is at fault, and the engine reports that.
+        if transitions and (len(transitions) == self.sampling.max_turns or observation.length >= self.context):
             return 0
-        return most if tokens is None else min(most, tokens - sum(len(step.ac.tokens) for step in so_far))
+        if self.sampling.episode_tokens is None:
+            return self.sampling.max_tokens
+        sampled = sum(len(step.ac.tokens) for step in transitions)
+        return min(self.sampling.max_tokens, self.sampling.episode_tokens - sampled)

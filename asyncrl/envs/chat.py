@@ -1,4 +1,4 @@
-"""Environments that deal in messages."""
+"""The message-level environment API, and the adapter that runs it as a token-level `Env`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from asyncrl.types import Message, Metrics, ModelInput, Row, StopCondition
 
 @dataclass(frozen=True)
 class ChatStep:
-    """The answer to a reply. With `messages` (text is a user's message) the episode goes on; without, it ends."""
+    """A `ChatEnv`'s response to a reply. The episode goes on if it has `messages`, where text is a user message."""
 
     reward: float = 0.0
     messages: str | Sequence[Message] | None = None
@@ -26,51 +26,69 @@ class ChatStep:
 
 
 class ChatEnv(ABC):
-    """One episode, on one row."""
+    """One episode of a chat, on one row."""
 
     tools: Sequence[Callable[..., Any]] = ()
-    """A reply that calls any is answered with their results, and `respond` is given only the other replies."""
+    """A reply that calls these is answered with their results. `respond` receives only the other replies."""
     unfinished: Mapping[str, float] = MappingProxyType({})
-    """Metrics for an episode that runs out of budget, and so never gives those of its last step."""
+    """The metrics of an episode that runs out of budget, and so never reports those of its last step."""
 
     def __init__(self, problem: Row) -> None:
         self.problem = problem
 
     async def start(self) -> str | Sequence[Message]:
-        """The opening messages: by default, the row's prompt."""
+        """Returns the first messages. By default they are the row's prompt."""
         return prompt_of(self.problem)
 
     @abstractmethod
-    async def respond(self, reply: Reply) -> ChatStep: ...
+    async def respond(self, reply: Reply) -> ChatStep:
+        """Returns the reward for the model's reply, and the next messages if the episode goes on."""
 
 
 class RenderedChat(Env):
-    """A chat at the token level."""
+    """Runs a `ChatEnv` as a token-level `Env`: it renders messages, parses replies and runs tool calls."""
 
-    def __init__(self, chat: ChatEnv, renderer: Renderer, tools: Callable[[], Sequence[Tool]] = list) -> None:
-        self._chat, self._renderer, self._tools = chat, renderer, tools
-        self._has_answered = False
+    def __init__(self, chat: ChatEnv, renderer: Renderer, make_tools: Callable[[], Sequence[Tool]] = list) -> None:
+        self._chat = chat
+        self._renderer = renderer
+        self._make_tools = make_tools
+        self._last_reply_was_answer = False  # A reply is an answer if it calls no tool.
 
     async def initial_observation(self) -> tuple[ModelInput, StopCondition]:
-        opening = await self._chat.start()  # which may yet set its tools
-        self._toolbox = Toolbox(self._tools())
+        messages = await self._chat.start()
+        self._toolbox = Toolbox(self._make_tools())  # This comes after start(), which may set the chat's tools.
         self._renderer = self._renderer.with_tools(self._toolbox.schemas)
         self._conversation = Conversation(self._renderer)
-        return await self._conversation.telling(opening), self._renderer.get_stop_sequences()
+        prompt = await self._conversation.telling(messages)
+        return prompt, self._renderer.get_stop_sequences()
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any]) -> StepResult:
         reply = self._conversation.hear(action, extra["stop_reason"] == "length")
         calls = self._renderer.dialect.read(reply.text) if self._toolbox.schemas else []
-        self._has_answered = not calls
-        step = ChatStep(messages=await self._toolbox.answer(calls)) if calls else await self._respond(reply)
-        if step.messages is None or not (messages := as_messages(step.messages)):
-            return StepResult(step.reward, True, metrics=self._toolbox.metrics | step.metrics)
-        prompt = await self._conversation.telling(messages)
-        return StepResult(step.reward, False, prompt, self._renderer.get_stop_sequences(), step.metrics)
+        self._last_reply_was_answer = not calls
+        if calls:
+            step = ChatStep(messages=await self._toolbox.run_calls(calls))
+        else:
+            step = await self._respond(reply)
+        messages = [] if step.messages is None else as_messages(step.messages)
+        if not messages:
+            return StepResult(step.reward, episode_done=True, metrics=self._toolbox.metrics | step.metrics)
+        return StepResult(
+            step.reward,
+            episode_done=False,
+            next_observation=await self._conversation.telling(messages),
+            next_stop_condition=self._renderer.get_stop_sequences(),
+            metrics=step.metrics,
+        )
 
-    async def cut_short(self) -> ChatStep:
-        """An episode that is stopped among its tool calls has given no answer, and is graded as such."""
-        step = ChatStep() if self._has_answered else await self._respond(Reply("", truncated=True))
+    async def finish_out_of_budget(self) -> ChatStep:
+        """Returns the last reward and metrics of an episode that ran out of budget.
+
+        An episode that was stopped after a tool call has given no answer, so it is graded on an empty, truncated one.
+        """
+        step = ChatStep()
+        if not self._last_reply_was_answer:
+            step = await self._respond(Reply("", truncated=True))
         return replace(step, metrics={**self._chat.unfinished, **self._toolbox.metrics, **step.metrics})
 
     async def _respond(self, reply: Reply) -> ChatStep:

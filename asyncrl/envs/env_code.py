@@ -1,4 +1,4 @@
-"""An environment's code with its options: the function or class that its kind names, and its module's hooks."""
+"""An environment's code with its options: the function or class that its kind names, its hooks and its tools."""
 
 import asyncio
 import inspect
@@ -17,69 +17,92 @@ from asyncrl.envs.chat import ChatEnv
 from asyncrl.envs.games.game import Game
 from asyncrl.envs.kinds import load_kind, load_tool
 from asyncrl.envs.tokens import Env, EnvGroupBuilder, RLDatasetBuilder
-from asyncrl.envs.tools.tool import Tool, own_parameters
+from asyncrl.envs.tools.tool import Tool, keyword_only_parameters
 from asyncrl.envs.tools.toolbox import Toolbox
 from asyncrl.runtime.errors import UserError, describe, first_cause
 
 TEARDOWN_SECONDS = 30
+_ROLLOUT_CLASSES = (ChatEnv, Game, Env, EnvGroupBuilder)
+_ASYNC_METHODS = ("start", "respond", "play", "initial_observation", "step", "make_envs", "compute_group_rewards")
+_MIN_SECRET_LINE_LENGTH = 8  # A shorter line of a secret would match ordinary text.
 
 
 class EnvCode:
+    """Loads and validates an environment's code, and calls it with the arguments that its signatures name.
+
+    A parameter either is supplied by asyncrl, such as `problem`, or is an option from the [env.NAME] table.
+    """
+
     def __init__(self, name: str, settings: EnvConfig, code_dir: Path) -> None:
-        self.name, self.settings, self.code_dir = name, settings, code_dir
+        self.name = name
+        self.settings = settings
+        self.code_dir = code_dir
         try:
             self.kind = load_kind(settings.kind, code_dir)
-            self.named = {each: load_kind(each, code_dir) for each in settings.named_code}
-            self.tools = [self.named[each].target if ":" in each else load_tool(each) for each in settings.tools]
             self.target = self.kind.target
-            own_tools = getattr(self.target, "tools", ()) if self.is_a(ChatEnv) else ()
-            tools = [*self.tools, *(own_tools if isinstance(own_tools, list | tuple) else ())]
-            Toolbox([Tool(each, {}) for each in tools])
+            # The other code that the table names as "file.py:name": tools, scripted players and a judge function.
+            self.named = {reference: load_kind(reference, code_dir) for reference in settings.named_code}
+            self.tools = [self.named[tool].target if ":" in tool else load_tool(tool) for tool in settings.tools]
+            all_tools = [*self.tools, *self._class_tools()]
+            Toolbox([Tool(function, {}) for function in all_tools])  # This raises if a tool is not valid.
         except UserError as error:
             raise UserError(f"env.{name}: {error}") from None
+        self.hooks = self._find_hooks()
+        # The supplied arguments that are the same for every call. The judge, if there is one, is added to them.
         self.supplies: dict[str, Any] = {"resource": None}
-        names = ("setup", "teardown", *["prompt", "problem"] * self.kind.is_builtin)
-        self.hooks = {name: hook for name in names if inspect.isfunction(hook := getattr(self.kind.module, name, None))}
-        more = [*map(own_parameters, tools), *map(parameters, self.hooks.values())]
-        supplied = *self._supplied(), "judge", *["number"] * ("problem" in self.hooks)
-        self.options = declared_options(self.target, settings, f"env.{name}.", supplied, *more)
-        self.defaulted = parameters(self.target).keys() - {*supplied, *self.options}
-        self._wanted = {function: parameters(function).keys() for function in (self.target, *self.hooks.values())}
-        self._refuse_what_does_not_fit()
+
+        self._validate_target()
+        supplied = self._supplied_names()
+        of_tools = [keyword_only_parameters(function) for function in all_tools]
+        of_hooks = [parameters(hook) for hook in self.hooks.values()]
+        self.options = declared_options(self.target, settings, f"env.{name}.", supplied, *of_tools, *of_hooks)
+        self.unset_options = parameters(self.target).keys() - {*supplied, *self.options}
+        functions = (self.target, *self.hooks.values())
+        self._parameter_names = {function: parameters(function).keys() for function in functions}
+        self._validate_settings()
 
     @property
     def fingerprint(self) -> str:
+        """Text that identifies the kind's code and all other code that the table names."""
         return "/".join(kind.source_hash for kind in (self.kind, *self.named.values()))
 
     @property
     def is_async(self) -> bool:
-        return any(map(inspect.iscoroutinefunction, (self.target, type(self.target).__call__)))
+        """Whether the target is an async function, or an object whose `__call__` is one."""
+        return inspect.iscoroutinefunction(self.target) or inspect.iscoroutinefunction(type(self.target).__call__)
 
     @property
     def is_function(self) -> bool:
+        """Whether the target is a reward function, and not a class."""
         return not inspect.isclass(self.target)
 
     def is_a(self, base: type) -> bool:
+        """Returns whether the target is a subclass of `base`."""
         return inspect.isclass(self.target) and issubclass(self.target, base)
 
-    def wants(self, name: str) -> bool:
-        return name in self._wanted[self.target]
+    def takes(self, name: str) -> bool:
+        """Returns whether the target has a parameter of this name."""
+        return name in self._parameter_names[self.target]
 
-    def own(self, name: str, default: Any) -> Any:
-        """A constant of a built-in's module."""
+    def builtin_constant(self, name: str, default: Any) -> Any:
+        """Returns a constant of a built-in kind's module. A user's kind always gets the default."""
         return getattr(self.kind.module, name, default) if self.kind.is_builtin else default
 
-    def call(self, function: Callable[..., Any], **offered: Any) -> Any:
-        """The target or a hook, with what it names of the options, the supplies and what is offered."""
-        arguments = self.options | self.supplies | offered
-        return function(**{name: arguments[name] for name in arguments.keys() & self._wanted[function]})
+    def call(self, function: Callable[..., Any], **available: Any) -> Any:
+        """Calls the target or a hook with those options, supplied values and `available` values that it names."""
+        arguments = self.options | self.supplies | available
+        names = arguments.keys() & self._parameter_names[function]
+        return function(**{name: arguments[name] for name in names})
 
     def require_secrets(self) -> None:
-        if missing := [name for name in self.settings.all_secrets if not os.environ.get(name)]:
-            raise UserError(f"env.{self.name} needs the environment variable {missing[0]}. Set it where it is played.")
+        """Raises if an environment variable that the table names as a secret is not set."""
+        for name in self.settings.all_secrets:
+            if not os.environ.get(name):
+                raise UserError(f"env.{self.name} needs the environment variable {name}. Set it where it is played.")
 
     @asynccontextmanager
-    async def set_up(self) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
+        """Runs the `setup` hook, whose result becomes the `resource` argument, and runs `teardown` on exit."""
         self.require_secrets()
         self.supplies["resource"] = await self._run_hook("setup", self.settings.timeout)
         try:
@@ -87,44 +110,113 @@ class EnvCode:
         finally:
             await self._run_hook("teardown", TEARDOWN_SECONDS)
 
-    def overdue(self, hook: str, seconds: float) -> UserError:
-        advice = f" If it needs longer, raise env.{self.name}.timeout." * (hook == "setup")
-        return UserError(f"env.{self.name}: {hook}() was not done after {seconds:g} s.{advice}")
+    def hook_timeout_error(self, hook: str, seconds: float) -> UserError:
+        """Returns the error for a hook that did not finish in time."""
+        message = f"env.{self.name}: {hook}() was not done after {seconds:g} s."
+        if hook == "setup":
+            message += f" If it needs longer, raise env.{self.name}.timeout."
+        return UserError(message)
 
     def explain(self, error: BaseException) -> str:
-        """A failure, for the user."""
-        error = first_cause(error)
-        advice = f" Set env.{self.name}.{error.setting}." if isinstance(error, MissingField) else ""
-        return self.redact(describe(error) + advice)
+        """Returns a message about a failure for the user, with secrets redacted."""
+        cause = first_cause(error)
+        message = describe(cause)
+        if isinstance(cause, MissingField):
+            message += f" Set env.{self.name}.{cause.setting}."
+        return self.redact(message)
 
     def redact(self, text: str) -> str:
-        """Also where it is escaped, or only a line of it is shown."""
+        """Replaces each secret with its variable's name, also where it is escaped or only one line of it appears."""
         for name in self.settings.all_secrets:
             secret = os.environ.get(name, "").strip()
-            lines = [line for line in secret.splitlines() if len(line) >= 8]
-            for form in filter(None, (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, ""), *lines)):
+            if not secret:
+                continue
+            escaped = (repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe=""))
+            lines = [line for line in secret.splitlines() if len(line) >= _MIN_SECRET_LINE_LENGTH]
+            for form in (secret, *escaped, *lines):
                 text = text.replace(form, f"[{name}]")
         return text
 
     async def _run_hook(self, name: str, seconds: float) -> Any:
+        if name not in self.hooks:
+            return None
         deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
-                result = self.call(self.hooks[name]) if name in self.hooks else None
+                result = self.call(self.hooks[name])
                 return await result if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
             if deadline.expired():
-                raise self.overdue(name, seconds) from None
-            lead = "" if isinstance(error, UserError) else f"{name}() failed:\n"
-            raise UserError(f"env.{self.name}: {lead}{self.explain(error)}") from None
+                raise self.hook_timeout_error(name, seconds) from None
+            heading = "" if isinstance(error, UserError) else f"{name}() failed:\n"
+            raise UserError(f"env.{self.name}: {heading}{self.explain(error)}") from None
 
-    def _refuse_what_does_not_fit(self) -> None:
-        settings, table, kind = self.settings, f"env.{self.name}", f'"{self.settings.kind}"'
-        if self.wants("resource") and "setup" not in self.hooks:
+    def _class_tools(self) -> list[Callable[..., Any]]:
+        """Returns the tools that a `ChatEnv` lists on its class. Those that it sets on an instance are not known."""
+        tools = getattr(self.target, "tools", ()) if self.is_a(ChatEnv) else ()
+        return list(tools) if isinstance(tools, list | tuple) else []
+
+    def _find_hooks(self) -> dict[str, Callable[..., Any]]:
+        """Returns the hook functions that the kind's module defines, by name."""
+        names = ["setup", "teardown"]
+        if self.kind.is_builtin:
+            names += ["prompt", "problem"]
+        hooks: dict[str, Callable[..., Any]] = {}
+        for name in names:
+            hook = getattr(self.kind.module, name, None)
+            if inspect.isfunction(hook):
+                hooks[name] = hook
+        return hooks
+
+    def _supplied_names(self) -> list[str]:
+        """Returns the names of the parameters that asyncrl supplies, and that therefore are not options."""
+        names = ["resource", "judge"]
+        if self.is_function:
+            names += ["completion", "problem", "reasoning", "truncated"]
+        elif self.is_a(RLDatasetBuilder):
+            names += ["renderer", "group_size", "seed"]
+            if self.kind.is_builtin:
+                names.append("config")
+        else:
+            names += ["renderer", "group_size", "seed", "problem"]
+            if self.kind.is_builtin:
+                names.append("base")
+        if "problem" in self.hooks:
+            names.append("number")
+        return names
+
+    def _validate_target(self) -> None:
+        """Raises unless the target is a reward function, or a complete subclass of an environment class."""
+        target = self.target
+        kind = f'env.{self.name}.kind "{self.settings.kind}"'
+        if self.is_function:
+            if not parameters(target).keys() & {"completion", "reasoning", "truncated"}:
+                names = ", ".join(parameters(target))
+                raise UserError(f"{kind} takes ({names}). Name its parameters as in reward(completion, problem).")
+            return
+        if not issubclass(target, (*_ROLLOUT_CLASSES, RLDatasetBuilder)):
+            if any(base.__module__.startswith("tinker_cookbook.") for base in target.__mro__):
+                raise UserError(f'{kind} is the Tinker Cookbook\'s. Set kind = "cookbook", and name it as builder.')
+            raise UserError(f"{kind} must be a function, or a ChatEnv, Game, Env, EnvGroupBuilder or RLDatasetBuilder.")
+        if missing := sorted(target.__abstractmethods__):
+            raise UserError(f"{kind} does not define {missing[0]}(). Add it.")
+        for method in _ASYNC_METHODS:
+            is_inherited = any(self.is_a(base) and hasattr(base, method) for base in _ROLLOUT_CLASSES)
+            if is_inherited and not inspect.iscoroutinefunction(getattr(target, method)):
+                raise UserError(f'{kind}: write {method}() with "async def".')
+        if self.is_a(RLDatasetBuilder) and "resource" in parameters(target):
+            raise UserError(f"{kind} is also built by the learner, so it cannot take a resource. Use a global.")
+
+    def _validate_settings(self) -> None:
+        """Raises if the table lacks something that the code needs, or has something that the code cannot use."""
+        settings = self.settings
+        table = f"env.{self.name}"
+        kind = f'"{settings.kind}"'
+        if self.takes("resource") and "setup" not in self.hooks:
             raise UserError(f"{table}.kind {kind} takes a resource. Add a setup() that returns it.")
-        if self.wants("judge") and not settings.judge:
+        if self.takes("judge") and not settings.judge:
             raise UserError(f"{table}.kind {kind} needs a judge. Set {table}.judge.function, classifier, model or url.")
-        if settings.judge and not self.wants("judge"):
+        if settings.judge and not self.takes("judge"):
             raise UserError(f'{table}.judge is not used, since {kind} has no parameter "judge". Remove it.')
         if settings.judge and self.is_function and not self.is_async:
             raise UserError(f'{table}.kind {kind} has to await its judge. Write it with "async def".')
@@ -135,29 +227,6 @@ class EnvCode:
         if self.is_a(Game) and settings.truncation == "zero":
             raise UserError(f'{table}.truncation = "zero" would let a player escape a loss by rambling. Remove it.')
         for key in ("opponents", "eval_opponents", "seats", "players"):
-            if getattr(settings, key) != EnvConfig.model_fields[key].default and not self.is_a(Game):
+            is_set = getattr(settings, key) != EnvConfig.model_fields[key].default
+            if is_set and not self.is_a(Game):
                 raise UserError(f"{table}.{key} is for a Game, and {kind} is none.")
-
-    def _supplied(self) -> tuple[str, ...]:
-        """The parameters that are no options. Raises if the target is not one of the things that a kind can be."""
-        target, kind = self.target, f'env.{self.name}.kind "{self.settings.kind}"'
-        if self.is_function:
-            if not parameters(target).keys() & {"completion", "reasoning", "truncated"}:
-                taken = ", ".join(parameters(target))
-                raise UserError(f"{kind} takes ({taken}). Name its parameters as in reward(completion, problem).")
-            return "completion", "problem", "reasoning", "truncated", "resource"
-        if not any(map(self.is_a, (ChatEnv, Game, Env, EnvGroupBuilder, RLDatasetBuilder))):
-            if any(base.__module__.startswith("tinker_cookbook.") for base in target.__mro__):
-                raise UserError(f'{kind} is the Tinker Cookbook\'s. Set kind = "cookbook", and name it as builder.')
-            raise UserError(f"{kind} must be a function, or a ChatEnv, Game, Env, EnvGroupBuilder or RLDatasetBuilder.")
-        if missing := sorted(target.__abstractmethods__):
-            raise UserError(f"{kind} does not define {missing[0]}(). Add it.")
-        for method in ("start", "respond", "play", "initial_observation", "step", "make_envs", "compute_group_rewards"):
-            is_ours = any(self.is_a(base) and hasattr(base, method) for base in (ChatEnv, Game, Env, EnvGroupBuilder))
-            if is_ours and not inspect.iscoroutinefunction(getattr(target, method)):
-                raise UserError(f'{kind}: write {method}() with "async def".')
-        if self.is_a(RLDatasetBuilder):
-            if "resource" in parameters(target):
-                raise UserError(f"{kind} is also built by the learner, so it cannot take a resource. Use a global.")
-            return "renderer", "group_size", "seed", "resource", *["config"] * self.kind.is_builtin
-        return "renderer", "group_size", "seed", "problem", "resource", *["base"] * self.kind.is_builtin

@@ -1,4 +1,4 @@
-"""One [env.NAME] table, loaded: whichever way it was written, it turns a problem into a group builder."""
+"""One loaded [env.NAME] table, which turns a problem into an `EnvGroupBuilder` whichever way its code was written."""
 
 import asyncio
 import hashlib
@@ -16,13 +16,13 @@ from asyncrl.data.rows import Fields, find_field
 from asyncrl.envs.aux_models.provider import ModelProvider
 from asyncrl.envs.aux_models.registry import AuxModels
 from asyncrl.envs.budget import Budget
-from asyncrl.envs.dataset import FlatDataset
 from asyncrl.envs.env_code import EnvCode
-from asyncrl.envs.function import GradedOnce, RewardFunction
+from asyncrl.envs.flat_dataset import FlatDataset
+from asyncrl.envs.function import RewardFunction, SingleTurnChat
 from asyncrl.envs.games.game import Game
 from asyncrl.envs.games.group import GameGroup
-from asyncrl.envs.groups import RowGroup
 from asyncrl.envs.numbered import Numbered
+from asyncrl.envs.row_group import RowGroup
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
 from asyncrl.models import hub
 from asyncrl.models.files import ModelFiles
@@ -30,23 +30,31 @@ from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError, describe
 from asyncrl.types import Row
 
-_NEEDING_EXTRAS = ("cookbook", "textarena")
+# These built-in kinds run a third party's code, which only the workers may be able to run.
+_THIRD_PARTY_KINDS = ("cookbook", "textarena")
 
 
 class Problems(Protocol):
+    """A set of problems, each of which is a row with an index."""
+
     @property
     def indices(self) -> Collection[int]: ...
 
     def row(self, index: int) -> Row:
-        """Raises `ProblemError` for one that cannot be read."""
+        """Returns a problem's row. Raises `ProblemError` if it cannot be read."""
 
-    def where(self, index: int) -> str: ...
+    def where(self, index: int) -> str:
+        """Returns a problem's location for an error message, such as its file and line."""
 
 
 class Environment:
+    """An environment's settings, code, renderer and auxiliary models. The learner and each worker load their own."""
+
     def __init__(self, name: str, config: Config, files: ModelFiles) -> None:
-        self.name, self.settings, self._config = name, config.env[name], config
+        self.name = name
+        self.settings = config.env[name]
         self.sampling = config.sampling_for(name)
+        self._config = config
         try:
             self.renderer = Renderer.of(
                 files, config.template_args, self.settings.system_prompt, self.sampling.stop, self.sampling.history
@@ -54,16 +62,19 @@ class Environment:
         except UserError as error:
             raise UserError(f"env.{name}: {error}") from None
         self.code = EnvCode(name, self.settings, Path(config.rollout.code_dir))
-        self._cast = AuxModels.of(self.code, self.sampling, self.renderer)
-        self._base = self._cast.base(self.sampling.max_tokens, config.eval.temperature)
-        self._reward = RewardFunction(self.code) if self.code.is_function else None
-        if not self._reward:
-            self._refuse_what_only_a_function_has()
+        self._aux_models = AuxModels.of(self.code, self.sampling, self.renderer)
+        self._base_model = self._aux_models.base(self.sampling.max_tokens, config.eval.temperature)
+        self._reward_function = RewardFunction(self.code) if self.code.is_function else None
+        if self._reward_function is None:
+            self._reject_reward_function_settings()
+        # A group holds one of these slots while it is rolled out.
         self.turns = asyncio.Semaphore(self.settings.concurrency or config.rollout.max_groups)
+        # Only an RLDatasetBuilder has data sets. The key is whether the data set is the held-out one.
         self._datasets: dict[bool, FlatDataset] = {}
 
     @classmethod
     async def load(cls, name: str, config: Config, files: ModelFiles) -> Self:
+        """Returns the environment, with its data sets built if its code defines them."""
         environment = cls(name, config, files)
         if environment.code.is_a(RLDatasetBuilder):
             await environment._build_datasets()
@@ -71,107 +82,146 @@ class Environment:
 
     @property
     def fingerprint(self) -> str:
-        """Equal in processes that have the same code and, if it defines the problems, the same problems."""
-        return "/".join([self.code.fingerprint, *(dataset.fingerprint for dataset in self._datasets.values())])
+        """Text that is equal in processes that have the same code and, if the code defines them, the same problems."""
+        of_datasets = [dataset.fingerprint for dataset in self._datasets.values()]
+        return "/".join([self.code.fingerprint, *of_datasets])
 
     @property
     def code_checksum(self) -> str:
+        """A short form of the fingerprint, which run folders store."""
         return hashlib.sha256(self.fingerprint.encode()).hexdigest()[:12]
 
     @property
-    def opens_without_user_code(self) -> bool:
-        return self.code.is_function or (self.code.kind.is_builtin and self.settings.kind not in _NEEDING_EXTRAS)
+    def can_prompt_without_user_code(self) -> bool:
+        """Whether asyncrl's own code is enough to build an episode's first prompt."""
+        if self.code.is_function:
+            return True
+        return self.code.kind.is_builtin and self.settings.kind not in _THIRD_PARTY_KINDS
 
     @property
     def is_full(self) -> bool:
-        """Whether a group or a reply would have to wait for its turn."""
-        return self.turns.locked() or self._cast.is_full or (self._reward is not None and self._reward.is_full)
+        """Whether a new group, or a call of an auxiliary model or of the reward function, would have to wait."""
+        if self.turns.locked() or self._aux_models.is_full:
+            return True
+        return self._reward_function is not None and self._reward_function.is_full
 
     @property
     def shuffled(self) -> bool:
-        """A data set defined in code has chosen its own order."""
+        """Whether the problems are shuffled. A data set that is defined in code keeps its own order."""
         return self.settings.shuffle and not self._datasets
 
     def budget(self, context: int) -> Budget:
+        """Returns the limits on an episode, for an engine with this context length."""
         return Budget(self.sampling, context, self.renderer.images)
 
     def open_problems(self, held_out: bool) -> Problems | None:
+        """Returns the training problems or the held-out ones, or None if there are no held-out ones."""
         if self._datasets:
             return self._datasets.get(held_out)
         key = "eval_data" if held_out else "data"
         path = getattr(self.settings, key)
-        if path is None and self.settings.data is None and (make := self._numbered_row()):
+        if path is not None:
+            try:
+                return self._open_data(path, follow=self.settings.follow and not held_out)
+            except UserError as error:
+                raise UserError(f"env.{self.name}.{key}: {error}") from None
+        generate_row = self._row_generator()
+        if self.settings.data is None and generate_row is not None:
             if self.settings.follow:
                 raise UserError(f"env.{self.name}.follow needs data. Name a folder, or remove it.")
-            return Numbered(make, held_out)
-        if path is None and held_out:
+            return Numbered(generate_row, held_out)
+        if held_out:
             return None
-        if path is None:
-            raise UserError(f"env.{self.name}.data is not set. Name a file with a problem in each row.")
-        typed = not self.settings.text_cells
-        try:
-            if self.settings.follow and not held_out:
-                if path.startswith("hf://"):
-                    raise UserError("a file on the hub cannot be followed. Name a folder, or remove follow.")
-                return Followed(Path(path), typed)
-            return DataFile(Path(path), hub.data_files(path) if path.startswith("hf://") else (), typed)
-        except UserError as error:
-            raise UserError(f"env.{self.name}.{key}: {error}") from None
+        raise UserError(f"env.{self.name}.data is not set. Name a file with a problem in each row.")
 
     def builder(self, index: int, row_json: str, held_out: bool, draw: str = "") -> EnvGroupBuilder:
-        """`draw` tells apart the times that a problem is played."""
+        """Returns the builder of one problem's group.
+
+        `draw` differs each time that a training problem is rolled out, and is part of a game's random seed.
+        """
         if self._datasets:
             return self._datasets[held_out].builder(index)
-        row, size = Fields(json.loads(row_json)), 1 if held_out else self._config.group_size
+        row = Fields(json.loads(row_json))
         if self.settings.prompt_field:
             row["prompt"] = find_field(row, [self.settings.prompt_field], "prompt_field")
-        make = partial(self._construct, size=size)
+        group_size = 1 if held_out else self._config.group_size
+        construct = partial(self._construct, group_size=group_size)
         if self.code.is_a(EnvGroupBuilder):
-            builder: EnvGroupBuilder = make(row)
+            builder: EnvGroupBuilder = construct(row)
             return builder
         if self.code.is_a(Game):
             seed = f"held out/{index}" if held_out else f"{self._config.seed}/{index}/{draw}"
-            return GameGroup(row, size, make, self.code, self._cast.players, self.renderer, held_out, seed)
-        if self._reward:
-            make = partial(GradedOnce, binding=self.code, reward=self._reward)
-        return RowGroup(row, size, make, self.renderer, self.code.tools, self.code.options)
+            players = self._aux_models.players
+            return GameGroup(row, group_size, construct, self.code, players, self.renderer, held_out, seed)
+        if self._reward_function is not None:
+            construct = partial(SingleTurnChat, code=self.code, reward_function=self._reward_function)
+        return RowGroup(row, group_size, construct, self.renderer, self.code.tools, self.code.options)
 
     @asynccontextmanager
-    async def running(self, host: ModelProvider | None = None) -> AsyncIterator[None]:
-        """Set up, for as long as it is played. Without a host, what needs a model's weights fails when it is used."""
-        async with self._cast.running(host), self._reward.running() if self._reward else self.code.set_up():
+    async def running(
+        self, provider: ModelProvider | None = None, on_warning: Callable[[str], None] | None = None
+    ) -> AsyncIterator[None]:
+        """Sets the environment up for rollouts, and tears it down on exit.
+
+        Without a provider, an auxiliary model that needs local weights fails when it is first used. `on_warning`
+        receives the warnings about an auxiliary model's failures.
+        """
+        code_running = self._reward_function.running() if self._reward_function else self.code.running()
+        async with self._aux_models.running(provider, on_warning), code_running:
             yield
 
     def explain(self, error: BaseException) -> str:
+        """Returns a message about a failure for the user, with secrets redacted."""
         return self.code.explain(error)
 
-    def _refuse_what_only_a_function_has(self) -> None:
+    def _reject_reward_function_settings(self) -> None:
+        """Raises if the table of a class has a setting that only a reward function can use."""
         keys = [key for key in ("graders", "grader_timeout") if getattr(self.settings, key)]
-        for key in (*keys, *(f"rewards.{part}" for part in self.settings.rewards if part != "length")):
-            raise UserError(f'env.{self.name}.{key} is for a reward function, and "{self.settings.kind}" is a class.')
+        keys += [f"rewards.{part}" for part in self.settings.rewards if part != "length"]
+        if keys:
+            kind = self.settings.kind
+            raise UserError(f'env.{self.name}.{keys[0]} is for a reward function, and "{kind}" is a class.')
 
-    def _numbered_row(self) -> Callable[[int], Row] | None:
+    def _open_data(self, path: str, follow: bool) -> Problems:
+        typed = not self.settings.text_cells
+        is_on_hub = path.startswith("hf://")
+        if follow and is_on_hub:
+            raise UserError("a file on the hub cannot be followed. Name a folder, or remove follow.")
+        if follow:
+            return Followed(Path(path), typed)
+        downloaded = hub.data_files(path) if is_on_hub else ()
+        return DataFile(Path(path), downloaded, typed)
+
+    def _row_generator(self) -> Callable[[int], Row] | None:
+        """Returns a function from a problem's number to its row, if this kind can do without a data file."""
         if hook := self.code.hooks.get("problem"):
             return lambda number: self.code.call(hook, number=number)
-        return (lambda number: {"number": number}) if self.code.is_a(Game) and not self.code.wants("judge") else None
+        if self.code.is_a(Game) and not self.code.takes("judge"):
+            return lambda number: {"number": number}
+        return None
 
-    def _construct(self, row: Row | None, size: int) -> Any:
-        offered = {"renderer": self.renderer, "group_size": size, "seed": self._config.seed}
-        offered |= {} if row is None else {"problem": row}
-        offered |= {"config": self._config, "base": self._base} if self.code.kind.is_builtin else {}
-        return self.code.call(self.code.target, **offered)
+    def _construct(self, row: Row | None, group_size: int) -> Any:
+        """Returns an instance of the kind's class."""
+        available = {"renderer": self.renderer, "group_size": group_size, "seed": self._config.seed}
+        if row is not None:
+            available["problem"] = row
+        if self.code.kind.is_builtin:
+            available["config"] = self._config
+            available["base"] = self._base_model
+        return self.code.call(self.code.target, **available)
 
     async def _build_datasets(self) -> None:
         for key in ("data", "eval_data", "prompt_field", "follow"):
             if getattr(self.settings, key):
                 raise UserError(f'Kind "{self.settings.kind}" makes its own problems. Remove env.{self.name}.{key}.')
         try:
-            train, test = await self._construct(None, self._config.group_size)()
+            dataset_builder = self._construct(None, self._config.group_size)
+            train, held_out = await dataset_builder()
             if not isinstance(train, RLDataset):
                 raise UserError("its builder must return (an RLDataset, another or None).")
             self._datasets[False] = FlatDataset(train, "training")
-            if test is not None:
-                self._datasets[True] = FlatDataset(test, "held-out")
+            if held_out is not None:
+                self._datasets[True] = FlatDataset(held_out, "held-out")
         except Exception as error:
             raise UserError(f"env.{self.name}: {describe(error)}") from None
         if not self._datasets[False].indices:
@@ -179,4 +229,5 @@ class Environment:
 
 
 async def load_environments(config: Config, files: ModelFiles) -> dict[str, Environment]:
+    """Returns every environment of the config, by name."""
     return {name: await Environment.load(name, config, files) for name in config.env}

@@ -1,98 +1,137 @@
-"""A reward function as a chat of one turn."""
+"""Calls a reward function, and runs it as a chat of one turn."""
 
 import asyncio
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.env_code import EnvCode
-from asyncrl.envs.pool.graders import Graders
+from asyncrl.envs.pool.grader_pool import GraderPool
 from asyncrl.envs.scores import as_score
 from asyncrl.rendering.renderer import Reply
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.runtime.process import cores
 from asyncrl.types import Message, Metrics, Row
 
-_SECONDS = 60.0
-_ASYNC_CALLS = 1024
+_DEFAULT_TIMEOUT_SECONDS = 60.0
+_DEFAULT_ASYNC_CALLS = 1024
 
 
 class RewardFunction:
-    """Its time begins when its turn does, so no answer suffers for the slow ones before it."""
+    """Calls a reward function with a limit on concurrency and on time, and weighs the parts of its result.
 
-    def __init__(self, binding: EnvCode) -> None:
-        self._binding, settings = binding, binding.settings
-        is_async = binding.is_async
-        self._graders = None if is_async else Graders(binding)
-        self._turns = asyncio.Semaphore(settings.graders or (_ASYNC_CALLS if is_async else min(16, max(2, cores()))))
-        self._seconds = settings.grader_timeout or binding.own("SECONDS", _SECONDS)
-        self._weights: Metrics = binding.own("WEIGHTS", {}) | settings.rewards
-        if binding.kind.is_builtin:
-            self._weigh({"correct": 0.0, **binding.own("WEIGHTS", {})})
+    An async function runs on the event loop, and any other in a pool of processes. A call's timeout starts when the
+    call gets a slot, so a completion is never penalised for the slow ones ahead of it.
+    """
+
+    def __init__(self, code: EnvCode) -> None:
+        settings = code.settings
+        self._code = code
+        self._pool = None if code.is_async else GraderPool(code)
+        default_slots = _DEFAULT_ASYNC_CALLS if code.is_async else min(16, max(2, cores()))
+        self._slots = asyncio.Semaphore(settings.graders or default_slots)
+        seconds = settings.grader_timeout or code.builtin_constant("TIMEOUT_SECONDS", _DEFAULT_TIMEOUT_SECONDS)
+        self._timeout: float | None = None if math.isinf(seconds) else seconds
+        default_weights = code.builtin_constant("WEIGHTS", {})
+        self._weights: Metrics = default_weights | settings.rewards
+        if code.kind.is_builtin:  # Its parts are known, so a misspelt weight can be reported before the first call.
+            self._reject_unknown_weights({"correct": 0.0, **default_weights})
 
     @property
     def is_full(self) -> bool:
-        return self._turns.locked()
+        """Whether another call would have to wait for a slot."""
+        return self._slots.locked()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        if self._graders is None:
-            async with self._binding.set_up():
+        """Runs the function's `setup` hook in the process that will call it, and its `teardown` hook on exit."""
+        if self._pool is None:
+            async with self._code.running():
                 yield
             return
         try:
-            await self._graders.start()
+            await self._pool.start()
             yield
         finally:
-            await self._graders.close()
+            await self._pool.close()
 
     async def __call__(self, reply: Reply, problem: Row) -> ChatStep:
-        if reply.truncated and self._binding.settings.truncation == "zero":
+        """Returns a reply's reward, with its parts as the metrics."""
+        settings = self._code.settings
+        if reply.truncated and settings.truncation == "zero":
             return ChatStep()
         score = await self._score(reply, problem)
         if isinstance(score, dict):
-            return ChatStep(self._weigh(score), metrics=score)
-        settings = self._binding.settings
-        is_altered = settings.rewards or settings.truncation == "penalty"
-        return ChatStep(self._weigh({"correct": score}), metrics={"correct": score} if is_altered else {})
+            return ChatStep(self._weighted_sum(score), metrics=score)
+        # A single number is reported as a metric only where it can differ from the reward.
+        parts = {"correct": score}
+        is_shaped = settings.rewards or settings.truncation == "penalty"
+        return ChatStep(self._weighted_sum(parts), metrics=parts if is_shaped else {})
 
     async def _score(self, reply: Reply, problem: Row) -> float | Metrics:
-        binding = self._binding
-        offered = {"completion": reply.text, "reasoning": reply.reasoning, "truncated": reply.truncated}
-        wanted = {name: value for name, value in (offered | {"problem": problem}).items() if binding.wants(name)}
-        async with self._turns:
-            deadline = asyncio.timeout(None if math.isinf(self._seconds) else self._seconds)
-            try:
-                if self._graders:
-                    return await self._graders.call(wanted, self._seconds)
-                async with deadline:
-                    return as_score(await binding.call(binding.target, **wanted))
-            except TimeoutError:
-                if not (self._graders or deadline.expired()):
-                    raise
-        if binding.kind.is_builtin and self._graders:  # whose own work is quick, so it is the answer that has no end
+        available: dict[str, Any] = {
+            "completion": reply.text,
+            "reasoning": reply.reasoning,
+            "truncated": reply.truncated,
+            "problem": problem,
+        }
+        arguments = {name: value for name, value in available.items() if self._code.takes(name)}
+        async with self._slots:
+            if self._pool is not None:
+                return await self._call_in_pool(self._pool, arguments)
+            return await self._call_async(arguments)
+
+    async def _call_in_pool(self, pool: GraderPool, arguments: dict[str, Any]) -> float | Metrics:
+        try:
+            return await pool.call(arguments, self._timeout)
+        except TimeoutError:
+            if not self._code.kind.is_builtin:
+                raise self._timeout_error() from None
+            # A built-in grader's own work is quick, so it is the answer that takes too long to evaluate.
             return {"correct": 0.0, "format": 0.0, "timed_out": 1.0}
-        raise UserError(
-            f"the reward function was stopped after {self._seconds:g} s. If it needs longer, raise "
-            f"env.{binding.name}.grader_timeout."
+
+    async def _call_async(self, arguments: dict[str, Any]) -> float | Metrics:
+        deadline = asyncio.timeout(self._timeout)
+        try:
+            async with deadline:
+                return as_score(await self._code.call(self._code.target, **arguments))
+        except TimeoutError:
+            if not deadline.expired():  # The function raised this itself.
+                raise
+            raise self._timeout_error() from None
+
+    def _timeout_error(self) -> UserError:
+        return UserError(
+            f"the reward function was stopped after {self._timeout or math.inf:g} s. If it needs longer, raise "
+            f"env.{self._code.name}.grader_timeout."
         )
 
-    def _weigh(self, parts: Metrics) -> float:
-        for name in self._binding.settings.rewards.keys() - parts.keys() - {"length"}:
-            advice = suggestion(name, [*parts, "length"])
-            raise UserError(f'env.{self._binding.name}.rewards weighs "{name}", which the reward lacks. {advice}')
+    def _weighted_sum(self, parts: Metrics) -> float:
+        self._reject_unknown_weights(parts)
         return sum(self._weights.get(name, 1.0) * value for name, value in parts.items())
 
+    def _reject_unknown_weights(self, parts: Metrics) -> None:
+        for name in self._code.settings.rewards:
+            if name not in parts and name != "length":
+                advice = suggestion(name, [*parts, "length"])
+                raise UserError(f'env.{self._code.name}.rewards weighs "{name}", which the reward lacks. {advice}')
 
-class GradedOnce(ChatEnv):
-    def __init__(self, problem: Row, binding: EnvCode, reward: RewardFunction) -> None:
+
+class SingleTurnChat(ChatEnv):
+    """An episode that ends when a reward function has scored the model's first answer."""
+
+    def __init__(self, problem: Row, code: EnvCode, reward_function: RewardFunction) -> None:
         super().__init__(problem)
-        self._binding, self._reward = binding, reward
+        self._code = code
+        self._reward_function = reward_function
 
     async def start(self) -> str | Sequence[Message]:
-        hook = self._binding.hooks.get("prompt")
-        return self._binding.call(hook, problem=self.problem) if hook else await super().start()
+        if hook := self._code.hooks.get("prompt"):
+            messages: list[Message] = self._code.call(hook, problem=self.problem)
+            return messages
+        return await super().start()
 
     async def respond(self, reply: Reply) -> ChatStep:
-        return await self._reward(reply, self.problem)
+        return await self._reward_function(reply, self.problem)

@@ -1,9 +1,8 @@
-"""Scoring replies that are there already, by an environment's table and with no policy."""
+"""Scores existing completions with an environment's settings, without a policy."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 from asyncrl.config.env import EnvConfig
 from asyncrl.data.rows import Fields, find_field
@@ -18,49 +17,55 @@ from asyncrl.rendering.renderer import Reply
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Metrics, Row
 
-_NAME = "graded"
+# These settings come from no [env.NAME] table, so the environment gets this name. `as_typed` removes it from messages.
+_PLACEHOLDER_NAME = "graded"
 
 
 class Grader:
+    """Scores a completion with a reward function, or as the first reply to a `ChatEnv`."""
+
     def __init__(self, settings: EnvConfig) -> None:
-        self.binding = binding = EnvCode(_NAME, settings, Path.cwd())
+        code = EnvCode(_PLACEHOLDER_NAME, settings, Path.cwd())
         if "length" in settings.rewards or settings.truncation == "penalty":
             raise UserError("A length is counted in a model's tokens. Remove rewards.length, and the penalty.")
-        self._function = RewardFunction(binding) if binding.is_function else None
-        self._respond = self._function or _chat(binding)
-        self._cast = AuxModels.of(binding, settings.sampling, None)
+        if not code.is_function and (not code.is_a(ChatEnv) or code.takes("renderer")):
+            raise UserError(
+                f'"{settings.kind}" needs a model. Name math, match, code, judged, a function or a ChatEnv.'
+            )
+        self.binding = code
+        self._reward_function = RewardFunction(code) if code.is_function else None
+        self._aux_models = AuxModels.of(code, settings.sampling, None)
 
     @asynccontextmanager
-    async def running(self, host: ModelProvider) -> AsyncIterator[None]:
-        async with self._cast.running(host), self._function.running() if self._function else self.binding.set_up():
+    async def running(self, provider: ModelProvider) -> AsyncIterator[None]:
+        """Sets up the environment's code and its judge, and tears them down on exit."""
+        code_running = self._reward_function.running() if self._reward_function else self.binding.running()
+        async with self._aux_models.running(provider), code_running:
             yield
 
     async def __call__(self, completion: str, row: Row, truncated: bool) -> tuple[float, Metrics]:
+        """Returns the completion's reward and metrics."""
         answer, reasoning = split_reasoning(completion)
-        row = Fields(row)
+        reply = Reply(answer, reasoning or "", truncated)
+        problem = Fields(row)
         if field := self.binding.settings.prompt_field:
-            row["prompt"] = find_field(row, [field], "prompt_field")
-        step = await self._respond(Reply(answer, reasoning or "", truncated), row)
+            problem["prompt"] = find_field(problem, [field], "prompt_field")
+        if self._reward_function:
+            step = await self._reward_function(reply, problem)
+        else:
+            step = await self._chat_step(reply, problem)
         return as_reward(step.reward), as_metrics(step.metrics)
+
+    async def _chat_step(self, reply: Reply, problem: Row) -> ChatStep:
+        chat: ChatEnv = self.binding.call(self.binding.target, problem=problem, group_size=1, seed=0)
+        if not hasattr(chat, "problem"):  # Its constructor need not call ChatEnv's.
+            chat.problem = problem
+        return await chat.respond(reply)
 
 
 def as_typed(message: str, table: str = "") -> str:
-    """With the settings named as the user wrote them: in `table`, or in none."""
-    own, whole = f"env.{_NAME}", f"{table}: " * bool(table)
-    message = message.replace(f"{own}.", f"{table}." * bool(table)).replace(f"{own}: ", whole)
-    return message.replace(f"{own} ", f"{table or 'The kind'} ")
-
-
-def _chat(binding: EnvCode) -> Callable[[Reply, Row], Awaitable[ChatStep]]:
-    if not binding.is_a(ChatEnv) or binding.wants("renderer"):
-        raise UserError(
-            f'"{binding.settings.kind}" needs a model. Name math, match, code, judged, a function or a ChatEnv.'
-        )
-
-    async def respond(reply: Reply, problem: Row) -> ChatStep:
-        chat: Any = binding.call(binding.target, problem=problem, group_size=1, seed=0)
-        chat.problem = getattr(chat, "problem", problem)
-        step: ChatStep = await chat.respond(reply)
-        return step
-
-    return respond
+    """Rewrites a `Grader`'s error message to name the settings as the user wrote them: in `table`, or in no table."""
+    placeholder = f"env.{_PLACEHOLDER_NAME}"
+    message = message.replace(f"{placeholder}.", f"{table}." if table else "")
+    message = message.replace(f"{placeholder}: ", f"{table}: " if table else "")
+    return message.replace(f"{placeholder} ", f"{table} " if table else "The kind ")

@@ -1,4 +1,4 @@
-"""From an environment's `kind` to the function or class that it names."""
+"""Imports the function or class that an environment's `kind` names."""
 
 import hashlib
 import importlib
@@ -13,11 +13,14 @@ from asyncrl.envs.fingerprint import code_fingerprint
 from asyncrl.envs.kind_versions import VERSIONS, builtin_fingerprint
 from asyncrl.runtime.errors import UserError, describe, suggestion
 
-_TOOLS = ("calculator", "python")
+_BUILTIN_TOOLS = ("calculator", "python")
+_ASYNCRL_FOLDER = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
 class Kind:
+    """A function or class (`target`), with the module that it came from and the fingerprint of its code."""
+
     target: Any
     module: types.ModuleType
     source_hash: str
@@ -25,56 +28,77 @@ class Kind:
 
 
 def load_kind(kind: str, code_dir: Path) -> Kind:
-    """A built-in's name, "file.py:name" or "package.module:name"."""
-    where, colon, name = kind.rpartition(":")
-    if not colon:
+    """Loads a built-in kind by its name, or the user's from "file.py:name" or "package.module:name"."""
+    is_builtin = ":" not in kind
+    if is_builtin:
         known = list(VERSIONS)
         if kind not in known:
             raise UserError(f'there is no kind "{kind}". {suggestion(kind, known)} Write your own as "file.py:name".')
-        where, name = f"{builtin.__name__}.{kind}", "KIND"
-    try:
-        module = _run_file(code_dir / where) if where.endswith(".py") else _import(where, code_dir)
-    except UserError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{where} could not be imported:\n{describe(error)}") from None
-    if not callable(target := getattr(module, name, None)):
-        offered = [key for key, value in vars(module).items() if callable(value)]
-        raise UserError(f'{where} has no function or class "{name}". {suggestion(name, offered) if offered else ""}')
-    return Kind(target, module, _fingerprint(module, code_dir), not colon)
+        location = f"{builtin.__name__}.{kind}"
+        name = "KIND"
+    else:
+        location, _, name = kind.rpartition(":")
+    module = _load_module(location, code_dir)
+    target = getattr(module, name, None)
+    if not callable(target):
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        advice = suggestion(name, defined) if defined else ""
+        raise UserError(f'{location} has no function or class "{name}". {advice}')
+    return Kind(target, module, _fingerprint(module, code_dir), is_builtin)
 
 
 def load_tool(name: str) -> Any:
-    if name not in _TOOLS:
-        raise UserError(f'there is no tool "{name}". {suggestion(name, _TOOLS)} Write your own as "file.py:name".')
-    return getattr(importlib.import_module(f"asyncrl.envs.tools.{name}"), name)
+    """Returns the function of a built-in tool."""
+    if name not in _BUILTIN_TOOLS:
+        advice = suggestion(name, _BUILTIN_TOOLS)
+        raise UserError(f'there is no tool "{name}". {advice} Write your own as "file.py:name".')
+    module = importlib.import_module(f"asyncrl.envs.tools.{name}")
+    return getattr(module, name)
 
 
 def _fingerprint(module: types.ModuleType, code_dir: Path) -> str:
-    """Libraries are left out: only the folder or the package that the kind is from counts."""
+    """Returns the fingerprint of a module's code. Only its own folder or installed package counts, and no library."""
     if module.__file__ is None:
         return ""
     package, _, name = module.__name__.rpartition(".")
     if package == builtin.__name__:
         return builtin_fingerprint(name)
-    file, ours = Path(module.__file__), Path(__file__).parent
-    packages = module.__name__.split(".")[: None if file.stem == "__init__" else -1]
-    root = file.parents[len(packages)]
-    is_installed = module.__spec__ is not None and root != code_dir
-    home = root / module.__name__.partition(".")[0] if is_installed else root
-    return code_fingerprint(file, root, lambda path: path.is_relative_to(home) and not path.is_relative_to(ours.parent))
+    file = Path(module.__file__)
+    name_parts = module.__name__.split(".")
+    depth = len(name_parts) if file.stem == "__init__" else len(name_parts) - 1
+    import_root = file.parents[depth]
+    is_installed = module.__spec__ is not None and import_root != code_dir
+    project = import_root / name_parts[0] if is_installed else import_root
+
+    def is_in_project(path: Path) -> bool:
+        return path.is_relative_to(project) and not path.is_relative_to(_ASYNCRL_FOLDER)
+
+    return code_fingerprint(file, import_root, is_in_project)
 
 
-def _run_file(file: Path) -> types.ModuleType:
-    """Once for each content: a file that was edited is run afresh."""
+def _load_module(location: str, code_dir: Path) -> types.ModuleType:
+    try:
+        if location.endswith(".py"):
+            return _import_file(code_dir / location)
+        return _import_by_name(location, code_dir)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{location} could not be imported:\n{describe(error)}") from None
+
+
+def _import_file(file: Path) -> types.ModuleType:
+    """Imports a file once for each content that it has, so a file that was edited is run again."""
     if not file.is_file():
         raise UserError(f"there is no file {file}. Mend its name, or set rollout.code_dir to the file's folder.")
     source = file.read_bytes()
-    name = f"asyncrl_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
+    digest = hashlib.sha256(bytes(file) + source).hexdigest()
+    name = f"asyncrl_user_{digest[:16]}"
     if name not in sys.modules:
-        _search(file.parent)
-        module = sys.modules[name] = types.ModuleType(name)
+        _add_to_path(file.parent)
+        module = types.ModuleType(name)
         module.__file__ = str(file)
+        sys.modules[name] = module
         try:
             exec(compile(source, file, "exec"), vars(module))  # noqa: S102 (the user's own code, named in their config)
         except BaseException:
@@ -83,17 +107,17 @@ def _run_file(file: Path) -> types.ModuleType:
     return sys.modules[name]
 
 
-def _import(name: str, code_dir: Path) -> types.ModuleType:
-    _search(code_dir)
+def _import_by_name(name: str, code_dir: Path) -> types.ModuleType:
+    _add_to_path(code_dir)
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
+        if not f"{name}.".startswith(f"{error.name}."):  # The module exists, and something that it imports does not.
             raise
         raise UserError(f'there is no module "{name}". Install it, or name a file: "file.py:name".') from None
 
 
-def _search(folder: Path) -> None:
-    """Last on the path, so that a user's `random.py` hides nothing from the libraries."""
+def _add_to_path(folder: Path) -> None:
+    """Puts the folder last on the import path, so that a user's `random.py` hides nothing from the libraries."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -1,26 +1,29 @@
-"""The problems of a kind that needs no data file."""
+"""The generated problems of a kind that needs no data file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from asyncrl.types import Row
 
-_TRAINING, _HELD_OUT = 10_000, 100
+_TRAINING_COUNT = 10_000
+_HELD_OUT_COUNT = 100
 
 
 @dataclass(frozen=True)
 class Numbered:
-    """The held-out problems have the first numbers, and no number is in both."""
+    """Problems that are generated from their numbers. The held-out ones take the first numbers, so none is in both."""
 
-    make: Callable[[int], Row]
+    generate_row: Callable[[int], Row]
     held_out: bool
 
     @property
     def indices(self) -> range:
-        return range(_HELD_OUT if self.held_out else _TRAINING)
+        return range(_HELD_OUT_COUNT if self.held_out else _TRAINING_COUNT)
 
     def row(self, index: int) -> Row:
-        return self.make(index if self.held_out else _HELD_OUT + index)
+        number = index if self.held_out else _HELD_OUT_COUNT + index
+        return self.generate_row(number)
 
     def where(self, index: int) -> str:
-        return f"{'held-out' if self.held_out else 'training'} problem {index}"
+        split = "held-out" if self.held_out else "training"
+        return f"{split} problem {index}"

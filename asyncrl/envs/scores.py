@@ -1,4 +1,4 @@
-"""What an environment returns, as numbers."""
+"""Converts the rewards and metrics that a user's code returns to finite floats."""
 
 import math
 from collections.abc import Mapping
@@ -7,12 +7,13 @@ from typing import Any
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Metrics
 
-_MAX_NUMBER = 1e30  # advantages are float32
+_MAX_MAGNITUDE = 1e30  # Advantages are float32.
 
 
 def as_reward(value: Any) -> float:
-    number = _number(value)
-    if not abs(number) < _MAX_NUMBER:
+    """Returns the value as a float. Raises if it is not a finite number, because a failure must not count as 0."""
+    number = _float_or_nan(value)
+    if not _is_in_range(number):
         raise UserError(
             f"the reward is {value!r:.80}. Return a finite number, or raise ProblemError if the row is at fault."
         )
@@ -20,20 +21,26 @@ def as_reward(value: Any) -> float:
 
 
 def as_score(value: Any) -> float | Metrics:
-    """A reward function's result: a number, or named parts."""
+    """Returns a reward function's result, which is a number or a dict of named parts."""
     if isinstance(value, Mapping) and value:
         return {str(name): as_reward(part) for name, part in value.items()}
     return as_reward(value)
 
 
 def as_metrics(metrics: Mapping[str, Any]) -> Metrics:
-    """Metrics are only reported, so one that is not a finite number is left out and fails nothing."""
-    numbers = {str(name): _number(value) for name, value in metrics.items()}
-    return {name: number for name, number in numbers.items() if abs(number) < _MAX_NUMBER}
+    """Returns the metrics that are finite numbers. Metrics are only reported, so the others cause no error."""
+    numbers = {str(name): _float_or_nan(value) for name, value in metrics.items()}
+    return {name: number for name, number in numbers.items() if _is_in_range(number)}
 
 
-def _number(value: Any) -> float:
+def _is_in_range(number: float) -> bool:
+    return abs(number) < _MAX_MAGNITUDE  # This is false for NaN.
+
+
+def _float_or_nan(value: Any) -> float:
+    if isinstance(value, str | bytes):
+        return math.nan
     try:
-        return math.nan if isinstance(value, str | bytes) else float(value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan

@@ -1,10 +1,9 @@
-"""The problems of a run, opened and tried before any weights are loaded."""
+"""Opens a run's problems, and checks a sample of them before any weights are loaded."""
 
 import asyncio
 import json
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,19 +12,19 @@ from asyncrl.config import Config
 from asyncrl.data.datafile import DataFile
 from asyncrl.data.followed import Followed
 from asyncrl.envs.environment import Environment, Problems, load_environments
-from asyncrl.envs.opening import opening
+from asyncrl.envs.first_observation import first_observation
 from asyncrl.images.rows import loaded
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import ProblemError, UserError
 
 log = logging.getLogger(__name__)
 
-_TRIED = 100
+_SAMPLE_SIZE = 100  # About this many problems of each source are checked.
 
 
 @dataclass(frozen=True)
 class Source:
-    """An environment's training problems, or its held-out ones."""
+    """An environment's training problems or its held-out ones. With a `limit`, it has only the first so many."""
 
     env: Environment
     problems: Problems
@@ -35,29 +34,34 @@ class Source:
     @property
     def indices(self) -> Collection[int]:
         indices = self.problems.indices
-        return indices if self.limit is None else range(min(self.limit, len(indices)))
+        if self.limit is None:
+            return indices
+        return range(min(self.limit, len(indices)))
 
     @property
     def count(self) -> int:
         return len(self.indices)
 
     def row_json(self, index: int) -> str:
-        """With the images that it names."""
+        """Returns a problem's row as JSON, with the image files that it names embedded."""
         row = self.problems.row(index)
         if isinstance(self.problems, DataFile | Followed):
-            folder, sees = self.problems.file_of(index).parent, self.env.renderer.images.sees
-            row = loaded(row, folder, self.env.settings.image_fields, sees)
+            folder = self.problems.file_of(index).parent
+            row = loaded(row, folder, self.env.settings.image_fields, self.env.renderer.images.sees)
         return json.dumps(row)
 
     def where(self, index: int) -> str:
-        known = index in self.problems.indices  # the file may have been cut since the problem was drawn
-        return f"env.{self.env.name}, {self.problems.where(index) if known else f'problem {index}'}"
+        """Returns a problem's environment and location, for an error message."""
+        # The file may have been truncated since the problem was drawn.
+        location = self.problems.where(index) if index in self.problems.indices else f"problem {index}"
+        return f"env.{self.env.name}, {location}"
 
     async def first_prompt(self, index: int, files: ModelFiles) -> list[int]:
-        """What the model would be asked. Raises whatever would make the problem fail before that."""
+        """Returns the tokens of a problem's first prompt. Raises whatever would fail its rollout before sampling."""
         builder = self.env.builder(index, self.row_json(index), self.held_out)
         async with asyncio.timeout(self.env.settings.timeout):
-            tokens = files.images.measure(await opening(builder, self.env.budget(files.context))).to_ints()
+            observation = await first_observation(builder, self.env.budget(files.context))
+            tokens = files.images.measure(observation).to_ints()
         if fault := files.prompt_fault(tokens, files.context):
             raise ProblemError(fault)
         return tokens
@@ -65,56 +69,87 @@ class Source:
 
 @dataclass
 class Sources:
+    """All of a run's problems, by the name of their environment."""
+
     train: dict[str, Source]
     held_out: dict[str, Source]
     context: int = 0
-    """What the longest prompt that was tried needs, with its reply."""
+    """The context length that the longest prompt that was checked needs, with its completion."""
 
 
 async def open_sources(config: Config, files: ModelFiles) -> Sources:
-    sources = Sources({}, {})
-    for name, env in (await load_environments(config, files)).items():
-        _require_apart(env)
-        for held_out, opened, limit in ((False, sources.train, None), (True, sources.held_out, config.eval.limit)):
-            if (problems := env.open_problems(held_out)) and limit != 0:
-                opened[name] = Source(env, problems, held_out, limit)
-                needed = await longest_prompt(opened[name], files) + env.sampling.max_tokens
-                sources.context = max(sources.context, min(needed, files.context))
-        _warn_of_fields_taken_for_options(sources.train.get(name))
-        if name in sources.held_out and not sources.held_out[name].count:
-            del sources.held_out[name]
+    """Loads every environment and opens its problems. Raises `UserError` if none of a source's sample is usable."""
+    sources = Sources(train={}, held_out={})
+
+    async def check(source: Source) -> None:
+        needed = await longest_prompt(source, files) + source.env.sampling.max_tokens
+        sources.context = max(sources.context, min(needed, files.context))
+
+    environments = await load_environments(config, files)
+    for name, env in environments.items():
+        _reject_overlapping_data(env)
+        if train_problems := env.open_problems(held_out=False):
+            sources.train[name] = Source(env, train_problems, held_out=False)
+            await check(sources.train[name])
+        held_out_problems = env.open_problems(held_out=True)
+        if held_out_problems and config.eval.limit != 0:
+            source = Source(env, held_out_problems, held_out=True, limit=config.eval.limit)
+            await check(source)
+            if source.count:
+                sources.held_out[name] = source
+        if name in sources.train:
+            _warn_of_options_named_like_fields(sources.train[name])
     return sources
 
 
-def _require_apart(env: Environment) -> None:
-    if env.settings.data and env.settings.eval_data:
-        data, held_out = Path(env.settings.data).resolve(), Path(env.settings.eval_data).resolve()
-        if data == held_out or (data == held_out.parent and held_out.is_file()) or data.parent == held_out:
-            raise UserError(f"env.{env.name}.eval_data and data overlap. Name problems that are not trained on.")
-
-
-def _warn_of_fields_taken_for_options(source: Source | None) -> None:
-    """As in reward(completion, answer=None), which would score every reply against None."""
-    if source is None or source.env.code.kind.is_builtin or not isinstance(source.problems, DataFile | Followed):
-        return
-    for index in islice(source.indices, 1):
-        with suppress(ProblemError):
-            for name in sorted(source.env.code.defaulted & source.problems.row(index).keys()):
-                log.warning(
-                    f'env.{source.env.name}: the parameter "{name}" is an option, and keeps its default. '
-                    f'For the row\'s field, take problem and read problem["{name}"].'
-                )
-
-
 async def longest_prompt(source: Source, files: ModelFiles) -> int:
-    """Of a sample, in which one must be usable. A user's class may need what only the workers have, so is not run."""
-    lengths, faults = [], []
-    for index in islice(source.indices, 0, None, max(1, source.count // _TRIED)):
+    """Returns the length of the longest first prompt in an evenly spaced sample. Raises if all of the sample fails.
+
+    A user's class may need things that only the workers have, so it is not run, and only its rows are read.
+    """
+    lengths = []
+    failures = []
+    stride = max(1, source.count // _SAMPLE_SIZE)
+    for index in islice(source.indices, 0, None, stride):
         try:
-            source.row_json(index)
-            lengths.append(len(await source.first_prompt(index, files)) if source.env.opens_without_user_code else 1)
+            if source.env.can_prompt_without_user_code:
+                lengths.append(len(await source.first_prompt(index, files)))
+            else:
+                source.row_json(index)
+                lengths.append(1)
         except Exception as error:
-            faults.append(f"{source.where(index)}: {source.env.explain(error)}")
-    if faults and not lengths:
-        raise UserError(faults[0] + f"\nNone of the {len(faults)} problems tried is usable." * (len(faults) > 1))
+            failures.append(f"{source.where(index)}: {source.env.explain(error)}")
+    if failures and not lengths:
+        message = failures[0]
+        if len(failures) > 1:
+            message += f"\nNone of the {len(failures)} problems tried is usable."
+        raise UserError(message)
     return max(lengths, default=1)
+
+
+def _reject_overlapping_data(env: Environment) -> None:
+    """Raises if `data` and `eval_data` are the same, or if one is a file in the other's folder."""
+    if not (env.settings.data and env.settings.eval_data):
+        return
+    train = Path(env.settings.data).resolve()
+    held_out = Path(env.settings.eval_data).resolve()
+    if train == held_out or (train == held_out.parent and held_out.is_file()) or train.parent == held_out:
+        raise UserError(f"env.{env.name}.eval_data and data overlap. Name problems that are not trained on.")
+
+
+def _warn_of_options_named_like_fields(source: Source) -> None:
+    """Warns of a signature like reward(completion, answer=None), which would score every completion against None."""
+    if source.env.code.kind.is_builtin or not isinstance(source.problems, DataFile | Followed):
+        return
+    first_index = next(iter(source.indices), None)
+    if first_index is None:
+        return
+    try:
+        row = source.problems.row(first_index)
+    except ProblemError:
+        return
+    for name in sorted(source.env.code.unset_options & row.keys()):
+        log.warning(
+            f'env.{source.env.name}: the parameter "{name}" is an option, and keeps its default. '
+            f'For the row\'s field, take problem and read problem["{name}"].'
+        )

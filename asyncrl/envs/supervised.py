@@ -1,4 +1,4 @@
-"""A data set for `asyncrl sft` that is defined in code, under the Tinker Cookbook's names."""
+"""The API for an `asyncrl sft` data set that is defined in code, under the Tinker Cookbook's names."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,19 +7,23 @@ from asyncrl.types import Datum
 
 
 class SupervisedDataset(ABC):
+    """A set of training sequences, in batches."""
+
     @abstractmethod
     def get_batch(self, index: int) -> Sequence[Datum]:
-        """Data with `target_tokens` and `weights`: the same for the same index and epoch."""
+        """Returns data with `target_tokens` and `weights`. The same index and epoch must give the same data."""
 
     @abstractmethod
     def __len__(self) -> int:
-        """The number of batches."""
+        """Returns the number of batches."""
 
     def set_epoch(self, seed: int = 0) -> None:  # noqa: B027
-        """Called with each epoch's number before its batches, to shuffle by."""
+        """Receives each epoch's number before that epoch's batches are read. Override it to shuffle."""
 
 
 class SupervisedDatasetBuilder(ABC):
+    """Builds the data sets for supervised fine-tuning."""
+
     @abstractmethod
     def __call__(self) -> tuple[SupervisedDataset, SupervisedDataset | None]:
-        """The training data, and the held-out ones. It may be async."""
+        """Returns the training data and the held-out data. It may be async."""

@@ -1,6 +1,11 @@
-"""The built-in kinds. Each is a module of that name, whose `KIND` is written as a user's would be.
+"""The built-in kinds. Each is a module of that name, whose `KIND` is a function or a class like one that a user writes.
 
-A function's module may also have what a user's cannot: `prompt`, which checks a row and gives its opening messages;
-`WEIGHTS`, for the parts that do not count by default; and `SECONDS`, after which the answer has timed out.
-Any module may have `problem`, which makes the row of a given number where the config names no data.
+The parameters of `KIND` and of the hooks are the kind's public options. Each kind has a version in kind_versions.py.
+
+A built-in module may also define these, which a user's module cannot:
+
+- `problem(number)` generates a row, where the config names no data.
+- `prompt(problem)`, beside a reward function, validates a row and returns its first messages.
+- `WEIGHTS`, beside a reward function, has the default weights of the reward's parts other than "correct".
+- `TIMEOUT_SECONDS`, beside a reward function, is the default of `grader_timeout`.
 """

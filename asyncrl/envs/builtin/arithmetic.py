@@ -7,27 +7,33 @@ from itertools import combinations_with_replacement
 
 from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.graders.numbers import last_number
-from asyncrl.envs.groups import RowGroup
+from asyncrl.envs.row_group import RowGroup
 from asyncrl.envs.tokens import EnvGroupBuilder, RLDataset, RLDatasetBuilder
 from asyncrl.rendering.renderer import Renderer, Reply
 
-_HELD_OUT = 200
+_HELD_OUT_COUNT = 200
 
 
-class Sum(ChatEnv):
+class AdditionEnv(ChatEnv):
+    """One attempt at one sum."""
+
     async def respond(self, reply: Reply) -> ChatStep:
-        return ChatStep(float(last_number(reply.text) == self.problem["answer"]))
+        is_correct = last_number(reply.text) == self.problem["answer"]
+        return ChatStep(1.0 if is_correct else 0.0)
 
 
 @dataclass(frozen=True)
-class Sums(RLDataset):
+class AdditionDataset(RLDataset):
+    """One problem in each batch, for each pair of terms."""
+
     terms: Sequence[tuple[int, int]]
     group_size: int
     renderer: Renderer
 
     def get_batch(self, index: int) -> Sequence[EnvGroupBuilder]:
         a, b = self.terms[index]
-        return [RowGroup({"question": f"What is {a} + {b}?", "answer": a + b}, self.group_size, Sum, self.renderer)]
+        row = {"question": f"What is {a} + {b}?", "answer": a + b}
+        return [RowGroup(row, self.group_size, AdditionEnv, self.renderer)]
 
     def __len__(self) -> int:
         return len(self.terms)
@@ -35,18 +41,22 @@ class Sums(RLDataset):
 
 @dataclass(frozen=True)
 class Arithmetic(RLDatasetBuilder):
+    """Splits the sums. The held-out ones are the same for every seed, and are trained on in neither order."""
+
     renderer: Renderer
     group_size: int
     seed: int
 
     async def __call__(self) -> tuple[RLDataset, RLDataset]:
-        """The held-out sums are the same for every seed, and are trained on in neither order."""
         pairs = list(combinations_with_replacement(range(10, 100), 2))
         random.Random(0).shuffle(pairs)
-        held_out = [(a, b) if index % 2 else (b, a) for index, (a, b) in enumerate(pairs[:_HELD_OUT])]
-        train = sorted({terms for a, b in pairs[_HELD_OUT:] for terms in ((a, b), (b, a))})
+        # Every other held-out sum has its larger term first.
+        held_out = [(a, b) if index % 2 == 1 else (b, a) for index, (a, b) in enumerate(pairs[:_HELD_OUT_COUNT])]
+        train_pairs = pairs[_HELD_OUT_COUNT:]
+        swapped_pairs = [(b, a) for a, b in train_pairs]
+        train = sorted({*train_pairs, *swapped_pairs})
         random.Random(self.seed).shuffle(train)
-        return Sums(train, self.group_size, self.renderer), Sums(held_out, 1, self.renderer)
+        return AdditionDataset(train, self.group_size, self.renderer), AdditionDataset(held_out, 1, self.renderer)
 
 
 KIND = Arithmetic

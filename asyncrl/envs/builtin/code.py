@@ -2,13 +2,14 @@
 
 import math
 
-from asyncrl.envs.graders.code.running import proven_sandbox, run_tests
+from asyncrl.envs.graders.code.extraction import extract_code
+from asyncrl.envs.graders.code.running import run_tests, verified_sandbox
 from asyncrl.envs.graders.code.sandbox import Command, Megabytes, Sandbox, Seconds
-from asyncrl.envs.graders.code.tasks import Cases, code_in, task_of, task_prompt
+from asyncrl.envs.graders.code.tasks import AssertTask, task_of, task_prompt
 from asyncrl.types import Message, Metrics, Row
 
 WEIGHTS = {"format": 0.0, "timed_out": 0.0}
-SECONDS = math.inf  # the sandbox has its own limit
+TIMEOUT_SECONDS = math.inf  # The sandbox has its own limit.
 
 
 def setup(
@@ -17,21 +18,25 @@ def setup(
     memory_mb: Megabytes = 1024,
     libraries: tuple[str, ...] = (),
 ) -> Sandbox:
-    return proven_sandbox(sandbox, time_limit, memory_mb, tuple(libraries))
+    """Returns the sandbox, once it has run a trivial program."""
+    return verified_sandbox(sandbox, time_limit, memory_mb, tuple(libraries))
 
 
 def prompt(problem: Row, tests_field: str | None = None) -> list[Message]:
+    """Returns the row's prompt. Raises if its tests are not usable."""
     return task_prompt(problem, task_of(problem, tests_field))
 
 
 def grade(
     completion: str, problem: Row, resource: Sandbox, tests_field: str | None = None, partial_credit: bool = False
 ) -> Metrics:
+    """Returns whether the code passes the tests, whether it was in a fence, and whether it timed out."""
     task = task_of(problem, tests_field)
-    code, is_fenced = code_in(completion, [] if isinstance(task, Cases) else task.wanted)
-    verdict = run_tests(resource, code, task, partial_credit)
-    correct = verdict.share if partial_credit else float(verdict.is_whole)
-    return {"correct": correct, "format": is_fenced, "timed_out": verdict.timed_out}
+    required_names = task.wanted if isinstance(task, AssertTask) else []
+    code, is_fenced = extract_code(completion, required_names)
+    verdict = run_tests(resource, code, task, keep_going=partial_credit)
+    correct = verdict.partial_credit if partial_credit else float(verdict.all_passed)
+    return {"correct": correct, "format": float(is_fenced), "timed_out": float(verdict.timed_out)}
 
 
 KIND = grade

@@ -1,4 +1,4 @@
-"""A Tinker Cookbook `RLDatasetBuilder`, unchanged. Its own code plays each group, and samples from our engine."""
+"""Runs a Tinker Cookbook `RLDatasetBuilder` unchanged. Its own code rolls out each group, with asyncrl's engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from asyncrl.runtime.errors import UserError, suggestion
 
 @dataclass(frozen=True)
 class Cookbook(RLDatasetBuilder):
+    """Constructs the Cookbook class that `builder` names, with `args`, and wraps its data sets."""
+
     config: Config
     builder: str
     args: dict[str, Any] = field(default_factory=dict)
@@ -25,20 +27,28 @@ class Cookbook(RLDatasetBuilder):
         if ":" not in self.builder:
             raise UserError(f'builder is "{self.builder}". Write it as "package.module:Name" or "file.py:Name".')
         kind = load_kind(self.builder, Path(self.config.rollout.code_dir))
-        train, test = await kind.target(**self._arguments(kind.target))()
-        return _Dataset(train, kind.source_hash), None if test is None else _Dataset(test, kind.source_hash)
+        dataset_builder = kind.target(**self._arguments(kind.target))
+        train, held_out = await dataset_builder()
+        if held_out is not None:
+            held_out = _CookbookDataset(held_out, kind.source_hash)
+        return _CookbookDataset(train, kind.source_hash), held_out
 
-    def _arguments(self, builder: Any) -> dict[str, Any]:
-        """Those that the run has already stated are filled in."""
-        config, declared = self.config, parameters(builder)
-        stated: dict[str, Any] = dict.fromkeys(
-            ("model_name", "model_name_for_tokenizer"), config.rollout.model_path or config.model
-        )
-        stated |= dict.fromkeys(("group_size", "train_group_size"), config.group_size)
-        stated |= {"batch_size": config.groups_per_step, "seed": config.seed}
-        arguments = {name: stated[name] for name in stated.keys() & declared.keys()} | self.args
-        for name in arguments.keys() - declared.keys():
-            raise UserError(f'{self.builder} takes no "{name}". {suggestion(name, declared)}')
+    def _arguments(self, builder_class: Any) -> dict[str, Any]:
+        """Returns `args`, and the run's own values for the other parameters that the config already decides."""
+        model = self.config.rollout.model_path or self.config.model
+        from_config = {
+            "model_name": model,
+            "model_name_for_tokenizer": model,
+            "group_size": self.config.group_size,
+            "train_group_size": self.config.group_size,
+            "batch_size": self.config.groups_per_step,
+            "seed": self.config.seed,
+        }
+        declared = parameters(builder_class)
+        arguments = {name: value for name, value in from_config.items() if name in declared} | self.args
+        for name in arguments:
+            if name not in declared:
+                raise UserError(f'{self.builder} takes no "{name}". {suggestion(name, declared)}')
         for name, parameter in declared.items():
             if parameter.default is parameter.empty and name not in arguments:
                 raise UserError(f'{self.builder} needs "{name}". Add it to the table args.')
@@ -46,17 +56,17 @@ class Cookbook(RLDatasetBuilder):
 
 
 @dataclass(frozen=True)
-class _Dataset(RLDataset):
-    theirs: Any
-    source_hash: str
+class _CookbookDataset(RLDataset):
+    dataset: Any
+    source_hash: str  # `FlatDataset` adds it to the fingerprint.
 
     def get_batch(self, index: int) -> Sequence[EnvGroupBuilder]:
-        from asyncrl.envs.cookbook_group import CookbookGroup
+        from asyncrl.envs.cookbook_group import CookbookGroup  # This imports the Cookbook, which is optional.
 
-        return [CookbookGroup(builder) for builder in self.theirs.get_batch(index)]
+        return [CookbookGroup(builder) for builder in self.dataset.get_batch(index)]
 
     def __len__(self) -> int:
-        return len(self.theirs)
+        return len(self.dataset)
 
 
 KIND = Cookbook

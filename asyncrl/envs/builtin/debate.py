@@ -1,10 +1,10 @@
-"""Two sides argue a question in turns, and a judge compares their cases. What one side gains, the other loses."""
+"""Two sides argue a question in turns, and a judge compares their cases. The game is zero-sum."""
 
 from collections.abc import Mapping
 
 from pydantic import PositiveInt
 
-from asyncrl.data.rows import prompt_of
+from asyncrl.data.rows import optional_field, prompt_of
 from asyncrl.envs.games.game import Game, Seat
 from asyncrl.envs.judges.judge import Judge
 from asyncrl.envs.judges.tournament import tournament
@@ -14,34 +14,60 @@ from asyncrl.types import Row
 
 
 class Debate(Game):
+    """One debate, in which each side speaks `rounds` times. The rewards are from -1 to 1."""
+
     roles = ("pro", "con")
     eval_opponents = ("base",)
 
     def __init__(self, problem: Row, judge: Judge, rounds: PositiveInt = 2) -> None:
         super().__init__(problem)
-        self._judge, self._rounds = judge, rounds
+        self._judge = judge
+        self._rounds = rounds
 
     async def play(self, seats: Mapping[str, Seat]) -> dict[str, float]:
-        if images_of(prompt := prompt_of(self.problem)):
+        question = self._question()
+        cases = await self._argue(seats, question)
+        judged_row = self.problem | {"prompt": f"In a debate, argue for your position on this question: {question}"}
+        standings = await tournament(self._judge, cases, judged_row, [(0, 1)])
+        rewards = {}
+        for role, standing in zip(self.roles, standings, strict=True):
+            seats[role].metrics |= standing.metrics | {"win": float(standing.share > 0.5)}
+            rewards[role] = 2 * standing.share - 1
+        return rewards
+
+    async def _argue(self, seats: Mapping[str, Seat], question: str) -> list[str]:
+        """Returns each side's case, which is its position and all that it said."""
+        positions = dict(zip(self.roles, self._positions(), strict=True))
+        paragraphs = {role: [f"Position: {position}"] for role, position in positions.items()}
+        last_speech = None
+        for round_number in range(self._rounds):
+            for role, position in positions.items():
+                if last_speech is None:
+                    message = "Make your case, briefly."
+                else:
+                    message = f"Your opponent says:\n{last_speech}\n\nAnswer, briefly."
+                if round_number == 0:
+                    message = (
+                        f"You are in a debate on this question: {question}\nYour position: {position}\n\n{message}"
+                    )
+                reply = await seats[role].ask(message)
+                last_speech = reply.text
+                paragraphs[role].append(last_speech)
+        return ["\n\n".join(paragraphs[role]) for role in self.roles]
+
+    def _question(self) -> str:
+        messages = prompt_of(self.problem)
+        if images_of(messages):
             raise ProblemError("it has an image, and a debate is only text.")
-        question = "\n\n".join(message["content"] for message in prompt)
-        positions = next((value for key, value in self.problem.items() if key.lower() == "positions"), None)
-        positions = positions or ["Yes", "No"]
-        if not isinstance(positions, list) or list(map(type, positions)) != [str, str]:
+        return "\n\n".join(message["content"] for message in messages)
+
+    def _positions(self) -> list[str]:
+        positions = optional_field(self.problem, "positions")
+        if not positions:
+            return ["Yes", "No"]
+        if not isinstance(positions, list) or [type(position) for position in positions] != [str, str]:
             raise ProblemError(f'"positions" is {positions!r:.60}. Give a list of two texts.')
-        sides = dict(zip(self.roles, positions, strict=True))
-        cases, last = {role: [f"Position: {side}"] for role, side in sides.items()}, None
-        for round in range(self._rounds):
-            for role, side in sides.items():
-                opening = f"You are in a debate on this question: {question}\nYour position: {side}\n\n" * (round == 0)
-                cue = "Make your case, briefly." if last is None else f"Your opponent says:\n{last}\n\nAnswer, briefly."
-                last = (await seats[role].ask(opening + cue)).text
-                cases[role].append(last)
-        asked = self.problem | {"prompt": f"In a debate, argue for your position on this question: {question}"}
-        standings = await tournament(self._judge, ["\n\n".join(case) for case in cases.values()], asked, [(0, 1)])
-        for role, each in zip(self.roles, standings, strict=True):
-            seats[role].metrics |= each.metrics | {"win": each.share > 0.5}
-        return {role: 2 * each.share - 1 for role, each in zip(self.roles, standings, strict=True)}
+        return positions
 
 
 KIND = Debate

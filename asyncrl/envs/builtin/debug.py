@@ -1,15 +1,17 @@
-"""A program with a fault, and tools to edit it and run its tests. The reward is whether they pass at the end."""
+"""A program with a bug, and tools to edit it and run its tests. The reward is whether the tests pass at the end."""
+
+from functools import partial
 
 from asyncrl.data.rows import find_field, prompt_of
 from asyncrl.envs.chat import ChatEnv, ChatStep
-from asyncrl.envs.graders.code.running import Verdict, in_turn, proven_sandbox, run_tests
+from asyncrl.envs.graders.code.running import Verdict, in_sandbox_thread, run_tests, verified_sandbox
 from asyncrl.envs.graders.code.sandbox import Command, Megabytes, Sandbox, Seconds
-from asyncrl.envs.graders.code.tasks import task_of
+from asyncrl.envs.graders.code.tasks import CodeTask, task_of
 from asyncrl.rendering.renderer import Reply
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message, Row
 
-_TASK = "This program has a fault. Mend it with the tools, and reply without a tool call when its tests pass."
+_INSTRUCTION = "This program has a fault. Mend it with the tools, and reply without a tool call when its tests pass."
 
 
 async def setup(
@@ -18,10 +20,13 @@ async def setup(
     memory_mb: Megabytes = 1024,
     libraries: tuple[str, ...] = (),
 ) -> Sandbox:
-    return await in_turn(lambda: proven_sandbox(sandbox, time_limit, memory_mb, libraries))
+    """Returns the sandbox, once it has run a trivial program."""
+    return await in_sandbox_thread(partial(verified_sandbox, sandbox, time_limit, memory_mb, libraries))
 
 
-class Debugging(ChatEnv):
+class DebugEnv(ChatEnv):
+    """One attempt to fix one program. The model reads the names and docstrings of the three tools."""
+
     def __init__(
         self,
         problem: Row,
@@ -32,17 +37,22 @@ class Debugging(ChatEnv):
         partial_credit: bool = False,
     ) -> None:
         super().__init__(problem)
-        self.tools = self.write, self.replace, self.run_tests
-        self._sandbox, self._partial_credit = resource, partial_credit
-        self._code = self._faulty = find_field(problem, [code_field], "code_field")
-        if not isinstance(self._code, str):
+        self.tools = (self.write, self.replace, self.run_tests)
+        self._sandbox = resource
+        self._partial_credit = partial_credit
+        self._buggy_code = find_field(problem, [code_field], "code_field")
+        if not isinstance(self._buggy_code, str):
             raise ProblemError(f'"{code_field}" is not text.')
-        self._shown = task_of(problem, tests_field)
-        self._graded = [self._shown, *([task_of(problem, hidden_tests_field)] if hidden_tests_field else [])]
+        self._code = self._buggy_code
+        self._visible_tests = task_of(problem, tests_field)
+        self._graded_tests = [self._visible_tests]
+        if hidden_tests_field:
+            self._graded_tests.append(task_of(problem, hidden_tests_field))
 
     async def start(self) -> list[Message]:
         *earlier, last = prompt_of(self.problem)
-        return [*earlier, last | {"content": f"{last['content']}\n\n{_TASK}\n\n```python\n{self._code.rstrip()}\n```"}]
+        content = f"{last['content']}\n\n{_INSTRUCTION}\n\n```python\n{self._code.rstrip()}\n```"
+        return [*earlier, last | {"content": content}]
 
     async def write(self, code: str) -> str:
         """Replaces the whole program."""
@@ -51,29 +61,33 @@ class Debugging(ChatEnv):
 
     async def replace(self, old: str, new: str) -> str:
         """Replaces text that stands once in the program."""
-        if (count := self._code.count(old)) != 1:
+        count = self._code.count(old)
+        if count != 1:
             raise ValueError(f"that text stands {count} times in the program, not once.")
         self._code = self._code.replace(old, new)
         return "Replaced."
 
     async def run_tests(self) -> str:
         """Runs the tests, and shows the first that fails."""
-        verdict = await self._run(0)
-        if verdict.is_whole:
+        verdict = await self._run(self._visible_tests)
+        if verdict.all_passed:
             return f"All {verdict.tests} tests pass."
-        return f"{verdict.passed} of {verdict.tests} tests pass.\n{verdict.failure}".rstrip()
+        return f"{verdict.passed} of {verdict.tests} tests pass.\n{verdict.first_failure}".rstrip()
 
     async def respond(self, reply: Reply) -> ChatStep:
-        verdicts = [await self._run(number) for number in range(len(self._graded))]
-        is_whole = all(verdict.is_whole for verdict in verdicts)
-        if is_whole and self._code == self._faulty:
+        verdicts = [await self._run(tests) for tests in self._graded_tests]
+        all_passed = all(verdict.all_passed for verdict in verdicts)
+        is_edited = self._code != self._buggy_code
+        if all_passed and not is_edited:
             raise ProblemError("its program passes the tests as it is, so doing nothing would be rewarded.")
-        share = sum(verdict.share for verdict in verdicts) / len(verdicts) if self._partial_credit else is_whole
-        return ChatStep(float(share), metrics={"correct": is_whole, "edited": self._code != self._faulty})
+        if self._partial_credit:
+            reward = sum(verdict.partial_credit for verdict in verdicts) / len(verdicts)
+        else:
+            reward = float(all_passed)
+        return ChatStep(reward, metrics={"correct": float(all_passed), "edited": float(is_edited)})
 
-    async def _run(self, number: int) -> Verdict:
-        code, task = self._code, self._graded[number]
-        return await in_turn(lambda: run_tests(self._sandbox, code, task, to_the_end=True))
+    async def _run(self, tests: CodeTask) -> Verdict:
+        return await in_sandbox_thread(partial(run_tests, self._sandbox, self._code, tests, keep_going=True))
 
 
-KIND = Debugging
+KIND = DebugEnv

@@ -14,17 +14,24 @@ from asyncrl.types import Row
 
 Highest = Annotated[int, Field(ge=2)]
 
+_STRIDE = 2**31 - 1  # It is prime, so every secret comes once before any comes again.
+
 
 def problem(number: int, highest: Highest = 100) -> Row:
-    return {"secret": 1 + number * (2**31 - 1) % highest}  # a prime, so that every secret comes round in turn
+    """Returns a row with a secret from 1 to `highest`."""
+    return {"secret": 1 + number * _STRIDE % highest}
 
 
-class Guess(ChatEnv):
+class GuessEnv(ChatEnv):
+    """One game. By default there are just enough tries for a binary search."""
+
     unfinished = MappingProxyType({"correct": 0.0})
 
     def __init__(self, problem: Row, highest: Highest = 100, tries: PositiveInt | None = None) -> None:
         super().__init__(problem)
-        self._highest, self._tries, self._misses = highest, tries or highest.bit_length(), 0
+        self._highest = highest
+        self._tries = tries or highest.bit_length()
+        self._misses = 0
         self._secret = whole_number(problem, "secret")
         if not 1 <= self._secret <= highest:
             raise ProblemError(f"the secret {self._secret} is not from 1 to highest = {highest}.")
@@ -33,15 +40,16 @@ class Guess(ChatEnv):
         return f"Guess my number, from 1 to {self._highest}, in {self._tries} tries. Reply with only a number."
 
     async def respond(self, reply: Reply) -> ChatStep:
-        numbers = re.findall(r"\d{1,18}", reply.text)
-        if numbers and int(numbers[-1]) == self._secret:
+        numbers = re.findall(r"\d{1,18}", reply.text)  # The length is limited, since int() refuses a huge number.
+        guess = int(numbers[-1]) if numbers else None
+        if guess == self._secret:
             return ChatStep(1 - 0.5 * self._misses / self._tries, metrics={"correct": 1.0})
         self._misses += 1
         if self._misses == self._tries:
             return ChatStep(metrics={"correct": 0.0})
-        if not numbers:
+        if guess is None:
             return ChatStep(messages="Reply with only a number.")
-        return ChatStep(messages="Higher." if int(numbers[-1]) < self._secret else "Lower.")
+        return ChatStep(messages="Higher." if guess < self._secret else "Lower.")
 
 
-KIND = Guess
+KIND = GuessEnv

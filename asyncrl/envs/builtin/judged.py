@@ -1,14 +1,15 @@
-"""Each reply is scored by the judge, alone."""
+"""The judge scores each reply on its own."""
 
 import math
 
 from asyncrl.envs.judges.judge import Judge
 from asyncrl.types import Row
 
-SECONDS = math.inf  # the judge has its own limits, and its slowness is not the answer's fault
+TIMEOUT_SECONDS = math.inf  # The judge has its own limits, and a slow judge is not the reply's fault.
 
 
 async def grade(completion: str, problem: Row, judge: Judge) -> float:
+    """Returns the judge's score."""
     return await judge.score(completion, problem)
 
 

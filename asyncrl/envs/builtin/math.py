@@ -1,44 +1,50 @@
-"""Problems that each have one right answer: a number or an expression."""
+"""Problems that each have one right answer, which is a number or an expression."""
 
 from decimal import Decimal
 
 from asyncrl.data.cells import MISSING
 from asyncrl.data.rows import ANSWER_FIELDS, find_field, prompt_of
-from asyncrl.envs.graders.maths import gold_answer, is_correct, is_marked
+from asyncrl.envs.graders.answer_spans import has_marked_answer
+from asyncrl.envs.graders.maths import gold_answer, is_correct
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message, Metrics, Row
 
 WEIGHTS = {"format": 0.0, "timed_out": 0.0}
-SECONDS = 5.0
-_LONGEST_GOLD = 400
+TIMEOUT_SECONDS = 5.0
+_MAX_GOLD_LENGTH = 400
 
 
 def setup() -> None:
-    """The parser is slow to start, which must not count against an answer."""
+    """Warms up the LaTeX parser, whose slow start must not count against a reply's timeout."""
     is_correct(r"\boxed{\frac{\sqrt{8}}{2} + (x+1)^2}", r"\sqrt2 + x^2 + 2x + 1")
 
 
 def prompt(problem: Row, answer_field: str | None = None) -> list[Message]:
+    """Returns the row's prompt. Raises if the row has no usable answer."""
     _gold(problem, answer_field)
     return prompt_of(problem)
 
 
 def grade(completion: str, problem: Row, answer_field: str | None = None) -> Metrics:
+    """Returns whether the reply's final answer is right, and whether the reply marks it."""
     try:
         question = prompt_of(problem)[-1]["content"]
-    except ProblemError:  # a row that is only graded needs none
+    except ProblemError:  # A row that is only graded needs no prompt.
         question = ""
     correct = is_correct(completion, _gold(problem, answer_field), question)
-    return {"correct": correct, "format": is_marked(completion), "timed_out": 0}
+    return {"correct": float(correct), "format": float(has_marked_answer(completion)), "timed_out": 0.0}
 
 
-def _gold(problem: Row, field: str | None) -> str:
-    answer = find_field(problem, [field] if field else ANSWER_FIELDS, "answer_field")
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float) or MISSING.fullmatch(str(answer)):
+def _gold(problem: Row, answer_field: str | None) -> str:
+    """Returns the row's final answer as text."""
+    answer = find_field(problem, [answer_field] if answer_field else ANSWER_FIELDS, "answer_field")
+    is_text_or_number = isinstance(answer, str | int | float) and not isinstance(answer, bool)
+    if not is_text_or_number or MISSING.fullmatch(str(answer)):
         raise ProblemError(f"the answer is {answer!r:.60}. Give it as text or a number.")
-    if not (gold := gold_answer(answer) if isinstance(answer, str) else f"{Decimal(str(answer)):f}"):
+    gold = gold_answer(answer) if isinstance(answer, str) else f"{Decimal(str(answer)):f}"
+    if not gold:
         raise ProblemError("the answer is empty.")
-    if len(gold) > _LONGEST_GOLD:
+    if len(gold) > _MAX_GOLD_LENGTH:
         raise ProblemError(r'the solution marks no final answer. End it with "#### ANSWER", or use \boxed{}.')
     return gold
 

@@ -1,4 +1,4 @@
-"""A group's replies meet in a tournament. A held-out reply meets the base model's."""
+"""A judge compares a group's replies in pairs. A held-out reply is compared with the base model's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,43 +16,51 @@ from asyncrl.rendering.renderer import Renderer, Reply
 from asyncrl.types import Metrics, Row, Trajectory
 
 
-class _Entry(ChatEnv):
-    text = ""
+class _RecordingChat(ChatEnv):
+    """A chat of one turn, which keeps the reply for the judge."""
+
+    reply_text = ""
 
     async def respond(self, reply: Reply) -> ChatStep:
-        self.text = reply.text
+        self.reply_text = reply.text
         return ChatStep()
 
 
 @dataclass
 class Pairwise(EnvGroupBuilder):
+    """A group in which each reply's reward is its win rate against the replies that it is compared with."""
+
     problem: Row
     renderer: Renderer
     group_size: int
     judge: Judge
     base: ChatModel
     matches: Annotated[int, Field(ge=1)] | None = None
-    _entries: list[_Entry] = field(init=False, default_factory=list)
+    _chats: list[_RecordingChat] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self._pairs = pairings(max(2, self.group_size), self.matches)
 
     async def make_envs(self) -> Sequence[Env]:
-        self._entries = [_Entry(self.problem) for _ in range(self.group_size)]
-        return [RenderedChat(entry, self.renderer) for entry in self._entries]
+        self._chats = [_RecordingChat(self.problem) for _ in range(self.group_size)]
+        return [RenderedChat(chat, self.renderer) for chat in self._chats]
 
     async def compute_group_rewards(
         self, trajectory_group: list[Trajectory], env_group: Sequence[Env]
     ) -> list[tuple[float, Metrics]]:
-        replies = [entry.text for entry in self._entries]
-        if len(replies) > 1:
-            standings = await tournament(self.judge, replies, self.problem, self._pairs)
-            for env, standing in zip(env_group, standings, strict=True):
-                env.excluded = standing.is_out
-            return [(standing.share, standing.metrics) for standing in standings]
-        rival = await self.base.reply(prompt_of(self.problem), seed=0)
-        ours, _ = await tournament(self.judge, [*replies, rival.text], self.problem, self._pairs)
-        return [(ours.share, ours.metrics | {"win": float(ours.share > 0.5), "tie": float(ours.share == 0.5)})]
+        replies = [chat.reply_text for chat in self._chats]
+        if len(replies) == 1:
+            return [await self._compare_with_base(replies[0])]
+        standings = await tournament(self.judge, replies, self.problem, self._pairs)
+        for env, standing in zip(env_group, standings, strict=True):
+            env.excluded = standing.is_out
+        return [(standing.share, standing.metrics) for standing in standings]
+
+    async def _compare_with_base(self, reply: str) -> tuple[float, Metrics]:
+        base_reply = await self.base.reply(prompt_of(self.problem), seed=0)
+        standing, _ = await tournament(self.judge, [reply, base_reply.text], self.problem, self._pairs)
+        outcome = {"win": float(standing.share > 0.5), "tie": float(standing.share == 0.5)}
+        return standing.share, standing.metrics | outcome
 
 
 KIND = Pairwise

@@ -1,4 +1,4 @@
-"""Count the shapes of one colour in a drawn picture. The reward is 1 if the reply's last number is right."""
+"""Count the shapes of one colour in a generated picture. The reward is 1 if the reply's last number is right."""
 
 import random
 
@@ -11,24 +11,46 @@ from asyncrl.images.reading import as_url, read_image
 from asyncrl.rendering.renderer import Reply
 from asyncrl.types import Row
 
-_COLOURS, _MOST, _CELLS, _CELL_PIXELS = ("red", "green", "blue"), 5, 4, 64
+_COLOURS = ("red", "green", "blue")
+_SIDE_COUNTS = (3, 4, 40)  # A triangle, a square and a circle.
+_MAX_COUNT = 5
+_GRID_CELLS = 4  # Along each side.
+_CELL_PIXELS = 64
+_JITTER_PIXELS = 6
 
 
 def problem(number: int) -> Row:
-    """The counts come in turn, so a policy that does not look is right one time in `_MOST`."""
-    chance, count = random.Random(number), 1 + number % _MOST
-    colour, *others = chance.sample(_COLOURS, len(_COLOURS))
-    fills = [colour] * count + chance.choices(others, k=chance.randint(1, 4))
-    draw = ImageDraw.Draw(image := Image.new("RGB", (_CELLS * _CELL_PIXELS,) * 2, "white"))
-    for cell, fill in zip(chance.sample(range(_CELLS**2), len(fills)), fills, strict=True):
-        x, y = ((each + 0.5) * _CELL_PIXELS + chance.randint(-6, 6) for each in divmod(cell, _CELLS))
-        draw.regular_polygon((x, y, chance.randint(18, 25)), chance.choice([3, 4, 40]), fill=fill)
-    return {"question": f"How many {colour} shapes are there?", "answer": count, "images": [as_url(read_image(image))]}
+    """Returns a picture and its question. The answers cycle, so a policy that does not look is right 1 time in 5."""
+    rng = random.Random(number)
+    count = 1 + number % _MAX_COUNT
+    colour, *other_colours = rng.sample(_COLOURS, len(_COLOURS))
+    distractor_count = rng.randint(1, 4)
+    fills = [colour] * count + rng.choices(other_colours, k=distractor_count)
+    image = read_image(_draw_shapes(fills, rng))
+    return {"question": f"How many {colour} shapes are there?", "answer": count, "images": [as_url(image)]}
 
 
-class Count(ChatEnv):
+def _draw_shapes(fills: list[str], rng: random.Random) -> Image.Image:
+    """Draws one shape for each fill colour, each in a different cell of a grid."""
+    side = _GRID_CELLS * _CELL_PIXELS
+    image = Image.new("RGB", (side, side), "white")
+    draw = ImageDraw.Draw(image)
+    cells = rng.sample(range(_GRID_CELLS**2), len(fills))
+    for cell, fill in zip(cells, fills, strict=True):
+        column, row = divmod(cell, _GRID_CELLS)
+        x = (column + 0.5) * _CELL_PIXELS + rng.randint(-_JITTER_PIXELS, _JITTER_PIXELS)
+        y = (row + 0.5) * _CELL_PIXELS + rng.randint(-_JITTER_PIXELS, _JITTER_PIXELS)
+        radius = rng.randint(18, 25)
+        draw.regular_polygon((x, y, radius), rng.choice(_SIDE_COUNTS), fill=fill)
+    return image
+
+
+class CountingEnv(ChatEnv):
+    """One attempt at one picture."""
+
     async def respond(self, reply: Reply) -> ChatStep:
-        return ChatStep(float(last_number(reply.text) == whole_number(self.problem, "answer")))
+        is_correct = last_number(reply.text) == whole_number(self.problem, "answer")
+        return ChatStep(1.0 if is_correct else 0.0)
 
 
-KIND = Count
+KIND = CountingEnv

@@ -1,1 +1,1 @@
-"""Games of several players. A game is one coroutine that asks its seats in turn, so no player can wait for ever."""
+"""Multi-agent games. A game is one coroutine that asks its seats for moves, so players cannot deadlock each other."""

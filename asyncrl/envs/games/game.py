@@ -1,4 +1,4 @@
-"""What a user writes a game with."""
+"""The API that a user writes a game with."""
 
 import asyncio
 import random
@@ -12,46 +12,50 @@ from asyncrl.types import Message, Metrics, Row
 
 
 class Seat(ABC):
-    """One player's place. The game need not know who holds it."""
+    """One player's place in a game. The game need not know whether the policy, another model or a script holds it."""
 
     def __init__(self) -> None:
-        self.metrics: Metrics = {}  # reported if the policy holds it
-        self._busy = asyncio.Lock()
-        self._asking: set[asyncio.Task[Any] | None] = set()
+        self.metrics: Metrics = {}  # These are reported if the policy holds the seat.
+        self._lock = asyncio.Lock()
+        self._waiting_tasks: set[asyncio.Task[Any] | None] = set()
 
     async def ask(self, messages: str | Sequence[Message], *, fresh: bool = False) -> Reply:
-        """The player remembers what it was told and what it said, unless `fresh` starts it anew."""
-        self._asking.add(task := asyncio.current_task())
+        """Returns the player's reply. The player sees its earlier messages and replies too, unless `fresh` is true."""
+        task = asyncio.current_task()
+        self._waiting_tasks.add(task)
         try:
-            async with self._busy:
-                await asyncio.sleep(0)  # so that a game of instant players can be timed out
+            async with self._lock:
+                await asyncio.sleep(0)  # This lets a timeout interrupt a game whose players all reply at once.
                 return await self._ask(messages, fresh)
         finally:
-            self._asking.discard(task)
+            self._waiting_tasks.discard(task)
 
-    def _leave(self) -> None:
-        """When the game is over. `asyncio.gather` leaves the other players waiting when one fails."""
-        for task in filter(None, self._asking):
-            task.cancel()
+    def _cancel_waiting_tasks(self) -> None:
+        """Cancels unanswered calls when the game ends. If one player fails, `asyncio.gather` leaves the others."""
+        for task in self._waiting_tasks:
+            if task is not None:
+                task.cancel()
 
     @abstractmethod
-    async def _ask(self, messages: str | Sequence[Message], fresh: bool) -> Reply: ...
+    async def _ask(self, messages: str | Sequence[Message], fresh: bool) -> Reply:
+        """Returns the player's reply. Only one call runs at a time."""
 
 
 class Game(ABC):
     """One game, on one row."""
 
     roles: Sequence[str] = ()
+    """The names of the seats."""
     scripts: Mapping[str, Callable[..., Any]] = MappingProxyType({})
-    """Scripted players, by the name that `opponents` and `seats` give them."""
+    """Scripted players, by the names that the `opponents` and `seats` settings use."""
     eval_opponents: Sequence[str] = ()
-    """For a config that names none."""
+    """The opponents in evaluation, for a config that names none."""
     random: random.Random
-    """This game's own, from when `play` begins. It draws the same in every evaluation."""
+    """This game's own generator, which is set before `play`. It draws the same numbers in every evaluation."""
 
     def __init__(self, problem: Row) -> None:
         self.problem = problem
 
     @abstractmethod
     async def play(self, seats: Mapping[str, Seat]) -> float | Mapping[str, float]:
-        """Gives each role's reward, or one that they all share."""
+        """Plays the game, and returns each role's reward or one reward that they all share."""

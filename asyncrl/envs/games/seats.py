@@ -1,8 +1,7 @@
-"""Who can hold a seat: the policy, another model, or a script."""
+"""The two kinds of seat: the policy's, and that of another model or a script."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from typing import Any
 
 from asyncrl.config.validation import parameters
@@ -15,53 +14,79 @@ from asyncrl.rendering.renderer import Renderer, Reply
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Message, Transition
 
-_SILENCES = 1000
+_MAX_EMPTY_REPLIES = 1000
 
 
 class PolicySeat(Seat):
-    """Its turns are an episode. Once its budget is spent it is silent, and the game judges that as it will."""
+    """A seat whose turns are sampled from the policy and recorded as an episode.
+
+    Once its budget is spent, it gives empty, truncated replies, and the game decides what those cost.
+    """
 
     def __init__(self, policy: Policy, episode: int, renderer: Renderer, budget: Budget) -> None:
         super().__init__()
-        self._sample, self._renderer, self._budget = partial(policy, episode), renderer, budget
-        self._conversation = Conversation(renderer)
         self.transitions: list[Transition] = []
-        self.silences = 0
+        self._policy = policy
+        self._episode = episode
+        self._renderer = renderer
+        self._budget = budget
+        self._conversation = Conversation(renderer)
+        self._empty_replies = 0
+
+    @property
+    def is_out_of_budget(self) -> bool:
+        """Whether the game has asked for a reply that the budget did not allow."""
+        return self._empty_replies > 0
 
     async def _ask(self, messages: str | Sequence[Message], fresh: bool) -> Reply:
-        if self.silences >= _SILENCES:
+        if self.is_out_of_budget:
+            return self._empty_reply()
+        if fresh:
+            self._conversation = Conversation(self._renderer)
+        prompt = await self._conversation.telling(messages)
+        max_tokens = self._budget.next_max_tokens(self.transitions, prompt)
+        if not max_tokens:
+            return self._empty_reply()
+        stop = self._renderer.get_stop_sequences()
+        action = await self._policy(self._episode, len(self.transitions), prompt, stop, max_tokens)
+        self.transitions.append(Transition(prompt, action, reward=0.0, episode_done=False))
+        return self._conversation.hear(action.tokens, action.stop_reason == "length")
+
+    def _empty_reply(self) -> Reply:
+        if self._empty_replies >= _MAX_EMPTY_REPLIES:
             raise UserError("the game keeps asking a player whose budget is spent. End it on a reply that is empty.")
-        if not self.silences:
-            self._conversation = Conversation(self._renderer) if fresh else self._conversation
-            prompt = await self._conversation.telling(messages)
-            if most := self._budget.next_reply(self.transitions, prompt):
-                action = await self._sample(len(self.transitions), prompt, self._renderer.get_stop_sequences(), most)
-                self.transitions.append(Transition(prompt, action, 0.0, False))
-                return self._conversation.hear(action.tokens, action.stop_reason == "length")
-        self.silences += 1
+        self._empty_replies += 1
         return Reply("", truncated=True)
 
 
-class OtherSeat(Seat):
-    def __init__(self, speak: Callable[[list[Message]], Awaitable[Reply]]) -> None:
+class FixedSeat(Seat):
+    """The seat of a player that is not trained. It keeps the history as messages, and passes them to `get_reply`."""
+
+    def __init__(self, get_reply: Callable[[list[Message]], Awaitable[Reply]]) -> None:
         super().__init__()
-        self._speak = speak
-        self._messages: list[Message] = []
+        self._get_reply = get_reply
+        self._history: list[Message] = []
 
     async def _ask(self, messages: str | Sequence[Message], fresh: bool) -> Reply:
-        told = as_prompt(messages) if fresh or not self._messages else [*self._messages, *as_messages(messages)]
-        reply = await self._speak(list(told))
-        self._messages = [*told, {"role": "assistant", "content": reply.text}]
+        is_first_turn = fresh or not self._history
+        prompt = as_prompt(messages) if is_first_turn else [*self._history, *as_messages(messages)]
+        reply = await self._get_reply(list(prompt))
+        self._history = [*prompt, {"role": "assistant", "content": reply.text}]
         return reply
 
 
-async def scripted(script: Callable[..., Any], game: Game, role: str, messages: list[Message]) -> Reply:
-    offered = {"game": game, "role": role, "messages": messages}
-    required = {name for name, each in parameters(script).items() if each.default is each.empty}
-    for name in required - offered.keys():
-        raise UserError(f'the scripted player of {role} takes "{name}". It can be given: {", ".join(offered)}.')
-    said = script(**{name: offered[name] for name in offered.keys() & parameters(script).keys()})
-    said = await said if inspect.isawaitable(said) else said
-    if not isinstance(said, str):
-        raise UserError(f"the scripted player of {role} returned {said!r:.80}. Return text.")
-    return Reply(said)
+async def scripted_reply(script: Callable[..., Any], game: Game, role: str, messages: list[Message]) -> Reply:
+    """Calls a scripted player with whichever of `game`, `role` and `messages` it names, and returns its reply."""
+    available = {"game": game, "role": role, "messages": messages}
+    arguments = {}
+    for name, parameter in parameters(script).items():
+        if name in available:
+            arguments[name] = available[name]
+        elif parameter.default is parameter.empty:
+            raise UserError(f'the scripted player of {role} takes "{name}". It can be given: {", ".join(available)}.')
+    text = script(**arguments)
+    if inspect.isawaitable(text):
+        text = await text
+    if not isinstance(text, str):
+        raise UserError(f"the scripted player of {role} returned {text!r:.80}. Return text.")
+    return Reply(text)

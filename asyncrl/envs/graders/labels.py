@@ -1,74 +1,120 @@
-"""Finding which label a reply gives."""
+"""Finds which label a reply gives, in a classification or multiple-choice task.
+
+A "label pattern" here is a regular expression that matches any one of the task's labels.
+"""
 
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
 
-from asyncrl.envs.graders.marks import RETRACTION, announcements, boxes, standing
-from asyncrl.envs.graders.numbers import as_number
+from asyncrl.envs.graders.answer_spans import RETRACTION, announced_answers, boxed_answers, final_answers
+from asyncrl.envs.graders.numbers import parse_number
 
-# "A" and "I" are words too.
-_LETTER = r"(?<!['’.])(?:[B-HJ-Z]|[AI](?! (?!(?:is|because|since|or|and|here)\b)[a-z]|['’]))"
-_PAIRS = (("yes", "no"), ("true", "false"))
+# A capital letter that does not follow an apostrophe or a full stop. "A" and "I" are also words, so they do not count
+# before an apostrophe, or before a lower-case word other than one such as "is" or "because".
+_LETTER_PATTERN = r"(?<!['’.])(?:[B-HJ-Z]|[AI](?! (?!(?:is|because|since|or|and|here)\b)[a-z]|['’]))"
+# If the config lists no choices and the gold labels are in one of these pairs, that pair is the choices.
+_IMPLIED_CHOICES = (("yes", "no"), ("true", "false"))
+
+# A LaTeX font command. The group is its argument.
+_FONT_COMMAND = re.compile(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}")
+# A number without leading zeros, so that a code such as "007" stays text.
+_NUMERIC_LABEL = re.compile(r"-?(?:0|[1-9][\d,]*)(?:\.\d+)?")
+# The word that begins a reason.
+_REASON_START = re.compile(r"\b(?:because|since)\b")
 
 
-def normal(label: str) -> str:
-    """Without case, and without the quotes, emphasis and full stop around it."""
-    label = unicodedata.normalize("NFKC", re.sub(r"\\(?:text|mathrm|textbf)\{([^{}]*)\}", r"\1", label))
-    label = " ".join(label.casefold().split()).lstrip(" *_`'\"“‘([$:").rstrip(" *_`'\"”’)]$.!")
-    number = as_number(label) if re.fullmatch(r"-?(?:0|[1-9][\d,]*)(?:\.\d+)?", label) else None
-    return str(min(number.readings)) if number and number.readings else label
+def normalize_label(label: str) -> str:
+    """Returns the label in lower case, without the quotes, emphasis and full stop around it. "3.0" becomes "3"."""
+    label = _FONT_COMMAND.sub(r"\1", label)
+    label = unicodedata.normalize("NFKC", label)
+    label = " ".join(label.casefold().split())
+    label = label.lstrip(" *_`'\"“‘([$:").rstrip(" *_`'\"”’)]$.!")
+    number = parse_number(label) if _NUMERIC_LABEL.fullmatch(label) else None
+    if number and number.values:
+        return str(min(number.values))
+    return label
 
 
-def given_label(reply: str, choices: Sequence[str], golds: Collection[str]) -> str | None:
-    """What it marks as its answer, or opens with, or else its last line. None if it gives none, or several.
+def extract_label(reply: str, choices: Sequence[str], golds: Collection[str]) -> str | None:
+    """Returns the normalised label that the reply gives, or None if it gives none or several.
 
-    The right labels only tell what kind of label to look for.
+    The gold labels only show what kind of label to look for, such as letters or yes and no.
     """
-    choices = choices or next((pair for pair in _PAIRS if set(golds) <= set(pair)), ())
-    pattern = _pattern(choices, all(len(gold) == 1 and gold.isascii() and gold.isalpha() for gold in golds))
-    marks = standing(boxes(reply) or announcements(reply), reply)
-    *taken_back, rest = RETRACTION.split(reply[marks[-1].end if marks else 0 :])
-    if pattern and taken_back and _named(rest, pattern):
-        reply, marks = rest, []
-    lines = [line for line in reply.splitlines() if line.strip() and not line.endswith(":")]
-    if marks:
-        texts = [mark.text for mark in marks]
-    elif pattern and (opening := _opening(reply, pattern)):
-        texts = [opening]
-    else:
-        lines = [line for line in lines if not pattern or _named(line, pattern)] or lines
-        is_a_list = len(lines) > 1 and len(lines[-2].split()) <= len(lines[-1].split()) + 1
-        texts = lines[-1 - is_a_list :]
-    labels = {_label(text, choices, pattern) for text in texts}
+    choices = choices or _implied_choices(golds)
+    pattern = _label_pattern(choices, golds)
+    labels = {_label_in(text, choices, pattern) for text in _answer_texts(reply, pattern)}
     return labels.pop() if len(labels) == 1 else None
 
 
-def _pattern(choices: Sequence[str], are_letters: bool) -> str | None:
-    """The longest first, so that "not spam" does not also name "spam"."""
-    if are_letters:
-        return _LETTER
-    return f"(?i:{'|'.join(map(re.escape, sorted(choices, key=len, reverse=True)))})" if choices else None
+def _implied_choices(golds: Collection[str]) -> Sequence[str]:
+    for pair in _IMPLIED_CHOICES:
+        if set(golds) <= set(pair):
+            return pair
+    return ()
 
 
-def _opening(reply: str, pattern: str) -> str | None:
-    """A label and then its reason, but not the first of a list."""
-    if match := re.match(rf"\W*({pattern})[*)]*(?:[.,:!]| -|\n)(.*)", reply, re.DOTALL):
-        listed = re.findall(rf"(?:^|[\n,;]|\bor\b)\W*({pattern})(?:[^\w ]|$| or\b)|\b({pattern})\)", match[2])
-        if {normal("".join(each)) for each in listed} <= {normal(match[1])}:
-            return match[1]
-    return None
+def _label_pattern(choices: Sequence[str], golds: Collection[str]) -> str | None:
+    """Returns the task's label pattern, or None if any text could be a label."""
+    if all(len(gold) == 1 and gold.isascii() and gold.isalpha() for gold in golds):
+        return _LETTER_PATTERN
+    if not choices:
+        return None
+    longest_first = sorted(choices, key=len, reverse=True)  # So "not spam" does not also name "spam".
+    alternatives = "|".join(re.escape(choice) for choice in longest_first)
+    return f"(?i:{alternatives})"
 
 
-def _label(text: str, choices: Sequence[str], pattern: str | None) -> str | None:
-    if pattern is None or normal(text) in map(normal, choices) or len(normal(text)) == 1:
-        return normal(text)
-    named = _named(re.split(r"\b(?:because|since)\b", text)[0], pattern) or _named(text, pattern)
-    return named.pop() if len(named) == 1 else None
+def _answer_texts(reply: str, pattern: str | None) -> list[str]:
+    """Returns the parts of the reply that hold its answer: those that it marks, its opening label, or its last line."""
+    spans = final_answers(boxed_answers(reply) or announced_answers(reply), reply)
+    after_spans = reply[spans[-1].end :] if spans else reply
+    *retracted, correction = RETRACTION.split(after_spans)
+    if pattern and retracted and _mentioned_labels(correction, pattern):
+        reply = correction
+    elif spans:
+        return [span.text for span in spans]
+    opening_label = _opening_label(reply, pattern) if pattern else None
+    if opening_label:
+        return [opening_label]
+    lines = [line for line in reply.splitlines() if line.strip() and not line.endswith(":")]
+    if pattern:
+        lines = [line for line in lines if _mentioned_labels(line, pattern)] or lines
+    # If the line before the last is about as short, the two are a list of answers, and not a reason and an answer.
+    is_list = len(lines) > 1 and len(lines[-2].split()) <= len(lines[-1].split()) + 1
+    return lines[-2:] if is_list else lines[-1:]
 
 
-def _named(text: str, pattern: str) -> set[str]:
-    """One that is denied is not named."""
+def _opening_label(reply: str, pattern: str) -> str | None:
+    """Returns the label that opens a reply such as "B. It is the capital", unless it is the first of a list."""
+    # A label, perhaps in emphasis or brackets, and then punctuation, a dash or a new line.
+    opening = re.match(rf"\W*({pattern})[*)]*(?:[.,:!]| -|\n)(.*)", reply, re.DOTALL)
+    if not opening:
+        return None
+    label, rest = opening.groups()
+    list_item = (
+        rf"(?:^|[\n,;]|\bor\b)\W*({pattern})(?:[^\w ]|$| or\b)"  # A label alone between separators or "or",
+        rf"|\b({pattern})\)"  # or a label with a closing bracket.
+    )
+    listed = {normalize_label("".join(groups)) for groups in re.findall(list_item, rest)}
+    return label if listed <= {normalize_label(label)} else None
+
+
+def _label_in(text: str, choices: Sequence[str], pattern: str | None) -> str | None:
+    """Returns the label that the text is, or the only one that it mentions. Those before its reason come first."""
+    whole = normalize_label(text)
+    if pattern is None or whole in map(normalize_label, choices) or len(whole) == 1:
+        return whole
+    before_reason = _REASON_START.split(text)[0]
+    labels = _mentioned_labels(before_reason, pattern) or _mentioned_labels(text, pattern)
+    return labels.pop() if len(labels) == 1 else None
+
+
+def _mentioned_labels(text: str, pattern: str) -> set[str]:
+    """Returns the labels that the text has as whole words, without those that it denies."""
+    # A label that is not followed by "is wrong" or the like.
+    affirmed = rf"({pattern})(?!\)? is (?:wrong|incorrect|not))"
+    # A label after "not", "nothing", "isn't a" or "non-". It is matched without a group, and so is skipped.
     denied = rf"(?:(?i:not|nothing|\w+n't) (?:an? )?\(?|non-)(?:{pattern})"
-    matches = re.finditer(rf"(?<!\w)(?:({pattern})(?!\)? is (?:wrong|incorrect|not))|{denied})(?!\w)", text)
-    return {normal(match[1]) for match in matches if match[1]}
+    matches = re.finditer(rf"(?<!\w)(?:{affirmed}|{denied})(?!\w)", text)
+    return {normalize_label(match[1]) for match in matches if match[1]}

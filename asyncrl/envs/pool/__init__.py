@@ -1,5 +1,6 @@
-"""Plain reward functions run in processes, which unlike threads can be stopped, and hold no lock of the worker's.
+"""Runs reward functions that are not async in processes. Unlike a thread, a process can be killed, and has its own GIL.
 
-One process, the template, is started afresh: it imports the code and runs its `setup`. Graders are forked from it, so
-one that is stopped is replaced at once, and none holds a socket or a thread of the worker's. They speak JSON.
+The fork server is a fresh Python process, which imports the user's code and runs its `setup`. Graders are forked from
+it, so one that is killed is replaced at once, and none inherits a socket or a thread of the worker's. The worker and a
+grader exchange lines of JSON.
 """

@@ -1,1 +1,1 @@
-"""Tools: Python functions that a model calls, and the ways in which models write a call."""
+"""Tools: Python functions that the model can call. rendering/ has the formats in which models write a call."""

@@ -1,12 +1,13 @@
-"""The built-in tool `python`: each call is a new program, in the sandbox that the `code` kind uses."""
+"""The built-in tool `python`. Each call is a new program, in the sandbox that the `code` kind uses."""
 
-from asyncrl.envs.graders.code.running import in_turn, proven_sandbox, run_script
+from asyncrl.envs.graders.code.running import in_sandbox_thread, run_script, verified_sandbox
 from asyncrl.envs.graders.code.sandbox import Command, Megabytes, Seconds
 from asyncrl.runtime.errors import shortened
 
-_LONGEST_OUTPUT = 4000
+_MAX_OUTPUT_LENGTH = 4000
 
 
+# The model reads this function's docstring, so it is part of the prompt.
 async def python(
     code: str,
     *,
@@ -16,5 +17,9 @@ async def python(
     libraries: tuple[str, ...] = (),
 ) -> str:
     """Runs a Python program, and gives what it prints. Nothing is kept between calls."""
-    output = await in_turn(lambda: run_script(proven_sandbox(sandbox, time_limit, memory_mb, libraries), code))
-    return shortened(output.rstrip(), _LONGEST_OUTPUT) or "It printed nothing."
+
+    def run() -> str:
+        return run_script(verified_sandbox(sandbox, time_limit, memory_mb, libraries), code)
+
+    output = await in_sandbox_thread(run)
+    return shortened(output.rstrip(), _MAX_OUTPUT_LENGTH) or "It printed nothing."

@@ -1,10 +1,10 @@
-"""A typed Python function as a tool: described to the model, and run on what the model asks."""
+"""Turns a typed Python function into a tool: a JSON schema for the model, and a call with validated arguments."""
 
 import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -20,117 +20,162 @@ from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import call_user_function
 from asyncrl.types import Message
 
-_MODELS_FAULTS = (ValueError, LookupError, ArithmeticError)  # any other exception is the tool's own
+# A tool that raises one of these was given bad arguments. Any other exception means that the tool is broken.
+_BAD_ARGUMENT_ERRORS = (ValueError, LookupError, ArithmeticError)
+# Fields get this prefix, so that a parameter can have a name that pydantic reserves, such as "schema" or "json".
+_FIELD_PREFIX = "a_"
+_MAX_REPORTED_ERRORS = 5
 
 
-class Misuse(Exception):
-    """The model's call was wrong, and it is told why."""
+class InvalidToolCall(Exception):
+    """The model's call was wrong. The model is shown this message, and the episode goes on."""
 
 
 class Tool:
-    """The model gives the ordinary parameters. Those after `*` are taken from `supplied`."""
+    """A function that the model can call. The model gives its ordinary parameters, and `supplied` those after `*`."""
 
     def __init__(self, function: Callable[..., Any], supplied: Mapping[str, Any]) -> None:
-        self._function = function
-        self._arguments, self.schema, own = _declared(
-            getattr(function, "__func__", function), inspect.ismethod(function)
-        )
-        self._supplied = {name: supplied[name] for name in own & supplied.keys()}
+        # The cache is keyed by the plain function, because each episode has its own bound method.
+        signature = _tool_signature(getattr(function, "__func__", function), inspect.ismethod(function))
+        self.schema = signature.schema
         self.name: str = self.schema["function"]["name"]
+        self._function = function
+        self._arguments_model = signature.arguments_model
+        self._supplied = {name: supplied[name] for name in signature.supplied_names & supplied.keys()}
 
     async def __call__(self, arguments: Mapping[str, Any]) -> str | list[Any]:
-        """Text, or the parts of a result that holds images."""
-        checked = self._checked(arguments)
+        """Calls the function, and returns its result as text, or as content parts if it holds images."""
+        validated = self._validate(arguments)
         try:
-            result = await call_user_function(self._function, **checked, **self._supplied)
-        except (json.JSONDecodeError, UnicodeError):  # as when a service answers with an error page
-            raise
-        except _MODELS_FAULTS as error:
-            raise Misuse(f"not found: {error}" if isinstance(error, KeyError) else str(error) or repr(error)) from None
+            result = await call_user_function(self._function, **validated, **self._supplied)
+        except (json.JSONDecodeError, UnicodeError):
+            raise  # These are ValueErrors, but are not the model's fault: a service may have sent an error page.
+        except KeyError as error:
+            raise InvalidToolCall(f"not found: {error}") from None
+        except _BAD_ARGUMENT_ERRORS as error:
+            raise InvalidToolCall(str(error) or repr(error)) from None
         if isinstance(result, str):
             return result
         parts = list(result) if isinstance(result, list | tuple) else [result]
-        if any(_shows_image(part) for part in parts):
-            return list(map(_as_part, parts))
+        if any(_is_image_result(part) for part in parts):
+            return [_as_content_part(part) for part in parts]
         return json.dumps(to_jsonable_python(result, fallback=self._as_text), ensure_ascii=False)
 
     def _as_text(self, value: Any) -> str:
+        """Returns the text for a value that JSON cannot hold."""
         if is_image(value):
             raise UserError(f"{self.name}() returns an image within other data. Return a list of images and text.")
         return str(value)
 
-    def _checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def _validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the arguments converted to the parameters' types, with defaults filled in."""
         try:
-            try:
-                checked = self._arguments.model_validate(arguments)
-            except ValidationError as error:  # some families write every argument as text
-                refused = {str(fault["loc"][0]) for fault in error.errors() if fault["loc"]} & arguments.keys()
-                checked = self._arguments.model_validate({**arguments, **{k: _read(arguments[k]) for k in refused}})
+            validated = self._validate_text_as_json(arguments)
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
-            raise Misuse(f"wrong arguments. {'; '.join(faults)}.") from None
-        return {name.removeprefix("a_"): getattr(checked, name) for name in type(checked).model_fields}
+            reasons = []
+            for detail in error.errors()[:_MAX_REPORTED_ERRORS]:
+                location = ".".join(map(str, detail["loc"]))
+                reasons.append(f"{location}: {detail['msg']}")
+            raise InvalidToolCall(f"wrong arguments. {'; '.join(reasons)}.") from None
+        return {name.removeprefix(_FIELD_PREFIX): getattr(validated, name) for name in type(validated).model_fields}
+
+    def _validate_text_as_json(self, arguments: Mapping[str, Any]) -> BaseModel:
+        """Validates the arguments, and retries the invalid ones as JSON. Some model families write each as text."""
+        try:
+            return self._arguments_model.model_validate(arguments)
+        except ValidationError as error:
+            invalid = {str(detail["loc"][0]) for detail in error.errors() if detail["loc"]}
+        parsed = {name: _parse_if_json(arguments[name]) for name in invalid & arguments.keys()}
+        return self._arguments_model.model_validate({**arguments, **parsed})
 
 
-def own_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    return {name: each for name, each in parameters(function).items() if each.kind is each.KEYWORD_ONLY}
+def keyword_only_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Returns a tool's parameters after `*`, which the model neither sees nor sets."""
+    declared = parameters(function)
+    return {name: parameter for name, parameter in declared.items() if parameter.kind is parameter.KEYWORD_ONLY}
 
 
-def _shows_image(part: Any) -> bool:
-    """Bytes that are no text are taken for one. A record whose type is "image" may be only data."""
+def _is_image_result(part: Any) -> bool:
+    """Returns whether part of a tool's result is an image. Bytes that are not ASCII are taken for one."""
     if isinstance(part, bytes):
         return not part.isascii()
-    return is_image(part) or (is_image_part(part) and bool(part.keys() & {"image", "image_url"}))
+    if is_image(part):
+        return True
+    # A dict whose "type" is "image" may be only data, unless it also holds the image.
+    return is_image_part(part) and ("image" in part or "image_url" in part)
 
 
-def _as_part(part: Any) -> Any:
+def _as_content_part(part: Any) -> Any:
     if isinstance(part, bytes):
         return {"type": "image", "image": part}
-    return part if is_image(part) or (isinstance(part, dict) and "type" in part) else str(part)
+    if is_image(part) or (isinstance(part, dict) and "type" in part):
+        return part
+    return str(part)
 
 
-def _read(value: Any) -> Any:
-    with suppress(ValueError, TypeError, RecursionError):
+def _parse_if_json(value: Any) -> Any:
+    try:
         return json.loads(value)
-    return value
+    except (ValueError, TypeError, RecursionError):
+        return value
 
 
-class _Untitled(GenerateJsonSchema):
+@dataclass(frozen=True)
+class _ToolSignature:
+    arguments_model: type[BaseModel]
+    schema: Message
+    supplied_names: frozenset[str]
+
+
+class _SchemaWithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 @lru_cache(maxsize=1024)
-def _declared(function: Callable[..., Any], is_method: bool) -> tuple[type[BaseModel], Message, set[str]]:
+def _tool_signature(function: Callable[..., Any], is_method: bool) -> _ToolSignature:
+    """Reads a function's signature and Google-style docstring. Raises `UserError` if it cannot be a tool."""
     from transformers.utils.chat_template_utils import parse_google_format_docstring
 
     name = getattr(function, "__name__", "")
     if not inspect.isroutine(function) or not re.fullmatch(r"\w+", name):
         raise UserError(f"a tool is {function!r:.80}. Write it with def, so that it has a name.")
-    description, notes, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
-    own, fields = set(own_parameters(function)), dict[str, Any]()
-    for key, each in list(parameters(function).items())[is_method:]:
-        if key in own:
-            continue
-        if key == "self":
-            raise UserError(f"the tool {name}() is a method. In the constructor, set self.tools = [self.{name}].")
-        if each.annotation is each.empty or isinstance(each.annotation, str) or each.kind is each.POSITIONAL_ONLY:
-            raise UserError(f'the tool {name}() does not say what "{key}" is. Give it a type, such as "{key}: str".')
-        # The prefix frees names such as "schema" and "json", which are pydantic's own.
-        note: dict[str, Any] = {"description": notes[key]} if key in (notes or {}) else {}
-        given = (
-            each.default
-            if isinstance(each.default, FieldInfo)
-            else Field(... if each.default is each.empty else each.default)
-        )
-        fields[f"a_{key}"] = Annotated[each.annotation, Field(alias=key, **note)], given
+    description, parameter_docs, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
+    supplied_names = frozenset(keyword_only_parameters(function))
+    declared = list(parameters(function).values())
+    if is_method:
+        declared = declared[1:]
+    fields: dict[str, Any] = {
+        _FIELD_PREFIX + parameter.name: _pydantic_field(name, parameter, parameter_docs or {})
+        for parameter in declared
+        if parameter.name not in supplied_names
+    }
+    config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
     try:
-        model = create_model(
-            name, __config__=ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True), **fields
-        )
-        schema = model.model_json_schema(schema_generator=_Untitled)
+        arguments_model = create_model(name, __config__=config, **fields)
+        json_schema = arguments_model.model_json_schema(schema_generator=_SchemaWithoutTitles)
     except PydanticUserError:
         raise UserError(f"the tool {name}() takes a type that JSON cannot hold. Move that parameter after *.") from None
-    shown = {"type": "object"} | {key: schema[key] for key in ("properties", "required", "$defs") if key in schema}
-    described = {"name": name, "description": description or "", "parameters": shown}
-    return model, {"type": "function", "function": described}, own
+    parameters_schema = {"type": "object"}
+    for key in ("properties", "required", "$defs"):
+        if key in json_schema:
+            parameters_schema[key] = json_schema[key]
+    function_schema = {"name": name, "description": description or "", "parameters": parameters_schema}
+    return _ToolSignature(arguments_model, {"type": "function", "function": function_schema}, supplied_names)
+
+
+def _pydantic_field(tool: str, parameter: inspect.Parameter, parameter_docs: Mapping[str, str]) -> tuple[Any, Any]:
+    """Returns a parameter's annotation and default, as `create_model` takes them."""
+    name = parameter.name
+    if name == "self":
+        raise UserError(f"the tool {tool}() is a method. In the constructor, set self.tools = [self.{tool}].")
+    has_type = parameter.annotation is not parameter.empty and not isinstance(parameter.annotation, str)
+    if not has_type or parameter.kind is parameter.POSITIONAL_ONLY:
+        raise UserError(f'the tool {tool}() does not say what "{name}" is. Give it a type, such as "{name}: str".')
+    documentation: dict[str, Any] = {"description": parameter_docs[name]} if name in parameter_docs else {}
+    annotation = Annotated[parameter.annotation, Field(alias=name, **documentation)]  # type: ignore[name-defined]
+    if isinstance(parameter.default, FieldInfo):
+        return annotation, parameter.default
+    if parameter.default is parameter.empty:
+        return annotation, Field(...)
+    return annotation, Field(parameter.default)

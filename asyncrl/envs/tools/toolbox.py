@@ -1,36 +1,46 @@
-"""One episode's tools."""
+"""The tools of one episode."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from asyncrl.envs.tools.tool import Misuse, Tool
+from asyncrl.envs.tools.tool import InvalidToolCall, Tool
 from asyncrl.rendering.tool_calls import Call
 from asyncrl.rendering.tool_format import result_message
 from asyncrl.runtime.errors import UserError, shortened
 from asyncrl.types import Message, Metrics
 
-_LONGEST_RESULT = 1 << 20  # characters. It is tokenised on the event loop.
+_MAX_RESULT_LENGTH = 1 << 20  # In characters. It is limited because a result is tokenised on the event loop.
 
 
 class Toolbox:
+    """Runs an episode's tool calls, and counts the calls and the invalid ones."""
+
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(tools):
-            raise UserError(f"two tools have the same name ({', '.join(tool.name for tool in tools)}). Rename one.")
+            names = ", ".join(tool.name for tool in tools)
+            raise UserError(f"two tools have the same name ({names}). Rename one.")
         self.schemas = [tool.schema for tool in tools]
         self.metrics: Metrics = {"tool_calls": 0.0, "tool_errors": 0.0} if tools else {}
 
-    async def answer(self, calls: Sequence[Call]) -> list[Message]:
-        """In order, because a call may depend on what the one before it did."""
-        return [result_message(call.name, await self._run(call), number) for number, call in enumerate(calls)]
+    async def run_calls(self, calls: Sequence[Call]) -> list[Message]:
+        """Returns a result message for each call. They run in order, because a call may depend on the one before."""
+        messages = []
+        for position, call in enumerate(calls):
+            self.metrics["tool_calls"] += 1
+            try:
+                result = await self._run(call)
+            except InvalidToolCall as error:
+                self.metrics["tool_errors"] += 1
+                result = f"Error: {error}"
+            if isinstance(result, str):
+                result = shortened(result, _MAX_RESULT_LENGTH)
+            messages.append(result_message(call.name, result, position))
+        return messages
 
     async def _run(self, call: Call) -> str | list[Any]:
-        self.metrics["tool_calls"] += 1
-        try:
-            if call.fault or call.name not in self._tools:
-                raise Misuse(call.fault or f'there is no tool "{call.name}". There are: {", ".join(self._tools)}.')
-            result = await self._tools[call.name](call.arguments)
-            return shortened(result, _LONGEST_RESULT) if isinstance(result, str) else result
-        except Misuse as error:
-            self.metrics["tool_errors"] += 1
-            return shortened(f"Error: {error}", _LONGEST_RESULT)
+        if call.fault:
+            raise InvalidToolCall(call.fault)
+        if call.name not in self._tools:
+            raise InvalidToolCall(f'there is no tool "{call.name}". There are: {", ".join(self._tools)}.')
+        return await self._tools[call.name](call.arguments)

@@ -1,5 +1,9 @@
-"""Running a model's code against tests.
+"""Runs a model's code against tests.
 
-The code never shares a process with its tests, nor sees what they expect. It runs in one sandbox and they in another,
-and only plain data passes between. So nothing that it prints, patches or returns can pass a test that it should fail.
+The code never shares a process with its tests, and never sees what they expect. The two run in separate sandboxes, and
+only plain data passes between them. So nothing that the code prints, patches or returns can pass a test that it should
+fail.
+
+tasks.py reads a row's tests, and extraction.py finds a reply's code. running.py runs the two in processes that
+sandbox.py starts, and inside.py is the program in those processes.
 """

@@ -1,6 +1,12 @@
-"""The program that runs inside a sandbox, in one of four roles. It has only the standard library, of any Python 3.9+.
+"""The program that runs inside a sandbox. It may use only the standard library of Python 3.9.
 
-It reads one line of JSON with its orders, limits itself, and says "ready". Until then, a failure is not the answer's.
+It reads its job from standard input (a length of ten digits, then JSON), sets its resource limits and writes "ready".
+Until then, no failure is the fault of the model's code. The job names one of four roles:
+
+- "program" runs the code on the rest of standard input.
+- "script" runs the code, and prints its errors and its last value as Python's prompt would.
+- "solution" runs the code, and then serves calls to its functions and objects.
+- "tests" runs the tests, and sends each use of one of the solution's names to the "solution" process.
 """
 
 from __future__ import annotations
@@ -12,95 +18,132 @@ import resource
 import signal
 import sys
 
-TYPE_CHECKING = False  # `typing` is slow to import
+TYPE_CHECKING = False  # `typing` is slow to import.
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import IO, Any
 
+# Each line that the "tests" role writes begins with one of these tags.
+CALL = "?"  # A request for the solution follows, as JSON.
+PASSED = "+"  # One test has passed.
+FAILED = "-"  # One test has failed.
+FAILURE_DESCRIPTION = "#"  # A JSON string follows. It comes before the FAILED line.
+UNTESTABLE = "!"  # The tests are at fault, and the reason follows.
+FINISHED = "."  # The tests have run to their end.
+
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-TYPES = CONTAINERS | {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, dict)}
-TIMES = ("date", "time", "datetime")
-SPELT = {"Fraction": "fractions", "Decimal": "decimal", "complex": "builtins"}  # made again from their text
+PLAIN_TYPES = CONTAINERS | {cls.__name__: cls for cls in (bool, int, float, complex, str, bytes, dict)}
+DATETIME_TYPES = ("date", "time", "datetime")
+# The types that can be made again from their text, with their modules.
+TEXT_TYPES = {"Fraction": "fractions", "Decimal": "decimal", "complex": "builtins"}
+# A solution's exception reaches the tests with its own type only if it is one of these, and otherwise as RuntimeError.
+# StopIteration would end a test's loop early, and the other types would look like the tests' own fault.
+FORWARDED_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, OSError)
 
 
 class Untestable(BaseException):
-    """The tests need what cannot be done."""
+    """The tests do something that cannot be done across two processes."""
 
 
-class Gone(BaseException):
-    """The answer's process broke off. No test can catch this as an ordinary error."""
+class SolutionDied(BaseException):
+    """The solution's process gave no valid response. This is not an `Exception`, so that no test catches it as one."""
 
 
-def encode(value: Any, other: Callable[[Any], int]) -> Any:
-    """A subclass loses its own methods. What is not plain data is given a number by `other`."""
+def encode(value: Any, handle_of: Callable[[Any], int]) -> Any:
+    """Returns a value in a form that JSON can hold: as itself, or as [its type's name, its content].
+
+    A subclass of a plain type loses its own methods. Any other object is sent as the number that `handle_of` gives it.
+    """
     if value is None or isinstance(value, (bool, float, str)):
         return value
     if isinstance(value, int):
         return value if abs(value) < 2**62 else ["int", hex(value)]
     if isinstance(value, dict):
-        return ["dict", [[encode(key, other), encode(item, other)] for key, item in value.items()]]
-    for name, kind in CONTAINERS.items():
-        if isinstance(value, kind):
-            return [name, [encode(item, other) for item in value]]
-    name, module = type(value).__name__, type(value).__module__
+        return ["dict", [[encode(key, handle_of), encode(item, handle_of)] for key, item in value.items()]]
+    for name, container in CONTAINERS.items():
+        if isinstance(value, container):
+            return [name, [encode(item, handle_of) for item in value]]
     if isinstance(value, (bytes, bytearray)):
         return ["bytes", value.hex()]
-    if SPELT.get(name) == module:
+    name = type(value).__name__
+    module = type(value).__module__
+    if TEXT_TYPES.get(name) == module:
         return [name, str(value)]
-    if module == "datetime" and name in TIMES:
+    if module == "datetime" and name in DATETIME_TYPES:
         return [name, value.isoformat()]
-    if (name, module) == ("deque", "collections"):
-        return [name, [encode(item, other) for item in value]]
-    if isinstance(value, type) and value in TYPES.values():
+    if module == "collections" and name == "deque":
+        return [name, [encode(item, handle_of) for item in value]]
+    if isinstance(value, type) and value in PLAIN_TYPES.values():
         return ["type", value.__name__]
     if isinstance(value, range):
         return [name, [value.start, value.stop, value.step]]
     if module == "numpy" and hasattr(value, "tolist"):
-        return encode(value.tolist(), other)
-    return ["object", other(value)]
+        return encode(value.tolist(), handle_of)
+    return ["object", handle_of(value)]
 
 
-def decode(data: Any, other: Callable[[int], Any]) -> Any:
+def decode(data: Any, object_of: Callable[[int], Any]) -> Any:
+    """Reverses `encode`. `object_of` turns a handle into an object."""
     if data is None or isinstance(data, (bool, int, float, str)):
         return data
-    kind, content = data
-    if kind == "dict":
-        return {decode(key, other): decode(item, other) for key, item in content}
-    if kind in CONTAINERS or kind == "deque":
-        return CONTAINERS.get(kind, __import__("collections").deque)(decode(item, other) for item in content)
-    if kind in SPELT:
-        return getattr(__import__(SPELT[kind]), kind)(str(content))
-    if kind in TIMES:
-        return getattr(__import__("datetime"), kind).fromisoformat(content)
-    if kind in ("range", "type"):
-        return range(*content) if kind == "range" else TYPES[content]
-    return int(content, 16) if kind == "int" else bytes.fromhex(content) if kind == "bytes" else other(int(content))
+    name, content = data
+    if name == "dict":
+        return {decode(key, object_of): decode(item, object_of) for key, item in content}
+    if name in CONTAINERS:
+        return CONTAINERS[name](decode(item, object_of) for item in content)
+    if name == "deque":
+        return __import__("collections").deque(decode(item, object_of) for item in content)
+    if name in TEXT_TYPES:
+        cls = getattr(__import__(TEXT_TYPES[name]), name)
+        return cls(str(content))
+    if name in DATETIME_TYPES:
+        cls = getattr(__import__("datetime"), name)
+        return cls.fromisoformat(content)
+    if name == "range":
+        return range(*content)
+    if name == "type":
+        return PLAIN_TYPES[content]
+    if name == "int":
+        return int(content, 16)
+    if name == "bytes":
+        return bytes.fromhex(content)
+    return object_of(int(content))
 
 
-def private_channel() -> tuple[IO[str], IO[str]]:
-    """What the code prints or reads is not part of the conversation."""
-    channel = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
-    nothing = os.open(os.devnull, os.O_RDWR)
+def take_standard_streams() -> tuple[IO[str], IO[str]]:
+    """Returns private copies of standard input and output, so that what the code reads or prints is no message."""
+    reader = os.fdopen(os.dup(0))
+    writer = os.fdopen(os.dup(1), "w", buffering=1)
+    null = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):
-        os.dup2(nothing, descriptor)
-    return channel
+        os.dup2(null, descriptor)
+    return reader, writer
 
 
-def program(orders: dict[str, Any]) -> None:
-    """A whole program, on the rest of standard input."""
+def new_module(name: str) -> Any:
+    """Returns an empty module, which replaces any other of that name."""
+    module = type(sys)(name)
+    sys.modules[name] = module
+    return module
+
+
+def run_program(job: dict[str, Any]) -> None:
+    """Runs a whole program on the rest of standard input."""
     os.write(1, b"ready\n")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    if orders["input_file"]:
-        copy = os.open(orders["input_file"], os.O_RDWR | os.O_CREAT, 0o600)
-        while data := os.read(0, 1 << 20):  # a file, as programs expect that ask for its size
-            os.write(copy, data)
-        os.lseek(os.dup2(copy, 0), 0, 0)
-    module = sys.modules["__main__"] = type(sys)("__main__")
-    exec(orders["sources"][0], vars(module))  # noqa: S102 (this is the sandbox)
+    if job["input_file"]:
+        # The input is copied to a file, because some programs ask for its size or open /dev/stdin.
+        file = os.open(job["input_file"], os.O_RDWR | os.O_CREAT, 0o600)
+        while data := os.read(0, 1 << 20):
+            os.write(file, data)
+        os.dup2(file, 0)
+        os.lseek(0, 0, os.SEEK_SET)
+    module = new_module("__main__")
+    exec(job["source"], vars(module))  # noqa: S102 (this is the sandbox)
 
 
-def script(orders: dict[str, Any]) -> None:
-    """A program whose errors, and the value of whose last expression, are printed as at Python's prompt."""
+def run_script(job: dict[str, Any]) -> None:
+    """Runs a program, and prints its error or the value of its last expression as Python's prompt would."""
     import ast
     import linecache
     import traceback
@@ -108,161 +151,229 @@ def script(orders: dict[str, Any]) -> None:
     os.write(1, b"ready\n")
     os.dup2(1, 2)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    source, module = orders["sources"][0], type(sys)("__main__")
-    sys.modules["__main__"], linecache.cache["main.py"] = module, (0, None, source.splitlines(True), "main.py")
+    source = job["source"]
+    module = new_module("__main__")
+    linecache.cache["main.py"] = (0, None, source.splitlines(True), "main.py")  # A traceback shows lines from here.
     try:
-        body = ast.parse(source, "main.py").body
-        last = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
-        exec(compile(ast.Module(body, []), "main.py", "exec"), vars(module))  # noqa: S102 (this is the sandbox)
-        if last:
-            exec(compile(ast.Interactive(last), "main.py", "single"), vars(module))  # noqa: S102
+        statements = ast.parse(source, "main.py").body
+        last_expression = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
+        exec(compile(ast.Module(statements, []), "main.py", "exec"), vars(module))  # noqa: S102 (this is the sandbox)
+        if last_expression is not None:
+            exec(compile(ast.Interactive([last_expression]), "main.py", "single"), vars(module))  # noqa: S102
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "main.py"]
         print(*traceback.format_list(frames[-5:]), *traceback.format_exception_only(type(error), error), sep="")
 
 
-def answer(orders: dict[str, Any]) -> None:
-    """The answer's code, which then does what it is asked with its functions and objects."""
-    (requests, replies), module = private_channel(), type(sys)("solution")
-    objects: list[Any] = [sys.modules.setdefault("solution", module)]
-    replies.write("ready\n")
-    try:
-        for source in orders["sources"]:
-            exec(source, vars(module))  # noqa: S102 (this is the sandbox)
-    except Exception as error:  # it answers the first request, which is for one of its names
-        requests.readline()
-        replies.write(json.dumps(encode([[], f"{type(error).__name__}: {error}"[:200], []], id)) + "\n")
-        return
+def serve_solution(job: dict[str, Any]) -> None:
+    """Runs the solution's code, and then answers requests to use its functions and objects.
 
-    def keep(value: Any) -> int:
+    A request is [operation, arguments, keywords], where the operation is "call" or a built-in such as "getattr". The
+    response is [None, the result, the arguments afterwards], or [the error's class names, its message, []].
+    """
+    requests, responses = take_standard_streams()
+    module = new_module("solution")
+    objects = [module]  # An object's handle is its position here.
+
+    def handle_of(value: Any) -> int:
         objects.append(value)
         return len(objects) - 1
+
+    responses.write("ready\n")
+    try:
+        for source in job["sources"]:
+            exec(source, vars(module))  # noqa: S102 (this is the sandbox)
+    except Exception as error:
+        # The error is the response to the first request, which asks for one of the solution's names.
+        requests.readline()
+        message = f"{type(error).__name__}: {error}"[:200]
+        responses.write(json.dumps(encode([[], message, []], handle_of)) + "\n")
+        return
 
     for request in requests:
         operation, arguments, keywords = decode(json.loads(request), objects.__getitem__)
         try:
-            function = arguments[0] if operation == "call" else getattr(builtins, operation)
-            result = function(*arguments[operation == "call" :], **keywords)
-            changed = [each if isinstance(each, (list, dict, set)) else None for each in arguments]
-            reply = encode([None, result, changed], keep)
+            if operation == "call":
+                result = arguments[0](*arguments[1:], **keywords)
+            else:
+                result = getattr(builtins, operation)(*arguments, **keywords)
+            mutable = [argument if isinstance(argument, (list, dict, set)) else None for argument in arguments]
+            response = encode([None, result, mutable], handle_of)
         except Exception as error:
-            reply = encode([[kind.__name__ for kind in type(error).__mro__], str(error)[:200], []], keep)
-        replies.write(json.dumps(reply) + "\n")
+            class_names = [cls.__name__ for cls in type(error).__mro__]
+            response = encode([class_names, str(error)[:200], []], handle_of)
+        responses.write(json.dumps(response) + "\n")
 
 
-def judge(orders: dict[str, Any]) -> None:
-    """The tests. It writes "?" and a request for the answer, "+" or "-" for each test, and "." at the end.
+class SolutionClient:
+    """The tests' connection to the solution's process, over which they also report their results."""
 
-    A failure is first put into words, after a "#".
-    """
-    (replies, out), is_gone = private_channel(), False
+    has_died = False
 
-    def number_of(value: Any) -> int:
-        if not isinstance(value, Remote):
-            raise Untestable(f"a test passes a {type(value).__name__}, and only plain data can reach the code")
-        return int(vars(value)["number"])
+    def connect(self) -> None:
+        self._responses, self._output = take_standard_streams()
 
-    def ask(operation: str, *arguments: Any, **keywords: Any) -> Any:
-        nonlocal is_gone
-        out.write("?" + json.dumps(encode([operation, arguments, keywords], number_of)) + "\n")
+    def write_line(self, line: str) -> None:
+        self._output.write(f"{line}\n")
+
+    def describe_failure(self, test_source: str, error: BaseException | None) -> None:
+        """Reports a test's source, and why it failed."""
+        error_text = f"{type(error).__name__}: {error}"[:300].rstrip(": ")
+        cause = "the program broke off" if self.has_died else error_text
+        description = f"{test_source}\n{cause}".strip()
+        self.write_line(FAILURE_DESCRIPTION + json.dumps(description))
+
+    def request(self, /, operation: str, *arguments: Any, **keywords: Any) -> Any:
+        """Has the solution's process do an operation, and returns its result or raises its error."""
+        encoded = encode([operation, arguments, keywords], remote_handle)
+        self.write_line(CALL + json.dumps(encoded))
         try:
-            raised, result, changed = decode(json.loads(replies.readline()), Remote)
-            for ours, theirs in zip(arguments, changed):  # noqa: B905 (as if it had changed them in place)
-                if type(ours) in (list, dict, set) and type(theirs) is type(ours):
-                    ours.clear()
-                    (ours.extend if isinstance(ours, list) else ours.update)(theirs)
-            kinds = [getattr(builtins, name, None) for name in raised or []]
+            response = json.loads(self._responses.readline())
+            class_names, result, arguments_after = decode(response, Remote)
+            for argument, after in zip(arguments, arguments_after):  # noqa: B905 (Python 3.9 has no `strict`)
+                copy_mutation(argument, after)
+            error_classes = [getattr(builtins, name, None) for name in class_names or []]
         except Exception:
-            is_gone = True
-            raise Gone from None
-        if raised is None:
+            self.has_died = True
+            raise SolutionDied from None
+        if class_names is None:
             return result
-        # StopIteration would end a test's loop early, and the others would seem to be the tests' own fault.
-        passed_on = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError, OSError)
-        raise next((k for k in kinds if isinstance(k, type) and issubclass(k, passed_on)), RuntimeError)(result)
+        for cls in error_classes:
+            if isinstance(cls, type) and issubclass(cls, FORWARDED_ERRORS):
+                raise cls(result)
+        raise RuntimeError(result)
 
-    class Remote:
-        """An object of the answer's. It is equal to nothing but itself."""
 
-        def __init__(self, number: int) -> None:
-            vars(self)["number"] = number
+solution = SolutionClient()  # Only the "tests" role connects it.
 
-        def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-            return ask("call", self, *arguments, **keywords)
 
-        def __getattr__(self, name: str) -> Any:
-            return ask("getattr", self, name)
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            ask("setattr", self, name, value)
-
-        def __iter__(self) -> Any:
-            return iter(list(ask("list", self)))
-
-        def __len__(self) -> int:
-            return int(ask("len", self))
-
-        def __getitem__(self, key: Any) -> Any:
-            return self.__getattr__("__getitem__")(key)
-
-        def __str__(self) -> str:
-            return str(ask("str", self))
-
-        def __bool__(self) -> bool:
-            return ask("bool", self) is True
-
-    def tell(test: str, error: BaseException | None) -> None:
-        cause = "the program broke off" if is_gone else f"{type(error).__name__}: {error}"[:300].rstrip(": ")
-        out.write("#" + json.dumps(f"{test}\n{cause}".strip()) + "\n")
-
-    class Test:
-        def __init__(self, source: str) -> None:
-            self.source = source
-
-        def __enter__(self) -> None:
-            pass
-
-        def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
-            if kind and issubclass(kind, (Untestable, ImportError)):
-                return False
-            if kind or is_gone:
-                tell(self.source, error)
-            out.write("-\n" if kind or is_gone else "+\n")
-            return bool(kind and issubclass(kind, Exception))
-
-    scope: dict[str, Any] = {"__name__": "__main__", "__test__": Test}
-    try:
-        exec(orders["given"], scope)  # noqa: S102 (this is the sandbox)
-    except Exception as error:
-        out.write(f"!the code in the prompt fails: {error!r}\n")
+def copy_mutation(argument: Any, after: Any) -> None:
+    """Makes a test's list, dict or set look as if the solution had changed it in place."""
+    if type(argument) not in (list, dict, set) or type(after) is not type(argument):
         return
-    out.write("ready\n")
-    try:
-        scope.update({name: getattr(Remote(0), name) for name in orders["wanted"]})
-        exec(orders["tests"], scope)  # noqa: S102 (this is the sandbox)
-    except (Untestable, ImportError) as error:
-        out.write(f"!{error}\n")
-    except (Exception, Gone) as error:
-        tell("", error)
+    argument.clear()
+    if isinstance(argument, list):
+        argument.extend(after)
     else:
-        out.write("-\n" if is_gone else ".\n")
+        argument.update(after)
+
+
+class Remote:
+    """A proxy for an object in the solution's process. It is equal to nothing but itself.
+
+    The model can see this class's name in the message of a failed test.
+    """
+
+    def __init__(self, handle: int) -> None:
+        vars(self)["number"] = handle  # This bypasses __setattr__.
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return solution.request("call", self, *arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return solution.request("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        solution.request("setattr", self, name, value)
+
+    def __iter__(self) -> Any:
+        return iter(list(solution.request("list", self)))
+
+    def __len__(self) -> int:
+        return int(solution.request("len", self))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__getattr__("__getitem__")(key)
+
+    def __str__(self) -> str:
+        return str(solution.request("str", self))
+
+    def __bool__(self) -> bool:
+        return solution.request("bool", self) is True
+
+
+def remote_handle(value: Any) -> int:
+    """Returns a proxy's handle. No other object can be sent to the solution."""
+    if not isinstance(value, Remote):
+        raise Untestable(f"a test passes a {type(value).__name__}, and only plain data can reach the code")
+    return int(vars(value)["number"])
+
+
+class SingleTest:
+    """The context manager around one test. It reports the result, and lets the next test run after a failure."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_class: Any, error: BaseException | None, traceback: Any) -> bool:
+        if isinstance(error, (Untestable, ImportError)):
+            return False
+        if error_class is None and not solution.has_died:
+            solution.write_line(PASSED)
+            return False
+        solution.describe_failure(self._source, error)
+        solution.write_line(FAILED)
+        return isinstance(error, Exception)
+
+
+def run_tests(job: dict[str, Any]) -> None:
+    """Runs the tests, in which each name that the solution must define is a proxy."""
+    solution.connect()
+    scope: dict[str, Any] = {"__name__": "__main__", "__test__": SingleTest}
+    try:
+        exec(job["preamble"], scope)  # noqa: S102 (this is the sandbox)
+    except Exception as error:
+        solution.write_line(f"{UNTESTABLE}the code in the prompt fails: {error!r}")
+        return
+    solution.write_line("ready")
+    try:
+        solution_module = Remote(0)
+        for name in job["required_names"]:
+            scope[name] = getattr(solution_module, name)
+        exec(job["tests"], scope)  # noqa: S102 (this is the sandbox)
+    except (Untestable, ImportError) as error:
+        solution.write_line(f"{UNTESTABLE}{error}")
+    except (Exception, SolutionDied) as error:
+        solution.describe_failure("", error)
+    else:
+        solution.write_line(FAILED if solution.has_died else FINISHED)
+
+
+def read_job() -> Any:
+    """Reads exactly the job's bytes, without buffering, because a program's input follows them."""
+    size = int(os.read(0, 10))
+    data = b""
+    while len(data) < size:
+        chunk = os.read(0, size - len(data))
+        if not chunk:
+            sys.exit(1)
+        data += chunk
+    return json.loads(data)
+
+
+def set_limits(limits: dict[str, int]) -> None:
+    """Sets each resource's soft and hard limit, but never above the hard limit that it already has."""
+    for name, limit in limits.items():
+        which = getattr(resource, name)
+        _, hard_limit = resource.getrlimit(which)
+        if hard_limit >= 0:
+            limit = min(limit, hard_limit)
+        resource.setrlimit(which, (limit, limit))
+    signal.alarm(limits["RLIMIT_CPU"] + 60)  # This ends the process even if whoever started it has died.
 
 
 def main() -> None:
-    size = int(os.read(0, 10))  # exactly, because a program's input follows
-    data = b""
-    while len(data) < size:
-        data += os.read(0, size - len(data)) or sys.exit(1)
-    orders = json.loads(data)
-    for name, limit in orders["limits"].items():
-        highest = resource.getrlimit(getattr(resource, name))[1]
-        resource.setrlimit(getattr(resource, name), (limit if highest < 0 else min(limit, highest),) * 2)
-    signal.alarm(orders["limits"]["RLIMIT_CPU"] + 60)  # should whoever started this be gone
+    job = read_job()
+    set_limits(job["limits"])
     os.environ.clear()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    sys.path += orders["libraries"]
-    vars(builtins).update(exit=sys.exit, quit=sys.exit)
-    {"program": program, "script": script, "answer": answer, "judge": judge}[orders["role"]](orders)
+    sys.path += job["libraries"]
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # `site`, which defines these, is not imported.
+    roles = {"program": run_program, "script": run_script, "solution": serve_solution, "tests": run_tests}
+    roles[job["role"]](job)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Running one answer: against its task's tests, or for what it prints."""
+"""Runs a model's code in the sandbox, against a task's tests or for what it prints."""
 
 import ast
 import asyncio
@@ -10,142 +10,188 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
+from asyncrl.envs.graders.code import inside
+from asyncrl.envs.graders.code.extraction import solution_sources
 from asyncrl.envs.graders.code.sandbox import Sandbox, TimedOut, TooMuchOutput
-from asyncrl.envs.graders.code.tasks import Asserts, Cases, sources
+from asyncrl.envs.graders.code.tasks import AssertTask, CodeTask, StdioTask
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.runtime.process import cores
 
 T = TypeVar("T")
 
-_CORES = cores()
-_threads, _submitted = ThreadPoolExecutor(_CORES, "sandbox"), set[Future[Any]]()
+_MAX_SANDBOXES = cores()
+_threads = ThreadPoolExecutor(_MAX_SANDBOXES, "sandbox")
+_unfinished: set[Future[Any]] = set()
 
 
 @dataclass
 class Verdict:
+    """The result of running code against a task's tests."""
+
     tests: int
     passed: int = 0
-    is_whole: bool = False
+    all_passed: bool = False
     timed_out: bool = False
-    failure: str = ""  # the first, in words
+    first_failure: str = ""
 
     @property
-    def share(self) -> float:
-        """Only an answer that is whole has all of it."""
-        return 1.0 if self.is_whole else max(0, min(self.passed, self.tests - 1)) / max(1, self.tests)
+    def partial_credit(self) -> float:
+        """The fraction of the tests that passed. It is 1 only if they also ran to their end without an error."""
+        if self.all_passed:
+            return 1.0
+        credited = max(0, min(self.passed, self.tests - 1))
+        return credited / max(1, self.tests)
+
+    def record_failure(self, description: str) -> None:
+        """Keeps the description, if it is the first."""
+        self.first_failure = self.first_failure or description
 
 
-async def in_turn(run: Callable[[], T]) -> T:
-    """From the event loop. No more run at once than there are cores, so that each has its whole time limit."""
-    _submitted.add(future := _threads.submit(run))
-    future.add_done_callback(_submitted.discard)
+async def in_sandbox_thread(run: Callable[[], T]) -> T:
+    """Calls `run` off the event loop. At most one runs for each core, so that each gets its whole time limit."""
+    future = _threads.submit(run)
+    _unfinished.add(future)
+    future.add_done_callback(_unfinished.discard)
     return await asyncio.wrap_future(future)
 
 
 def are_sandboxes_full() -> bool:
-    return len(_submitted) >= _CORES
+    """Returns whether another call of `in_sandbox_thread` would have to wait."""
+    return len(_unfinished) >= _MAX_SANDBOXES
 
 
 @cache
-def proven_sandbox(command: str, seconds: float, memory_mb: int, libraries: tuple[str, ...]) -> Sandbox:
-    """A sandbox that cannot run a right answer would score every answer 0."""
+def verified_sandbox(command: str, seconds: float, memory_mb: int, libraries: tuple[str, ...]) -> Sandbox:
+    """Returns a sandbox that has run a trivial program. One that cannot would score every answer 0."""
     sandbox = Sandbox(command, seconds, memory_mb, libraries)
-    if not run_cases(sandbox, "print(int(input()) + 1)", Cases([("1", "2")]), False).is_whole:
+    verdict = run_tests(sandbox, "print(int(input()) + 1)", StdioTask([("1", "2")]), keep_going=False)
+    if not verdict.all_passed:
         raise UserError("a trivial program fails in the sandbox. Check its command, time_limit and memory_mb.")
     return sandbox
 
 
 def run_script(sandbox: Sandbox, code: str) -> str:
-    """What it prints, with the value of its last expression or its error."""
-    with sandbox.start("script", sources=[code]) as session:
-        session.wait_until_ready()
-        session.send(b"", is_last=True)
+    """Returns what the code prints, followed by the value of its last expression or by its error."""
+    with sandbox.start("script", source=code) as process:
+        process.wait_until_ready()
+        process.send(b"", then_close=True)
         try:
-            status, output = session.finish(time.monotonic() + sandbox.seconds)
+            status, output = process.finish(time.monotonic() + sandbox.seconds)
         except (TimedOut, TooMuchOutput) as error:
-            return f"{session.so_far.decode(errors='replace')}\n{_stopped(error, sandbox)}".lstrip()
-    return output.decode(errors="replace") + f"\nIt ended with status {status}." * (status != 0)
+            printed = process.unread_output.decode(errors="replace")
+            return f"{printed}\n{_describe_limit(error, sandbox)}".lstrip()
+    printed = output.decode(errors="replace")
+    if status != 0:
+        printed += f"\nIt ended with status {status}."
+    return printed
 
 
-def run_tests(sandbox: Sandbox, code: str, task: Asserts | Cases, to_the_end: bool) -> Verdict:
-    if isinstance(task, Cases):
-        return run_cases(sandbox, code, task, to_the_end)
-    return run_asserts(sandbox, code, task, to_the_end)
+def run_tests(sandbox: Sandbox, code: str, task: CodeTask, keep_going: bool) -> Verdict:
+    """Runs the code against the task's tests. Unless `keep_going`, it stops at the first that fails."""
+    if isinstance(task, StdioTask):
+        return _run_stdio_tests(sandbox, code, task, keep_going)
+    return _run_assert_tests(sandbox, code, task, keep_going)
 
 
-def run_cases(sandbox: Sandbox, code: str, task: Cases, to_the_end: bool) -> Verdict:
-    """Each in a sandbox of its own. After one that runs out of time, the rest count as failed."""
-    verdict, has_printed = Verdict(len(task.cases)), False
-    for given, expected in task.cases:
-        with sandbox.start("program", sources=[code]) as session:
-            session.wait_until_ready()
-            session.send(given.encode() + b"\n" * (not given.endswith("\n")), is_last=True)
+def _run_stdio_tests(sandbox: Sandbox, code: str, task: StdioTask, keep_going: bool) -> Verdict:
+    """Runs each case in a new sandbox. After one that hits a limit, the rest count as failed."""
+    verdict = Verdict(tests=len(task.cases))
+    passed_with_output = False
+    for stdin, expected in task.cases:
+        with sandbox.start("program", source=code) as process:
+            process.wait_until_ready()
+            terminated = stdin if stdin.endswith("\n") else f"{stdin}\n"
+            process.send(terminated.encode(), then_close=True)
             try:
-                status, output = session.finish(time.monotonic() + sandbox.seconds)
+                status, output = process.finish(time.monotonic() + sandbox.seconds)
             except (TimedOut, TooMuchOutput) as error:
                 verdict.timed_out = isinstance(error, TimedOut)
-                verdict.failure = verdict.failure or f"On the input {given!r:.200}: {_stopped(error, sandbox)}"
+                verdict.record_failure(f"On the input {stdin!r:.200}: {_describe_limit(error, sandbox)}")
                 break
         printed = output.decode(errors="replace")
-        if status == 0 and _lines(printed) == _lines(expected):
+        if status == 0 and _stripped_lines(printed) == _stripped_lines(expected):
             verdict.passed += 1
-            has_printed |= bool(expected.strip())
+            if expected.strip():
+                passed_with_output = True
             continue
         outcome = f"ends with status {status}" if status else f"prints {printed!r:.200}, not {expected!r:.200}"
-        verdict.failure = verdict.failure or f"On the input {given!r:.200} it {outcome}."
-        if not to_the_end:
+        verdict.record_failure(f"On the input {stdin!r:.200} it {outcome}.")
+        if not keep_going:
             break
-    verdict.passed *= has_printed
-    verdict.is_whole = verdict.passed == verdict.tests
+    if not passed_with_output:  # A program that prints nothing gets no credit for the cases that expect nothing.
+        verdict.passed = 0
+    verdict.all_passed = verdict.passed == verdict.tests
     return verdict
 
 
-def run_asserts(sandbox: Sandbox, code: str, task: Asserts, to_the_end: bool) -> Verdict:
-    tests, count = _counted(task.tests)
-    verdict, has_failed = Verdict(count), False
+def _run_assert_tests(sandbox: Sandbox, code: str, task: AssertTask, keep_going: bool) -> Verdict:
+    """Runs the solution and the tests in two sandboxes, and relays their messages, which inside.py describes."""
+    tests, test_count = _wrap_each_test(task.tests)
+    preamble = f"{task.prompt_code}\n{task.imports}"
+    verdict = Verdict(tests=test_count)
+    has_failed = False
     with (
-        sandbox.start("answer", sources=sources(code, task)) as answer,
-        sandbox.start("judge", given=f"{task.given}\n{task.imports}", tests=tests, wanted=task.wanted) as judge,
+        sandbox.start("solution", sources=solution_sources(code, task)) as solution,
+        sandbox.start("tests", preamble=preamble, tests=tests, required_names=task.wanted) as tester,
     ):
-        judge.wait_until_ready()
-        answer.wait_until_ready()
+        tester.wait_until_ready()
+        solution.wait_until_ready()
         deadline = time.monotonic() + sandbox.seconds
         try:
-            while (line := judge.line(deadline)) and (to_the_end or not has_failed):
-                if line.startswith(b"?"):
-                    answer.send(line[1:])
-                    judge.send(answer.line(deadline) or b"\n")
-                elif line.startswith(b"!"):
-                    raise ProblemError(f"the tests cannot be run: {line[1:].decode(errors='replace').strip()}.")
-                elif line.startswith(b"#"):
-                    verdict.failure = verdict.failure or json.loads(line[1:])
-                verdict.passed += line == b"+\n"
-                has_failed |= line == b"-\n"
-                verdict.is_whole = line == b".\n" and not has_failed
+            while line := tester.read_line(deadline):
+                if has_failed and not keep_going:
+                    break
+                tag = chr(line[0])
+                body = line[1:]
+                if tag == inside.CALL:
+                    solution.send(body)
+                    tester.send(solution.read_line(deadline) or b"\n")
+                elif tag == inside.UNTESTABLE:
+                    raise ProblemError(f"the tests cannot be run: {body.decode(errors='replace').strip()}.")
+                elif tag == inside.FAILURE_DESCRIPTION:
+                    verdict.record_failure(json.loads(body))
+                elif tag == inside.PASSED:
+                    verdict.passed += 1
+                elif tag == inside.FAILED:
+                    has_failed = True
+                verdict.all_passed = tag == inside.FINISHED and not has_failed
         except (TimedOut, TooMuchOutput) as error:
             verdict.timed_out = isinstance(error, TimedOut)
-            verdict.failure = verdict.failure or _stopped(error, sandbox)
+            verdict.record_failure(_describe_limit(error, sandbox))
     return verdict
 
 
-def _stopped(error: Exception, sandbox: Sandbox) -> str:
-    return f"It was stopped after {sandbox.seconds:g} s." if isinstance(error, TimedOut) else "It printed too much."
+def _describe_limit(error: TimedOut | TooMuchOutput, sandbox: Sandbox) -> str:
+    if isinstance(error, TimedOut):
+        return f"It was stopped after {sandbox.seconds:g} s."
+    return "It printed too much."
 
 
-def _counted(source: str) -> tuple[str, int]:
-    """Each statement that asserts something, at the top or in check(), becomes a test that can fail alone."""
-    tree, count = ast.parse(source), 0
-    checks = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "check"]
-    for body in (tree.body, *(check.body for check in checks)):
-        for place, statement in enumerate(body):
-            asserts = [node.test for node in ast.walk(statement) if isinstance(node, ast.Assert)]
-            is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
-            if not is_definition and not all(isinstance(test, ast.Constant) for test in asserts):
-                test = ast.Name(f"__test__({ast.unparse(statement)[:500]!r})")
-                body[place] = ast.With([ast.withitem(test)], [statement], lineno=0)
-                count += 1
-    return ast.unparse(tree), count
+def _wrap_each_test(source: str) -> tuple[str, int]:
+    """Returns the tests with each wrapped in `with __test__(...)`, so that it can fail alone, and their number.
+
+    A test is a statement, at the top level or directly in check(), that asserts something other than a constant.
+    """
+    tree = ast.parse(source)
+    bodies = [tree.body]
+    bodies += [node.body for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "check"]
+    test_count = 0
+    for body in bodies:
+        for position, statement in enumerate(body):
+            if _is_test(statement):
+                shown = ast.unparse(statement)[:500]
+                context = ast.Call(ast.Name("__test__"), args=[ast.Constant(shown)], keywords=[])
+                body[position] = ast.With([ast.withitem(context)], [statement], lineno=0)
+                test_count += 1
+    return ast.unparse(tree), test_count
 
 
-def _lines(text: str) -> list[str]:
+def _is_test(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return False
+    conditions = [node.test for node in ast.walk(statement) if isinstance(node, ast.Assert)]
+    return any(not isinstance(condition, ast.Constant) for condition in conditions)
+
+
+def _stripped_lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().splitlines()]

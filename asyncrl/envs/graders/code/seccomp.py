@@ -1,37 +1,114 @@
-"""A system call filter that keeps code to one process, so that its limits on memory and time are the whole.
+"""A system call filter that keeps code in one process, so that the limits on that process bound all that it uses.
 
-It also denies the ways to hold memory outside an address space, and new namespaces.
+The filter also denies new namespaces, and the ways to hold memory outside an address space.
 """
 
 import errno
 import platform
 import struct
+from typing import NamedTuple
 
-_CLONE_THREAD, _CLONE3 = 0x10000, 435
-# The audit architecture, clone, and what is denied: fork, vfork, unshare, memfd_create, memfd_secret, shmget, msgget,
-# semget, io_uring_setup, keyctl, add_key, request_key, bpf, perf_event_open, ptrace.
-_MACHINES = {
-    "x86_64": (0xC000003E, 56, (57, 58, 272, 319, 447, 29, 68, 64, 425, 250, 248, 249, 321, 298, 101)),
-    "aarch64": (0xC00000B7, 220, (97, 279, 447, 194, 186, 190, 425, 219, 217, 218, 280, 241, 117)),
+
+class _Architecture(NamedTuple):
+    audit_id: int
+    clone: int
+    denied: dict[str, int]
+
+
+_ARCHITECTURES = {
+    "x86_64": _Architecture(
+        audit_id=0xC000003E,
+        clone=56,
+        denied={
+            "fork": 57,
+            "vfork": 58,
+            "unshare": 272,
+            "memfd_create": 319,
+            "memfd_secret": 447,
+            "shmget": 29,
+            "msgget": 68,
+            "semget": 64,
+            "io_uring_setup": 425,
+            "keyctl": 250,
+            "add_key": 248,
+            "request_key": 249,
+            "bpf": 321,
+            "perf_event_open": 298,
+            "ptrace": 101,
+        },
+    ),
+    "aarch64": _Architecture(
+        audit_id=0xC00000B7,
+        clone=220,
+        denied={  # This architecture has no fork and no vfork.
+            "unshare": 97,
+            "memfd_create": 279,
+            "memfd_secret": 447,
+            "shmget": 194,
+            "msgget": 186,
+            "semget": 190,
+            "io_uring_setup": 425,
+            "keyctl": 219,
+            "add_key": 217,
+            "request_key": 218,
+            "bpf": 280,
+            "perf_event_open": 241,
+            "ptrace": 117,
+        },
+    ),
 }
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
-_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16  # offsets in seccomp_data
-_ALLOW, _FAIL_WITH = 0x7FFF0000, 0x50000
+_CLONE3 = 435
+_CLONE_THREAD = 0x10000
+_FIRST_X32_CALL = 0x40000000
+
+# The opcodes of classic BPF.
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_JUMP_IF_AT_LEAST = 0x35
+_JUMP_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+
+# The offsets of fields in struct seccomp_data.
+_CALL_NUMBER = 0
+_AUDIT_ID = 4
+_FIRST_ARGUMENT = 16
+
+# What a filter can return.
+_ALLOW = 0x7FFF0000
+_FAIL_WITH_ERRNO = 0x50000
 
 
-def program() -> bytes | None:
-    """In classic BPF. None on a machine whose numbers are not known."""
-    if platform.machine() not in _MACHINES:
+def bpf_program() -> bytes | None:
+    """Returns the filter in classic BPF, or None on an architecture whose system call numbers are not known."""
+    architecture = _ARCHITECTURES.get(platform.machine())
+    if architecture is None:
         return None
-    architecture, clone, denied = _MACHINES[platform.machine()]
-    deny = _RETURN, 0, 0, _FAIL_WITH | errno.EPERM
+    deny = _instruction(_RETURN, _FAIL_WITH_ERRNO | errno.EPERM)
     instructions = [
-        *[(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), deny],
-        *[(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, 0x40000000), deny],  # the x32 calls
-        # Its flags cannot be looked at. Told that there is no such call, libc makes threads with clone.
-        *[(_IF_EQUAL, 0, 1, _CLONE3), (_RETURN, 0, 0, _FAIL_WITH | errno.ENOSYS)],
-        *[instruction for number in denied for instruction in ((_IF_EQUAL, 0, 1, number), deny)],
-        *[(_IF_EQUAL, 0, 3, clone), (_LOAD, 0, 0, _FIRST_ARGUMENT), (_IF_ANY_BIT, 1, 0, _CLONE_THREAD), deny],
-        (_RETURN, 0, 0, _ALLOW),
+        # Calls through another ABI have other numbers, so they are all denied.
+        _instruction(_LOAD, _AUDIT_ID),
+        _instruction(_JUMP_IF_EQUAL, architecture.audit_id, skip_if_true=1),
+        deny,
+        _instruction(_LOAD, _CALL_NUMBER),
+        _instruction(_JUMP_IF_AT_LEAST, _FIRST_X32_CALL, skip_if_false=1),
+        deny,
+        # A filter cannot read clone3's flags. If libc is told that there is no such call, it makes threads with clone.
+        _instruction(_JUMP_IF_EQUAL, _CLONE3, skip_if_false=1),
+        _instruction(_RETURN, _FAIL_WITH_ERRNO | errno.ENOSYS),
     ]
-    return b"".join(struct.pack("HBBI", *instruction) for instruction in instructions)
+    for call_number in architecture.denied.values():
+        instructions += [_instruction(_JUMP_IF_EQUAL, call_number, skip_if_false=1), deny]
+    instructions += [
+        # clone may make a thread, but not a process.
+        _instruction(_JUMP_IF_EQUAL, architecture.clone, skip_if_false=3),
+        _instruction(_LOAD, _FIRST_ARGUMENT),
+        _instruction(_JUMP_IF_ANY_BIT, _CLONE_THREAD, skip_if_true=1),
+        deny,
+        _instruction(_RETURN, _ALLOW),
+    ]
+    return b"".join(instructions)
+
+
+def _instruction(opcode: int, operand: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+    """Returns a packed struct sock_filter."""
+    return struct.pack("HBBI", opcode, skip_if_true, skip_if_false, operand)

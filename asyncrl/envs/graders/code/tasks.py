@@ -1,4 +1,4 @@
-"""What a row asks for, in the forms that data sets have, and the code that a reply gives."""
+"""Reads a coding task from a row, in the formats of HumanEval, MBPP and programming contests."""
 
 import ast
 import builtins
@@ -6,8 +6,8 @@ import json
 import math
 import re
 import sys
-import textwrap
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,125 +15,164 @@ from asyncrl.data.rows import find_field, prompt_of
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message, Row
 
-TEST_FIELDS = ("test_list", "test", "tests", "test_cases", "input_output", "private_tests", "public_tests")
-_FENCED = re.compile(
-    r"^([ \t]*)(?:```+|~~~+)[ \t]*(\w*)[^\n`]*\n(.*?)(?:(?:^\1 {0,3}|(?<=[^\s`]))(?:```+|~~~+)[ \t]*$|\Z)", re.S | re.M
-)
-_INPUT, _OUTPUT = ("input", "inputs", "stdin"), ("output", "outputs", "stdout", "expected_output", "expected")
-# Tests that use these without importing them get the real ones, whatever the code defines.
-_KNOWN = {"collections": "Counter OrderedDict defaultdict deque", "fractions": "Fraction", "decimal": "Decimal"}
-_KNOWN |= {"math": "isclose", "copy": "deepcopy"}
-_LIBRARIES = {"np": "numpy", "numpy": "numpy", "pd": "pandas", "pandas": "pandas", "pytest": "pytest", "torch": "torch"}
+_TEST_FIELDS = ("test_list", "test", "tests", "test_cases", "input_output", "private_tests", "public_tests")
+_INPUT_KEYS = ("input", "inputs", "stdin")
+_OUTPUT_KEYS = ("output", "outputs", "stdout", "expected_output", "expected")
+_NO_TESTS: tuple[Any, ...] = ([], {"input": [], "output": []})
+# The start of a JSON object, or of a JSON list of strings or objects.
+_JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*["{])')
+# An unindented call of check().
+_CHECK_CALL = re.compile(r"^check\(", re.MULTILINE)
+
+# Tests that use these names without importing them get the real ones, whatever the solution defines.
+_COMMON_HELPERS = {
+    "Counter": "from collections import Counter",
+    "OrderedDict": "from collections import OrderedDict",
+    "defaultdict": "from collections import defaultdict",
+    "deque": "from collections import deque",
+    "Fraction": "from fractions import Fraction",
+    "Decimal": "from decimal import Decimal",
+    "isclose": "from math import isclose",
+    "deepcopy": "from copy import deepcopy",
+    "np": "import numpy as np",
+    "numpy": "import numpy",
+    "pd": "import pandas as pd",
+    "pandas": "import pandas",
+    "pytest": "import pytest",
+    "torch": "import torch",
+}
 
 
 @dataclass(frozen=True)
-class Asserts:
-    """`given` is the code in the prompt, and `wanted` the names that the answer must define."""
+class AssertTask:
+    """A task whose tests are Python code that calls the solution's functions."""
 
-    given: str
-    imports: str
+    prompt_code: str  # The code that the prompt asks to have completed, if there is any.
+    imports: str  # Those that the tests need and lack.
     tests: str
-    wanted: list[str]
-    shown: str | None
+    wanted: list[str]  # The names that the solution must define.
+    example_test: str | None  # The prompt shows it, so that the model knows the function's name.
 
 
 @dataclass(frozen=True)
-class Cases:
-    """Each an input, and the output that a whole program must print for it."""
+class StdioTask:
+    """A task whose tests each give a whole program an input, and expect an output."""
 
     cases: list[tuple[str, str]]
 
 
-def task_of(row: Row, field: str | None) -> Asserts | Cases:
-    filled = {key: value for key, value in row.items() if value not in ([], {"input": [], "output": []})}
-    tests = find_field(filled if filled.keys() & TEST_FIELDS else row, [field] if field else TEST_FIELDS, "tests_field")
-    if isinstance(tests, str) and re.match(r'\s*(?:\{\s*"|\[\s*["{])', tests):
+CodeTask = AssertTask | StdioTask
+
+
+def task_of(row: Row, tests_field: str | None) -> CodeTask:
+    """Returns the row's task. Raises `ProblemError` if its tests could not tell a right solution from a wrong one."""
+    # Some data sets have several fields for tests, of which only one is filled in each row.
+    filled = {key: value for key, value in row.items() if value not in _NO_TESTS}
+    fields = filled if filled.keys() & _TEST_FIELDS else row
+    tests = find_field(fields, [tests_field] if tests_field else _TEST_FIELDS, "tests_field")
+    if isinstance(tests, str) and _JSON_START.match(tests):
         try:
             tests = json.loads(tests)
         except ValueError as error:
             raise ProblemError(f"the tests are not valid JSON ({error}).") from None
-    if isinstance(tests, str) or (isinstance(tests, list) and all(isinstance(test, str) for test in tests)):
-        return _asserts(row, tests)
-    return _cases(tests)
+    is_list_of_text = isinstance(tests, list) and all(isinstance(test, str) for test in tests)
+    if isinstance(tests, str) or is_list_of_text:
+        return _assert_task(row, tests)
+    return _stdio_task(tests)
 
 
-def task_prompt(row: Row, task: Asserts | Cases) -> list[Message]:
+def task_prompt(row: Row, task: CodeTask) -> list[Message]:
+    """Returns the row's prompt, with the instruction that this kind of task needs added to its last message."""
     *earlier, last = prompt_of(row)
-    if isinstance(task, Cases):
-        text = f"{last['content']}\n\nWrite a Python program that reads standard input and prints the answer."
-    elif task.given:
-        text = f"Complete this Python code.\n\n```python\n{last['content'].strip()}\n```"
-    else:
-        text = last["content"] + (f"\n\nYour Python code should pass this test:\n{task.shown}" if task.shown else "")
-    return [*earlier, last | {"content": text}]
+    content = last["content"]
+    if isinstance(task, StdioTask):
+        content += "\n\nWrite a Python program that reads standard input and prints the answer."
+    elif task.prompt_code:
+        content = f"Complete this Python code.\n\n```python\n{content.strip()}\n```"
+    elif task.example_test:
+        content += f"\n\nYour Python code should pass this test:\n{task.example_test}"
+    return [*earlier, last | {"content": content}]
 
 
-def code_in(reply: str, wanted: list[str]) -> tuple[str, bool]:
-    """The last block that defines what is wanted, or else the last; and whether it was in a fence."""
-    fences = _FENCED.findall(re.sub(r"(?<=[^\s`])[ \t]*(?=```py)", "\n", reply.replace("\r\n", "\n")))
-    blocks = [
-        (re.sub(f"(?m)^{indent}", "", code), bool(language))
-        for indent, language, code in fences
-        if re.fullmatch(r"(?:py\w*)?", language.lower()) and code.strip()
-    ]
-    if not blocks:
-        return re.sub(r"(?s)^.*<answer>|</answer>.*", "", reply).partition("```")[0], False
-    defines = re.compile(rf"^\s*(?:def|class) +(?:{'|'.join(wanted)})\b", re.MULTILINE)
-    code = max(reversed(blocks), key=lambda block: (bool(defines.search(block[0])), block[1]))[0]
-    imports = [text for text, _ in blocks if re.fullmatch(r"(?:(?:import|from) .*\n+)+", text) and code[0].strip()]
-    return "".join([*imports, code]), True
-
-
-def sources(code: str, task: Asserts) -> list[str]:
-    """What is run, in turn. An answer may be the prompt's function written out again, or only its body."""
-    first = next((line for line in code.splitlines() if line.strip()), "")
-    if not task.given:
-        return [textwrap.dedent(code)]
-    if first[:1].isspace() and not re.match(rf"\s*(?:def +(?:{'|'.join(task.wanted)})\b)", first):
-        return [f"{task.given}\n{code}"]
-    return [task.given, textwrap.dedent(code)]
-
-
-def _asserts(row: Row, tests: str | list[str]) -> Asserts:
-    entry, prompt = row.get("entry_point"), row.get("prompt")
+def _assert_task(row: Row, tests: str | list[str]) -> AssertTask:
+    entry_point = row.get("entry_point")
     source = tests if isinstance(tests, str) else "\n".join(test.strip() for test in tests)
     setup = "\n".join([*(row.get("test_imports") or []), row.get("test_setup_code") or ""])
+    tree = _parse_tests(setup, source, entry_point)
+    prompt_code = _prompt_code(row.get("prompt"), entry_point)
+    defined_by_prompt = _bound_names(_parse(prompt_code)) - {entry_point}
+    imports, required_names = _resolve_free_names(tree, defined_by_prompt, entry_point)
+    example_test = None if isinstance(tests, str) else tests[0].strip()
+    return AssertTask(prompt_code, imports, ast.unparse(tree), required_names, example_test)
+
+
+def _parse_tests(setup: str, source: str, entry_point: Any) -> ast.Module:
+    """Returns the tests' syntax tree. If they only define check(), as in HumanEval, a call of it is added."""
     tree = _parse(f"{setup}\n{source}")
-    if not any(isinstance(node, ast.Assert | ast.Raise) for node in ast.walk(tree)) and "assert" not in source:
+    can_fail = any(isinstance(node, ast.Assert | ast.Raise) for node in ast.walk(tree))
+    if not can_fail and "assert" not in source:
         raise ProblemError("the tests assert nothing.")
-    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-    if "check" in defined and not re.search(r"^check\(", source, re.MULTILINE):
-        if not (isinstance(entry, str) and entry.strip()):
+    defines_check = any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body)
+    if defines_check and not _CHECK_CALL.search(source):
+        if not (isinstance(entry_point, str) and entry_point.strip()):
             raise ProblemError('the tests define check(), and there is no "entry_point" to call it on.')
-        tree = _parse(f"{setup}\n{source}\ncheck({entry})")
-    elif not any(
-        not isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom) for node in tree.body
-    ):
+        return _parse(f"{setup}\n{source}\ncheck({entry_point})")
+    if all(isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom) for node in tree.body):
         raise ProblemError("the tests are defined and never called. Write them as plain asserts, or as check().")
-    given = ""
-    if isinstance(entry, str) and isinstance(prompt, str) and re.search(rf"^def +{re.escape(entry)}\b", prompt, re.M):
-        given = _as_code(prompt.rstrip())
-    imports, wanted = _free_names(tree, _bound(_parse(given)) - {entry}, entry)
-    return Asserts(given, imports, ast.unparse(tree), wanted, None if isinstance(tests, str) else tests[0].strip())
+    return tree
 
 
-def _free_names(tree: ast.Module, given: set[str], entry: Any) -> tuple[str, list[str]]:
-    """The answer supplies no built-in and no module, or it could redefine the `set` that a test compares with."""
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - _bound(tree) - given
-    called = {n.func.id for n in ast.walk(tree) if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)} & used
-    known = {name: f"from {module} import {name}" for module, names in _KNOWN.items() for name in names.split()}
-    known |= {name: f"import {name}" for name in (used - called - {entry}) & sys.stdlib_module_names}
-    known |= {name: f"import {module} as {name}" for name, module in _LIBRARIES.items()}
-    wanted = used - known.keys() - set(dir(builtins))
-    if wanted - set(dir(math)):  # or else the function that is asked for is named like one of these
-        known |= {name: f"from math import {name}" for name in wanted & set(dir(math))}
-    wanted = (wanted - known.keys()) | ({entry} & used)
-    if not wanted and len(called) != 1:  # a single one is a function that is named like a built-in
+def _prompt_code(prompt: Any, entry_point: Any) -> str:
+    """Returns the prompt as valid Python if it is code that defines the entry point, and otherwise ""."""
+    if not (isinstance(prompt, str) and isinstance(entry_point, str)):
+        return ""
+    if not re.search(rf"^def +{re.escape(entry_point)}\b", prompt, re.MULTILINE):
+        return ""
+    prompt = prompt.rstrip()
+    for code in (prompt, f"{prompt}\n    pass"):  # A prompt that ends with a signature needs a body.
+        try:
+            _parse(code)
+        except ProblemError:
+            continue
+        return code
+    return ""
+
+
+def _resolve_free_names(tree: ast.Module, defined_by_prompt: set[str], entry_point: Any) -> tuple[str, list[str]]:
+    """Splits the names that the tests use and do not define into imports, and names that the solution must define.
+
+    The solution supplies no built-in and no module, or it could redefine the `set` that a test compares with.
+    """
+    used = set()
+    called = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name):
+                used.add(name)
+            case ast.Call(func=ast.Name(id=name)):
+                called.add(name)
+    free = used - _bound_names(tree) - defined_by_prompt
+    called &= free
+
+    imports = dict(_COMMON_HELPERS)
+    for name in (free - called - {entry_point}) & sys.stdlib_module_names:
+        imports[name] = f"import {name}"
+    required = free - imports.keys() - set(dir(builtins))
+    math_names = set(dir(math))
+    if required - math_names:  # Otherwise the function that is asked for is named like one of math's.
+        for name in required & math_names:
+            imports[name] = f"from math import {name}"
+        required -= math_names
+    if entry_point in free:
+        required.add(entry_point)
+    if not required and len(called) != 1:  # If only one is called, the function asked for is named like a built-in.
         raise ProblemError('cannot tell which function the tests call. Name it in an "entry_point" field.')
-    return "\n".join(known[name] for name in sorted(used & known.keys() - wanted)), sorted(wanted or called)
+    to_import = sorted((free & imports.keys()) - required)
+    return "\n".join(imports[name] for name in to_import), sorted(required or called)
 
 
-def _bound(tree: ast.Module) -> set[str]:
+def _bound_names(tree: ast.Module) -> set[str]:
+    """Returns every name that the code assigns, defines, imports or takes as a parameter, in any scope."""
     names = set()
     for node in ast.walk(tree):
         match node:
@@ -146,16 +185,6 @@ def _bound(tree: ast.Module) -> set[str]:
     return names
 
 
-def _as_code(prompt: str) -> str:
-    for code in (prompt, f"{prompt}\n    pass"):
-        try:
-            _parse(code)
-        except ProblemError:
-            continue
-        return code
-    return ""
-
-
 def _parse(source: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -164,27 +193,35 @@ def _parse(source: str) -> ast.Module:
         raise ProblemError(f"the tests are not valid Python: {error}.") from None
 
 
-def _cases(tests: Any) -> Cases:
+def _stdio_task(tests: Any) -> StdioTask:
+    """Reads a list of cases, or a dict that has a list of inputs and a list of outputs."""
     try:
         if isinstance(tests, dict):
             if tests.get("fn_name"):
                 raise ProblemError('tests with a "fn_name" are not read. Write them as asserts.')
-            pairs = list(zip(*(_either(tests, *names) for names in (_INPUT, _OUTPUT)), strict=True))
+            pairs = list(zip(_first_key(tests, _INPUT_KEYS), _first_key(tests, _OUTPUT_KEYS), strict=True))
         else:
-            pairs = [(_either(case, *_INPUT), _either(case, *_OUTPUT)) for case in tests]
-        cases = [(_text(given), _text(expected)) for given, expected in pairs]
+            pairs = [(_first_key(case, _INPUT_KEYS), _first_key(case, _OUTPUT_KEYS)) for case in tests]
+        cases = [(_as_text(stdin), _as_text(expected)) for stdin, expected in pairs]
     except (KeyError, TypeError, ValueError):
         raise ProblemError('the tests are neither asserts nor a list of {"input": ..., "output": ...}.') from None
     if not any(expected.strip() for _, expected in cases):
         raise ProblemError("no test expects any output, so a program that does nothing would pass.")
-    return Cases(cases)
+    return StdioTask(cases)
 
 
-def _either(table: Any, *names: str) -> Any:
-    return table[next((name for name in names if name in table), names[0])]
+def _first_key(table: Any, keys: Sequence[str]) -> Any:
+    """Returns the value under the first of the keys that the table has."""
+    for key in keys:
+        if key in table:
+            return table[key]
+    raise KeyError(keys[0])
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | list):
+def _as_text(value: Any) -> str:
+    """Returns an input or an output as text. A list has one item a line."""
+    if isinstance(value, list):
+        return "\n".join(_as_text(item) for item in value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise TypeError
-    return "\n".join(map(_text, value)) if isinstance(value, list) else str(value)
+    return str(value)

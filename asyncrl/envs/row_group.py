@@ -1,0 +1,40 @@
+"""The usual group: several independent episodes on one row."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncrl.envs.chat import ChatEnv, RenderedChat
+from asyncrl.envs.tokens import Env, EnvGroupBuilder
+from asyncrl.envs.tools.tool import Tool
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.types import Row
+
+
+@dataclass(frozen=True)
+class RowGroup(EnvGroupBuilder):
+    """Makes `group_size` episodes. Each gets its own copy of the row, so one that changes it affects no other."""
+
+    problem: Row
+    group_size: int
+    make_env: Callable[[Row], Env | ChatEnv]
+    renderer: Renderer
+    tools: Sequence[Callable[..., Any]] = ()  # The config's tools, which are offered after a chat's own.
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    async def make_envs(self) -> Sequence[Env]:
+        return [self._make_token_env(copy.deepcopy(self.problem)) for _ in range(self.group_size)]
+
+    def _make_token_env(self, row: Row) -> Env:
+        env = self.make_env(row)
+        if not isinstance(env, ChatEnv):
+            return env
+        if not hasattr(env, "problem"):  # Its constructor need not call ChatEnv's.
+            env.problem = row
+        supplied = {**self.options, "problem": env.problem}
+
+        def make_tools() -> list[Tool]:
+            return [Tool(function, supplied) for function in (*env.tools, *self.tools)]
+
+        return RenderedChat(env, self.renderer, make_tools)
