@@ -1,4 +1,6 @@
-"""One problem, played by a policy that says what it is told to, and recorded as a worker would."""
+"""Rolls out one problem with a scripted policy, and records the group as a worker would."""
+
+import json
 
 from asyncrl.algorithms.advantages import advantages
 from asyncrl.config.schema import Advantage
@@ -9,45 +11,56 @@ from asyncrl.images.chunks import shown
 from asyncrl.models.files import ModelFiles
 from asyncrl.rollout.serialization import record
 from asyncrl.types import Completion
-from tests.runs import only_the_cause
+from benchmarks.harness.runs import only_the_cause
 
 
 def env_keys(*keys):
+    """Returns overrides for the test project's one environment."""
     return [f"env.letters.{key}" for key in keys]
 
 
 def by_episode(*scripts):
-    """Each episode's replies, in turn."""
+    """Returns a script for `play`, from each episode's list of replies."""
     return lambda episode, turn, prompt: scripts[episode][turn]
 
 
-async def play(project, say, *overrides, held_out=False, host=None, index=0):
+def tool_call(name, **arguments):
+    """Returns a tool call as the tiny model's template writes one."""
+    call = json.dumps({"name": name, "arguments": arguments})
+    return f"<tool_call>{call}</tool_call>"
+
+
+async def play(project, script, *overrides, held_out=False, host=None, index=0):
+    """Returns one recorded group. `script(episode, turn, prompt)` gives each reply, as text or as tokens."""
     config = project.load("sampling.max_tokens=400", *overrides)
     files = ModelFiles(config.model)
     sources = await open_sources(config, files)
-    source = (sources.held_out if held_out else sources.train)["letters"]
-    env, end = source.env, source.env.renderer.get_stop_sequences()[0]
+    source = sources.held_out["letters"] if held_out else sources.train["letters"]
+    env = source.env
+    stop_token = env.renderer.get_stop_sequences()[0]
 
-    async def policy(episode, turn, observation, stop, most=None):
-        said = say(episode, turn, shown(observation.to_ints(), files.tokenizer.decode))
-        tokens = [*files.tokenizer.encode(said), end] if isinstance(said, str) else said
-        kept = tokens[:most]
-        return Completion(kept, [-1.0] * len(kept), [1] * len(kept), "stop" if kept == tokens else "length")
+    async def policy(episode, turn, observation, stop, max_tokens=None):
+        prompt = shown(observation.to_ints(), files.tokenizer.decode)
+        reply = script(episode, turn, prompt)
+        tokens = [*files.tokenizer.encode(reply), stop_token] if isinstance(reply, str) else reply
+        kept = tokens[:max_tokens]
+        stop_reason = "stop" if kept == tokens else "length"
+        return Completion(kept, [-1.0] * len(kept), [1] * len(kept), stop_reason)
 
     with only_the_cause():
         async with env.running(host):
             builder = env.builder(index, source.row_json(index), held_out)
-            played, roles = await play_group(builder, policy, env.budget(files.context))
-    played = shaped(played, env.settings, env.sampling.max_tokens)
-    return record(played, roles, [], 1.0, files.reply_text, env.settings.truncation == "exclude")
+            group, roles = await play_group(builder, policy, env.budget(files.context))
+    group = shaped(group, env.settings, env.sampling.max_tokens)
+    return record(group, roles, [], 1.0, files.reply_text, env.settings.truncation == "exclude")
 
 
 def table(group):
-    """Each episode's role, reward and advantage."""
-    found = zip(group.episodes, advantages(group, Advantage()), strict=True)
-    return [(each.role, round(each.reward, 6), round(advantage, 6)) for each, advantage in found]
+    """Returns each episode's role, reward and advantage."""
+    pairs = zip(group.episodes, advantages(group, Advantage()), strict=True)
+    return [(episode.role, round(episode.reward, 6), round(advantage, 6)) for episode, advantage in pairs]
 
 
 def texts(group, files):
-    """Each turn's prompt and reply."""
+    """Returns each turn's prompt and reply, as one text."""
     return [files.tokenizer.decode(tokens.tolist()) for tokens in group.unfold()]

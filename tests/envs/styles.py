@@ -1,21 +1,24 @@
-"""Chat templates that behave as those of four families do, each with a tokenizer that has its tokens."""
+"""Chat templates that imitate those of four model families, each with a tokenizer that has the family's tokens."""
 
 from dataclasses import dataclass
 
-from tests.tiny import make_tokenizer
+from benchmarks.harness.tiny import make_tokenizer
 
 
 def wide(text):
+    """Writes "|" and "~" as the wide characters that DeepSeek's tokens have."""
     return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "▁")
 
 
 @dataclass(frozen=True)
 class Style:
+    """One family's chat template and tokens, and how its models write a tool call."""
+
     template: str
-    special: tuple[str, ...]  # the first ends a turn
-    added: tuple[str, ...]  # which are not special
-    call: str  # of add(a=2, b=3), as such a model writes it
-    result: str  # what follows that call, for the result 5
+    special: tuple[str, ...]  # The first of them ends a turn.
+    added: tuple[str, ...]  # These tokens are not special.
+    call: str  # A call of add(a=2, b=3), as such a model writes it.
+    result: str  # What follows that call, if its result is 5.
 
     def tokenizer(self):
         tokenizer = make_tokenizer(self.template)

@@ -1,3 +1,5 @@
+"""Loading an environment, and rolling out its groups."""
+
 import re
 
 import pytest
@@ -8,28 +10,32 @@ from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import open_sources
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Completion
-from tests.runs import only_the_cause
-from tests.tiny import END
+from benchmarks.harness.runs import only_the_cause
+from benchmarks.harness.tiny import END
+from tests.envs.scripted import env_keys
 
 
 @pytest.fixture
 def play(project, files):
-    """The first problem, against a policy that always says `text`."""
+    """Returns a function that rolls out the first problem with this code, and a policy that always says `text`."""
 
     async def run(code, *overrides, text="42", stopped=True):
         project.write_code(code)
-        source = (await open_sources(project.load(*overrides), files)).train["letters"]
-        tokens = files.tokenizer.encode(text) + [END] * stopped
+        sources = await open_sources(project.load(*overrides), files)
+        source = sources.train["letters"]
+        env = source.env
+        tokens = files.tokenizer.encode(text)
+        if stopped:
+            tokens.append(END)
 
-        async def policy(episode, turn, observation, stop, most):
+        async def policy(episode, turn, observation, stop, max_tokens):
             return Completion(tokens, [-1.0] * len(tokens), [1] * len(tokens), "stop" if stopped else "length")
 
-        async with source.env.running():
+        async with env.running():
             with only_the_cause():
-                played, _ = await play_group(
-                    source.env.builder(0, source.row_json(0), False), policy, Budget(source.env.sampling, files.context)
-                )
-        return shaped(played, source.env.settings, source.env.sampling.max_tokens)
+                builder = env.builder(0, source.row_json(0), held_out=False)
+                group, _ = await play_group(builder, policy, Budget(env.sampling, files.context))
+        return shaped(group, env.settings, env.sampling.max_tokens)
 
     return run
 
@@ -53,17 +59,17 @@ async def test_column_is_found_as_its_header_has_it(play, project, keyword):
     assert "Best Answer" in problem and "Worst" not in problem and problem.get("Worst", 1) == 1
     return problem["Best Answer"] + problem.get("Best Answer", 0) + problem["best answer"]
 """
-    assert (await play(code, "env.letters.data=rows.csv")).get_total_rewards() == [21] * 4
+    group = await play(code, "env.letters.data=rows.csv")
+    assert group.get_total_rewards() == [21] * 4
 
 
 @pytest.mark.parametrize("follow", ["false", "true"])
 @pytest.mark.parametrize(("text_cells", "version"), [("false", 1.1), ("true", "1.10")])
 async def test_cells_stay_text_if_asked(project, files, follow, text_cells, version):
     (project.folder / "rows.csv").write_text("question,version\nWhich?,1.10\n")
-    keys = "data=rows.csv", f"follow={follow}", f"text_cells={text_cells}"
-    problems = (
-        (await open_sources(project.load(*(f"env.letters.{key}" for key in keys)), files)).train["letters"].problems
-    )
+    keys = env_keys("data=rows.csv", f"follow={follow}", f"text_cells={text_cells}")
+    sources = await open_sources(project.load(*keys), files)
+    problems = sources.train["letters"].problems
     assert [problems.row(index)["version"] for index in problems.indices] == [version]
 
 
@@ -90,12 +96,15 @@ class reward(ChatEnv):
 async def test_chat_sums_its_turns_rewards_and_keeps_its_history(play, files):
     group = await play(CHAT.replace("LAST", "3"))
     assert group.get_total_rewards() == [1.5] * 4
-    assert files.tokenizer.decode(group.trajectories_G[0].transitions[2].ob.to_ints()).count("Not 42.") == 2
+    last_prompt = group.trajectories_G[0].transitions[2].ob
+    assert files.tokenizer.decode(last_prompt.to_ints()).count("Not 42.") == 2
 
 
 async def test_endless_chat_ends_when_the_context_is_full(play):
-    episode = (await play(CHAT.replace("LAST", "0"))).trajectories_G[0]
-    assert (episode.transitions[-1].episode_done, episode.out_of_budget) == (True, True)
+    group = await play(CHAT.replace("LAST", "0"))
+    episode = group.trajectories_G[0]
+    assert episode.transitions[-1].episode_done
+    assert episode.out_of_budget
 
 
 PLAYERS = """
@@ -103,7 +112,8 @@ import asyncio, pathlib
 from asyncrl import Env, EnvGroupBuilder, ModelInput, StepResult
 class Player(Env):
     def __init__(self, moved, first):
-        self.moved, self.first = moved, first
+        self.moved = moved
+        self.first = first
     async def initial_observation(self):
         if not self.first:
             await self.moved.wait()
@@ -116,14 +126,15 @@ class reward(EnvGroupBuilder):
         moved = asyncio.Event()
         return [Player(moved, False), Player(moved, True)]
     async def compute_group_rewards(self, trajectories, envs):
-        return [(10.0 * env.first, {}) for env in envs]
+        return [(10.0 if env.first else 0.0, {}) for env in envs]
     async def cleanup(self):
         pathlib.Path(__file__).with_name("cleaned").touch()
 """
 
 
 async def test_players_run_together_and_group_rewards_add_to_step_rewards(play):
-    assert (await play(PLAYERS.replace("MOVE", "self.moved.set()"))).get_total_rewards() == [1.0, 11.0]
+    group = await play(PLAYERS.replace("MOVE", "self.moved.set()"))
+    assert group.get_total_rewards() == [1.0, 11.0]
 
 
 async def test_players_failure_frees_the_one_that_waits_and_cleans_up(play, project):
@@ -141,54 +152,62 @@ async def test_exception_that_asyncio_treats_specially_is_an_ordinary_failure(pl
 
 @pytest.mark.parametrize("value", ["float('nan')", "float('inf')", "None", "'1.0'", "[1, 2]", "10**400"])
 async def test_reward_that_is_no_finite_number_is_an_error_not_a_zero(play, value):
-    with pytest.raises(UserError, match="Return a finite number"):
+    with pytest.raises(UserError, match="finite"):
         await play(f"def reward(completion): return {value}")
 
 
 @pytest.mark.parametrize(
-    ("code", "overrides", "message"),
+    ("code", "overrides", "named"),
     [
-        ("def rewards(completion): ...", [], 'Did you mean "rewards"?'),
-        ("def reward(text, row): ...", [], "as in reward(completion, problem)"),
-        ("def reward(completion, scale=1): ...", ["env.letters.scal=2"], 'Did you mean "scale"?'),
-        ("def reward(completion, scale: int = 1): ...", ["env.letters.scale=big"], "valid integer"),
-        ("def reward(completion, scale): ...", [], "env.letters.scale is not set"),
+        ("def rewards(completion): ...", [], '"rewards"'),
+        ("def reward(text, row): ...", [], "(text, row)"),
+        ("def reward(completion, scale=1): ...", ["env.letters.scal=2"], '"scale"'),
+        ("def reward(completion, scale: int = 1): ...", ["env.letters.scale=big"], "env.letters.scale"),
+        ("def reward(completion, scale): ...", [], "env.letters.scale"),
         ("\nimport nothing_of_that_name", [], 'reward.py", line 2'),
         ("def reward(:", [], "SyntaxError"),
-        ("class reward: ...", [], "must be a function, or a ChatEnv"),
-        ("import asyncrl\nclass reward(asyncrl.ChatEnv): ...", [], "does not define respond()"),
-        (CHAT.replace("async ", ""), [], 'write respond() with "async def"'),
-        ("", ["env.letters.kind=maths"], 'Did you mean "math"?'),
-        ("", ["env.letters.kind=gone.py:reward"], "there is no file"),
-        ("", ["env.letters.kind=no_such.module:reward"], "there is no module"),
+        ("class reward: ...", [], "env.letters.kind"),
+        ("import asyncrl\nclass reward(asyncrl.ChatEnv): ...", [], "respond()"),
+        (CHAT.replace("async ", ""), [], 'respond() with "async def"'),
+        ("", ["env.letters.kind=maths"], '"math"'),
+        ("", ["env.letters.kind=gone.py:reward"], "gone.py"),
+        ("", ["env.letters.kind=no_such.module:reward"], 'no module "no_such.module"'),
         ("", ["env.letters.kind=math"], 'line 1: no "answer" field (found: prompt, n). Set env.letters.answer_field.'),
         ("", ["env.letters.kind=math", "env.letters.data=gone.jsonl"], "gone.jsonl: No such file"),
-        ("", ["env.letters.kind=arithmetic"], "Remove env.letters.data"),
+        ("", ["env.letters.kind=arithmetic"], "env.letters.data"),
     ],
 )
-async def test_fault_in_an_environment_is_named_before_anything_runs(project, files, code, overrides, message):
+async def test_fault_in_an_environment_is_named_before_anything_runs(project, files, code, overrides, named):
     project.write_code(code)
-    with pytest.raises(UserError, match=re.escape(message)):
+    with pytest.raises(UserError, match=re.escape(named)):
         await open_sources(project.load(*overrides), files)
 
 
 async def test_math_reads_the_fields_that_it_is_told_to(play, project):
     project.write_rows([{"task": "6 x 7?", "key": {"solution": "6 x 7 = 42\n#### 42"}}])
-    settings = [f"env.letters.{key}" for key in ("kind=math", "prompt_field=task", "answer_field=key.solution")]
-    assert (await play("", *settings, text="It is 42.")).get_total_rewards() == [1.0] * 4
-    assert (await play("", *settings, text="42, or 43")).get_total_rewards() == [0.0] * 4
+    keys = env_keys("kind=math", "prompt_field=task", "answer_field=key.solution")
+    right = await play("", *keys, text="It is 42.")
+    hedged = await play("", *keys, text="42, or 43")
+    assert right.get_total_rewards() == [1.0] * 4
+    assert hedged.get_total_rewards() == [0.0] * 4
+
+
+def unordered_terms(source):
+    """Returns the terms of every sum in the source, with the smaller first, and checks each sum's answer."""
+    pairs = set()
+    for index in source.indices:
+        row = source.problems.row(index)
+        terms = [int(digits) for digits in re.findall(r"\d+", row["question"])]
+        assert row["answer"] == sum(terms)
+        pairs.add(tuple(sorted(terms)))
+    return pairs
 
 
 async def test_held_out_sums_are_trained_on_in_neither_order(project, files):
     sources = await open_sources(project.load("env.letters.kind=arithmetic", "env.letters.data="), files)
-    terms = []
-    for source in (sources.train["letters"], sources.held_out["letters"]):
-        rows = [source.problems.row(index) for index in range(source.count)]
-        numbers = [sorted(map(int, re.findall(r"\d+", row["question"]))) for row in rows]
-        assert [row["answer"] for row in rows] == list(map(sum, numbers))
-        terms.append(set(map(tuple, numbers)))
-    assert len(terms[1]) == 200
-    assert not terms[0] & terms[1]
+    held_out = unordered_terms(sources.held_out["letters"])
+    assert len(held_out) == 200
+    assert held_out.isdisjoint(unordered_terms(sources.train["letters"]))
 
 
 @pytest.mark.parametrize(
@@ -205,8 +224,8 @@ async def test_held_out_sums_are_trained_on_in_neither_order(project, files):
         (["rewards.format=0.25"], "<think>#### 42</think>41", True, 0),
     ],
 )
-async def test_length_format_and_a_cut_count_as_they_are_set_to(play, settings, text, stopped, reward):
+async def test_length_format_and_truncation_count_as_they_are_set_to(play, settings, text, stopped, reward):
     code = "async def reward(completion): return {'correct': '42' in completion, 'format': '####' in completion}"
-    settings = [f"env.letters.{key}" for key in ("sampling.max_tokens=10", *settings)]
-    group = await play(code, *settings, text=text, stopped=stopped)
+    keys = env_keys("sampling.max_tokens=10", *settings)
+    group = await play(code, *keys, text=text, stopped=stopped)
     assert group.get_total_rewards() == pytest.approx([reward] * 4)

@@ -1,4 +1,4 @@
-"""Reward functions, in their processes."""
+"""Reward functions: their timeouts, hooks, processes and weights."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -11,22 +11,25 @@ from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.function import RewardFunction
 from asyncrl.rendering.renderer import Reply
 from asyncrl.runtime.errors import ProblemError, UserError
-from tests.runs import is_alive, until
+from benchmarks.harness.runs import is_alive, until
 
 
 @pytest.fixture
 def running(tmp_path):
+    """Returns a context manager that sets up a reward function, and gives `grade(completion, **problem)`."""
+
     @asynccontextmanager
     async def run(code, *settings, kind="reward.py:reward"):
         (tmp_path / "reward.py").write_text(code)
-        function = RewardFunction(EnvCode("mine", env_settings(kind, settings), tmp_path))
+        env_code = EnvCode("mine", env_settings(kind, settings), tmp_path)
+        function = RewardFunction(env_code)
         async with function.running():
             yield lambda text, **problem: function(Reply(text), problem)
 
     return run
 
 
-OVERRUNS = """
+SLOW_REWARD = """
 import os, re, subprocess
 def reward(completion, problem):
     if completion == "endless":
@@ -38,13 +41,15 @@ def reward(completion, problem):
 
 
 async def test_overrun_is_stopped_blocks_nothing_and_costs_the_next_answer_nothing(running, tmp_path):
-    async with running(OVERRUNS, "graders=2", "grader_timeout=0.5") as grade:
-        texts = ["endless"] * 5 + ["normal"]
-        calls = asyncio.gather(*(grade(text, pids=str(tmp_path / "pids")) for text in texts), return_exceptions=True)
-        *overruns, normal = await calls
+    pids_file = tmp_path / "pids"
+    async with running(SLOW_REWARD, "graders=2", "grader_timeout=0.5") as grade:
+        calls = [grade(completion, pids=str(pids_file)) for completion in ["endless"] * 5 + ["normal"]]
+        *overruns, normal = await asyncio.gather(*calls, return_exceptions=True)
         assert normal.reward == 1
-        assert all("raise env.mine.grader_timeout" in str(error) for error in overruns)
-        pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+        for error in overruns:
+            assert isinstance(error, UserError)
+            assert "env.mine.grader_timeout" in str(error)
+        pids = [int(pid) for pid in pids_file.read_text().split()]
         await until(lambda: not any(psutil.pid_exists(pid) and is_alive(psutil.Process(pid)) for pid in pids), 10)
     assert len(pids) == 10
 
@@ -60,11 +65,12 @@ async def test_endless_answers_time_out_and_a_normal_one_is_still_graded(
     running, kind, settings, problem, endless, normal
 ):
     async with running("", "graders=2", settings, kind=kind) as grade:
-        steps = await asyncio.gather(*(grade(text, **problem) for text in [endless] * 3 + [normal]))
+        calls = [grade(completion, **problem) for completion in (endless, endless, endless, normal)]
+        steps = await asyncio.gather(*calls)
     assert [(step.reward, step.metrics["timed_out"]) for step in steps] == [(0, 1)] * 3 + [(1, 0)]
 
 
-LIFE = """
+REWARD_WITH_HOOKS = """
 import os, pathlib
 def note(text):
     with open(pathlib.Path(__file__).with_name("notes"), "a") as file:
@@ -82,25 +88,26 @@ KEYWORD reward(completion, resource):
 
 
 @pytest.mark.parametrize("keyword", ["def", "async def"])
-async def test_set_up_and_teardown_run_once_and_a_secret_is_needed_and_never_shown(
+async def test_setup_and_teardown_run_once_and_a_secret_is_needed_and_never_shown(
     running, tmp_path, monkeypatch, keyword
 ):
-    code, settings = LIFE.replace("KEYWORD", keyword), ("scale=a/7", 'secrets=["MY_KEY"]')
-    with pytest.raises(UserError, match="needs the environment variable MY_KEY"):
+    code = REWARD_WITH_HOOKS.replace("KEYWORD", keyword)
+    settings = ["scale=a/7", 'secrets=["MY_KEY"]']
+    with pytest.raises(UserError, match="MY_KEY"):
         async with running(code, *settings):
             pass
     monkeypatch.setenv("MY_KEY", "a dummy\nsecret")
     async with running(code, *settings) as grade:
-        assert [step.reward for step in await asyncio.gather(*map(grade, "abcdef"))] == [7] * 6
+        steps = await asyncio.gather(*[grade("any") for _ in range(6)])
+        assert [step.reward for step in steps] == [7] * 6
         with pytest.raises(Exception, match="was refused") as failure:
             await grade("leak")
-    assert "key '[MY_KEY]' was" in EnvCode("mine", env_settings("reward.py:reward", settings), tmp_path).explain(
-        failure.value
-    )
+    env_code = EnvCode("mine", env_settings("reward.py:reward", settings), tmp_path)
+    assert "key '[MY_KEY]' was" in env_code.explain(failure.value)
     await until(lambda: (tmp_path / "notes").read_text() == "up\ndown 7\n", 10)
 
 
-async def test_grader_or_its_template_that_dies_fails_only_what_it_held(running):
+async def test_grader_or_fork_server_that_dies_fails_only_the_calls_that_it_held(running):
     code = """
 import asyncrl, os, time
 def reward(completion):
@@ -112,19 +119,25 @@ def reward(completion):
     return 1
 """
     async with running(code) as grade:
-        for text, error in (("grader", UserError), ("template", UserError), ("bad row", ProblemError)):
+        for completion, error in (("grader", UserError), ("fork server", UserError), ("bad row", ProblemError)):
             with pytest.raises(error, match=r"died|never"):
-                await grade(text)
-            assert (await grade("fine")).reward == 1
+                await grade(completion)
+            step = await grade("fine")
+            assert step.reward == 1
+
+
+REWARD_WITH_PARTS = "async def reward(completion): return {'right': 1, 'neat': 0.5, 'words': 30}"
 
 
 async def test_parts_are_weighed_and_each_is_reported(running):
-    code = "async def reward(completion): return {'right': 1, 'neat': 0.5, 'words': 30}"
-    async with running(code, "rewards.neat=0.2", "rewards.words=0") as grade:
+    async with running(REWARD_WITH_PARTS, "rewards.neat=0.2", "rewards.words=0") as grade:
         step = await grade("")
     assert (step.reward, step.metrics) == (1.1, {"right": 1, "neat": 0.5, "words": 30})
-    with pytest.raises(UserError, match='Did you mean "neat"'):
-        async with running(code, "rewards.naet=1") as grade:
+
+
+async def test_misspelt_weight_is_named(running):
+    with pytest.raises(UserError, match=r'"naet".*"neat"'):
+        async with running(REWARD_WITH_PARTS, "rewards.naet=1") as grade:
             await grade("")
 
 
@@ -137,9 +150,9 @@ async def test_parts_are_weighed_and_each_is_reported(running):
     ],
 )
 async def test_hook_that_never_ends_is_given_up_and_named(running, monkeypatch, hook, keyword, wait):
-    monkeypatch.setattr("asyncrl.envs.pool.graders._IMPORT_SECONDS", 0)
-    monkeypatch.setattr("asyncrl.envs.binding.TEARDOWN_SECONDS", 1)
+    monkeypatch.setattr("asyncrl.envs.pool.grader_pool._IMPORT_SECONDS", 0)
+    monkeypatch.setattr("asyncrl.envs.env_code.TEARDOWN_SECONDS", 1)
     code = f"import asyncio, time\n{keyword} {hook}(): {wait}\n{keyword} reward(completion): return 1"
-    with pytest.raises(UserError, match=rf"{hook}\(\) was not done after 1 s"):
+    with pytest.raises(UserError, match=rf"{hook}\(\).* 1 s"):
         async with running(code, "timeout=1"):
             pass

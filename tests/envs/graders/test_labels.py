@@ -1,3 +1,5 @@
+"""Grading labels and choices."""
+
 import pytest
 
 from asyncrl.envs.builtin.match import grade
@@ -34,14 +36,17 @@ MOODS = ("negative", "positive")
             "b",
             (),
             [
-                *("The answer is B because A is wrong.", "The correct answer is B (Paris).", "The answer is B, Paris."),
-                *(
-                    "The answer is Paris (B).",
-                    "Answer: B\n\nThe answer is not A.",
-                    "The best choice is (B).",
-                    "B - Paris",
-                ),
-                *("B is correct.", '{"answer": "B"}', "**B. Paris**\n\nA city since 987.", "I think it is B."),
+                "The answer is B because A is wrong.",
+                "The correct answer is B (Paris).",
+                "The answer is B, Paris.",
+                "The answer is Paris (B).",
+                "Answer: B\n\nThe answer is not A.",
+                "The best choice is (B).",
+                "B - Paris",
+                "B is correct.",
+                '{"answer": "B"}',
+                "**B. Paris**\n\nA city since 987.",
+                "I think it is B.",
             ],
             ["(B) is wrong", "B. No wait, C", "B, C", "B. Paris\nC. Rome"],
         ),
@@ -58,10 +63,11 @@ MOODS = ("negative", "positive")
     ],
 )
 def test_one_label_is_read_and_several_are_none(gold, choices, right, wrong):
-    assert [reply for reply in right + wrong if grade(reply, {"label": gold}, None, choices)["correct"]] == right
+    accepted = [reply for reply in right + wrong if grade(reply, {"label": gold}, choices=choices)["correct"]]
+    assert accepted == right
 
 
 @pytest.mark.parametrize("gold", ["neutral", 2, -1, "", [], {"a": 1}])
 def test_answer_that_no_reply_could_give_is_the_rows_fault(gold):
     with pytest.raises(ProblemError):
-        grade("positive", {"label": gold}, None, MOODS)
+        grade("positive", {"label": gold}, choices=MOODS)
