@@ -12,13 +12,10 @@ from asyncrl.monitoring.catalogue import WORKER
 from asyncrl.monitoring.endpoints import serving
 from asyncrl.monitoring.health import Health
 from asyncrl.monitoring.meters import PrometheusMetrics
-from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.messages import MetricsPort
 
 _TICK_SECONDS = 0.05
 _AVERAGING_SECONDS = 1.0
-
-Observer = NullSink
 
 
 @dataclass(frozen=True)

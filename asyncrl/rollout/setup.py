@@ -8,7 +8,6 @@ from pathlib import Path
 
 from asyncrl.config import Config, override_rollout
 from asyncrl.config.validation import validate
-from asyncrl.envs.aux_models import endpoint
 from asyncrl.envs.aux_models.provider import ModelProvider
 from asyncrl.envs.environment import Environment, load_environments
 from asyncrl.models.files import ModelFiles
@@ -88,14 +87,8 @@ class Environments(AsyncExitStack):
             if not environment.code.kind.is_builtin:
                 log.info("env.%s is played from %s.", name, file)
         for environment in self.by_name.values():
-            await self.enter_async_context(environment.running(self._provider))
-        endpoint.log.addFilter(self._forward_warning)
-        self.callback(endpoint.log.removeFilter, self._forward_warning)
+            await self.enter_async_context(environment.running(self._provider, self._on_warning))
         self._loaded_settings = _environment_settings(config, welcome)
-
-    def _forward_warning(self, record: logging.LogRecord) -> bool:
-        self._on_warning(record.getMessage())
-        return True
 
 
 def _environment_settings(config: Config, welcome: Welcome) -> object:
