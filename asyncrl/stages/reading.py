@@ -116,7 +116,9 @@ def held_out_keys(keys: set[int], share: float | None) -> set[int]:
     fewest_keys = 1 / _DEFAULT_HELD_OUT_SHARE if share is None else 2
     if share == 0 or len(keys) < fewest_keys:
         return set()
-    threshold = (share or _DEFAULT_HELD_OUT_SHARE) * 256**_PROMPT_KEY_BYTES
+    if share is None:
+        share = _DEFAULT_HELD_OUT_SHARE
+    threshold = share * 256**_PROMPT_KEY_BYTES
     held_out = {key for key in keys if key < threshold} or {min(keys)}
     return held_out - {max(keys)}
 

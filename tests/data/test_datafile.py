@@ -16,12 +16,16 @@ def path(tmp_path):
     return tmp_path / "data.jsonl"
 
 
+def rows_of(data):
+    return [data.row(index) for index in data.indices]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_rows_read_the_same_however_the_file_was_saved(path, encoding, ending):
     path.write_bytes(ending.join(['{"a": "é\u2028"}', "", '{"a": NaN}']).encode(encoding))
     data = DataFile(path)
-    assert [data.row(index) for index in data.indices] == [{"a": "é\u2028"}, {"a": None}]
+    assert rows_of(data) == [{"a": "é\u2028"}, {"a": None}]
     assert data.where(1) == "data.jsonl line 3"
 
 
@@ -74,12 +78,15 @@ def test_rows_read_the_same_in_every_format(tmp_path, name, encoding):
     path = tmp_path / (f"{name}.gz" if encoding == "gzip" else name)
     path.write_bytes(gzip.compress(SAVED[name].encode()) if encoding == "gzip" else SAVED[name].encode(encoding))
     data = DataFile(path)
-    assert [data.row(index) for index in data.indices] == ROWS
+    assert rows_of(data) == ROWS
 
 
 def test_table_with_names_of_its_own_is_read_below_its_title(tmp_path):
-    (path := tmp_path / "a.csv").write_text("Export\ntask;gold\nOne, two;1\nThree, four;2\n")
-    assert (DataFile(path).row(1), DataFile(path).where(1)) == ({"task": "Three, four", "gold": 2}, "a.csv line 4")
+    path = tmp_path / "a.csv"
+    path.write_text("Export\ntask;gold\nOne, two;1\nThree, four;2\n")
+    data = DataFile(path)
+    assert data.row(1) == {"task": "Three, four", "gold": 2}
+    assert data.where(1) == "a.csv line 4"
 
 
 @pytest.mark.parametrize(
@@ -95,17 +102,23 @@ def test_table_with_names_of_its_own_is_read_below_its_title(tmp_path):
     ],
 )
 def test_numbers_are_read_as_their_column_writes_them(tmp_path, delimiter, cells, values):
-    (path := tmp_path / "a.csv").write_text(
-        f"prompt{delimiter}answer\n" + "".join(f'a{delimiter}"{c}"\n' for c in cells)
-    )
-    data = DataFile(path)
-    assert [data.row(index)["answer"] for index in data.indices] == values
+    path = tmp_path / "a.csv"
+    lines = [f"prompt{delimiter}answer", *(f'a{delimiter}"{cell}"' for cell in cells)]
+    path.write_text("\n".join(lines))
+    assert [row["answer"] for row in rows_of(DataFile(path))] == values
 
 
 def test_long_array_is_read_in_pieces_and_keeps_its_line_numbers(path):
-    path.write_text(json.dumps(rows := [{"n": n, "text": "]}" * (n % 50)} for n in range(5000)], indent=1))
+    rows = [{"n": n, "text": "]}" * (n % 50)} for n in range(5000)]
+    path.write_text(json.dumps(rows, indent=1))
     data = DataFile(path)
-    assert ([data.row(index) for index in data.indices], data.where(4999)) == (rows, "data.jsonl line 19998")
+    assert rows_of(data) == rows
+    assert data.where(4999) == "data.jsonl line 19998"
+
+
+def test_array_keeps_big_integers_and_reads_nan_as_null(path):
+    path.write_text('[{"a": 123456789012345678901234567890}, {"a": NaN},]')
+    assert rows_of(DataFile(path)) == [{"a": 123456789012345678901234567890}, {"a": None}]
 
 
 @pytest.mark.parametrize(
@@ -143,13 +156,13 @@ def test_editing_the_file_does_not_change_a_running_process(path):
 
 
 def test_parquet_reads_as_rows_and_a_damaged_one_is_named(tmp_path):
-    path, rows = (
-        tmp_path / "data.parquet",
-        [{"messages": [{"role": "user", "content": "é\n"}], "n": n} for n in range(2000)],
-    )
+    path = tmp_path / "data.parquet"
+    rows = [{"messages": [{"role": "user", "content": "é\n"}], "n": n} for n in range(2000)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     data = DataFile(path)
-    assert ([data.row(index) for index in data.indices], data.where(1)) == (rows, "data.parquet row 2")
+    assert rows_of(data) == rows
+    assert data.where(1) == "data.parquet row 2"
+    assert data.encodings == {}
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(UserError, match="not a whole Parquet file"):
         DataFile(path)
@@ -159,9 +172,8 @@ def test_folder_is_read_in_the_order_of_its_files_names(tmp_path):
     for name in ("b.jsonl", "a.jsonl", ".hidden.jsonl", "notes.txt"):
         (tmp_path / name).write_text(f'\n{{"in": "{name}"}}')
     data = DataFile(tmp_path)
-    assert [(data.row(i)["in"], data.where(i)) for i in data.indices] == [
-        (f"{n}.jsonl", f"{n}.jsonl line 2") for n in "ab"
-    ]
+    assert rows_of(data) == [{"in": "a.jsonl"}, {"in": "b.jsonl"}]
+    assert [data.where(index) for index in data.indices] == ["a.jsonl line 2", "b.jsonl line 2"]
 
 
 def test_row_past_the_limit_fails_alone(path):
@@ -169,7 +181,8 @@ def test_row_past_the_limit_fails_alone(path):
     data = DataFile(path)
     with pytest.raises(ProblemError, match="larger than 8 MB"):
         data.row(0)
-    assert (data.row(1), data.where(1)) == ({"a": 2}, "data.jsonl line 2")
+    assert data.row(1) == {"a": 2}
+    assert data.where(1) == "data.jsonl line 2"
 
 
 def test_values_keep_their_spelling_and_a_row_is_not_taken_for_a_wrapper(tmp_path, path):
@@ -177,7 +190,7 @@ def test_values_keep_their_spelling_and_a_row_is_not_taken_for_a_wrapper(tmp_pat
     (tmp_path / "b.csv").write_text("completion,answer\n3.10,3.10\n")
     path.write_text('{"test": [{"input": "1"}], "prompt": "Go."}\n')
     data = DataFile(tmp_path)
-    assert [data.row(index) for index in data.indices] == [
+    assert rows_of(data) == [
         {"answer": 0.1},
         {"completion": "3.10", "answer": 3.1},
         {"test": [{"input": "1"}], "prompt": "Go."},

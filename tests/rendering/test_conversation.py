@@ -29,8 +29,11 @@ every_style = pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
 
 
 class Chat:
+    """A conversation in which the test plays both the environment and the model."""
+
     def __init__(self, style, tools=(), **options):
-        self.style, self.tokenizer = style, style.tokenizer()
+        self.style = style
+        self.tokenizer = style.tokenizer()
         self.renderer = Renderer(self.tokenizer, **options).with_tools(tools)
         self.conversation = Conversation(self.renderer)
 
@@ -40,8 +43,10 @@ class Chat:
 
     def say(self, text, reasoning="hm", end=None):
         is_open = self.tokenizer.decode(self.tokens).endswith("<think>\n")
-        thought = f"{'<think>' + chr(10) if not is_open else ''}{reasoning}\n</think>\n\n" if reasoning else ""
-        self.said = self.tokenizer.encode(thought + text + (end or self.style.special[0]))
+        if reasoning:
+            opening = "" if is_open else "<think>\n"
+            text = f"{opening}{reasoning}\n</think>\n\n{text}"
+        self.said = self.tokenizer.encode(text + (end or self.style.special[0]))
         return self.conversation.hear(self.said, False)
 
 
@@ -49,8 +54,10 @@ class Chat:
 def test_call_is_read_and_its_result_follows_the_sampled_tokens_as_the_template_writes_it(style):
     chat = Chat(style, SCHEMAS)
     assert "Adds two numbers." in chat.tell("2 + 3?")
-    before, reply = chat.tokens, chat.say(style.call, "Use add.")
-    assert (reply.reasoning, chat.renderer.dialect.read(reply.text)) == ("Use add.", [Call("add", {"a": 2, "b": 3})])
+    before = chat.tokens
+    reply = chat.say(style.call, "Use add.")
+    assert reply.reasoning == "Use add."
+    assert chat.renderer.dialect.read(reply.text) == [Call("add", {"a": 2, "b": 3})]
     chat.tell([result_message("add", "5")])
     assert chat.tokens == before + chat.said + chat.tokenizer.encode(style.result)
     assert chat.say("It is 5.", reasoning=None).text == "It is 5."  # R1's thinking is not open after a result
@@ -67,11 +74,8 @@ def test_call_that_is_only_thought_about_is_not_made(style):
 def test_demonstration_in_openais_form_is_written_as_the_model_would(style):
     call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 3}'}}
     shown = [{"role": "user", "content": "2 + 3?"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
-    assert (
-        Chat(style, SCHEMAS)
-        .tell([*shown, result_message("add", "5")])
-        .endswith(style.call + style.special[0] + style.result)
-    )
+    text = Chat(style, SCHEMAS).tell([*shown, result_message("add", "5")])
+    assert text.endswith(style.call + style.special[0] + style.result)
 
 
 @every_style
@@ -91,7 +95,8 @@ def test_what_a_tool_or_an_opponent_says_cannot_spell_a_control_token(style, his
 
 @every_style
 def test_history_that_follows_the_template_is_what_a_server_would_render(style):
-    chat, messages = Chat(style, history="template"), []
+    chat = Chat(style, history="template")
+    messages = []
     for number in range(3):
         messages.append({"role": "user", "content": f"Question {number}"})
         text = chat.tell(messages[-1:])
@@ -121,7 +126,8 @@ def test_thinking_that_the_template_opened_and_the_model_never_closed_is_no_answ
     chat = Chat(DEEPSEEK_R1)
     chat.tell("2 + 3?")
     reply = chat.say("5", reasoning=None)
-    assert (reply.text, reply.reasoning) == ("", "5")
+    assert reply.text == ""
+    assert reply.reasoning == "5"
 
 
 @pytest.mark.parametrize(
@@ -155,7 +161,8 @@ async def test_ten_turns_give_the_gradient_of_each_turn_in_its_own_context(proje
 
     def say(episode, turn, prompt):
         pieces = ["<think>", f"{turn}?", "</think>", "a", "b" if turn > episode else "c", "<|im_end|>"]  # not "ab"
-        seen.append((episode, prompt, tokens := [token for piece in pieces for token in tokenizer.encode(piece)]))
+        tokens = [token for piece in pieces for token in tokenizer.encode(piece)]
+        seen.append((episode, prompt, tokens))
         return tokens
 
     group = await play(project, say, f"model={model}", "group_size=2", *env_keys(f"sampling.history={history}"))
@@ -167,16 +174,24 @@ async def test_ten_turns_give_the_gradient_of_each_turn_in_its_own_context(proje
     assert sum(mask.sum() for mask in masks) == count
 
     files = ModelFiles(str(model))
-    trainer, found = make_trainer(files), {}
-    reference, loss = reference_model(files, trainer.snapshot()), 0
+    trainer = make_trainer(files)
+    reference = reference_model(files, trainer.snapshot())
+    loss = 0
     for (episode, _, reply), whole in zip(seen, group.unfold(), strict=True):
         logprobs = reference_logprobs(reference, whole[: -len(reply)].tolist(), reply)
         loss -= (0.5 - episode) * (logprobs + 1).exp().sum() / count  # the sampler's logprobs are all -1
     loss.backward()
-    trainer.optim_step = lambda *_: found.update({n: p.grad for n, p in trainer.parameters.items()}) or 1.0
+    found = {}
+
+    def record_gradients(*_):
+        found.update({name: parameter.grad for name, parameter in trainer.parameters.items()})
+        return 1.0
+
+    trainer.optim_step = record_gradients
     settings = {"optimizer": Optimizer(), "loss": Loss(name="importance_sampling"), "advantage": Advantage()}
     update(trainer, [group], StepSettings(learning_rate=0, **settings), trainer.snapshot())
     expected = {name.replace(".default", ""): p.grad for name, p in reference.named_parameters() if p.requires_grad}
-    ours, theirs = (torch.cat([each[name].flatten() for name in sorted(each)]) for each in (found, expected))
+    ours = torch.cat([found[name].flatten() for name in sorted(found)])
+    theirs = torch.cat([expected[name].flatten() for name in sorted(expected)])
     assert theirs.norm() > 1e-4
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * theirs.abs().max().item())

@@ -14,12 +14,14 @@ def prompt_text(renderer, messages=QUESTION):
 @pytest.mark.parametrize("ending", [[END], []], ids=["stopped", "cut"])
 def test_three_turns_keep_the_sampled_ids_and_decode_to_the_templates_text(ending):
     tokenizer = make_tokenizer()
-    renderer, messages = Renderer(tokenizer), list(QUESTION)
+    renderer = Renderer(tokenizer)
+    messages = list(QUESTION)
     action = [*tokenizer.encode("a"), *tokenizer.encode("b"), *ending]
     assert tokenizer.encode("ab") != action[:2]
     prompt = renderer.build_generation_prompt(messages)
     for text in ("More", "Again"):
-        before, question = prompt.to_ints(), {"role": "user", "content": text}
+        before = prompt.to_ints()
+        question = {"role": "user", "content": text}
         prompt = renderer.continue_prompt(prompt, action, messages, [question])
         assert prompt.to_ints()[: len(before) + len(action)] == before + action
         messages += [{"role": "assistant", "content": "ab"}, question]
@@ -44,7 +46,9 @@ def test_template_arguments_reach_the_template():
 def test_reasoning_is_kept_apart_from_the_answer(opened, text, reasoning, answer):
     renderer = Renderer(make_tokenizer(THINKING), {"enable_thinking": opened})
     message, ended = renderer.parse_response([*renderer.tokenizer.encode(text), END])
-    assert (message.get("reasoning_content"), message["content"], ended) == (reasoning, answer, True)
+    assert message.get("reasoning_content") == reasoning
+    assert message["content"] == answer
+    assert ended
 
 
 def test_stop_string_is_not_part_of_the_answer():

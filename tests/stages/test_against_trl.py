@@ -29,12 +29,18 @@ def files(tmp_path):
 
 
 def compare(ours, reference, plan, theirs):
-    """The gradients are read before Adam takes them."""
+    """Asserts that one step of the plan has the loss and the gradients of TRL's trainer."""
     gradients = {}
-    ours.optim_step = lambda *_: gradients.update({name: p.grad for name, p in ours.parameters.items()}) or 0.0
+
+    def record_gradients(*_):
+        gradients.update({name: parameter.grad for name, parameter in ours.parameters.items()})
+        return 0.0
+
+    ours.optim_step = record_gradients
     loss = plan.objective.step(ours, reference, plan.train.take(None, 0), 0.0)["loss"]
     batch = theirs.data_collator(list(theirs.train_dataset))
-    (expected := theirs.compute_loss(theirs.model.eval(), batch)).backward()
+    expected = theirs.compute_loss(theirs.model.eval(), batch)
+    expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     assert abs(loss - 0.6931) > 0.005
     names = {
@@ -59,13 +65,14 @@ def pairs():
 
 
 @pytest.mark.parametrize("pack_tokens", [None, 40])
-async def test_sft(staging, files, tmp_path, pack_tokens):
+async def test_sft_has_trls_loss_and_gradients(staging, files, tmp_path, pack_tokens):
     staging.write(CHATS)
     ours = make_trainer(files, pack_tokens=pack_tokens)
     rows = [
         {"prompt": said("user", row["prompt"]), "completion": said("assistant", row["completion"])} for row in CHATS
     ]
-    model, settings = trainable(reference_model(files, ours.snapshot())), trl.SFTConfig(str(tmp_path), **QUIET)
+    model = trainable(reference_model(files, ours.snapshot()))
+    settings = trl.SFTConfig(str(tmp_path), **QUIET)
     theirs = trl.SFTTrainer(
         model, settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=files.tokenizer
     )
@@ -75,10 +82,11 @@ async def test_sft(staging, files, tmp_path, pack_tokens):
 @pytest.mark.parametrize("pack_tokens", [None, 40])
 async def test_dpo_against_a_reference_that_is_an_adapter(staging, files, tmp_path, pack_tokens):
     staging.write(PAIRS)
-    ours, reference = make_trainer(files, pack_tokens=pack_tokens), make_trainer(files, seed=1).snapshot()
-    models = trainable(reference_model(files, ours.snapshot())), reference_model(files, reference).merge_and_unload()
+    ours = make_trainer(files, pack_tokens=pack_tokens)
+    reference = make_trainer(files, seed=1).snapshot()
     theirs = trl.DPOTrainer(
-        *models,
+        trainable(reference_model(files, ours.snapshot())),
+        reference_model(files, reference).merge_and_unload(),
         args=trl.DPOConfig(str(tmp_path), beta=0.3, **QUIET),
         train_dataset=pairs(),
         processing_class=files.tokenizer,

@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import json
 import math
 import shutil
@@ -17,7 +18,9 @@ from asyncrl.cli.status import of_folder
 from asyncrl.config.env import JudgeConfig
 from asyncrl.models.classifier import Classifier
 from asyncrl.runtime.errors import UserError
+from asyncrl.stages import offline
 from asyncrl.stages.observer import Observer
+from asyncrl.store.result_cache import ResultCache
 from asyncrl.weights.adapter import read_peft_folder
 from tests import commands
 from tests.runs import loaded_as_its_card_says, wait_until
@@ -54,24 +57,39 @@ class Builder(SupervisedDatasetBuilder):
 
 
 def stopping_after(step, monkeypatch):
-    stop, shown = asyncio.Event(), Observer.step
-    monkeypatch.setattr(Observer, "step", lambda self, line: (shown(self, line), line["step"] == step and stop.set()))
+    """Returns an event that is set once this step has been reported."""
+    stop = asyncio.Event()
+    report = Observer.step
+
+    def report_and_stop(self, line):
+        report(self, line)
+        if line["step"] == step:
+            stop.set()
+
+    monkeypatch.setattr(Observer, "step", report_and_stop)
     return stop
 
 
 def served(run, **settings):
-    (classifier := Classifier(JudgeConfig(classifier=str(run), **settings))).load()
+    """Returns a function that scores a prompt and a reply with the run's reward model, as a judge would."""
+    classifier = Classifier(JudgeConfig(classifier=str(run), **settings))
+    classifier.load()
     return lambda prompt, reply: classifier.score([{"role": "user", "content": prompt}], reply)
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo", "reward-model"])
 async def test_stage_learns(staging, stage):
     staging.write(ROWS[stage][:8])
-    first, *_, last = await staging.run(stage, f"eval_data={staging.write(ROWS[stage][8:], 'test.jsonl')}", "epochs=6")
-    assert (last["step"], last["epoch"], last["eval_problems"]) == (12, 6, 4)
+    eval_data = staging.write(ROWS[stage][8:], "test.jsonl")
+    first, *_, last = await staging.run(stage, f"eval_data={eval_data}", "epochs=6")
+    assert last["step"] == 12
+    assert last["epoch"] == 6
+    assert last["eval_problems"] == 4
     assert last["eval_loss"] < 0.8 * first["eval_loss"]
     if stage != "sft":
-        assert (first["eval_loss"], first["eval_accuracy"], last["eval_accuracy"]) == (LN2, 0.5, 1)
+        assert first["eval_loss"] == LN2
+        assert first["eval_accuracy"] == 0.5
+        assert last["eval_accuracy"] == 1
         assert last["eval_margin"] > 0
 
 
@@ -101,7 +119,8 @@ async def test_killed_command_resumes_to_the_same_weights(staging):
     process.kill()
     process.join()
     status, output, _ = commands.run(*arguments, cwd=staging.folder)
-    assert (status, "Resuming after step" in output) == (0, True)
+    assert status == 0
+    assert "Resuming after step" in output
     await staging.run("sft", "steps=60")
     assert staging.weights("killed") == staging.weights("sft")
 
@@ -126,13 +145,15 @@ async def test_rl_starts_from_an_adapter_with_no_kl_and_is_judged_by_a_reward_mo
     staging.write(PAIRS)
     await staging.run("reward-model", "steps=3")
     await staging.run("sft", "steps=3", "lora.rank=2", "lora.alpha=3", "lora.targets=['q_proj']")
-    with pytest.raises(UserError, match=r"adapter has lora\.rank = 2"):
-        await project.train(start := f"adapter={staging.folder / 'sft'}")
+    start = f"adapter={staging.folder / 'sft'}"
+    with pytest.raises(UserError, match=r"lora\.rank = 2"):
+        await project.train(start)
     judged = "env.letters.kind=judged", f"env.letters.judge.classifier={staging.folder / 'reward-model'}"
     lines = await project.train(start, "lora.rank=", "loss.kl_coef=0.1", "max_lag=0", "steps=2", *judged)
     assert abs(lines[0]["kl"]) < 1e-5 < abs(lines[1]["kl"])
     assert read_peft_folder(project.run / "start").data == staging.weights("sft") != project.weights()
-    group, score = project.rollouts()[0], served(staging.folder / "reward-model")
+    group = project.rollouts()[0]
+    score = served(staging.folder / "reward-model")
     assert group["rewards"] == pytest.approx(
         [score(group["problem"]["prompt"], text) for text in group["text"]], abs=1e-5
     )
@@ -167,7 +188,8 @@ async def test_folder_of_another_stage_is_refused(staging):
 
 async def test_reward_model_scores_the_same_in_training_served_and_merged(staging, tmp_path):
     staging.write(PAIRS)
-    last = (await staging.run("reward-model", f"eval_data={staging.write(PAIRS[:3], 'test.jsonl')}"))[-1]
+    eval_data = staging.write(PAIRS[:3], "test.jsonl")
+    *_, last = await staging.run("reward-model", f"eval_data={eval_data}")
     export(tmp_path / "reward-model", tmp_path / "merged", "latest", True, "float32")
     for score in (served(tmp_path / "reward-model"), served(tmp_path / "merged")):
         margins = [score(row["prompt"], row["chosen"]) - score(row["prompt"], row["rejected"]) for row in PAIRS[:3]]
@@ -181,12 +203,15 @@ async def test_reward_model_scores_the_same_in_training_served_and_merged(stagin
 
 async def test_ratings_of_several_attributes_are_served_in_their_own_scales(staging, tmp_path):
     kinds = {"aaaa": (90, "good"), "zzzz": (10, "bad"), "mmmm": (50, None)}
-    rows = [
-        {"prompt": f"{n}", "response": text, "Help": h, "safe": s} for n in range(4) for text, (h, s) in kinds.items()
-    ]
+    rows = []
+    for n in range(4):
+        for text, (helpfulness, safety) in kinds.items():
+            rows.append({"prompt": f"{n}", "response": text, "Help": helpfulness, "safe": safety})
+    data = staging.write(rows)
     settings = "attributes=['Help', 'safe']", "batch_size=12", "epochs=80", "optimizer.schedule=linear"
-    last = (await staging.run("reward-model", f"eval_data={staging.write(rows)}", *settings))[-1]
-    assert (last["eval_accuracy/help"], last["eval_accuracy/safe"]) == (1, 1)
+    *_, last = await staging.run("reward-model", f"eval_data={data}", *settings)
+    assert last["eval_accuracy/help"] == 1
+    assert last["eval_accuracy/safe"] == 1
     score = served(tmp_path / "reward-model", label="help")
     errors = [score(row["prompt"], row["response"]) - row["Help"] for row in rows]
     assert math.sqrt(sum(error**2 for error in errors) / 12) == pytest.approx(last["eval_error/help"], abs=1e-2)
@@ -203,14 +228,16 @@ async def test_builders_batches_are_trained_on_and_resume_in_order(staging, file
     assert first["eval_loss"] == pytest.approx(
         -(logits[2, 14] + logits[3, 15] + logits[4, 16] / 2).item() / 2.5, abs=1e-5
     )
-    assert (last["step"], last["eval_loss"] < first["eval_loss"] / 2) == (12, True)
+    assert last["step"] == 12
+    assert last["eval_loss"] < first["eval_loss"] / 2
     await staging.run("sft", *settings, stop=stopping_after(9, monkeypatch))
     await staging.run("sft", *settings)
     assert staging.weights("sft") == staging.weights("whole")
 
 
 async def test_steps_before_a_builders_fault_are_kept(staging):
-    (file := staging.folder / "mine.py").write_text(BUILDER.replace("tokens = list", "assert index < 2; tokens = list"))
+    file = staging.folder / "mine.py"
+    file.write_text(BUILDER.replace("tokens = list", "assert index < 2; tokens = list"))
     with pytest.raises(UserError, match="builder, batch 2"):
         await staging.run("sft", "data=", f"builder={file}:Builder", "options.count=4")
     assert of_folder(staging.folder / "sft").checkpoint_step == 2
@@ -219,16 +246,13 @@ async def test_steps_before_a_builders_fault_are_kept(staging):
 async def test_offline_on_a_runs_rollouts_takes_the_steps_that_the_run_took(staging, project):
     await project.train("steps=1", "loss.name=dro")
     await staging.run("offline", f"data={project.run}", "batch_size=2")
-    ours, theirs = (
-        torch.frombuffer(bytearray(w[-8000:]), dtype=torch.float32)
-        for w in (staging.weights("offline"), project.weights())
-    )
+    ours = torch.frombuffer(bytearray(staging.weights("offline")[-8000:]), dtype=torch.float32)
+    theirs = torch.frombuffer(bytearray(project.weights()[-8000:]), dtype=torch.float32)
     assert theirs.any()
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
-    with pytest.raises(UserError, match="tokens of another model"):
-        await staging.run(
-            "offline", f"data={project.run}", f"model={save_model(staging.folder / 'm', seed=1)}", run="b"
-        )
+    other_model = save_model(staging.folder / "other-model", seed=1)
+    with pytest.raises(UserError, match="another model"):
+        await staging.run("offline", f"data={project.run}", f"model={other_model}", run="refused")
     staging.write(project.rollouts())
     assert (await staging.run("offline", run="from-text"))[0]["rows"] == 2
 
@@ -237,7 +261,7 @@ async def test_offline_on_a_runs_rollouts_takes_the_steps_that_the_run_took(stag
 async def test_offline_raises_the_better_reply_by_the_scores_that_count(staging, files, rescored):
     staging.write(SCORED)
     (staging.folder / "score.py").write_text(SCORER)
-    settings = [f"rescore.kind={staging.folder / 'score.py'}:reward"] * rescored
+    settings = [f"rescore.kind={staging.folder / 'score.py'}:reward"] if rescored else []
     lines = await staging.run("offline", *settings, "steps=2")
     assert [line["rows"] for line in lines] == [4, 1 if rescored else 2]
     assert lines[0]["sampler_kl"] == pytest.approx(0, abs=1e-6)
@@ -250,17 +274,35 @@ async def test_offline_raises_the_better_reply_by_the_scores_that_count(staging,
         logits = model(input_ids=torch.tensor([prompt])).logits[0, -1]
         return (logits[files.tokenizer.encode("y")] - logits[files.tokenizer.encode("n")]).item()
 
-    gain = lead(peft.AutoPeftModelForCausalLM.from_pretrained(staging.folder / "offline/adapter")) - lead(
-        reference_model(files)
-    )
-    assert gain < -1 if rescored else gain > 1
+    trained = peft.AutoPeftModelForCausalLM.from_pretrained(staging.folder / "offline/adapter")
+    gain = lead(trained) - lead(reference_model(files))
+    if rescored:
+        assert gain < -1
+    else:
+        assert gain > 1
+
+
+async def test_full_disk_while_rescoring_skips_no_group(staging, files):
+    class FullCache(ResultCache):
+        def add(self, key, result):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    staging.write(SCORED)
+    scorer = staging.folder / "score.py"
+    scorer.write_text(SCORER)
+    config = staging.load("offline", f"rescore.kind={scorer}:reward")
+    with pytest.raises(OSError, match="No space"):
+        await offline.plan(config, files, FullCache(staging.folder / "scores.jsonl"))
 
 
 async def test_commands_for_a_run_read_a_stages(staging, tmp_path):
     staging.write(CHATS)
     lines = await staging.run("sft", "steps=4", "held_out=0.3", "learner.checkpoint_every=2", "eval.every=2")
-    run, status = tmp_path / "sft", of_folder(tmp_path / "sft")
-    assert (status.state, status.step, status.eval_loss) == ("finished", 4, lines[-1]["eval_loss"])
+    run = tmp_path / "sft"
+    status = of_folder(run)
+    assert status.state == "finished"
+    assert status.step == 4
+    assert status.eval_loss == lines[-1]["eval_loss"]
     assert status.facts().keys() == {"State", "Progress", "Loss", "Checkpoint"}
     lowest = min((line for line in lines if "eval_loss" in line), key=lambda line: line["eval_loss"])
     assert json.loads((run / "best/evaluation.json").read_text())["step"] == lowest["step"]
@@ -277,17 +319,15 @@ async def test_commands_for_a_run_read_a_stages(staging, tmp_path):
 
 
 async def test_every_field_of_a_stages_line_is_documented(staging):
-    page, names = (Path(__file__).parents[2] / "docs/metrics.md").read_text(), set()
+    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    names = set()
     for stage, rows in ROWS.items():
         staging.write(rows)
-        names |= {
-            name
-            for line in await staging.run(stage, "steps=1", *["held_out=0.3"] * (stage != "offline"))
-            for name in line
-        }
-    assert {
-        name for name in names if f"`{name}`" not in page and f"`{name.removeprefix('eval_')}`" not in page
-    } == set()
+        settings = [] if stage == "offline" else ["held_out=0.3"]
+        for line in await staging.run(stage, "steps=1", *settings):
+            names.update(line)
+    for name in names:
+        assert f"`{name}`" in page or f"`{name.removeprefix('eval_')}`" in page
 
 
 @pytest.mark.parametrize(
@@ -296,5 +336,7 @@ async def test_every_field_of_a_stages_line_is_documented(staging):
 def test_check_finds_the_stage_and_shows_what_is_trained_on(staging, stage, shown):
     staging.write(ROWS[stage])
     status, output, _ = commands.run("check", staging.config_file(stage), cwd=staging.folder)
-    assert (status, f"`asyncrl {stage}`" in output, shown in output) == (0, True, True)
+    assert status == 0
+    assert f"`asyncrl {stage}`" in output
+    assert shown in output
     assert not (staging.folder / "runs").exists()
