@@ -16,6 +16,7 @@ import torch
 from asyncrl.config.schema import Optimizer
 from asyncrl.stages.plan import Figures
 from asyncrl.training.backend import TrainerBackend
+from asyncrl.training.data import RANKING_ID
 from asyncrl.training.loss import Loss, Scored
 from asyncrl.training.scored import as_scored
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, comparisons, preference_loss
@@ -92,8 +93,9 @@ class PreferenceObjective(SFTObjective):
     def _prepare(self, trainer: TrainerBackend, reference: Adapter, batch: Batch) -> list[Datum]:
         data = []
         for row_index, row in enumerate(batch):
-            for datum in row:  # Only the data of one bundle are compared with each other.
-                data.append(datum.with_inputs(bundle=np.full(datum.model_input.length, row_index)))
+            for datum in row:
+                ranking_id = np.full(datum.model_input.length, row_index)
+                data.append(datum.with_inputs(**{RANKING_ID: ranking_id}))
         if self.beta is None:
             return data
         reference_logprobs_D = trainer.forward(data, reference)
@@ -101,7 +103,7 @@ class PreferenceObjective(SFTObjective):
         return [datum.with_inputs(reference=logprobs) for datum, logprobs in pairs]
 
     def _denominator(self, data: Sequence[Datum]) -> float:
-        return len({datum.loss_fn_inputs["bundle"][0] for datum in data})
+        return len({datum.loss_fn_inputs[RANKING_ID][0] for datum in data})
 
     def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
         """Returns the margin and accuracy over the comparisons that are not ties. A margin of 0 is half right."""
@@ -140,7 +142,7 @@ class RegressionObjective(SFTObjective):
 
     def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
         """Returns the root mean squared error and the accuracy, averaged and, if there are several, by attribute."""
-        outputs_N = _concatenate([scored.p for scored in scored_batches])
+        outputs_N = _concatenate([scored.logprobs for scored in scored_batches])
         ratings_N = _concatenate([scored.inputs["ratings"] for scored in scored_batches])
         attribute_index_N = _concatenate([scored.inputs["attribute"] for scored in scored_batches])
         errors = {}
