@@ -228,7 +228,7 @@ class Renderer:
         source = str(self.tokenizer.chat_template)
         closing_tokens = {self._end_of_turn}
         for stop in self._stops:
-            if stop in added_tokens and added_tokens[stop].content in source:
+            if not isinstance(stop, str) and stop in added_tokens and added_tokens[stop].content in source:
                 closing_tokens.add(stop)
         return closing_tokens
 

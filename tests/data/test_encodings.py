@@ -82,10 +82,10 @@ def test_pipe_is_read(tmp_path):
 
 def test_growing_file_withdraws_rows_that_an_earlier_guess_misread(tmp_path):
     path = tmp_path / "a.csv"
-    questions = ["東京", *JAPANESE * 3]
+    questions = ["円", *JAPANESE * 3]
     path.write_bytes(as_csv(questions[:1]).encode("cp932"))
     followed = Followed(path)
-    assert questions_in(followed) != questions[:1]  # Two characters are too few for a right guess.
+    assert questions_in(followed) != questions[:1]  # One character is too little for a right guess.
     with path.open("ab") as file:
         file.write(as_csv(questions).encode("cp932")[path.stat().st_size :])
     followed.scan()
