@@ -89,7 +89,7 @@ def _peak_mb(pid: int) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e3
 
 
-def flood(project: Project, oversized: int, seed: int) -> str:
+def flood(project: Project, malformed: int, oversized: int, seed: int) -> str:
     """Asserts that each bad message is counted while training goes on, and returns a summary."""
 
     def total(metric: str) -> int:
@@ -97,7 +97,6 @@ def flood(project: Project, oversized: int, seed: int) -> str:
 
     project.write_code("def reward(completion): return sum(map(ord, completion))")
     key_file = project.run / "worker.key"
-    malformed = MESSAGES - oversized
     with local_cluster(project, "steps=") as cluster:
         learner = cluster.start_learner()
         cluster.start_worker()
@@ -131,7 +130,7 @@ def flood(project: Project, oversized: int, seed: int) -> str:
 
 
 def main(oversized: int = 100, seed: int = 0) -> None:
-    print(flood(new_project("flood"), oversized, seed))
+    print(flood(new_project("flood"), MESSAGES - oversized, oversized, seed))
 
 
 if __name__ == "__main__":

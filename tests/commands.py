@@ -1,9 +1,11 @@
 """Checks command lines against the CLI without running them, and runs them in processes that start quickly."""
 
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import typer.main
 
 from asyncrl.cli.app import app
@@ -11,7 +13,8 @@ from asyncrl.config import load_config, override_rollout
 from asyncrl.config.loading import env_settings, load_as
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.stages import STAGES
-from benchmarks.harness.forking import fork_command
+from benchmarks.harness.forking import fork_command, fork_python
+from benchmarks.harness.runs import kill_family
 
 
 class Finished(NamedTuple):
@@ -48,12 +51,36 @@ def start(arguments, cwd, log):
     return fork_command(arguments, cwd, log, f"{log}.err")
 
 
+@contextmanager
+def running(*arguments, log):
+    """Yields a command's `multiprocessing.Process`, and kills it with its descendants at the end of the block."""
+    log.touch()
+    process = fork_command(arguments, log.parent, log, log)
+    try:
+        yield process
+    finally:
+        if process.is_alive():
+            with suppress(psutil.NoSuchProcess):
+                kill_family(psutil.Process(process.pid))
+
+
+def exit_status(process, seconds=200):
+    """Waits for a command to end. It returns None if the command is still running after `seconds`."""
+    process.join(seconds)
+    return process.exitcode
+
+
 def run(*arguments, cwd):
     """Runs a command to its end."""
+    return run_python("-m", "asyncrl", *arguments, cwd=cwd)
+
+
+def run_python(*arguments, cwd):
+    """Runs a script, or "-m" and a module, to its end."""
     with tempfile.TemporaryDirectory() as folder:
         stdout = Path(folder, "stdout")
         stderr = Path(folder, "stderr")
-        process = fork_command(arguments, cwd, stdout, stderr)
+        process = fork_python(arguments, cwd, stdout, stderr)
         try:
             process.join(200)
         finally:

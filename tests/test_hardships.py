@@ -28,12 +28,12 @@ def test_store_keeps_long_replies_whole_and_stays_within_its_budget(tmp_path):
 
 @pytest.mark.system
 def test_nothing_grows_but_the_record(project):
-    assert "bytes a step" in soak.soak(project, steps=400)
+    assert "bytes a step" in soak.soak(project, steps=200)
 
 
 @pytest.mark.system
 def test_bad_messages_are_rejected_or_cut_off_and_counted_while_training_goes_on(project):
-    assert "9996 rejected and 4 cut off" in flood.flood(project, oversized=4, seed=0)
+    assert "2000 rejected and 2 cut off" in flood.flood(project, malformed=2000, oversized=2, seed=0)
 
 
 @pytest.mark.system

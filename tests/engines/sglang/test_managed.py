@@ -8,8 +8,9 @@ import pytest
 
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import SamplingParams
-from benchmarks.harness.runs import is_alive, started, until, wait_until
+from benchmarks.harness.runs import is_alive, until, wait_until
 from benchmarks.harness.tiny import make_trainer, reference_model
+from tests import commands
 from tests.engines.contract import PROMPT, TOKENS, gap
 from tests.engines.sglang.servers import (
     SERVE,
@@ -102,14 +103,14 @@ async def test_raw_logprobs_are_refused_at_the_start(project, files, monkeypatch
 def test_sglang_killed_in_mid_run_is_restarted_and_no_problem_is_lost(project):
     log = project.folder / "log"
     settings = [COMMAND, "steps=", "epochs=6", "rollout.engine=sglang", "learner.probe_every=3"]
-    with started("train", project.config, *settings, log=log) as launcher:
+    with commands.running("train", project.config, *settings, log=log) as launcher:
         wait_until(lambda: len(project.metrics()) >= 5, 300)
         first = server_processes(launcher.pid)
         first[0].kill()
         assert len(project.metrics()) < 50
         wait_until(lambda: len(project.metrics()) >= 55, 300)
-        descendants = first + launcher.children(recursive=True)
-        assert launcher.wait(120) == 0
+        descendants = first + psutil.Process(launcher.pid).children(recursive=True)
+        assert commands.exit_status(launcher) == 0
     wait_until(lambda: not any(map(is_alive, descendants)), 30)
 
     times_trained = Counter(rollout["problem"]["n"] for rollout in project.rollouts() if rollout["fate"] != "failed")
