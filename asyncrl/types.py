@@ -1,4 +1,4 @@
-"""Plain data that every room shares."""
+"""The plain data types that every package shares. Most of them mirror Tinker's types of the same name."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,14 +23,16 @@ StopCondition: TypeAlias = Sequence[str | int]
 StopReason: TypeAlias = Literal["stop", "length"]
 
 Fate: TypeAlias = Literal["trained", "no_signal", "failed"]
+"""How a problem ended. Each problem gets exactly one fate in an epoch."""
 Setback: TypeAlias = Literal["error", "stale", "lost"]
+"""Why one attempt at a problem gave no usable group."""
 
 BASE_VERSION = 0
-"""The model without an adapter. Published versions count from 1."""
+"""The policy version of the model without an adapter. Published versions count from 1."""
 
 
 def common_prefix(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> int:
-    """How many tokens the two begin alike with."""
+    """Returns the length of the longest prefix that two token sequences share."""
     size = min(len(first), len(second))
     differing = np.flatnonzero(np.not_equal(first[:size], second[:size]))
     return int(differing[0]) if len(differing) else size
@@ -38,6 +40,8 @@ def common_prefix(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> 
 
 @dataclass(frozen=True)
 class EncodedTextChunk:
+    """A run of text tokens within a `ModelInput`."""
+
     tokens: Sequence[int]
 
     @property
@@ -53,18 +57,24 @@ class ModelInput:
 
     @classmethod
     def from_ints(cls, tokens: Iterable[int]) -> Self:
-        """It takes back what `to_ints` gave, images too."""
-        if min(plain := tuple(map(int, tokens := list(tokens))), default=0) >= 0:
+        """Builds an input from tokens. It is the inverse of `to_ints`, for images too."""
+        tokens = list(tokens)
+        plain = tuple(map(int, tokens))
+        if min(plain, default=0) >= 0:
             return cls((EncodedTextChunk(plain),))
         chunks: list[EncodedTextChunk | ImageChunk] = []
         for image, group in groupby(tokens, key=image_of):
             run = list(group)
-            if image and run == image.as_tokens() * (count := len(run) // image.length):
-                chunks += [image] * count
-            elif image and run[0] != image.first_token:
-                raise ProblemError("the tokens begin within an image. Keep all of it, or none.")
+            if image is None:
+                chunks.append(EncodedTextChunk(tuple(map(int, run))))
+                continue
+            repeats = len(run) // image.length
+            if run == image.as_tokens() * repeats:
+                chunks += [image] * repeats
+            elif run[0] == image.first_token:  # The sequence was cut within the image, so its tokens stay as they are.
+                chunks.append(EncodedTextChunk(tuple(run)))
             else:
-                chunks.append(EncodedTextChunk(tuple(run if image else map(int, run))))
+                raise ProblemError("the tokens begin within an image. Keep all of it, or none.")
         return cls(tuple(chunks))
 
     @classmethod
@@ -78,7 +88,7 @@ class ModelInput:
         return self.append(EncodedTextChunk((token,)))
 
     def to_ints(self) -> list[int]:
-        """An image gives negative numbers, which know it for as long as they stay in a list."""
+        """Returns the tokens. An image gives negative numbers, which refer to it as long as they stay in a list."""
         runs = (chunk.as_tokens() if isinstance(chunk, ImageChunk) else chunk.tokens for chunk in self.chunks)
         return [token for run in runs for token in run]
 
@@ -87,23 +97,24 @@ class ModelInput:
         return sum(chunk.length for chunk in self.chunks)
 
 
-def as_model_input(theirs: Any) -> ModelInput:
-    """Ours, or Tinker's."""
-    return ModelInput(
-        tuple(
-            EncodedTextChunk(tuple(chunk.tokens))
-            if hasattr(chunk, "tokens")
-            else ImageChunk(chunk.data, chunk.format, chunk.expected_tokens)
-            for chunk in theirs.chunks
-        )
-    )
+def as_model_input(model_input: Any) -> ModelInput:
+    """Converts a `ModelInput` of Tinker's, or one of ours, into one of ours."""
+    chunks: list[EncodedTextChunk | ImageChunk] = []
+    for chunk in model_input.chunks:
+        if hasattr(chunk, "tokens"):
+            chunks.append(EncodedTextChunk(tuple(chunk.tokens)))
+        else:
+            chunks.append(ImageChunk(chunk.data, chunk.format, chunk.expected_tokens))
+    return ModelInput(tuple(chunks))
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    max_tokens: int | None = None  # or else until the context is full
-    temperature: float = 1.0  # 0 is greedy, with the logprobs of temperature 1
-    stop: StopCondition | None = None  # beside the model's own end tokens
+    """The settings for sampling one reply. `top_k` and `top_p` exist only at their neutral values."""
+
+    max_tokens: int | None = None  # With None, sampling may go on until the context is full.
+    temperature: float = 1.0  # 0 is greedy, and reports the logprobs of temperature 1.
+    stop: StopCondition | None = None  # The model's own end tokens always stop a reply too.
     seed: int | None = None
     top_k: int = -1
     top_p: float = 1.0
@@ -116,35 +127,40 @@ class SamplingParams:
 
     @property
     def stops(self) -> StopCondition:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        """The stop strings and tokens as a sequence, even if `stop` is a single string or None."""
+        if isinstance(self.stop, str):
+            return [self.stop]
+        return self.stop or ()
 
 
 @dataclass(frozen=True)
 class LogprobQuery(SamplingParams):
-    """A judge's."""
+    """Sampling settings that also ask for the logprobs of chosen tokens. A judge reads its verdict from them."""
 
-    watched: Sequence[int] = ()  # tokens whose logprobs, as the reply's first, are wanted
+    watched: Sequence[int] = ()  # Each token's logprob as the reply's first token is reported.
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamParams:
+    """The settings for one step of AdamW."""
+
     learning_rate: float = 1e-4
     beta1: float = 0.9
     beta2: float = 0.95
     eps: float = 1e-8
     weight_decay: float = 0.0
-    grad_clip_norm: float = 0.0  # 0 is no clipping
+    grad_clip_norm: float = 0.0  # 0 turns clipping off.
 
 
 @dataclass(frozen=True)
 class Completion:
-    """A reply as it was sampled, its stop token included, with the weights' version at each token."""
+    """A reply as it was sampled, including its stop token, with each token's logprob and policy version."""
 
     tokens: list[int]
     logprobs: list[float]
     versions: list[int]
     stop_reason: StopReason
-    watched: Sequence[float] = ()
+    watched: Sequence[float] = ()  # These are the logprobs that a `LogprobQuery` asked for.
 
 
 Sampler: TypeAlias = Callable[[ModelInput, SamplingParams], Awaitable[Completion]]
@@ -152,30 +168,37 @@ Sampler: TypeAlias = Callable[[ModelInput, SamplingParams], Awaitable[Completion
 
 @dataclass(frozen=True)
 class Transition:
+    """One turn of an episode: the observation `ob`, the action `ac` that the policy sampled, and its reward."""
+
     ob: ModelInput
     ac: Completion
     reward: float
     episode_done: bool
     metrics: Metrics = field(default_factory=dict)
     logs: Mapping[str, str | float] = field(default_factory=dict)
-    masked: bool = False  # its reply is not trained on
+    masked: bool = False  # A masked turn's reply is not trained on.
 
 
 @dataclass(frozen=True)
 class Trajectory:
+    """The turns of one episode, and the observation after the last of them."""
+
     transitions: list[Transition]
     final_ob: ModelInput
-    out_of_budget: bool = False  # it had no turns, tokens or context left to go on with
-    excluded: bool = False  # it is only reported
+    out_of_budget: bool = False  # The episode ran out of turns, tokens or context.
+    excluded: bool = False  # An excluded episode is reported, and not trained on.
 
 
 @dataclass(frozen=True)
 class TrajectoryGroup:
+    """The G episodes of one problem, with the reward and metrics that each got at its end."""
+
     trajectories_G: list[Trajectory]
     final_rewards_G: list[float]
     metrics_G: list[Metrics]
 
     def get_total_rewards(self) -> list[float]:
+        """Returns each episode's final reward plus the rewards of its turns."""
         return [
             sum(transition.reward for transition in trajectory.transitions) + final
             for trajectory, final in zip(self.trajectories_G, self.final_rewards_G, strict=True)
@@ -186,12 +209,15 @@ class TensorData(np.ndarray):
     """A numpy array that also has the methods of Tinker's class."""
 
     def __new__(cls, data: Any, dtype: str | None = None, shape: Sequence[int] | None = None) -> Self:
-        is_foreign = hasattr(data, "tolist") and not isinstance(data, np.ndarray)  # torch's, on any device, or Tinker's
+        # A torch tensor on any device, and Tinker's TensorData, are both converted through a list.
+        is_foreign = hasattr(data, "tolist") and not isinstance(data, np.ndarray)
         array = np.asarray(data.tolist() if is_foreign else data, dtype)
-        return (array if shape is None else array.reshape(shape)).view(cls)
+        if shape is not None:
+            array = array.reshape(shape)
+        return array.view(cls)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        """What is computed from it is plain."""
+        """Makes the results of arithmetic plain numpy arrays and scalars."""
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
 
     @classmethod
@@ -215,8 +241,9 @@ class TensorData(np.ndarray):
 class Datum:
     """One sequence to train on.
 
-    `model_input` lacks the last token. Each of `loss_fn_inputs` has its length: `target_tokens` (which lacks the
-    first), `mask` (non-zero where the target is scored), and whatever the loss reads.
+    `model_input` is the sequence without its last token. Every array in `loss_fn_inputs` has that same length:
+    `target_tokens` (the sequence without its first token), `mask` (non-zero where the target is scored), and whatever
+    else the loss reads.
     """
 
     model_input: ModelInput
@@ -224,22 +251,28 @@ class Datum:
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "loss_fn_inputs", {name: TensorData(v) for name, v in self.loss_fn_inputs.items()})
+        arrays = {name: TensorData(values) for name, values in self.loss_fn_inputs.items()}
+        object.__setattr__(self, "loss_fn_inputs", arrays)
 
     def with_inputs(self, **inputs: Any) -> Self:
+        """Returns a copy with these loss inputs added or replaced."""
         return type(self)(self.model_input, {**self.loss_fn_inputs, **inputs}, self.temperature)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What a lease is for. An evaluation's problem is `pinned` to the version that it measures."""
+    """One row of an environment in one epoch, which is the unit of work that a worker leases.
+
+    An evaluation's problem is `pinned` to the policy version that it measures.
+    """
 
     env: str
     epoch: int
     index: int
-    row: str  # JSON
+    row: str  # The row is kept as JSON.
     pinned: int | None = None
 
     @property
     def id(self) -> str:
-        return f"{self.env}/{self.epoch if self.pinned is None else f'eval@{self.pinned}'}/{self.index}"
+        epoch = self.epoch if self.pinned is None else f"eval@{self.pinned}"
+        return f"{self.env}/{epoch}/{self.index}"

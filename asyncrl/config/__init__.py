@@ -1,4 +1,4 @@
-"""A run's settings: their schema, and reading them from TOML and the command line."""
+"""A run's settings: their schema, and the code that reads them from TOML and the command line."""
 
 from asyncrl.config.loading import load_config, override_rollout
 from asyncrl.config.schema import Config

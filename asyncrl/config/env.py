@@ -1,4 +1,4 @@
-"""An environment's settings."""
+"""The settings of an environment: its `[env.NAME]` table, its sampling, and its judge and other players."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -11,26 +11,29 @@ from pydantic import (
 )
 
 from asyncrl.config.principles import Principles
-from asyncrl.config.section import Capitals, Code, Device, EnvName, OpenSection, Section, Text, Url, Variable
+from asyncrl.config.section import Code, Device, EnvName, OpenSection, SecretName, Section, Text, Url, VariableName
 
 
 class Sampling(Section):
+    """The `[sampling]` table: how replies are sampled, and how long an episode may be."""
+
     max_tokens: PositiveInt = 256
-    """For each reply. The model's context may cut it shorter."""
+    """The most tokens in one reply. The model's context may cut a reply shorter."""
     temperature: PositiveFloat = 1.0
-    """Applied by the sampler and the learner alike."""
+    """The sampling temperature. The learner applies it too when it computes logprobs."""
     stop: list[Text] = []
-    """Strings that end a reply, beside the model's end tokens."""
+    """Strings that end a reply, in addition to the model's end tokens."""
     max_turns: PositiveInt | None = None
-    """Replies in an episode: one of its [budgets](tools.md#budgets)."""
+    """The most replies in one episode. See [budgets](tools.md#budgets)."""
     episode_tokens: PositiveInt | None = None
-    """Sampled tokens in an episode."""
+    """The most sampled tokens in one episode."""
     history: Literal["exact", "template"] = "exact"
-    """Or `template`, which [renders every turn anew](tools.md#history)."""
+    """`exact` keeps the sampled tokens of earlier turns. `template` [renders the whole chat again](tools.md#history) at
+    every turn."""
 
     @model_validator(mode="before")
     @classmethod
-    def _whole_vocabulary(cls, table: Any) -> Any:
+    def _refuse_truncated_sampling(cls, table: Any) -> Any:
         for key in ("top_p", "top_k", "min_p", "repetition_penalty"):
             if isinstance(table, dict) and key in table:
                 raise ValueError(
@@ -41,66 +44,71 @@ class Sampling(Section):
 
 
 class OtherModel(Section):
-    """A language model that is not trained: at an endpoint, or else on the worker."""
+    """A language model that is not trained. It runs at an endpoint, or else on the worker."""
 
     model: Text | None = None
-    """`"base"`, a hub name or a folder; with `url`, its name there."""
+    """`"base"`, a hub name or a folder. With `url`, it is the model's name on that server."""
     url: Url | None = None
-    """An OpenAI-compatible server, up to `/v1`."""
-    secret: Capitals | None = None
-    """The name of the environment variable with its key."""
+    """The address of an OpenAI-compatible server, up to and including `/v1`."""
+    secret: SecretName | None = None
+    """The name of the environment variable that holds the server's API key."""
     args: dict[str, Any] = {}
-    """More fields for each request's body. `max_completion_tokens` replaces `max_tokens`."""
+    """Extra fields for the body of each request. If you give `max_completion_tokens`, it replaces `max_tokens`."""
     max_tokens: PositiveInt | None = None
-    """For each reply. Default: 1024; a player's is the environment's."""
+    """The most tokens in one reply. Default: 1024; for a player, the environment's."""
     temperature: NonNegativeFloat | None = None
-    """For each reply. Default: 0; a player's is the environment's."""
+    """The sampling temperature. Default: 0; for a player, the environment's."""
     concurrency: PositiveInt = 16
-    """Calls at once, on each worker."""
+    """The most calls that one worker makes at once."""
     requests_per_minute: PositiveFloat | None = None
-    """On each worker, evenly spaced."""
+    """The most requests that one worker sends in a minute. They are evenly spaced."""
     timeout: PositiveFloat = 120.0
-    """Seconds for one request, or one call of a function."""
+    """The seconds that one request, or one call of a function, may take."""
     attempts: PositiveInt = 8
-    """Requests before an endpoint has failed."""
+    """How many times a request is tried before the endpoint counts as failed."""
     device: Device = "auto"
-    """Or `cpu` or `cuda`, for a model that the worker loads."""
+    """Where a model that the worker loads runs: `auto`, `cpu` or `cuda`."""
 
     @model_validator(mode="after")
-    def _is_somewhere(self) -> Self:
+    def _check_source(self) -> Self:
         if not (self.url or self.model):
             raise ValueError("it names no model. Set model, or url")
         self._refuse_unless(self.url, "an endpoint's url", "secret", "args", "requests_per_minute")
         return self
 
-    def _refuse_unless(self, given: object, needed: str, *keys: str) -> None:
+    def _refuse_unless(self, condition: object, requirement: str, *keys: str) -> None:
+        """Refuses any of `keys` that is set while `condition` is false. `requirement` is the condition in words."""
         for key in keys:
-            if getattr(self, key) and not given:
-                raise ValueError(f"{key} has no effect without {needed}. Remove it")
+            if getattr(self, key) and not condition:
+                raise ValueError(f"{key} has no effect without {requirement}. Remove it")
 
 
 class JudgeConfig(OtherModel):
+    """The `[env.NAME.judge]` table. A judge is a function, a classifier or a language model."""
+
     function: Code | None = None
-    """`"file.py:name"` or `"package.module:name"`."""
+    """A function that judges, named as `"file.py:name"` or `"package.module:name"`."""
     classifier: Text | None = None
-    """A hub name or folder, or a run of `asyncrl reward-model`."""
+    """A sequence classifier that judges: a hub name, a folder, or a run of `asyncrl reward-model`."""
     label: Text | None = None
-    """The classifier's label or attribute to reward, if it has several."""
+    """The label or attribute to reward, if the classifier has several."""
     reads: Literal["reply", "pair", "chat"] | None = None
-    """`reply`, `pair` or `chat`: what the classifier is shown. Default: by the model."""
+    """What the classifier is shown: `reply`, `pair` or `chat`. Default: chosen to suit the model."""
     rubric: Text | None = None
-    """What makes a reply better, in words. Default: correct and helpful."""
+    """A description of what makes a reply better. Default: correct and helpful."""
     principles: Principles = []
-    """The same, as a list, or a file with one on each line."""
+    """Rules that a good reply follows, as a list, or as a file with one on each line."""
     reference_field: Text | None = None
-    """A field of the row with a good answer, which a language model is shown."""
+    """The field of the row that holds a good answer. A language model that judges is shown it."""
 
     @model_validator(mode="after")
-    def _is_somewhere(self) -> Self:
-        if sum(map(bool, (self.function, self.classifier, self.url or self.model))) != 1:
+    def _check_source(self) -> Self:
+        """Replaces the check of the same name in `OtherModel`."""
+        sources = [source for source in (self.function, self.classifier, self.url or self.model) if source]
+        if len(sources) != 1:
             raise ValueError("set one of function, classifier, model and url (which may come with model)")
-        endpoints = "secret", "args", "requests_per_minute", "max_tokens", "temperature"
-        self._refuse_unless(self.url, "an endpoint's url", *endpoints)
+        endpoint_keys = "secret", "args", "requests_per_minute", "max_tokens", "temperature"
+        self._refuse_unless(self.url, "an endpoint's url", *endpoint_keys)
         self._refuse_unless(self.classifier, "a classifier", "label", "reads")
         self._refuse_unless(not self.classifier, "a judge that reads instructions", "rubric", "principles")
         self._refuse_unless(self.url or self.model, "a language model", "reference_field")
@@ -108,77 +116,88 @@ class JudgeConfig(OtherModel):
 
 
 class EnvConfig(OpenSection):
+    """An `[env.NAME]` table. Keys that are not declared here are options of the environment's kind."""
+
     kind: Text
-    """A [built-in](graders.md), `"file.py:name"` or `"package.module:name"`."""
+    """The environment's code: a [built-in kind](rewards.md#built-in-graders), `"file.py:name"` or
+    `"package.module:name"`."""
     data: Text | None = None
-    """A [file of problems](data.md), or a folder of them. Required unless the kind makes its own."""
+    """A [file of problems](data.md), or a folder of such files. It is required unless the kind makes its own
+    problems."""
     eval_data: Text | None = None
-    """Held-out problems, in the same form."""
+    """Held-out problems, in the same form as `data`."""
     weight: PositiveFloat = 1.0
-    """Its share of the problems, relative to the other environments."""
+    """This environment's share of the problems, relative to the other environments' weights."""
     shuffle: bool = True
-    """Draw the file's rows in a new order each epoch."""
+    """Whether the rows are drawn in a new order in each epoch."""
     follow: bool = False
-    """[Take up rows](service.md#following-a-folder) that are added to `data` while the run goes on."""
+    """Whether to [train on rows that are added](service.md#following-a-folder) to `data` during the run."""
     solved_at: float | None = None
-    """A problem whose every episode reaches this reward is [drawn less often](service.md#solved-problems). Not with
-    `follow`."""
+    """A problem whose episodes all reach this reward is [drawn less often](service.md#solved-problems). It cannot be
+    combined with `follow`."""
     prompt_field: Text | None = None
-    """The field with the prompt, if it has no [usual name](data.md#fields)."""
+    """The field that holds the prompt, if it does not have a [usual name](data.md#fields)."""
     text_cells: bool = False
-    """Keep a [table's](data.md#tables) cells as text, where `1.10` would be read as 1.1."""
+    """Whether a [table's](data.md#tables) cells stay text. Otherwise `1.10` is read as the number 1.1."""
     image_fields: list[Text] = ["image", "images"]
-    """The fields with the prompt's [images](images.md). `[]` reads none."""
+    """The fields that hold the prompt's [images](data.md#images). With `[]`, no field is read as an image."""
     system_prompt: str | None = None
-    """For rows that have no system message of their own."""
+    """The system message for rows that have none of their own."""
     rewards: dict[str, float] = {}
     """A weight for each [part of the reward](environments.md#rewards-with-parts)."""
     truncation: Literal["grade", "zero", "exclude", "penalty"] = "grade"
-    """Or `zero`, `exclude` or `penalty`, for [replies that were cut](environments.md#replies-that-were-cut)."""
+    """What happens to [replies that were cut](environments.md#replies-that-were-cut): `grade`, `zero`, `exclude` or
+    `penalty`."""
     timeout: PositiveFloat = 3600.0
-    """Seconds that a group may take on a worker, waiting for the engine included."""
+    """The seconds that a group may take on a worker, including its wait for the engine."""
     concurrency: PositiveInt | None = None
-    """Groups of this environment that a worker plays at once."""
+    """The most groups of this environment that one worker runs at once."""
     graders: PositiveInt | None = None
-    """Calls of the reward function at once on a worker. Default: the cores, from 2 to 16; 1024 for an `async def`."""
+    """The most calls of the reward function that one worker runs at once. Default: the number of cores, from 2 to 16;
+    1024 for an `async def`."""
     grader_timeout: PositiveFloat | None = None
-    """Seconds for one call, from when its turn comes. Default: 60; 5 for `math` and `match`; none for `code`, which has
-    `time_limit`."""
-    secrets: list[Variable] = []
-    """Names of [environment variables](environments.md#set-up-secrets-and-limits) that each worker must have."""
+    """The seconds that one call of the reward function may take, not counting its wait to start. Default: 60; 5 for
+    `math` and `match`; none for `code`, which has `time_limit`."""
+    secrets: list[VariableName] = []
+    """The names of [environment variables](environments.md#set-up-secrets-and-limits) that each worker must have."""
     sampling: Sampling = Sampling()
     """A table with the sampling keys that differ for this environment. Default: as `[sampling]`."""
     tools: list[Text] = []
-    """[Tools](tools.md): `calculator`, `python` or `"file.py:name"`."""
+    """The [tools](tools.md) that the model may call: `calculator`, `python` or `"file.py:name"`."""
     judge: JudgeConfig | None = None
     opponents: Annotated[list[Text], Field(min_length=1)] = ["self"]
-    """Whom the policy [plays against](games.md#who-plays) in a game."""
+    """The players that the policy [plays against](tools.md#who-plays) in a game."""
     eval_opponents: list[Text] = []
-    """The same, for held-out games. Default: the game's own, or else `opponents`."""
+    """The opponents in held-out games. Default: the game's own, or else `opponents`."""
     seats: dict[str, Text] = {}
-    """Roles that one player always holds."""
+    """A table from a role to the player that always holds it."""
     players: dict[EnvName, OtherModel] = {}
-    """A table for each other model that may hold a seat, with the keys [below](#judges-and-other-players)."""
+    """A table for each other model that may hold a seat. Its keys are listed [below](#judges-and-other-players)."""
 
     @property
     def named_code(self) -> list[str]:
-        """The user's functions that it names beside its kind."""
-        judge = [self.judge.function or ""] if self.judge else []
-        names = [*self.tools, *judge, *self.opponents, *self.eval_opponents, *self.seats.values()]
+        """The user's functions that this table names as tools, as the judge or as players."""
+        names = [*self.tools, *self.opponents, *self.eval_opponents, *self.seats.values()]
+        if self.judge and self.judge.function:
+            names.append(self.judge.function)
         return sorted({name for name in names if ":" in name})
 
     @property
     def all_secrets(self) -> list[str]:
-        return [*self.secrets, *(each.secret for each in (self.judge, *self.players.values()) if each and each.secret)]
+        """The environment variables that a worker needs, including the API keys of the judge and the players."""
+        models = [self.judge, *self.players.values()]
+        api_keys = [model.secret for model in models if model and model.secret]
+        return [*self.secrets, *api_keys]
 
     @model_validator(mode="after")
-    def _players_have_their_own_names(self) -> Self:
-        for name in self.players.keys() & {"self", "base"}:
-            raise ValueError(f'"{name}" is a player already. Give players.{name} another name')
+    def _check_player_names(self) -> Self:
+        for name in ("self", "base"):
+            if name in self.players:
+                raise ValueError(f'"{name}" is a player already. Give players.{name} another name')
         return self
 
     @model_validator(mode="after")
-    def _rests_need_passes(self) -> Self:
+    def _check_solved_at(self) -> Self:
         if self.follow and self.solved_at is not None:
             raise ValueError("solved_at is for problems that come round again, and follow for new ones. Remove one")
         return self

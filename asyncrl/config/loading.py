@@ -1,4 +1,4 @@
-"""From a TOML file or a recipe, and `key=value` overrides, to a config whose paths are absolute."""
+"""Loads a config from a TOML file or a recipe, applies `key=value` overrides, and makes its paths absolute."""
 
 import os
 import re
@@ -19,73 +19,90 @@ from asyncrl.runtime.files import text_encoding
 C = TypeVar("C", bound=Common)
 
 RECIPES = Path(__file__).parent.parent / "recipes"
-_ALWAYS_TEXT = ("run_dir",), ("adapter",), ("revision",)  # though they may look like a number or a date
-_NAMING_CODE = ("kind", "tools", "judge", "opponents", "eval_opponents", "seats")
+# An override of one of these keys is a string, even if it looks like a number or a date.
+_ALWAYS_TEXT = (("run_dir",), ("adapter",), ("revision",))
+_KEYS_THAT_NAME_CODE = ("kind", "tools", "judge", "opponents", "eval_opponents", "seats")
 
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """Returns the RL config in a TOML file or a named recipe, with `key=value` overrides applied."""
     return load_as(Config, source, overrides)
 
 
 def load_as(schema: type[C], source: str, overrides: Sequence[str] = ()) -> C:
-    tree, stage = read_tree(source, overrides), schema.model_fields["stage"].default
-    if (stated := stage_of(tree)) != stage and (stated or (stage == "rl" and "data" in tree)):
-        if stated is None:
-            raise UserError(f"{source} has data, and no [env.NAME] table to hold it. Add one, or run `asyncrl sft`.")
-        raise UserError(f"{source} is for `asyncrl {'train' if stated == 'rl' else stated}`. Run that command.")
+    """Returns the config as an instance of `schema`. It refuses a file that is meant for another stage."""
+    tree = read_tree(source, overrides)
+    expected_stage = schema.model_fields["stage"].default
+    stage = stage_of(tree)
+    if stage is None and expected_stage == "rl" and "data" in tree:
+        raise UserError(f"{source} has data, and no [env.NAME] table to hold it. Add one, or run `asyncrl sft`.")
+    if stage is not None and stage != expected_stage:
+        command = "train" if stage == "rl" else stage
+        raise UserError(f"{source} is for `asyncrl {command}`. Run that command.")
     return validate(schema, tree)
 
 
 def load_any(source: str, overrides: Sequence[str] = ()) -> AnyConfig:
-    """Of one that says what it is for, as a run folder's does."""
+    """Returns the config of whichever stage the file names. A run folder's config always names its stage."""
     tree = read_tree(source, overrides)
     return validate(STAGES[stage_of(tree) or "rl"], tree)
 
 
 def stage_of(tree: Mapping[str, Any]) -> str | None:
-    """None if it does not say."""
+    """Returns the stage that an unvalidated config is for, or None if it does not say."""
     if "stage" not in tree:
         return "rl" if "env" in tree else None
-    if (stage := str(tree["stage"])) not in STAGES:
+    stage = str(tree["stage"])
+    if stage not in STAGES:
         raise UserError(f'There is no stage "{stage}". {suggestion(stage, STAGES)}')
     return stage
 
 
 def read_tree(source: str, overrides: Sequence[str]) -> dict[str, Any]:
-    """Paths in a file are relative to that file; those in an override, and a recipe's own folders, to the current."""
-    file = _find(source)
-    tree = _read(file)
+    """Returns the unvalidated config as nested dicts, with the overrides applied and its paths made absolute.
+
+    A path in a file is relative to that file, and a path in an override to the current folder. A recipe's
+    environments find their files beside the recipe, and its other paths are relative to the current folder.
+    """
+    file = _find_file(source)
+    tree = _read_toml(file)
     tree.setdefault("run_dir", f"runs/{file.stem}")
-    home = Path.cwd() if file.parent == RECIPES else file.absolute().parent
     if file.parent == RECIPES:
-        _anchor(tree["env"], ("env",), RECIPES)
-    _anchor(tree, (), home)
+        _resolve_paths(tree["env"], ("env",), RECIPES)
+        base_dir = Path.cwd()
+    else:
+        base_dir = file.absolute().parent
+    _resolve_paths(tree, (), base_dir)
+
     for override in overrides:
-        _apply(tree, override)
-    if "env" in tree and isinstance(tree.setdefault("rollout", {}), dict):
-        tree["rollout"].setdefault("code_dir", _absolute(".", home))
+        _apply_override(tree, override)
+
+    if "env" in tree:
+        rollout = tree.setdefault("rollout", {})
+        if isinstance(rollout, dict):
+            rollout.setdefault("code_dir", _absolute(".", base_dir))
     return tree
 
 
 def override_rollout(rollout: Rollout, overrides: Sequence[str]) -> Rollout:
-    """A worker's own settings, laid over the run's."""
+    """Returns the run's `[rollout]` table with one worker's own overrides applied."""
     tree = {"rollout": rollout.model_dump()}
     for override in overrides:
         if not override.startswith("rollout."):
             raise UserError(f'A worker may set only rollout.* keys. Give "{override}" to the learner.')
-        _apply(tree, override)
+        _apply_override(tree, override)
     return validate(Rollout, tree["rollout"], "rollout.")
 
 
 def env_settings(kind: str, overrides: Sequence[str]) -> EnvConfig:
-    """One environment's table, from the command line alone."""
+    """Returns an environment's table that is built from command-line overrides alone."""
     table: dict[str, Any] = {}
     for override in overrides:
-        _apply(table, override)
+        _apply_override(table, override)
     return validate(EnvConfig, table | {"kind": kind})
 
 
-def _find(source: str) -> Path:
+def _find_file(source: str) -> Path:
     recipes = {file.stem: file for file in sorted(RECIPES.glob("*.toml"))}
     path = Path(source).expanduser()
     if path.is_file():
@@ -94,81 +111,107 @@ def _find(source: str) -> Path:
         return recipes[source]
     if (path / "config.toml").is_file():
         raise UserError(f"{source} is a folder. Did you mean {path / 'config.toml'}?")
-    fault = f"{source} is a folder" if path.is_dir() else f'There is no config file or recipe "{source}"'
-    raise UserError(f"{fault}. Name a TOML file, or a recipe: {', '.join(recipes)}.")
+    problem = f"{source} is a folder" if path.is_dir() else f'There is no config file or recipe "{source}"'
+    raise UserError(f"{problem}. Name a TOML file, or a recipe: {', '.join(recipes)}.")
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read_toml(file: Path) -> dict[str, Any]:
     try:
         data = file.read_bytes()
         return tomllib.loads(data.decode(text_encoding(data)))
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} cannot be read as text ({error.reason}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{file} is not valid TOML: {error}.") from None
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
+def _apply_override(tree: dict[str, Any], override: str) -> None:
+    """Applies one `key=value` in place. An empty value removes the key, which restores its default."""
     key, equals, text = override.partition("=")
-    path = tuple(key.strip().split("."))
-    if not equals or not all(path):
+    key_path = tuple(key.strip().split("."))
+    if not equals or not all(key_path):
         raise UserError(f'Cannot read "{override}". Write a setting as key=value, such as steps=10.')
+
+    *table_names, last_name = key_path
     table = tree
-    for name in path[:-1]:
+    for name in table_names:
         table = table.setdefault(name, {})
         if not isinstance(table, dict):
             raise UserError(f'Cannot set "{key}": {name} is a value, not a table.')
     if not text:
-        table.pop(path[-1], None)
+        table.pop(last_name, None)
         return
+
+    value = _resolve_paths(_parse_value(text, key_path), key_path, Path.cwd())
+    if key_path[0] == "env" and len(key_path) > 2 and key_path[2] in _KEYS_THAT_NAME_CODE:
+        value = _resolve_code_paths(value)
+    table[last_name] = value
+
+
+def _parse_value(text: str, key_path: tuple[str, ...]) -> Any:
+    """Reads an override's value as TOML, or else as a string without quotes."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        value = text
-    if path in _ALWAYS_TEXT and not isinstance(value, str):
-        value = text
-    table[path[-1]] = _anchor(value, path, Path.cwd())
-    if path[0] == "env" and path[2:3] and path[2] in _NAMING_CODE:
-        table[path[-1]] = _code_here(table[path[-1]])
-
-
-def _code_here(value: Any) -> Any:
-    """In a file "file.py:name" stays as written, and is found in code_dir."""
-    if isinstance(value, dict):
-        return {key: _code_here(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_code_here, value))
-    return _absolute(value, Path.cwd()) if isinstance(value, str) and re.fullmatch(r".+\.py:\w+", value) else value
-
-
-def _anchor(value: Any, path: tuple[str, ...], home: Path) -> Any:
-    """Make the paths within `value`, which stands at `path` in the config, absolute."""
-    if isinstance(value, dict):
-        value.update({key: _anchor(inner, (*path, key), home) for key, inner in value.items()})
-    elif isinstance(value, str) and value:
-        match path:
-            case ("env", _, "data" | "eval_data") | ("data" | "eval_data",) if value.startswith("hf://"):
-                return value
-            case ("builder",) | ("rescore", "kind") | ("judge", "function") | ("rescore", "judge", "function"):
-                return _absolute(value, home) if ".py:" in value else value
-            case ("rollout", "sglang", "command") if program := re.match(r"""[^\s'"]*/[^\s'"]*""", value):
-                return shlex.quote(_absolute(program[0], home)) + value[program.end() :]
-            case (
-                ("run_dir" | "adapter" | "data" | "eval_data" | "principles",)
-                | (*_, "judge", "principles")
-                | ("learner", "key")
-                | ("rollout", "code_dir" | "model_path")
-                | ("env", _, "data" | "eval_data")
-            ):
-                return _absolute(value, home)
-            case ("model",) | (*_, "judge" | "critic", "model" | "classifier") | ("env", _, "players", _, "model"):
-                is_named = path != ("model",) and value == "base"
-                if value.startswith((".", "~")) or ((home / value).is_dir() and not is_named):
-                    return _absolute(value, home)
+        return text
+    if key_path in _ALWAYS_TEXT and not isinstance(value, str):
+        return text
     return value
 
 
-def _absolute(path: str, home: Path) -> str:
-    return os.path.normpath(home / Path(path).expanduser())
+def _resolve_code_paths(value: Any) -> Any:
+    """Resolves each "file.py:name" in an override against the current folder.
+
+    In a config file such a name stays as written, and each worker looks for it in `rollout.code_dir`.
+    """
+    if isinstance(value, dict):
+        return {key: _resolve_code_paths(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_resolve_code_paths(inner) for inner in value]
+    if isinstance(value, str) and re.fullmatch(r".+\.py:\w+", value):
+        return _absolute(value, Path.cwd())
+    return value
+
+
+def _resolve_paths(value: Any, key_path: tuple[str, ...], base_dir: Path) -> Any:
+    """Makes the paths within `value` absolute, and returns it. `key_path` is the value's place in the config."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            value[key] = _resolve_paths(inner, (*key_path, key), base_dir)
+    elif isinstance(value, str) and value:
+        return _resolve_string(value, key_path, base_dir)
+    return value
+
+
+def _resolve_string(value: str, key_path: tuple[str, ...], base_dir: Path) -> str:
+    """Makes a setting absolute if its key and its form show that it is a path."""
+    match key_path:
+        case ("env", _, "data" | "eval_data") | ("data" | "eval_data",) if value.startswith("hf://"):
+            return value
+        case ("builder",) | ("rescore", "kind") | ("judge", "function") | ("rescore", "judge", "function"):
+            if ".py:" in value:
+                return _absolute(value, base_dir)
+        case ("rollout", "sglang", "command"):
+            # Only a program with a slash in it is a path. A bare name is left to the search in PATH.
+            if program := re.match(r"""[^\s'"]*/[^\s'"]*""", value):
+                arguments = value[program.end() :]
+                return shlex.quote(_absolute(program[0], base_dir)) + arguments
+        case (
+            ("run_dir" | "adapter" | "data" | "eval_data" | "principles",)
+            | (*_, "judge", "principles")
+            | ("learner", "key")
+            | ("rollout", "code_dir" | "model_path")
+            | ("env", _, "data" | "eval_data")
+        ):
+            return _absolute(value, base_dir)
+        case ("model",) | (*_, "judge" | "critic", "model" | "classifier") | ("env", _, "players", _, "model"):
+            means_base_model = key_path != ("model",) and value == "base"
+            if value.startswith((".", "~")) or ((base_dir / value).is_dir() and not means_base_model):
+                return _absolute(value, base_dir)
+    return value
+
+
+def _absolute(path: str, base_dir: Path) -> str:
+    return os.path.normpath(base_dir / Path(path).expanduser())

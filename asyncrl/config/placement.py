@@ -1,4 +1,4 @@
-"""How `asyncrl train` divides a machine's GPUs between the learner and its workers. No I/O."""
+"""Decides how `asyncrl train` divides a machine's GPUs between the learner and its workers. It does no I/O."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,26 +6,41 @@ from dataclasses import dataclass
 from asyncrl.config.schema import Config
 from asyncrl.runtime.errors import UserError
 
-# Shares of a GPU's memory. SGLang's covers its weights and cache, and it needs some more on top.
-_LEARNER_SHARE, _WORKERS_BESIDE_LEARNER, _WORKERS_ALONE = 0.5, 0.35, 0.8
+# These are shares of a GPU's memory. They add up to less than 1, because SGLang's share covers only its weights and
+# its KV cache, and it needs some more on top.
+_LEARNER_SHARE = 0.5
+_WORKERS_SHARE_BESIDE_LEARNER = 0.35
+_WORKERS_SHARE_ALONE = 0.8
 
 
 @dataclass(frozen=True)
 class Allotment:
+    """The GPUs of one process, and its share of their memory if that is limited."""
+
     gpus: list[int]
     memory_fraction: float | None
 
     def overrides(self, table: str) -> list[str]:
-        fraction = [f"{table}.memory_fraction={self.memory_fraction}"] if self.memory_fraction else []
-        return [f"{table}.gpus={self.gpus}", *fraction] if self.gpus else []
+        """Returns the `key=value` overrides that put a process on these GPUs. `table` is "learner" or "rollout"."""
+        if not self.gpus:
+            return []
+        overrides = [f"{table}.gpus={self.gpus}"]
+        if self.memory_fraction:
+            overrides.append(f"{table}.memory_fraction={self.memory_fraction}")
+        return overrides
 
     def __str__(self) -> str:
+        if not self.gpus:
+            return "no GPU"
         share = f"{self.memory_fraction:.0%} of " if self.memory_fraction else ""
-        return f"{share}GPU {'+'.join(map(str, self.gpus))}" if self.gpus else "no GPU"
+        numbers = "+".join(map(str, self.gpus))
+        return f"{share}GPU {numbers}"
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The GPUs of the learner and of each worker that `train` starts."""
+
     learner: Allotment
     workers: list[Allotment]
 
@@ -34,38 +49,58 @@ class Placement:
 
 
 def place(config: Config, gpu_count: int) -> Placement:
-    learner, rollout = config.learner, config.rollout
-    for key, gpus in (("learner.gpus", learner.gpus), ("rollout.gpus", rollout.gpus)):
+    """Divides `gpu_count` GPUs among the processes. GPUs and memory fractions that the config sets are kept."""
+    rollout = config.rollout
+    for key, gpus in (("learner.gpus", config.learner.gpus), ("rollout.gpus", rollout.gpus)):
         if gpus and max(gpus) >= gpu_count:
             raise UserError(f"{key} = {gpus}, but torch sees {gpu_count} GPUs here, numbered from 0.")
-    every = list(range(gpu_count))
-    unclaimed = [gpu for gpu in every if gpu not in rollout.gpus]
-    learners = [] if learner.device == "cpu" else learner.gpus or [*unclaimed, *sorted(rollout.gpus)][: learner.ranks]
-    if learners and len(learners) < learner.ranks:
+
+    learner_gpus = _learner_gpus(config, gpu_count)
+    gpu_sets = _worker_gpu_sets(config, gpu_count, learner_gpus)
+    worker_count = len(gpu_sets) if rollout.workers is None else rollout.workers
+    gpus_by_worker = [gpu_sets[number % len(gpu_sets)] for number in range(worker_count)]
+    workers_on_gpu = Counter(gpu for gpus in gpus_by_worker for gpu in gpus)
+
+    workers = []
+    for gpus in gpus_by_worker:
+        share = _worker_share(gpus, workers_on_gpu, learner_gpus)
+        workers.append(Allotment(gpus, rollout.memory_fraction or share))
+    learner_share = _LEARNER_SHARE if any(workers_on_gpu[gpu] for gpu in learner_gpus) else None
+    return Placement(Allotment(learner_gpus, config.learner.memory_fraction or learner_share), workers)
+
+
+def _learner_gpus(config: Config, gpu_count: int) -> list[int]:
+    """Returns a GPU for each rank, and prefers those that the workers have not asked for."""
+    learner = config.learner
+    if learner.device == "cpu":
+        return []
+    unclaimed = [gpu for gpu in range(gpu_count) if gpu not in config.rollout.gpus]
+    candidates = [*unclaimed, *sorted(config.rollout.gpus)]
+    gpus = learner.gpus or candidates[: learner.ranks]
+    if gpus and len(gpus) < learner.ranks:
         raise UserError(f"learner.ranks = {learner.ranks}, but torch sees {gpu_count} GPUs here. Lower it.")
+    return gpus
 
-    teams: list[list[int]] = [[]]
-    if gpu_count and rollout.device != "cpu" and not rollout.attaches and rollout.workers != 0:
-        width = 1 if rollout.engine == "torch" else rollout.sglang.tensor_parallel
-        others = [gpu for gpu in every if gpu not in learners]
-        pool = rollout.gpus or (others if len(others) >= width else every)
-        teams = [pool[start : start + width] for start in range(0, len(pool) - width + 1, width)]
-        if not teams:
-            raise UserError(
-                f"rollout.sglang.tensor_parallel = {width}, but the workers have {len(pool)} GPUs. Lower it."
-            )
-    count = len(teams) if rollout.workers is None else rollout.workers
-    seated = [teams[number % len(teams)] for number in range(count)]
-    sharing = Counter(gpu for team in seated for gpu in team)
 
-    def share(team: list[int]) -> float | None:
-        crowd = max((sharing[gpu] for gpu in team), default=1)
-        if set(team) & set(learners):
-            return round(_WORKERS_BESIDE_LEARNER / crowd, 3)
-        return round(_WORKERS_ALONE / crowd, 3) if crowd > 1 else None
+def _worker_gpu_sets(config: Config, gpu_count: int, learner_gpus: list[int]) -> list[list[int]]:
+    """Returns the sets of GPUs that one engine can run on, or a single empty set if the workers use no GPU."""
+    rollout = config.rollout
+    if not gpu_count or rollout.device == "cpu" or rollout.attaches or rollout.workers == 0:
+        return [[]]
+    size = 1 if rollout.engine == "torch" else rollout.sglang.tensor_parallel
+    all_gpus = list(range(gpu_count))
+    free_gpus = [gpu for gpu in all_gpus if gpu not in learner_gpus]
+    pool = rollout.gpus or (free_gpus if len(free_gpus) >= size else all_gpus)
+    if len(pool) < size:
+        raise UserError(f"rollout.sglang.tensor_parallel = {size}, but the workers have {len(pool)} GPUs. Lower it.")
+    return [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
 
-    learner_share = _LEARNER_SHARE if any(sharing[gpu] for gpu in learners) else None
-    return Placement(
-        Allotment(learners, learner.memory_fraction or learner_share),
-        [Allotment(team, rollout.memory_fraction or share(team)) for team in seated],
-    )
+
+def _worker_share(gpus: list[int], workers_on_gpu: Counter[int], learner_gpus: list[int]) -> float | None:
+    """Returns a worker's share of its GPUs' memory, or None if it has them to itself."""
+    sharers = max((workers_on_gpu[gpu] for gpu in gpus), default=1)
+    if set(gpus) & set(learner_gpus):
+        return round(_WORKERS_SHARE_BESIDE_LEARNER / sharers, 3)
+    if sharers > 1:
+        return round(_WORKERS_SHARE_ALONE / sharers, 3)
+    return None

@@ -1,4 +1,8 @@
-"""A run's settings. docs/config.md is generated from the fields and their docstrings, here and in its tables."""
+"""The config of an RL run, and the tables that it shares with the other stages.
+
+docs/config.md is generated from the fields of this package and the docstrings under them. Run folders hold checksums of
+dumped configs, so a field's name, default and position are part of the stored format.
+"""
 
 from typing import Annotated, Any, Literal, Protocol, Self
 
@@ -17,16 +21,19 @@ from asyncrl.config.services import Keep, Learner, Rollout, Tracking
 
 
 class Lora(Section):
+    """The `[lora]` table: the shape of the adapter that is trained."""
+
     rank: PositiveInt = 32
     """The adapter's rank."""
     alpha: PositiveFloat = 32.0
-    """The adapter is scaled by alpha / rank."""
+    """The adapter's output is scaled by alpha / rank."""
     targets: list[Text] = []
-    """Names of linear layers, such as `["q_proj", "v_proj"]`. Empty is all of them but the output layer."""
+    """The names of the linear layers to adapt, such as `["q_proj", "v_proj"]`. An empty list means all of them except
+    the output layer."""
 
     @model_validator(mode="before")
     @classmethod
-    def _plain_lora(cls, table: Any) -> Any:
+    def _refuse_lora_variants(cls, table: Any) -> Any:
         for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern"):
             if isinstance(table, dict) and key in table:
                 instead = ", and multiply lora.alpha by the square root of the rank" if key == "use_rslora" else ""
@@ -42,95 +49,110 @@ class Lora(Section):
 
 
 class Optimizer(Section):
+    """The `[optimizer]` table: Adam's settings, and how many updates a step makes."""
+
     learning_rate: NonNegativeFloat = 4e-5
-    """Adam's, at its peak."""
+    """Adam's learning rate, at the peak of the schedule."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """Or `linear` or `cosine`, which decay to zero at the run's end."""
+    """`constant`, `linear` or `cosine`. The last two decay to zero at the end of the run."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from zero."""
+    """The number of steps over which the learning rate rises from zero."""
     beta1: Beta = 0.9
-    """Adam's decay of the mean gradient."""
+    """Adam's decay rate for the mean of the gradient."""
     beta2: Beta = 0.95
-    """Adam's decay of the squared gradient."""
+    """Adam's decay rate for the mean of the squared gradient."""
     eps: PositiveFloat = 1e-8
-    """Added to Adam's denominator."""
+    """The constant that Adam adds to its denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled, as in AdamW."""
+    """Decoupled weight decay, as in AdamW."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """0 turns clipping off."""
+    """The gradient is clipped to this norm. 0 turns clipping off."""
     minibatches: PositiveInt = 1
-    """Updates in a pass, each on a share of the step's groups."""
+    """The number of updates in one pass. Each update trains on a share of the step's groups."""
     passes: PositiveInt = 1
-    """Passes over a step's groups."""
+    """The number of passes over a step's groups."""
 
 
 class Loss(OpenSection):
+    """The `[loss]` table. Keys that are not declared here are options of the named loss."""
+
     name: Text = "cispo"
-    """Or `ppo`, `decoupled_ppo`, `importance_sampling`, `gspo`, `dro`."""
+    """The policy loss: `cispo`, `ppo`, `decoupled_ppo`, `importance_sampling`, `gspo` or `dro`."""
     kl_coef: NonNegativeFloat = 0.0
-    """A penalty on moving away from the starting policy."""
+    """The weight of a KL penalty for moving away from the starting policy."""
 
 
 class Advantage(Section):
+    """The `[advantage]` table: how a group's rewards become advantages."""
+
     scale: bool = False
-    """Divide by the group's standard deviation."""
+    """Whether advantages are divided by the standard deviation of the group's rewards."""
     leave_one_out: bool = False
-    """Compare an episode with the mean of the others."""
+    """Whether an episode's baseline is the mean reward of the other episodes, without its own."""
     best_of_n: bool = False
-    """Train only on each group's best episode."""
+    """Whether to train only on each group's best episode."""
 
     @model_validator(mode="after")
-    def _is_one_way(self) -> Self:
+    def _check_best_of_n(self) -> Self:
         if self.best_of_n and (self.scale or self.leave_one_out):
             raise ValueError("best_of_n has no baseline to scale or leave out of. Remove the others")
         return self
 
 
 class EvalSchedule(Section):
+    """The `[eval]` table of a supervised stage: when to evaluate, and on how much."""
+
     every: NonNegativeInt = 50
-    """Steps between evaluations. There is also one at the start and one at the end; 0 leaves only those."""
+    """The number of steps between evaluations. A run also evaluates at its start and its end, and with 0 it does so
+    only then."""
     limit: NonNegativeInt | None = None
-    """Use only the first so many held-out problems of each environment. 0 turns evaluation off."""
+    """Evaluate on only this many held-out problems of each environment, from the first. 0 turns evaluation off."""
 
 
 class Eval(EvalSchedule):
+    """The `[eval]` table of an RL run."""
+
     temperature: NonNegativeFloat = 0.0
-    """0 is greedy. A held-out row is played once."""
+    """The sampling temperature in evaluations, where 0 is greedy. Each held-out row is played once."""
 
 
 class Common(Section):
-    """What every command with a config and a model takes."""
+    """The top-level settings that every command with a config takes."""
 
     model: Text
     """A hub name, or a folder from `save_pretrained` with safetensors weights. Remote code is never run. A gated model
-    needs `HF_TOKEN`. What is in the cache is used without asking the hub."""
+    needs `HF_TOKEN`. A cached model is used without asking the hub."""
     revision: Text | None = None
     """A branch, tag or commit of a hub model. The run records the commit, and its workers download that one."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """`"bfloat16"` or `"float32"`, for sampling and training. `auto` is bfloat16 on a GPU that has it, and float32 on a
-    CPU: most CPUs only emulate bfloat16. The adapter and Adam are always float32."""
+    """The precision of sampling and training: `"bfloat16"` or `"float32"`. `auto` means bfloat16 on a GPU that supports
+    it, and float32 on a CPU, since most CPUs only emulate bfloat16. The adapter and Adam's state are always float32."""
     adapter: Text | None = None
-    """A run's folder or a PEFT folder to [start from](stages.md#one-stage-after-another)."""
+    """A run folder or a PEFT folder whose adapter this run [starts from](stages.md#one-stage-after-another)."""
     run_dir: Text
     """The [run folder](formats.md#the-run-folder). Default: `runs/` and the config's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """For the adapter's start, the data's order and sampling. Overlap makes two runs with one seed differ."""
+    """The seed for the adapter's initial weights, the order of the data and sampling. Two runs with one seed still
+    differ if sampling overlaps training."""
     template_args: dict[str, Any] = {}
-    """Passed to the chat template, such as `{enable_thinking = false}`."""
+    """Arguments for the chat template, such as `{enable_thinking = false}`."""
     image_args: dict[str, Any] = {}
-    """Settings of the model's [image processor](images.md#cost), such as `{do_image_splitting = false}`."""
+    """Settings for the model's [image processor](data.md#the-cost-of-images), such as `{do_image_splitting =
+    false}`."""
 
     def resolved(self) -> dict[str, Any]:
-        """The settings spelled out, as plain data that validates to the same run."""
+        """Returns every setting, defaults included, as plain data that validates to the same config."""
         return self.model_dump(mode="json", exclude_none=True)
 
 
 class Training(Common):
+    """The settings that RL shares with every other stage that trains an adapter."""
+
     steps: PositiveInt | None = None
     """Stop after this many steps."""
     epochs: PositiveInt | None = None
-    """Stop after this many passes over each environment's problems. With both, the earlier end holds; with neither, the
-    run goes on until stopped."""
+    """Stop after this many passes over each environment's problems. If `steps` is also set, the run ends at whichever
+    comes first. With neither, it goes on until you stop it."""
     lora: Lora = Lora()
     optimizer: Optimizer = Optimizer()
     keep: Keep = Keep()
@@ -138,28 +160,29 @@ class Training(Common):
     learner: Learner = Learner()
 
     @model_validator(mode="after")
-    def _keeps_what_is_written(self) -> Self:
+    def _check_keep_every(self) -> Self:
         if self.keep.every and self.keep.every % self.learner.checkpoint_every:
             raise ValueError("keep.every must be a multiple of learner.checkpoint_every. Change one of them")
         return self
 
 
 class Config(Training):
-    """Of reinforcement learning."""
+    """The whole config of a reinforcement learning run."""
 
     stage: Literal["rl"] = "rl"
-    """The command that the file is for: `rl`, or [another stage](stages.md). It may be left out."""
+    """The command that the file is for: `rl`, or [another stage](stages.md). You may leave it out."""
     groups_per_step: PositiveInt = 8
-    """Problems in a step."""
+    """The number of problems in one step. Each problem gives one group of episodes."""
     group_size: Annotated[int, Field(ge=2, le=4096)] = 8
-    """Episodes of each problem, which are compared with one another. From 2 to 4096."""
+    """The number of episodes of each problem, from 2 to 4096. They are compared with one another."""
     max_lag: NonNegativeInt = 2
-    """Steps that sampling may run ahead of training. 0 is on-policy. See [lag](algorithms.md#lag)."""
+    """How many steps sampling may run ahead of training. 0 is on-policy. See [lag](algorithms.md#lag)."""
     max_age: NonNegativeInt | None = None
-    """A group that arrives more steps old than this is dropped, and its problem is leased again. Default: 8 ×
-    (`max_lag` + 1)."""
+    """A group that is more than this many steps old when it arrives is dropped, and its problem is leased again.
+    Default: 8 × (`max_lag` + 1)."""
     refill: bool = False
-    """Replace each group that has no signal, so that every step has `groups_per_step` that do."""
+    """Whether to replace each group that has no signal, so that every step trains on `groups_per_step` groups that have
+    one. This is also called dynamic sampling."""
     env: Annotated[dict[EnvName, EnvConfig], Field(min_length=1)]
     loss: Loss = Loss()
     advantage: Advantage = Advantage()
@@ -168,7 +191,7 @@ class Config(Training):
     rollout: Rollout = Rollout()
 
     @model_validator(mode="after")
-    def _settings_agree(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.optimizer.schedule != "constant" and self.steps is None and not self.data_ends:
             advice = "Set steps" if self.follows else "Set steps or epochs"
             raise ValueError(f'optimizer.schedule = "{self.optimizer.schedule}" needs an end. {advice}')
@@ -180,19 +203,22 @@ class Config(Training):
 
     @property
     def follows(self) -> bool:
+        """Whether any environment takes up rows that are added during the run."""
         return any(env.follow for env in self.env.values())
 
     @property
     def data_ends(self) -> bool:
+        """Whether the run ends by running out of problems."""
         return self.epochs is not None and not self.follows
 
     @property
     def window(self) -> int:
-        """How many problems may be in flight."""
+        """The most problems that may be in flight at once."""
         return (self.max_lag + 1) * self.groups_per_step
 
     @property
     def age_limit(self) -> int:
+        """The value of `max_age`, or its default."""
         return 8 * (self.max_lag + 1) if self.max_age is None else self.max_age
 
     @property
@@ -200,17 +226,20 @@ class Config(Training):
         return max(env.timeout for env in self.env.values())
 
     def sampling_for(self, env: str) -> Sampling:
-        return self.sampling.model_copy(update=self.env[env].sampling.model_dump(exclude_unset=True))
+        """Returns `[sampling]` with the keys that this environment sets laid over it."""
+        overrides = self.env[env].sampling.model_dump(exclude_unset=True)
+        return self.sampling.model_copy(update=overrides)
 
     def resolved(self) -> dict[str, Any]:
         tree = super().resolved()
         for name, table in tree["env"].items():
-            table["sampling"] = self.env[name].sampling.model_dump(exclude_unset=True)  # the rest follow [sampling]
+            # Keys that the environment does not set must go on following [sampling].
+            table["sampling"] = self.env[name].sampling.model_dump(exclude_unset=True)
         return tree
 
 
 class EngineSettings(Protocol):
-    """What an engine reads of a `Config`."""
+    """The part of a `Config` that an inference engine reads."""
 
     @property
     def model(self) -> str: ...

@@ -1,4 +1,4 @@
-"""What every table of settings has in common, and the kinds of value."""
+"""The base classes of the config's tables, and the validated types of their values."""
 
 import re
 import shlex
@@ -15,6 +15,8 @@ from pydantic import (
 
 
 def _matching(pattern: str, advice: str) -> AfterValidator:
+    """Returns a validator that refuses, with `advice`, a string that does not match the pattern."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(advice)
@@ -23,27 +25,28 @@ def _matching(pattern: str, advice: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _address(value: str) -> str:
-    match = re.fullmatch(r"tcp://[^\s/]+:(\d+|\*)", value)
-    if not match or (match[1] != "*" and not 0 < int(match[1]) < 65536):
+def _check_address(value: str) -> str:
+    match = re.fullmatch(r"tcp://[^\s/]+:(?P<port>\d+|\*)", value)
+    if not match or (match["port"] != "*" and not 0 < int(match["port"]) < 65536):
         raise ValueError("write it as tcp://HOST:PORT, such as tcp://127.0.0.1:5555")
     return value
 
 
-def _words(value: str) -> str:
+def _check_sglang_flags(value: str) -> str:
     for word in shlex.split(value):
-        if (flag := word.partition("=")[0]) in ("--host", "--port", "--api-key", "--admin-api-key", "--config"):
+        flag = word.partition("=")[0]
+        if flag in ("--host", "--port", "--api-key", "--admin-api-key", "--config"):
             raise ValueError(f"the worker sets {flag} itself. Remove it, or run your own server and set rollout.url")
     return value.strip()
 
 
 Text = Annotated[str, Field(min_length=1)]
-Address = Annotated[str, AfterValidator(_address)]
-Words = Annotated[str, AfterValidator(_words)]
+Address = Annotated[str, AfterValidator(_check_address)]
+SGLangFlags = Annotated[str, AfterValidator(_check_sglang_flags)]
 Url = Annotated[str, _matching(r"https?://[^\s@/?#]+(/[^\s?#]*)?", "write it as http://HOST:PORT, with no key in it")]
 EnvName = Annotated[str, _matching(r"[A-Za-z0-9_-]+", "name an environment with letters, digits, _ and -")]
-Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "give a variable's name, never its value")]
-Capitals = Annotated[str, _matching(r"[A-Z_][A-Z0-9_]*", "give a variable's name, in capitals, never its value")]
+VariableName = Annotated[str, _matching(r"[A-Za-z_]\w*", "give a variable's name, never its value")]
+SecretName = Annotated[str, _matching(r"[A-Z_][A-Z0-9_]*", "give a variable's name, in capitals, never its value")]
 Code = Annotated[str, _matching(r".+:\w+", 'write it as "file.py:name" or "package.module:name"')]
 HostAndPort = Annotated[str, _matching(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):\d{1,5}", "write it as HOST:PORT")]
 Port = Annotated[int, Field(ge=0, lt=65536)]
@@ -52,19 +55,23 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
+    """One table of the config. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuses a boolean for a field of another type, since pydantic would read true as the number 1."""
         annotation = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and not {bool, Any} & {annotation, *get_args(annotation)}:
+        accepted_types = {annotation, *get_args(annotation)}
+        if isinstance(value, bool) and accepted_types.isdisjoint({bool, Any}):
             raise ValueError("it does not take true or false")
         return value
 
 
 class OpenSection(Section):
-    """A table whose other keys are options that the function or class it names declares."""
+    """A table that names a function or class. Its undeclared keys are passed to that code as options."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -1,4 +1,4 @@
-"""The settings of the stages other than reinforcement learning."""
+"""The configs of the stages other than RL: those that train on existing data, and those that generate data."""
 
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -12,42 +12,47 @@ from asyncrl.config.services import Rollout
 
 
 class StageConfig(Training):
-    """Of training on data that is there already."""
+    """The settings of every stage that trains on existing data."""
 
     stage: str
     data: Text | None = None
-    """A [file](data.md), or a folder of them. Default: required."""
+    """A [file](data.md) to train on, or a folder of such files. Default: required."""
     batch_size: PositiveInt = 16
-    """Rows in a step; for `offline`, groups. An epoch's last batch may be short."""
+    """The number of rows in one step, or of groups for `offline`. The last batch of an epoch may be smaller."""
     shuffle: bool = True
-    """Take them in a new order each epoch."""
+    """Whether the data is taken in a new order in each epoch."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Tokens after which a sequence is cut. Default: the model's context."""
+    """A sequence is cut after this many tokens. Default: the model's context."""
     prompt_field: Text | None = None
-    """The field with the prompt, if it has no [usual name](data.md#fields)."""
+    """The field that holds the prompt, if it does not have a [usual name](data.md#fields)."""
     reply_field: Text | None = None
-    """The field with the reply, if it has no [usual name](stages.md#sft) or the row has several."""
+    """The field that holds the reply, if it does not have a [usual name](stages.md#sft) or the row has several."""
     image_fields: list[Text] = ["image", "images"]
-    """The fields with the prompt's [images](images.md). `[]` reads none."""
+    """The fields that hold the prompt's [images](data.md#images). With `[]`, no field is read as an image."""
     system_prompt: str | None = None
-    """For rows that have no system message of their own."""
+    """The system message for rows that have none of their own."""
 
     @model_validator(mode="after")
-    def _has_data(self) -> Self:
-        if (self.data is None) == (getattr(self, "builder", None) is None):
-            raise ValueError("data is not set. Name a file" if self.data is None else "Set data or builder, not both")
+    def _check_data_source(self) -> Self:
+        builder = getattr(self, "builder", None)  # Only SFT has one.
+        if self.data is None and builder is None:
+            raise ValueError("data is not set. Name a file")
+        if self.data is not None and builder is not None:
+            raise ValueError("Set data or builder, not both")
         return self
 
 
 class SupervisedConfig(StageConfig):
+    """The settings that SFT, DPO and reward modelling share."""
+
     eval_data: Text | None = None
-    """Held-out rows, in the same form."""
+    """Held-out rows, in the same form as `data`."""
     held_out: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of the prompts to [hold out](stages.md#held-out-rows) instead. Default: 0.05."""
+    """The share of the prompts to [hold out](stages.md#held-out-rows) if there is no `eval_data`. Default: 0.05."""
     eval: EvalSchedule = EvalSchedule()
 
     @model_validator(mode="after")
-    def _settings_agree(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.eval_data and self.held_out:
             raise ValueError("eval_data and held_out each choose the held-out rows. Remove one")
         if (self.optimizer.minibatches, self.optimizer.passes) != (1, 1):
@@ -56,16 +61,19 @@ class SupervisedConfig(StageConfig):
 
 
 class SftConfig(SupervisedConfig):
+    """The config of `asyncrl sft`."""
+
     stage: Literal["sft"] = "sft"
     train_on: Literal["all", "last"] = "all"
-    """Or `last`: which of the assistant's messages."""
+    """Which of the assistant's messages are trained on: `all` or `last`."""
     builder: Code | None = None
-    """In place of `data`: a [`SupervisedDatasetBuilder`](stages.md#your-own-data-set), as `"file.py:name"`."""
+    """A [`SupervisedDatasetBuilder`](stages.md#your-own-data-set) to use in place of `data`, named as
+    `"file.py:name"`."""
     options: dict[str, Any] = {}
-    """For the builder's constructor."""
+    """Arguments for the builder's constructor."""
 
     @model_validator(mode="after")
-    def _leaves_the_rows_to_a_builder(self) -> Self:
+    def _check_builder_settings(self) -> Self:
         for key in ("max_length", "held_out", "eval_data", "prompt_field", "reply_field"):
             if self.builder and getattr(self, key):
                 raise ValueError(f"{key} has no effect on a builder's batches. Remove it")
@@ -73,70 +81,87 @@ class SftConfig(SupervisedConfig):
 
 
 class DpoLoss(Section):
+    """The `[loss]` table of DPO."""
+
     beta: PositiveFloat = 0.1
-    """The higher, the closer to the starting policy it stays."""
+    """DPO's beta. A higher value keeps the model closer to the starting policy."""
 
 
 class DpoConfig(SupervisedConfig):
+    """The config of `asyncrl dpo`."""
+
     stage: Literal["dpo"] = "dpo"
     loss: DpoLoss = DpoLoss()
 
 
 class RewardModelConfig(SupervisedConfig):
+    """The config of `asyncrl reward-model`."""
+
     stage: Literal["reward-model"] = "reward-model"
     attributes: list[Text] = []
-    """The fields with ratings or labels. Default: `rating`, `label`, `score` or `reward`, unless the rows are pairs."""
+    """The fields that hold ratings or labels. Default: `rating`, `label`, `score` or `reward`, unless the rows are
+    pairs."""
 
     @model_validator(mode="after")
-    def _reads_as_it_is_served(self) -> Self:
+    def _refuse_prompt_settings(self) -> Self:
         if self.system_prompt is not None or self.template_args:
             raise ValueError("a reward model is served without system_prompt and template_args. Remove them")
         return self
 
 
 class OfflineLoss(Loss):
+    """The `[loss]` table of offline RL, which differs from RL's only in its default."""
+
     name: Text = "dro"
-    """Or any other [loss](algorithms.md#losses), with its options."""
+    """The policy [loss](algorithms.md#losses). Every RL loss works here, with its options."""
 
 
 class OfflineConfig(StageConfig):
+    """The config of `asyncrl offline`."""
+
     stage: Literal["offline"] = "offline"
     rescore: EnvConfig | None = None
-    """A table as for [`asyncrl grade`](commands.md): a `kind` and its options, which scores the replies anew."""
+    """A table with a `kind` and its options, as for [`asyncrl grade`](api.md#commands). That grader scores the replies
+    again."""
     loss: OfflineLoss = OfflineLoss()
     advantage: Advantage = Advantage()
 
 
 class WritingConfig(Common):
-    """Of a command that writes data for the stages."""
+    """The settings of every command that generates data for the other stages."""
 
     stage: str
     data: Text
-    """A [file](data.md) of prompts, or a folder of them."""
+    """A [file](data.md) of prompts, or a folder of such files."""
     limit: PositiveInt | None = None
-    """Take only the first so many rows."""
+    """Use only this many rows, from the first."""
     prompt_field: Text | None = None
-    """The field with the prompt, if it has no [usual name](data.md#fields)."""
+    """The field that holds the prompt, if it does not have a [usual name](data.md#fields)."""
     system_prompt: str | None = None
-    """For rows that have no system message of their own."""
+    """The system message for rows that have none of their own."""
     sampling: Sampling = Sampling()
     rollout: Rollout = Rollout()
 
 
 class FeedbackConfig(WritingConfig):
+    """The config of `asyncrl feedback`."""
+
     stage: Literal["feedback"] = "feedback"
     judge: JudgeConfig | None = None
-    """A [judge's table](#judges-and-other-players). Without one, a sheet is written for people."""
+    """A [judge's table](#judges-and-other-players). Without one, the command writes a sheet for people to fill in."""
 
 
 class ConstitutionalConfig(WritingConfig):
+    """The config of `asyncrl constitutional`."""
+
     stage: Literal["constitutional"] = "constitutional"
     principles: Annotated[Principles, Field(min_length=1)]
-    """A file with one on each line, or a list."""
+    """The principles to revise by, as a list, or as a file with one on each line."""
     rounds: PositiveInt = 1
-    """Critiques and revisions of a reply, each by another principle."""
+    """How many times a reply is critiqued and revised. Each round uses another principle."""
     critic: OtherModel | None = None
-    """A table with the [keys](#judges-and-other-players) from `model` to `device`. Default: the model that replied."""
+    """The model that critiques and revises: a table with the [keys](#judges-and-other-players) from `model` to
+    `device`. Default: the model that replied."""
 
 
 AnyConfig: TypeAlias = Config | StageConfig | WritingConfig
@@ -145,3 +170,4 @@ STAGES: dict[str, type[AnyConfig]] = {
     schema.model_fields["stage"].default: schema
     for schema in (Config, SftConfig, DpoConfig, RewardModelConfig, OfflineConfig, FeedbackConfig, ConstitutionalConfig)
 }
+"""Each stage's config class, by the value of its `stage` key."""

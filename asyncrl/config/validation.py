@@ -1,4 +1,4 @@
-"""Checking settings against a schema or a signature, with errors in the user's terms."""
+"""Checks settings against a schema or a function's signature, and words the errors in the user's terms."""
 
 import inspect
 import json
@@ -14,24 +14,32 @@ from asyncrl.runtime.errors import UserError, suggestion
 
 S = TypeVar("S", bound=BaseModel)
 
+# These are other libraries' names for our keys. They are used only to suggest the right key.
+_FOREIGN_NAMES = {"lr": "learning_rate", "max_steps": "steps", "max_new_tokens": "max_tokens", "r": "rank"}
+
 
 def validate(schema: type[S], table: Mapping[str, Any], prefix: str = "") -> S:
+    """Returns the validated table, or raises a `UserError` with a line for each mistake. `prefix` precedes its keys."""
     try:
         return schema.model_validate(table)
     except ValidationError as error:
-        raise UserError("\n".join(_explain(schema, fault, prefix) for fault in error.errors())) from None
+        lines = [_explain(schema, details, prefix) for details in error.errors()]
+        raise UserError("\n".join(lines)) from None
 
 
 def parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The named parameters of a function or a constructor."""
+    """Returns the parameters of a function or a constructor by name, without `*args` and `**kwargs`."""
     try:
         signature = inspect.signature(target, eval_str=True)
-    except NameError:  # an annotation that only type checkers can see
+    except NameError:  # An annotation names something that is imported only for type checkers.
         signature = inspect.signature(target)
-    return {name: p for name, p in signature.parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return {name: parameter for name, parameter in signature.parameters.items() if parameter.kind not in variadic}
 
 
 class _Options(Section):
+    """The base of the schemas that are built from the signatures of user code."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
 
@@ -40,73 +48,96 @@ def declared_options(
     section: OpenSection,
     prefix: str,
     supplied: Collection[str],
-    *more: Mapping[str, inspect.Parameter],
+    *extra_parameters: Mapping[str, inspect.Parameter],
 ) -> dict[str, Any]:
-    """The section's options, checked against those of the target's parameters, and more, that are not supplied."""
-    declared = {name: p for each in (*more, parameters(target)) for name, p in each.items() if name not in supplied}
+    """Returns the section's options, validated against the parameters of `target` and any extra parameters.
+
+    `supplied` names the parameters that asyncrl passes itself, which therefore are not options.
+    """
+    declared: dict[str, inspect.Parameter] = {}
+    for signature in (*extra_parameters, parameters(target)):
+        declared |= {name: parameter for name, parameter in signature.items() if name not in supplied}
+
     own_keys = type(section).model_fields
     for key in section.options:
         if key not in declared:
             raise UserError(f'Unknown key "{prefix}{key}". {suggestion(key, [*declared, *own_keys])}')
-    for key in declared.keys() & own_keys:
-        raise UserError(f'{prefix}{key} is a setting of asyncrl\'s own. Rename the parameter "{key}" in your code.')
-    fields: dict[str, Any] = {
-        name: (
-            Any if p.annotation is p.empty or isinstance(p.annotation, str) else p.annotation,
-            ... if p.default is p.empty else p.default,
-        )
-        for name, p in declared.items()
-    }
-    checked = validate(create_model("Options", __base__=_Options, **fields), section.options, prefix)
+    for key in declared:
+        if key in own_keys:
+            raise UserError(f'{prefix}{key} is a setting of asyncrl\'s own. Rename the parameter "{key}" in your code.')
+
+    fields: dict[str, Any] = {name: _as_field(parameter) for name, parameter in declared.items()}
+    schema = create_model("Options", __base__=_Options, **fields)
+    checked = validate(schema, section.options, prefix)
     return {key: getattr(checked, key) for key in section.options}
 
 
-def _explain(schema: type[BaseModel], fault: ErrorDetails, prefix: str) -> str:
-    path = [str(part) for part in fault["loc"] if part != "[key]"]
+def _as_field(parameter: inspect.Parameter) -> tuple[Any, Any]:
+    """Returns a parameter's type and default, in the form that pydantic's `create_model` takes."""
+    is_untyped = parameter.annotation is parameter.empty or isinstance(parameter.annotation, str)
+    annotation = Any if is_untyped else parameter.annotation
+    default = ... if parameter.default is parameter.empty else parameter.default
+    return annotation, default
+
+
+def _explain(schema: type[BaseModel], details: ErrorDetails, prefix: str) -> str:
+    """Returns one of pydantic's errors as a sentence that names the key."""
+    path = [str(part) for part in details["loc"] if part != "[key]"]
     key = prefix + ".".join(path)
-    match fault["type"]:
+    match details["type"]:
         case "extra_forbidden":
             return f'Unknown key "{key}". {_nearest_key(schema, path)}'
         case "missing" | "too_short" if key == "env":
             return "There is no environment. Add a table such as [env.mine], with a kind."
         case "missing":
-            is_parameter = issubclass(schema, _Options) and prefix.startswith("env.")
-            advice = f""" If it is a field of the row, take problem and read problem["{path[0]}"].""" * is_parameter
-            return f"{key} is not set, and has no default. Set it.{advice}"
+            message = f"{key} is not set, and has no default. Set it."
+            if issubclass(schema, _Options) and prefix.startswith("env."):
+                message += f' If it is a field of the row, take problem and read problem["{path[0]}"].'
+            return message
         case "model_type" | "dict_type" if path[0] == "env" and len(path) < 3:
             return f"{key} must be a table. Put an environment's keys under a name: [env.mine]."
         case "model_type" | "dict_type":
             return f"{key} must be a table: write [{key}] with keys below it, or {key}.KEY=VALUE."
-    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if isinstance(fault["input"], dict) or {"secret", "secrets"} & set(path[2:]):
+    reason = details["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    may_be_secret = not {"secret", "secrets"}.isdisjoint(path[2:])
+    if isinstance(details["input"], dict) or may_be_secret:
         return f"{key}: {reason}." if key else f"{reason}."
-    return f"{key} = {json.dumps(fault['input'], default=str, ensure_ascii=False)}: {reason}."
+    value = json.dumps(details["input"], default=str, ensure_ascii=False)
+    return f"{key} = {value}: {reason}."
 
 
 def _nearest_key(schema: type[BaseModel], path: list[str]) -> str:
-    *table, word = path
-    keys = list(_keys(schema))
-    here = [key[-1] for key in keys if len(key) == len(path) and all(map(_same_table, key, table))]
-    word = {"lr": "learning_rate", "max_steps": "steps", "max_new_tokens": "max_tokens", "r": "rank"}.get(word, word)
-    elsewhere = [".".join(key) for key in keys if key[-1] == word and word not in here]
-    if elsewhere:
-        home = min(elsewhere, key=len)
-        return f'Did you mean "{home}"' + ("?" if "." in home else ", above the first [table]?")
-    return suggestion(word, here)
+    """Suggests what an unknown key was meant to be: the same name in another table, or a similar name in its own."""
+    *table, name = path
+    name = _FOREIGN_NAMES.get(name, name)
+    keys = list(_key_paths(schema))
+    siblings = [key[-1] for key in keys if _is_in_table(key, table)]
+    namesakes = [".".join(key) for key in keys if key[-1] == name]
+    if name in siblings or not namesakes:
+        return suggestion(name, siblings)
+    shortest = min(namesakes, key=len)
+    if "." in shortest:
+        return f'Did you mean "{shortest}"?'
+    return f'Did you mean "{shortest}", above the first [table]?'
 
 
-def _same_table(declared: str, written: str) -> bool:
-    return declared in (written, "NAME")
+def _is_in_table(key: tuple[str, ...], table: list[str]) -> bool:
+    if len(key) != len(table) + 1:
+        return False
+    return all(declared in (written, "NAME") for declared, written in zip(key[:-1], table, strict=True))
 
 
-def _keys(schema: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+def _key_paths(schema: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+    """Yields the path of every key in a schema and its tables. "NAME" stands for a name that the user chooses."""
     for name, field in schema.model_fields.items():
-        yield (name,)
-        inner: Any = field.annotation
         path: tuple[str, ...] = (name,)
-        if get_origin(inner) is UnionType:
-            inner = get_args(inner)[0]
-        if get_origin(inner) is dict:
-            inner, path = get_args(inner)[1], (name, "NAME")
-        if isinstance(inner, type) and issubclass(inner, BaseModel):
-            yield from ((*path, *key) for key in _keys(inner))
+        yield path
+        annotation: Any = field.annotation
+        if get_origin(annotation) is UnionType:
+            annotation = get_args(annotation)[0]
+        if get_origin(annotation) is dict:
+            annotation = get_args(annotation)[1]
+            path = (name, "NAME")
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            for inner_path in _key_paths(annotation):
+                yield (*path, *inner_path)

@@ -1,1 +1,1 @@
-"""Images as data: reading them, and their place among tokens and in messages. See docs/images.md."""
+"""Images as data: how they are read, and how they sit in rows, messages and tokens. See docs/data.md#images."""

@@ -1,104 +1,150 @@
-"""Images in messages. Here a message's content is always text, with a `MARK` for each of its `images`."""
+"""Represents images in chat messages.
+
+Inside asyncrl a message's `content` is always a string. It holds one `MARK` for each entry of the message's `images`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from asyncrl.images.reading import is_image, named_in
+from asyncrl.images.reading import is_image, unwrap_source
 from asyncrl.runtime.errors import ProblemError
 
 MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
-TAG = "<image>"  # how data sets mark the place
+TAG = "<image>"  # This is how data sets mark an image's place in their text.
 
 Message = dict[str, Any]
 
 
 def is_image_part(part: Any) -> bool:
+    """Returns whether this is a content part for an image, in transformers' or OpenAI's format."""
     return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
 
 
 def holds_image_part(value: Any) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return is_image_part(value) or any(map(holds_image_part, inner))
+    """Returns whether there is an image part anywhere within nested lists and dicts."""
+    if is_image_part(value):
+        return True
+    if isinstance(value, dict):
+        return any(map(holds_image_part, value.values()))
+    return isinstance(value, list) and any(map(holds_image_part, value))
 
 
 def is_place(image: Any) -> bool:
-    """Of a part that names no image, and is to be filled: with the next of the row's, or with the one of this index."""
+    """Returns whether an entry of a message's `images` is a placeholder for one of the row's images.
+
+    None stands for the row's next image, and an integer for the image with that index.
+    """
     return image is None or isinstance(image, int)
 
 
 def flattened(message: Message) -> Message:
-    """From content in parts, or with `images` beside it."""
-    content, beside = message.get("content"), message.get("images")
-    if isinstance(content, str) and (not beside or content.count(MARK) == len(beside)):
+    """Returns the message in the internal form. It may come with content in parts, or with unmarked `images`."""
+    content = message.get("content")
+    images = message.get("images")
+    if isinstance(content, str) and (not images or content.count(MARK) == len(images)):
         return message
     flat = {key: value for key, value in message.items() if key != "images"}
     if isinstance(content, list | tuple):
-        flat |= _joined(content)
-    return _with([flat], beside)[0] if beside and isinstance(flat.get("content"), str) else flat
+        flat |= _join_parts(content)
+    if images and isinstance(flat.get("content"), str):
+        return _attach_images([flat], images)[0]
+    return flat
 
 
 def images_of(messages: Sequence[Message]) -> list[Any]:
+    """Returns the images of all the messages, in order."""
     return [image for message in messages for image in message.get("images") or ()]
 
 
 def with_images_of(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
-    """A row's images, as they are once its data file has been read."""
+    """Returns the messages with the row's images attached, if the row has a list of data URLs under "images"."""
     images = row.get("images")
-    if not (images and isinstance(images, list) and all(str(each).startswith("data:image/") for each in images)):
+    if not (images and isinstance(images, list)):
         return messages
-    return messages if images_of(messages) == images else _with(messages, images)
+    if not all(str(image).startswith("data:image/") for image in images):
+        return messages
+    if images_of(messages) == images:
+        return messages
+    return _attach_images(messages, images)
 
 
 def as_texts(messages: Sequence[Message]) -> list[Message]:
-    """For a reader that is shown no images."""
-    return [
-        {"role": each["role"], "content": each["content"].replace(MARK, "[image]")} if each.get("images") else each
-        for each in messages
-    ]
+    """Returns the messages with "[image]" in place of each image, for a model that reads only text."""
+    texts = []
+    for message in messages:
+        if message.get("images"):
+            texts.append({"role": message["role"], "content": message["content"].replace(MARK, "[image]")})
+        else:
+            texts.append(message)
+    return texts
 
 
 def in_parts(text: str, mark: str, image_parts: Sequence[Message]) -> list[Message]:
-    first, *rest = ([{"type": "text", "text": piece}] * bool(piece) for piece in text.split(mark))
-    return first + [part for image, after in zip(image_parts, rest, strict=True) for part in (image, *after)]
+    """Returns the text as a list of content parts, with the next of `image_parts` in place of each `mark`."""
+    first, *rest = text.split(mark)
+    parts: list[Message] = [{"type": "text", "text": first}] if first else []
+    for image_part, following in zip(image_parts, rest, strict=True):
+        parts.append(image_part)
+        if following:
+            parts.append({"type": "text", "text": following})
+    return parts
 
 
-def _joined(parts: Sequence[Any]) -> Message:
-    text, images = "", []
+def _join_parts(parts: Sequence[Any]) -> Message:
+    """Returns the `content` and the `images` that a list of content parts amounts to."""
+    content = ""
+    images = []
     for part in parts:
         if is_image(part) or is_image_part(part):
-            text, source = text + MARK, named_in(part)
+            source = unwrap_source(part)
+            content += MARK
             images.append(part.get("index") if source is None else source)
-        elif isinstance(said := part.get("text") if isinstance(part, Mapping) else part, str):
-            text += said.replace(MARK, "")
-        else:
+            continue
+        text = part.get("text") if isinstance(part, Mapping) else part
+        if not isinstance(text, str):
             raise ProblemError("a message holds a part that is neither text nor an image.")
-    return {"content": text} | ({"images": images} if images else {})
+        content += text.replace(MARK, "")
+    return {"content": content, "images": images} if images else {"content": content}
 
 
-def _with(messages: list[Message], images: Sequence[Any]) -> list[Message]:
-    """They go to the empty image parts, or else to the tags, or else before the user's first words."""
+def _attach_images(messages: list[Message], images: Sequence[Any]) -> list[Message]:
+    """Puts the images into empty image parts, or else at `<image>` tags, or else before the first user text."""
     if not isinstance(images, list | tuple):
         raise ProblemError('a message\'s "images" is not a list.')
     if not images_of(messages):
-        messages = [_tags_as_places(each) for each in messages]
-    if not images_of(messages):
-        first = next((place for place, each in enumerate(messages) if each["role"] == "user"), 0)
-        opened = {"content": MARK * len(images) + messages[first]["content"].replace(MARK, ""), "images": list(images)}
-        return [*messages[:first], messages[first] | opened, *messages[first + 1 :]]
-    places = [each for each in images_of(messages) if is_place(each)]
-    order = [number if index is None else index for number, index in enumerate(places)]
+        messages = [_tags_to_placeholders(message) for message in messages]
+    if images_of(messages):
+        return _fill_placeholders(messages, images)
+
+    first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+    content = MARK * len(images) + messages[first]["content"].replace(MARK, "")
+    with_images = messages[first] | {"content": content, "images": list(images)}
+    return [*messages[:first], with_images, *messages[first + 1 :]]
+
+
+def _fill_placeholders(messages: list[Message], images: Sequence[Any]) -> list[Message]:
+    """Replaces each placeholder with its image. Every image must be used."""
+    placeholders = [entry for entry in images_of(messages) if is_place(entry)]
+    order = [position if index is None else index for position, index in enumerate(placeholders)]
     if set(order) != set(range(len(images))):
-        raise ProblemError(f"it has {len(images)} images, and its messages have places for {len(places)}.")
-    left = map(images.__getitem__, order)
-    return [
-        each | {"images": [next(left) if is_place(own) else own for own in each["images"]]}
-        if each.get("images")
-        else each
-        for each in messages
-    ]
+        raise ProblemError(f"it has {len(images)} images, and its messages have places for {len(placeholders)}.")
+    remaining = (images[index] for index in order)
+    filled = []
+    for message in messages:
+        if message.get("images"):
+            entries = [next(remaining) if is_place(entry) else entry for entry in message["images"]]
+            filled.append(message | {"images": entries})
+        else:
+            filled.append(message)
+    return filled
 
 
-def _tags_as_places(message: Message) -> Message:
-    if message["role"] in ("system", "assistant") or not (count := message["content"].count(TAG)):
+def _tags_to_placeholders(message: Message) -> Message:
+    """Turns each `<image>` tag into a placeholder. In a system or assistant message a tag is only text."""
+    if message["role"] in ("system", "assistant"):
         return message
-    return message | {"content": message["content"].replace(MARK, "").replace(TAG, MARK), "images": [None] * count}
+    count = message["content"].count(TAG)
+    if not count:
+        return message
+    content = message["content"].replace(MARK, "").replace(TAG, MARK)
+    return message | {"content": content, "images": [None] * count}

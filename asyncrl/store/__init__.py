@@ -1,1 +1,2 @@
-"""The run folder. The ledger is the truth; metrics.jsonl and adapter/ are rebuilt from it and a checkpoint."""
+"""The run folder. The ledger is its source of truth: metrics.jsonl and adapter/ are rebuilt from it and a
+checkpoint."""

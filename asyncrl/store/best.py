@@ -1,10 +1,9 @@
-"""best/: the adapter that did best on held-out data, as a PEFT folder with its evaluation beside it."""
+"""Keeps best/: the adapter that did best on held-out data, as a PEFT folder with its evaluation beside it."""
 
 import json
 import logging
 import shutil
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
 
 from asyncrl.runtime.files import write_atomically
@@ -14,34 +13,41 @@ from asyncrl.weights.adapter import Adapter, write_peft_folder
 
 log = logging.getLogger(__name__)
 
-_RECORD = "evaluation.json"
-_COMPARABLE = 0.9  # a mean over the problems that did not fail says little once many did
+_EVALUATION_FILE = "evaluation.json"
+# Two evaluations are comparable if one scored at least this share of the other's problems. Once many problems have
+# failed, the mean over the rest says little.
+_COMPARABLE_SHARE = 0.9
 
 
 class Best:
-    """The folder is swapped whole, so the weights and their record always belong together."""
+    """A run's best/ folder. It is replaced as a whole, so the weights and their evaluation always belong together."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._path = folder, folder.best
-        self._new, self._old = folder.path / ".best.new", folder.path / ".best.old"
-        if self._old.exists() and not self._path.exists():  # a crash came in the middle of a swap
+        self._folder = folder
+        self._path = folder.best
+        self._new = folder.path / ".best.new"
+        self._old = folder.path / ".best.old"
+        if self._old.exists() and not self._path.exists():  # A crash came between the two renames of a swap.
             self._old.rename(self._path)
 
     def record(self) -> dict[str, Any] | None:
+        """Returns the best adapter's step and evaluation metrics, or None if there is no readable record."""
         try:
-            return dict(json.loads((self._path / _RECORD).read_bytes()))
+            return dict(json.loads((self._path / _EVALUATION_FILE).read_bytes()))
         except (OSError, ValueError):
             return None
 
     def offer(self, step: int, metrics: Mapping[str, Any], adapter: Adapter, peft_config: str) -> None:
+        """Keeps this adapter if it is the first, if it beats the best so far, or if the evaluation has changed."""
         if eval_score(metrics) is None:
             return
-        if (best := self.record()) and best["eval_test"] != metrics["eval_test"]:
+        best = self.record()
+        if best and best["eval_test"] != metrics["eval_test"]:
             self.set_aside("the evaluation has changed")
         elif best and not _is_better(metrics, best):
             return
         write_peft_folder(self._new, adapter, peft_config)
-        write_atomically(self._new / _RECORD, json_line({"step": step, **metrics}))
+        write_atomically(self._new / _EVALUATION_FILE, json_line({"step": step, **metrics}))
         shutil.rmtree(self._old, ignore_errors=True)
         if self._path.exists():
             self._path.rename(self._old)
@@ -49,17 +55,22 @@ class Best:
         shutil.rmtree(self._old, ignore_errors=True)
 
     def set_aside(self, why: str) -> None:
-        place = self._path.rename(self._folder.place_aside("best"))
-        log.info("The best adapter so far is now in %s, because %s.", place, why)
+        """Moves best/ into set-aside/, and logs the reason."""
+        destination = self._path.rename(self._folder.place_aside("best"))
+        log.info("The best adapter so far is now in %s, because %s.", destination, why)
 
 
 def eval_score(evaluation: Mapping[str, Any] | None) -> Any:
-    """The higher the better, and None if it has no result."""
-    loss = (evaluation := evaluation or {}).get("eval_loss")
+    """Returns an evaluation's reward or negated loss, so that higher is better, or None if it has no result."""
+    if not evaluation:
+        return None
+    loss = evaluation.get("eval_loss")
     return evaluation.get("eval_reward") if loss is None else -loss
 
 
 def _is_better(new: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
+    """Compares the scores. If the evaluations are not comparable, the one that scored more problems wins."""
     fewer, more = sorted([new["eval_problems"], best["eval_problems"]])
-    measure = eval_score if fewer >= _COMPARABLE * more else itemgetter("eval_problems")
-    return bool(measure(new) > measure(best))
+    if fewer >= _COMPARABLE_SHARE * more:
+        return bool(eval_score(new) > eval_score(best))
+    return bool(new["eval_problems"] > best["eval_problems"])

@@ -1,4 +1,4 @@
-"""The trainer's state at a step, as one file whose name holds the step and the checksum of its content."""
+"""Stores the trainer's state at a step as one file, whose name holds the step and the checksum of its content."""
 
 import hashlib
 import logging
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 class StepFiles:
-    """Files of that kind in one folder."""
+    """A folder with at most one checksummed file for each step."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -23,12 +23,12 @@ class StepFiles:
     def write(self, step: int, data: bytes) -> None:
         self._folder.mkdir(exist_ok=True)
         self.remove(step)
-        for partial in self._folder.glob(".*.partial"):  # left by a process that was killed while writing
+        for partial in self._folder.glob(".*.partial"):  # A process that is killed while it writes leaves these.
             partial.unlink()
         write_atomically(self._folder / f"step-{step:08d}-{_checksum(data)}.safetensors", data)
 
     def read(self, step: int) -> bytes | None:
-        """None if it is missing or damaged."""
+        """Returns the step's file, or None if it is missing or damaged."""
         if file := self._files().get(step):
             data = file.read_bytes()
             if file.stem.endswith(_checksum(data)):
@@ -41,29 +41,47 @@ class StepFiles:
             file.unlink(missing_ok=True)
 
     def _files(self) -> dict[int, Path]:
-        names = (re.fullmatch(r"step-(\d+)-\w+\.safetensors", file.name) for file in self._folder.glob("step-*"))
-        return {int(name[1]): self._folder / name[0] for name in names if name}
+        files = {}
+        for file in self._folder.glob("step-*"):
+            if match := re.fullmatch(r"step-(\d+)-\w+\.safetensors", file.name):
+                files[int(match[1])] = file
+        return files
 
 
 class Checkpoints(StepFiles):
+    """A run's checkpoints, of which it keeps those that the `[keep]` table asks for."""
+
     def save(self, step: int, state: bytes, keep: Keep) -> None:
+        """Writes a checkpoint, and removes the older ones that are not to be kept."""
         self.write(step, state)
-        if keep.checkpoints != "all":
-            for old in [earlier for earlier in self.steps() if earlier <= step][: -keep.checkpoints]:
-                if not keep.for_good(old):
-                    self.remove(old)
+        if keep.checkpoints == "all":
+            return
+        steps = [saved for saved in self.steps() if saved <= step]
+        for old in steps[: -keep.checkpoints]:
+            if not keep.for_good(old):
+                self.remove(old)
 
     def fallback(self, keep: Keep) -> int:
-        """The earliest step from which a resume must be able to do the later ones again."""
+        """Returns the earliest step that a resume may fall back to. The steps after it must stay replayable."""
         steps = self.steps()
-        return 0 if keep.checkpoints == "all" or len(steps) < keep.checkpoints else steps[-keep.checkpoints]
+        if keep.checkpoints == "all" or len(steps) < keep.checkpoints:
+            return 0
+        return steps[-keep.checkpoints]
 
     def last_written(self) -> tuple[int, float] | None:
-        """The newest one's step and time."""
-        return next(((step, file.stat().st_mtime) for step, file in sorted(self._files().items(), reverse=True)), None)
+        """Returns the step and the modification time of the newest checkpoint, if there is one."""
+        files = self._files()
+        if not files:
+            return None
+        step = max(files)
+        return step, files[step].stat().st_mtime
 
     def newest(self) -> tuple[int, bytes] | None:
-        return next(((step, state) for step in reversed(self.steps()) if (state := self.read(step))), None)
+        """Returns the step and the state of the newest checkpoint that is undamaged, if there is one."""
+        for step in reversed(self.steps()):
+            if state := self.read(step):
+                return step, state
+        return None
 
 
 def _checksum(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Telling that a disk is full, and that it no longer is."""
+"""Detects that a disk is full, and that it has space again."""
 
 import errno
 import os
@@ -6,19 +6,20 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_FULL_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 # SQLite reports a quota, and a full disk that it finds only when it syncs, as a failed write.
-_FULL_TO_SQLITE = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_FSYNC}
+_FULL_SQLITE_CODES = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_FSYNC}
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Returns whether the error comes from a full disk, an exceeded quota or a limit on a file's size."""
     if isinstance(error, sqlite3.Error):
-        return getattr(error, "sqlite_errorcode", None) in _FULL_TO_SQLITE
-    return isinstance(error, OSError) and error.errno in _FULL
+        return getattr(error, "sqlite_errorcode", None) in _FULL_SQLITE_CODES
+    return isinstance(error, OSError) and error.errno in _FULL_ERRNOS
 
 
 def has_space(folder: Path, size: int) -> bool:
-    """By trying, because the free space that a file system states leaves out quotas."""
+    """Returns whether `size` bytes can be allocated. It tries, because a file system's free space ignores quotas."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             os.posix_fallocate(file.fileno(), 0, size)

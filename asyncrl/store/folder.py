@@ -1,10 +1,9 @@
-"""Where things are in a run folder, and who may write there."""
+"""The layout of a run folder, and the lock that lets only one learner write there."""
 
 import fcntl
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from pathlib import Path
 from typing import IO, Self
 
@@ -19,10 +18,16 @@ from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
 from asyncrl.store.schema import FORMAT_VERSION, connect
 
+_LOCK_ATTEMPTS = 3
+_LOCK_RETRY_SECONDS = 0.05
+
 
 class RunFolder:
+    """The paths of everything in one run's folder."""
+
     def __init__(self, path: Path | str) -> None:
-        self.path = path = Path(path)
+        path = Path(path)
+        self.path = path
         self.ledger = path / "ledger.sqlite"
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
@@ -35,10 +40,11 @@ class RunFolder:
         self.logs = path / "logs"
         self.status = path / "status.json"
         self.tokenizer = path / "tokenizer.json.zst"
-        self._lock = path / "learner.lock"
+        self._lock_file = path / "learner.lock"
 
     @classmethod
     def existing(cls, path: Path) -> Self:
+        """Returns the run at `path`, and refuses a folder that holds none."""
         folder = cls(path.absolute())
         if not (folder.ledger.exists() and folder.config.exists()):
             raise UserError(f"There is no run in {path}. Name a run's run_dir. A new one is there once it has loaded.")
@@ -51,22 +57,24 @@ class RunFolder:
         return self.learner_key(config).with_name("worker.key")
 
     def require_usable(self) -> None:
-        """A run overwrites files under plain names, so it takes no folder that holds something else."""
+        """Refuses a folder that is not a run's, if it holds anything that a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir {self.path} is a file. Name a folder.")
-        files = self.config, self.metrics, self.changes, self.status
-        for entry in (*files, self.adapter, self.best, self.start, self.checkpoints, self.evaluating):
+        files = (self.config, self.metrics, self.changes, self.status)
+        folders = (self.adapter, self.best, self.start, self.checkpoints, self.evaluating)
+        for entry in (*files, *folders):
             if entry.exists() and not self.ledger.exists():
                 raise UserError(f"run_dir {self.path} holds {entry.name} but no run's ledger. Name a new folder.")
 
     @contextmanager
     def claim(self, advice: str = "Stop it, or set another run_dir.") -> Iterator[None]:
-        """Held by one learner at a time. The system lets go of it however the process ends."""
+        """Holds the folder's exclusive lock. The operating system releases it however the process ends."""
         self.require_usable()
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                _lock(stack.enter_context(self._lock.open("w")))
+                file = stack.enter_context(self._lock_file.open("w"))
+                _lock_exclusively(file)
             except BlockingIOError:
                 raise UserError(f"Another learner is running in {self.path}. {advice}") from None
             except OSError as error:
@@ -74,40 +82,52 @@ class RunFolder:
             yield
 
     def is_claimed(self) -> bool:
+        """Returns whether a learner holds the folder's lock."""
         try:
-            with self._lock.open() as file:
+            with self._lock_file.open() as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
 
-    def keep_tokenizer(self, describe: Callable[[], str | None]) -> None:
-        """So that the stored tokens can be read where the model is not."""
-        if not self.tokenizer.exists() and (text := describe()):
+    def keep_tokenizer(self, serialize: Callable[[], str | None]) -> None:
+        """Saves the tokenizer once, so that the stored tokens can be decoded on a machine without the model."""
+        if self.tokenizer.exists():
+            return
+        if text := serialize():
             write_atomically(self.tokenizer, zstandard.compress(text.encode()))
 
     def place_aside(self, name: str) -> Path:
-        """A new path for something that the run has left behind."""
-        (folder := self.path / "set-aside").mkdir(exist_ok=True)
-        paths = (folder / (f"{name}.{number}" if number else name) for number in count())
-        return next(path for path in paths if not path.exists())
+        """Returns an unused path in set-aside/, for something that the run has replaced but must not delete."""
+        folder = self.path / "set-aside"
+        folder.mkdir(exist_ok=True)
+        path = folder / name
+        number = 0
+        while path.exists():
+            number += 1
+            path = folder / f"{name}.{number}"
+        return path
 
     def write_config(self, config: Common) -> None:
-        write_atomically(self.config, f"# format {FORMAT_VERSION}\n{tomli_w.dumps(config.resolved())}".encode())
+        text = f"# format {FORMAT_VERSION}\n{tomli_w.dumps(config.resolved())}"
+        write_atomically(self.config, text.encode())
 
     def read_config(self) -> Config | StageConfig:
-        with connect(self.ledger):  # which refuses a later format
-            if not isinstance(config := load_any(str(self.config)), Config | StageConfig):
-                raise UserError(f"{self.config} is not this run's own. Run its command again.")
-            return config
+        """Returns the config that the run last ran with."""
+        with connect(self.ledger):  # Connecting refuses a run in a later format, whose config we might misread.
+            config = load_any(str(self.config))
+        if not isinstance(config, Config | StageConfig):
+            raise UserError(f"{self.config} is not this run's own. Run its command again.")
+        return config
 
 
-def _lock(file: IO[str]) -> None:
-    """`is_claimed` holds it too, for a moment."""
-    for is_last in (False, False, True):
+def _lock_exclusively(file: IO[str]) -> None:
+    """Takes the lock or raises `BlockingIOError`. It retries, because `is_claimed` also holds the lock for a moment."""
+    for attempt in range(1, _LOCK_ATTEMPTS + 1):
         try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
         except BlockingIOError:
-            if is_last:
+            if attempt == _LOCK_ATTEMPTS:
                 raise
-            time.sleep(0.05)
+            time.sleep(_LOCK_RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""A process's output, in files of bounded size."""
+"""Saves a child process's output in log files of bounded size."""
 
 import os
 import threading
@@ -9,44 +9,53 @@ from typing import IO
 
 from asyncrl.config.services import Keep
 
+_TAIL_BYTES = 4000
+_TAIL_LINES = 20
+
 
 class Log:
-    """Half of what is kept is in the file, and the half before it in FILE.1.
+    """A rotating log. The newer half of what is kept is in FILE, and the older half in FILE.1.
 
-    The process writes to a pipe, so a full disk loses lines, and fails none of its `print`s.
+    The process writes to a pipe and not to the file, so a full disk loses lines but never fails a `print`.
     """
 
     def __init__(self, path: Path, keep: Keep) -> None:
         self.path = path
-        self._limit = None if keep.log_mb == "all" else keep.log_mb * 10**6 // 2
+        self._max_file_bytes = None if keep.log_mb == "all" else keep.log_mb * 10**6 // 2
         self._tail = b""
-        self._copying: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
     @contextmanager
     def pipe(self) -> Iterator[IO[bytes]]:
-        """To hand to a process."""
-        ours, theirs = os.pipe()
-        self._tail, self._copying = b"", threading.Thread(target=self._copy, args=[ours], daemon=True)
-        self._copying.start()
-        with os.fdopen(theirs, "wb") as end:
-            yield end
+        """Yields the write end of a pipe to give to a process. A thread copies what it writes into the log."""
+        read_fd, write_fd = os.pipe()
+        self._tail = b""
+        self._thread = threading.Thread(target=self._copy, args=[read_fd], daemon=True)
+        self._thread.start()
+        with os.fdopen(write_fd, "wb") as write_end:
+            yield write_end
 
     def drain(self) -> None:
-        """Once the process has ended. Something that it started may hold the pipe open for ever."""
-        if self._copying:
-            self._copying.join(1)
+        """Waits for an ended process's last output. The wait is short, since its children may hold the pipe open."""
+        if self._thread:
+            self._thread.join(timeout=1)
 
     def tail(self) -> str:
+        """Returns the last lines that an ended process wrote."""
         self.drain()
-        return "\n".join(self._tail.decode(errors="replace").splitlines()[-20:])
+        lines = self._tail.decode(errors="replace").splitlines()
+        return "\n".join(lines[-_TAIL_LINES:])
 
-    def _copy(self, pipe: int) -> None:
-        while data := os.read(pipe, 1 << 16):
-            self._tail = (self._tail + data)[-4000:]
+    def _copy(self, read_fd: int) -> None:
+        while data := os.read(read_fd, 1 << 16):
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
             with suppress(OSError):
-                self.path.parent.mkdir(exist_ok=True)
-                if self._limit and self.path.exists() and self.path.stat().st_size + len(data) > self._limit:
-                    self.path.replace(f"{self.path}.1")
-                with self.path.open("ab") as file:
-                    file.write(data)
-        os.close(pipe)
+                self._append(data)
+        os.close(read_fd)
+
+    def _append(self, data: bytes) -> None:
+        self.path.parent.mkdir(exist_ok=True)
+        if self._max_file_bytes and self.path.exists() and self.path.stat().st_size + len(data) > self._max_file_bytes:
+            self.path.replace(f"{self.path}.1")
+        with self.path.open("ab") as file:
+            file.write(data)

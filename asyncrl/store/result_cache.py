@@ -1,4 +1,4 @@
-"""Results that cost a model's or a grader's time, each kept as soon as it comes, under a hash of what it is for."""
+"""Caches results that cost a model's or a grader's time, so that an interrupted command need not repeat them."""
 
 import hashlib
 import json
@@ -10,18 +10,23 @@ from typing import Any
 from asyncrl.store.metrics import json_line
 
 
-def key_of(*subject: Any) -> str:
-    return hashlib.sha256(json.dumps(subject, sort_keys=True, default=str).encode()).hexdigest()[:24]
+def key_of(*inputs: Any) -> str:
+    """Returns a cache key: a hash of everything that a result depends on."""
+    text = json.dumps(inputs, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 class ResultCache:
+    """A JSONL file of results by key. Each result is appended as soon as it arrives."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self.results = path, dict[str, Any]()
+        self._path = path
+        self.results: dict[str, Any] = {}
         data = path.read_bytes() if path.exists() else b""
-        whole = data[: data.rfind(b"\n") + 1]
-        if len(whole) < len(data):  # a crash left half a line
-            os.truncate(path, len(whole))
-        for line in whole.splitlines():
+        whole_lines = data[: data.rfind(b"\n") + 1]
+        if len(whole_lines) < len(data):  # A crash left half a line.
+            os.truncate(path, len(whole_lines))
+        for line in whole_lines.splitlines():
             with suppress(ValueError, KeyError, TypeError):
                 entry = json.loads(line)
                 self.results[entry["key"]] = entry["result"]

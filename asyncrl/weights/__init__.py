@@ -1,1 +1,1 @@
-"""An adapter as bytes: the snapshot, the delta between two, and the PEFT folder."""
+"""A LoRA adapter as bytes: a snapshot of it, the delta between two versions, and its PEFT folder."""

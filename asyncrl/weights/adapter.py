@@ -1,4 +1,4 @@
-"""LoRA weights at one moment."""
+"""One version of a LoRA adapter's weights, and the PEFT folder that stores it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,10 +12,10 @@ import safetensors.numpy
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
 
-_WEIGHTS = "adapter_model.safetensors"
+_WEIGHTS_FILE = "adapter_model.safetensors"
 
 HEAD = "base_model.model.score.weight"
-"""A reward model's, where transformers' sequence classifiers have theirs."""
+"""The name of a reward model's head, which is the one that transformers' sequence classifiers use."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Attribute:
 
 @dataclass(frozen=True, repr=False)
 class Adapter:
-    """A safetensors file under PEFT's tensor names. Equal tensors give equal bytes."""
+    """The bytes of a safetensors file with PEFT's tensor names. Equal tensors give equal bytes."""
 
     data: bytes
 
@@ -39,30 +39,36 @@ class Adapter:
 
 
 def write_peft_folder(folder: Path, adapter: Adapter, peft_config: str | None = None) -> None:
-    """A reader sees the old weights or the new, never a part."""
+    """Writes the weights, and the config if one is given. A reader never sees a partly written file."""
     folder.mkdir(exist_ok=True)
     if peft_config is not None:
         write_atomically(folder / "adapter_config.json", peft_config.encode())
-    write_atomically(folder / _WEIGHTS, adapter.data)
+    write_atomically(folder / _WEIGHTS_FILE, adapter.data)
 
 
 def read_peft_folder(folder: Path) -> Adapter:
     try:
-        return Adapter((folder / _WEIGHTS).read_bytes())
+        return Adapter((folder / _WEIGHTS_FILE).read_bytes())
     except FileNotFoundError:
         raise UserError(f"There is no adapter in {folder} yet. Train first.") from None
 
 
 def notes(peft_config: Mapping[str, Any]) -> dict[str, Any]:
-    """What we record of an adapter. `auto_mapping` is the one free table there: peft warns of any key of our own."""
-    return dict((peft_config.get("auto_mapping") or {}).get("asyncrl", {}))
+    """Returns the metadata that asyncrl keeps in an adapter's config.
+
+    It is stored under `auto_mapping`, the only free-form table there, because peft warns about unknown keys.
+    """
+    auto_mapping = peft_config.get("auto_mapping") or {}
+    return dict(auto_mapping.get("asyncrl", {}))
 
 
 def attributes_of(peft_config: Mapping[str, Any]) -> list[Attribute]:
-    return [Attribute(**each) for each in notes(peft_config).get("attributes", [])]
+    """Returns the outputs of a reward model that asyncrl trained, or an empty list for any other adapter."""
+    return [Attribute(**fields) for fields in notes(peft_config).get("attributes", [])]
 
 
 def adapter_of_checkpoint(state: bytes) -> Adapter:
+    """Returns the adapter's weights in a trainer's checkpoint, without the optimizer's state."""
     tensors = safetensors.numpy.load(state)
     weights = {key.removeprefix("weight/"): tensors[key] for key in tensors if key.startswith("weight/")}
     return Adapter(safetensors.numpy.save(weights, {"format": "pt"}))

@@ -1,7 +1,7 @@
-"""Lossless compression of an adapter, alone (a snapshot) or against an earlier one (a delta).
+"""Compresses an adapter without loss, either alone (a snapshot) or against an earlier version (a delta).
 
-An update leaves most signs and exponents alone, so the XOR of two versions is nearly zero in each number's high
-bytes. Gathering the bytes into planes puts those zeros side by side for zstd.
+An update leaves most signs and exponents unchanged, so the XOR of two versions is nearly zero in each number's high
+bytes. Sorting the bytes into planes by their position in a number puts those zeros side by side for zstd.
 """
 
 import numpy as np
@@ -11,14 +11,15 @@ from asyncrl.weights import quantised
 from asyncrl.weights.adapter import Adapter
 
 MAX_ADAPTER_BYTES = 8 << 30
-_PLANES = 4  # a float32, or two bfloat16s
+_PLANES = 4  # Four bytes hold one float32 or two bfloat16s.
 
 
 class CorruptWeights(Exception):
-    """The payload does not lead from this base to the promised checksum."""
+    """A payload, applied to this base, does not give weights with the promised checksum."""
 
 
 def encode(adapter: Adapter, base: Adapter | None = None) -> bytes:
+    """Returns a delta from `base` to `adapter`, or a snapshot of `adapter` if there is no base."""
     octets = np.frombuffer(adapter.data, np.uint8)
     if base is not None:
         octets = octets ^ np.frombuffer(base.data, np.uint8)
@@ -27,13 +28,14 @@ def encode(adapter: Adapter, base: Adapter | None = None) -> bytes:
 
 
 def decode(payload: bytes, checksum: str, base: Adapter | None = None) -> Adapter:
-    """Also of a quantised step."""
+    """Returns the adapter that a snapshot, a lossless delta or a quantised delta leads to, and checks its checksum."""
+    is_quantised = payload.startswith(quantised.MARK)
     frame = payload.removeprefix(quantised.MARK)
     try:
         if not 0 <= zstandard.frame_content_size(frame) <= MAX_ADAPTER_BYTES:
             raise CorruptWeights("the payload's size is unstated or past the limit")
         content = zstandard.decompress(frame)
-        adapter = quantised.take(content, base) if base and len(frame) < len(payload) else _from_planes(content, base)
+        adapter = quantised.take(content, base) if base and is_quantised else _from_planes(content, base)
     except (zstandard.ZstdError, ValueError) as error:
         raise CorruptWeights(str(error)) from None
     if adapter.checksum != checksum:
@@ -42,7 +44,8 @@ def decode(payload: bytes, checksum: str, base: Adapter | None = None) -> Adapte
 
 
 def _from_planes(content: bytes, base: Adapter | None) -> Adapter:
-    octets = np.empty_like(planes := np.frombuffer(content, np.uint8))
+    planes = np.frombuffer(content, np.uint8)
+    octets = np.empty_like(planes)
     for index, plane in enumerate(np.array_split(planes, _PLANES)):
         octets[index::_PLANES] = plane
     if base is not None:

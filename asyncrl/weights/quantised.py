@@ -1,11 +1,13 @@
-"""A lossy update: a step of seven levels from the weights that a worker has toward the learner's.
+"""A lossy delta, which moves each weight that a worker has toward the learner's by one of seven levels.
 
-Each step starts from where the last one ended, so what it misses is part of the next: error feedback. Both sides take
-it with the same float32 operations, so they end with the same bits.
+Each delta starts from the weights that the last one led to, so its rounding error becomes part of the next delta. This
+is error feedback. The learner and the worker apply a delta with the same float32 operations, so they get the same bits.
+
+Shape suffixes: B is blocks, N is the numbers in a block, and P is pairs of numbers, which share one byte.
 """
 
 import json
-from collections.abc import Iterator
+import mathfrom collections.abc import Iterator
 
 import numpy as np
 import zstandard
@@ -13,58 +15,71 @@ from numpy.typing import NDArray
 
 from asyncrl.weights.adapter import Adapter
 
-MARK = b"step"  # with which no zstd frame begins
-_LEVELS, _BLOCK, _SLAB = 3, 256, 1 << 18  # levels on each side of zero; numbers with one scale; numbers at a time
+MARK = b"step"  # A quantised delta starts with these bytes, and no zstd frame does.
+_LEVELS = 3  # There are this many levels on each side of zero.
+_BLOCK = 256  # This many numbers share one scale.
+_SLAB = 1 << 18  # This many numbers are processed at a time, which bounds the temporary arrays.
 
 
 def toward(target: Adapter, base: Adapter) -> tuple[bytes, Adapter]:
-    """The payload, and the weights that it leads to."""
-    goal, start, parts = _numbers(target.data), _numbers(base.data), list[bytes]()
-    for slab in _slabs(len(start)):
-        gaps_B_N = _blocks(_widened(goal[slab]) - _widened(start[slab]))
+    """Returns a delta that moves `base` close to `target`, and the weights that it leads to."""
+    target_weights = _flat_weights(target.data)
+    base_weights = _flat_weights(base.data)
+    parts: list[bytes] = []
+    for chunk in _chunks(len(base_weights)):
+        gaps_B_N = _in_blocks(_as_float32(target_weights[chunk]) - _as_float32(base_weights[chunk]))
         scales_B = np.abs(gaps_B_N).max(1) / np.float32(_LEVELS)
-        levels_B_N = np.rint(gaps_B_N / np.where(scales_B > 0, scales_B, 1)[:, None]).clip(-_LEVELS, _LEVELS)
-        codes_N_2 = (levels_B_N + _LEVELS).astype(np.uint8).reshape(-1, 2)
-        parts += [scales_B.astype("<f4").tobytes(), (codes_N_2[:, 0] << 4 | codes_N_2[:, 1]).tobytes()]
-    steps = b"".join(parts)
-    return MARK + zstandard.compress(steps, level=1), take(steps, base)
+        divisors_B = np.where(scales_B > 0, scales_B, 1)
+        levels_B_N = np.rint(gaps_B_N / divisors_B[:, None]).clip(-_LEVELS, _LEVELS)
+        codes_P_2 = (levels_B_N + _LEVELS).astype(np.uint8).reshape(-1, 2)
+        packed_P = codes_P_2[:, 0] << 4 | codes_P_2[:, 1]
+        parts += [scales_B.astype("<f4").tobytes(), packed_P.tobytes()]
+    content = b"".join(parts)
+    return MARK + zstandard.compress(content, level=1), take(content, base)
 
 
-def take(steps: bytes, base: Adapter) -> Adapter:
-    """Raises `ValueError` if they are not for weights of this size."""
-    data, offset = bytearray(base.data), 0
-    numbers = _numbers(data)
-    for slab in _slabs(len(numbers)):
-        blocks = -(-len(own := numbers[slab]) // _BLOCK)
-        scales_B = np.frombuffer(steps, "<f4", blocks, offset)
-        pairs_N = np.frombuffer(steps, np.uint8, blocks * _BLOCK // 2, offset + scales_B.nbytes)
-        offset += scales_B.nbytes + pairs_N.nbytes
-        levels_B_N = np.stack([pairs_N >> 4, pairs_N & 15], 1).reshape(blocks, -1).astype(np.float32) - _LEVELS
-        moved = _widened(own) + (levels_B_N * scales_B[:, None]).ravel()[: len(own)]
-        own[:] = moved if own.dtype == np.float32 else _as_bfloat16(moved)
+def take(content: bytes, base: Adapter) -> Adapter:
+    """Returns `base` after a decompressed delta. It raises `ValueError` if the delta is too short for the weights."""
+    data = bytearray(base.data)
+    all_weights = _flat_weights(data)
+    offset = 0
+    for chunk in _chunks(len(all_weights)):
+        weights = all_weights[chunk]  # This is a view, so writing to it changes `data`.
+        block_count = math.ceil(len(weights) / _BLOCK)
+        scales_B = np.frombuffer(content, "<f4", block_count, offset)
+        offset += scales_B.nbytes
+        packed_P = np.frombuffer(content, np.uint8, block_count * _BLOCK // 2, offset)
+        offset += packed_P.nbytes
+
+        codes_P_2 = np.stack([packed_P >> 4, packed_P & 15], 1)
+        levels_B_N = codes_P_2.reshape(block_count, -1).astype(np.float32) - _LEVELS
+        changes = (levels_B_N * scales_B[:, None]).ravel()[: len(weights)]
+        updated = _as_float32(weights) + changes
+        weights[:] = updated if weights.dtype == np.float32 else _as_bfloat16(updated)
     return Adapter(bytes(data))
 
 
-def _numbers(file: bytes | bytearray) -> np.ndarray:
-    """All tensors end to end. numpy has no bfloat16, so those come as their bits."""
-    size = int.from_bytes(file[:8], "little")
-    (dtype,) = {each["dtype"] for name, each in json.loads(file[8 : 8 + size]).items() if name != "__metadata__"}
-    return np.frombuffer(file, {"F32": "<f4", "BF16": "<u2"}[dtype], offset=8 + size)
+def _flat_weights(file: bytes | bytearray) -> np.ndarray:
+    """Returns a flat view of all the tensors in a safetensors file. numpy lacks bfloat16, so that comes as uint16."""
+    header_size = int.from_bytes(file[:8], "little")
+    header = json.loads(file[8 : 8 + header_size])
+    (dtype,) = {tensor["dtype"] for name, tensor in header.items() if name != "__metadata__"}
+    return np.frombuffer(file, {"F32": "<f4", "BF16": "<u2"}[dtype], offset=8 + header_size)
 
 
-def _slabs(count: int) -> Iterator[slice]:
+def _chunks(count: int) -> Iterator[slice]:
     return (slice(start, start + _SLAB) for start in range(0, count, _SLAB))
 
 
-def _blocks(numbers: NDArray[np.float32]) -> NDArray[np.float32]:
+def _in_blocks(numbers: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.pad(numbers, (0, -len(numbers) % _BLOCK)).reshape(-1, _BLOCK)
 
 
-def _widened(numbers: np.ndarray) -> NDArray[np.float32]:
+def _as_float32(numbers: np.ndarray) -> NDArray[np.float32]:
     return numbers if numbers.dtype == np.float32 else (numbers.astype(np.uint32) << 16).view(np.float32)
 
 
 def _as_bfloat16(numbers: NDArray[np.float32]) -> np.ndarray:
-    """To the nearest, and a tie to the even one."""
+    """Returns the bits of the nearest bfloat16 numbers. A tie goes to the even one."""
     bits = numbers.view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
