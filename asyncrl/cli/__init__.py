@@ -1,1 +1,5 @@
-"""The `asyncrl` command: one module for each subcommand."""
+"""The `asyncrl` command.
+
+`app` assembles the commands, and `commands/` has one module for each. The other modules do the commands' work. They
+may import torch, so a command imports them only when it runs.
+"""

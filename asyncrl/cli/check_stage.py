@@ -1,15 +1,15 @@
-"""`asyncrl check`, for a stage: its rows as the model will see them."""
+"""The part of `asyncrl check` that shows a stage's rows as the model will see them."""
 
 import math
-import textwrap
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from itertools import groupby
+from typing import Any
 
 from asyncrl.algorithms.sequences import traces
-from asyncrl.config.loading import read_tree
+from asyncrl.cli.check_output import SHOWN_CHARACTERS, quoted, show_encodings, show_model, verdict_on_rows
 from asyncrl.config.stages import StageConfig
-from asyncrl.data import chats, preferences
+from asyncrl.data import preferences
+from asyncrl.data.rows import normalize_row
 from asyncrl.images.chunks import shown
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say
@@ -19,61 +19,112 @@ from asyncrl.stages.loop import Place
 from asyncrl.stages.reading import open_data
 from asyncrl.stages.service import make_plan, preflight
 from asyncrl.store.folder import RunFolder
-from asyncrl.types import Datum
+from asyncrl.types import Datum, Row
 
-_KEYS = {"principles": "constitutional", "judge": "feedback", "sampling": "feedback", "rescore": "offline"}
-_KEYS |= {"advantage": "offline", "attributes": "reward-model", "builder": "sft", "train_on": "sft"}
+_SHOWN_SEQUENCES = 2
+
+# Top-level keys that give a config's stage away. The first that the config has decides.
+_STAGE_BY_KEY = {
+    "principles": "constitutional",
+    "judge": "feedback",
+    "sampling": "feedback",
+    "rescore": "offline",
+    "advantage": "offline",
+    "attributes": "reward-model",
+    "builder": "sft",
+    "train_on": "sft",
+}
 
 
-def likely_stage(source: str, overrides: Sequence[str]) -> str:
-    """Of a config that does not say: by its keys, or else by its first readable row."""
-    tree = read_tree(source, overrides)
-    if stage := next((stage for key, stage in _KEYS.items() if key in tree), None):
-        return stage
-    if not isinstance(data := tree.get("data"), str):
+def guess_stage(tree: Mapping[str, Any]) -> str:
+    """Returns the likely stage of a config that names none: by its keys, or else by its first readable row."""
+    for key, stage in _STAGE_BY_KEY.items():
+        if key in tree:
+            return stage
+    data = tree.get("data")
+    if not isinstance(data, str):
         return "rl"
     if RunFolder(data).ledger.exists():
         return "offline"
-    for index in (file := open_data(data, "data")).indices:
-        with suppress(ProblemError):
-            if (row := chats.tidied(file.row(index), None)).keys() & {"reward", "rewards"}:
-                return "offline"
-            return (
-                "dpo"
-                if preferences.is_comparison(row)
-                else "reward-model"
-                if row.keys() & {"rating", "label"}
-                else "sft"
-            )
+    file = open_data(data, "data")
+    for index in file.indices:
+        try:
+            row = normalize_row(file.row(index))
+            return _stage_for_row(row)
+        except ProblemError:
+            continue
     return "sft"
 
 
 async def check_stage(config: StageConfig) -> None:
+    """Reads all of a stage's data, and prints its size and the first sequences that would be trained on."""
     config, files, start = preflight(config)
-    say(f"Model {config.model}: {files.config.model_type}, with a context of {files.context} tokens.")
+    show_model(config.model, files)
     plan = await make_plan(config, files, start, is_trial=True)
-    unit = "batches" if getattr(config, "builder", None) else "groups" if config.stage == "offline" else "rows"
-    held_out = f"{plan.held_out.count} held out" if plan.held_out else "none held out"
-    steps, each = Place().last_step(config, plan.train), math.ceil(plan.train.count / plan.train.size)
-    say(f"\n{config.stage}: {plan.train.count} training {unit}, {held_out}. {steps} steps, at {each} an epoch.", "bold")
+    held_out = plan.held_out.count if plan.held_out else "none"
+    steps = Place().last_step(config, plan.train)
+    steps_per_epoch = math.ceil(plan.train.count / plan.train.size)
+    say(
+        f"\n{config.stage}: {plan.train.count} training {_item_name(config)}, {held_out} held out. "
+        f"{steps} steps, at {steps_per_epoch} an epoch.",
+        "bold",
+    )
+    show_encodings(plan.encodings)
     if plan.attributes:
         say(f"  The head gives: {', '.join(attribute.name for attribute in plan.attributes)}.")
     else:
         say("  What is trained on stands between « and ».")
-    for first in plan.train.take(None, 0)[:1]:
-        data = [t.datum for t in traces(first, [0.0] * len(first.episodes))] if isinstance(first, Group) else first
-        for datum in data[:2]:
-            say(textwrap.indent(_shown(datum, files, bool(plan.attributes)), "    | ", lambda _: True) + "\n")
-    say(f"The config is valid, but {plan.skipped} rows would be skipped." if plan.skipped else "The config is valid.")
+    if batch := plan.train.take(None, 0):
+        for datum in _sequences_of(batch[0])[:_SHOWN_SEQUENCES]:
+            text = _describe_sequence(datum, files, is_reward_model=bool(plan.attributes))
+            say(quoted(text) + "\n")
+    say(verdict_on_rows(plan.skipped))
 
 
-def _shown(datum: Datum, files: ModelFiles, is_rated: bool) -> str:
-    inputs, tokens = datum.loss_fn_inputs, datum.model_input.to_ints()
-    notes = "".join(f"\n({name} {inputs[name][-1]:g})" for name in ("rank", "ratings") if name in inputs)
-    marked = [(token, False) for token in (tokens if is_rated else tokens[:1])]
-    marked += [] if is_rated else zip(inputs["target_tokens"].tolist(), map(bool, inputs["mask"]), strict=True)
+def _stage_for_row(row: Row) -> str:
+    if row.keys() & {"reward", "rewards"}:
+        return "offline"
+    if preferences.is_comparison(row):
+        return "dpo"
+    if row.keys() & {"rating", "label"}:
+        return "reward-model"
+    return "sft"
+
+
+def _item_name(config: StageConfig) -> str:
+    """Returns what the stage counts its data in."""
+    if getattr(config, "builder", None):
+        return "batches"
+    if config.stage == "offline":
+        return "groups"
+    return "rows"
+
+
+def _sequences_of(item: Group | list[Datum]) -> list[Datum]:
+    """Returns the training sequences of one item of a batch."""
+    if not isinstance(item, Group):
+        return item
+    advantages_G = [0.0] * len(item.episodes)
+    return [sequence.datum for sequence in traces(item, advantages_G)]
+
+
+def _describe_sequence(datum: Datum, files: ModelFiles, is_reward_model: bool) -> str:
+    """Returns the sequence as text, with what is trained on between « and », and then its rank or rating."""
+    inputs = datum.loss_fn_inputs
+    tokens = datum.model_input.to_ints()
+    if is_reward_model:  # It scores the whole sequence, and predicts no token.
+        mask = [False] * len(tokens)
+    else:
+        tokens = [*tokens[:1], *inputs["target_tokens"].tolist()]
+        mask = [False, *map(bool, inputs["mask"])]
+
     text = ""
-    for is_trained, run in groupby(marked, key=lambda each: each[1]):
-        piece = shortened(shown([token for token, _ in run], files.tokenizer.decode), 1000)
+    for is_trained, span in groupby(zip(tokens, mask, strict=True), key=lambda pair: pair[1]):
+        span_tokens = [token for token, _ in span]
+        piece = shortened(shown(span_tokens, files.tokenizer.decode), SHOWN_CHARACTERS)
         text += f"«{piece}»" if is_trained else piece
-    return text.rstrip("\n") + notes
+    text = text.rstrip("\n")
+    for name in ("rank", "ratings"):
+        if name in inputs:
+            text += f"\n({name} {inputs[name][-1]:g})"
+    return text

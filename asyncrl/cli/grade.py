@@ -1,71 +1,99 @@
-"""`asyncrl grade`: score the completions in a file, with no model."""
+"""Scores the completions in a file for `asyncrl grade`, with no model."""
 
-import asyncio
 import json
 import os
 import sys
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import IO
 
+from asyncrl.cli.running import reserve_stdout
 from asyncrl.config.env import EnvConfig
 from asyncrl.config.loading import env_settings
 from asyncrl.data.datafile import DataFile
+from asyncrl.data.rows import values_named
 from asyncrl.engines.hosting import EngineProvider
 from asyncrl.envs.grading import Grader, as_typed
 from asyncrl.images.rows import loaded
 from asyncrl.runtime.errors import ProblemError, UserError
+from asyncrl.runtime.tasks import map_bounded
 from asyncrl.types import Row
 
-_AHEAD = 256  # rows that are under way
+_CONCURRENT_ROWS = 256
+
+
+@dataclass
+class _ResultWriter:
+    """Prints each graded row as a line of JSON, and keeps the totals."""
+
+    output: IO[str]
+    scored: int = 0
+    failed: int = 0
+    reward_sum: float = 0.0
+
+    def write(self, row: Row) -> None:
+        print(json.dumps(row), file=self.output, flush=True)
+        if row["reward"] is None:
+            self.failed += 1
+        else:
+            self.scored += 1
+            self.reward_sum += row["reward"]
+
+    def summary(self, seconds: float) -> str:
+        mean = f", with a mean reward of {self.reward_sum / self.scored:.4g}" if self.scored else ""
+        failures = f' {self.failed} failed: see "error".' if self.failed else ""
+        return f"Graded {self.scored} in {seconds:.1f} s{mean}.{failures}"
 
 
 async def grade(kind: str, file: Path, overrides: Sequence[str]) -> int:
-    """Gives 1 if any row could not be graded."""
-    with os.fdopen(os.dup(1), "w") as output:
-        os.dup2(2, 1)  # what a reward prints is no part of the result
+    """Prints each row with its reward, in the file's order. Returns the exit status: 1 if any row failed."""
+    with reserve_stdout() as output:
+        writer = _ResultWriter(output)
         try:
             settings = env_settings(kind, overrides)
             data = DataFile(file, typed=not settings.text_cells)
-            return await _grade(settings, data, lambda line: print(line, file=output, flush=True))
-        except BrokenPipeError:
-            os.dup2(2, output.fileno())
+            await _grade_rows(settings, data, writer)
+        except BrokenPipeError:  # A reader such as `head` has had enough.
+            os.dup2(2, output.fileno())  # Closing the file would otherwise fail in the same way.
             return 0
         except UserError as error:
             raise UserError(as_typed(str(error))) from None
+    return 1 if writer.failed else 0
 
 
-async def _grade(settings: EnvConfig, data: DataFile, write: Callable[[str], None]) -> int:
-    grader, waiting = Grader(settings), deque[asyncio.Task[Row]]()
-    total, failed = 0.0, 0
-    async with grader.running(EngineProvider()), asyncio.TaskGroup() as tasks:
-        began = time.monotonic()
-        for index in data.indices:
-            waiting.append(tasks.create_task(_graded(grader, data, index)))
-            while waiting and (len(waiting) >= _AHEAD or index == data.indices[-1]):
-                write(json.dumps(line := await waiting.popleft()))
-                total, failed = total + (line["reward"] or 0), failed + (line["reward"] is None)
-        seconds, scored = time.monotonic() - began, len(data.indices) - failed
-    mean = f", with a mean reward of {total / scored:.4g}" if scored else ""
-    print(
-        f"Graded {scored} in {seconds:.1f} s{mean}." + f' {failed} failed: see "error".' * bool(failed), file=sys.stderr
-    )
-    return int(failed > 0)
+async def _grade_rows(settings: EnvConfig, data: DataFile, writer: _ResultWriter) -> None:
+    grader = Grader(settings)
+    async with grader.running(EngineProvider()):
+        started_at = time.monotonic()
+        grade_row = partial(_grade_row, grader, data)
+        await map_bounded(grade_row, data.indices, limit=_CONCURRENT_ROWS, on_result=writer.write)
+        seconds = time.monotonic() - started_at
+    print(writer.summary(seconds), file=sys.stderr)
 
 
-async def _graded(grader: Grader, data: DataFile, index: int) -> Row:
+async def _grade_row(grader: Grader, data: DataFile, index: int) -> Row:
+    """Returns the row with its reward and metrics, or else with a reward of None and the error."""
     row: Row = {}
     try:
         row = data.row(index)
-        if "completion" not in map(str.lower, row):
-            raise ProblemError(f'no "completion" field (found: {", ".join(row)}).')
-        completion = next(value for name, value in row.items() if name.lower() == "completion")
-        if isinstance(completion, list | dict):
-            raise ProblemError('"completion" is not text.')
-        text = "" if completion is None else str(completion)
+        completion = _completion_in(row)
+        # The reward gets a copy of its own, so that it cannot change the row that is printed.
         problem = loaded(data.row(index), data.file_of(index).parent, grader.binding.settings.image_fields, False)
-        reward, metrics = await grader(text, problem, row.get("truncated") is True)
-        return row | {"reward": reward, "metrics": metrics}
+        reward, metrics = await grader(completion, problem, row.get("truncated") is True)
     except Exception as error:
-        return row | {"reward": None, "error": as_typed(f"{data.where(index)}: {grader.binding.explain(error)}")}
+        message = as_typed(f"{data.where(index)}: {grader.binding.explain(error)}")
+        return row | {"reward": None, "error": message}
+    return row | {"reward": reward, "metrics": metrics}
+
+
+def _completion_in(row: Row) -> str:
+    values = values_named(row, "completion")
+    if not values:
+        raise ProblemError(f'no "completion" field (found: {", ".join(row)}).')
+    completion = values[0]
+    if isinstance(completion, list | dict):
+        raise ProblemError('"completion" is not text.')
+    return "" if completion is None else str(completion)

@@ -1,23 +1,23 @@
-"""`asyncrl train`: a learner and its workers on this machine. They are restarted if they crash, and end together."""
+"""Runs a learner and its workers on this machine. They are restarted if they crash, and they end together."""
 
 import asyncio
 import logging
 import os
 import signal
-import socket
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from subprocess import DEVNULL, PIPE
 
-from asyncrl.config import load_config
-from asyncrl.config.placement import place
+from asyncrl.cli.gpus import count_gpus
+from asyncrl.config import Config, load_config
+from asyncrl.config.placement import Allotment, place
+from asyncrl.runtime.child import ChildProcess
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.process import (
     ADDRESS_FOLLOWS,
     COMMAND,
     CRASHED,
-    LIFELINE,
     STOP_SECONDS,
     SUPERVISED,
     Stopping,
@@ -32,153 +32,178 @@ from asyncrl.store.logs import Log
 log = logging.getLogger(__name__)
 
 _BACK_OFF_SECONDS = (1, 2, 4, 8, 16, 32)
-_COUNTING_SECONDS = 600
-_STEADY_SECONDS = 600  # a process that lasted this long starts its back-off anew
+_STEADY_SECONDS = 600  # A process that lasted this long starts its back-off anew.
+_EXIT_SECONDS = 5  # A child enforces its own deadline for stopping, and is killed this much later.
 
 
 async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> int:
-    """Gives the learner's exit status."""
+    """Runs `asyncrl learner` and `asyncrl rollout` as children, and returns the learner's exit status."""
     if is_under_torchrun():
         raise UserError("Give torchrun `asyncrl learner`, and start workers beside it. Or set learner.ranks instead.")
     config = load_config(source, overrides)
-    folder, stop = RunFolder(config.run_dir), stopping.requested
+    folder = RunFolder(config.run_dir)
     log.info("Starting. The workers' output, and what an environment prints, goes to %s.", folder.logs)
-    if config.learner.listen is None:
-        overrides = [*overrides, "learner.listen=tcp://127.0.0.1:*"]
-    placement = place(config, gpus := await _count_gpus())
-    if gpus:
+    gpu_count = await count_gpus(config)
+    placement = place(config, gpu_count)
+    if gpu_count:
         log.info("%s", placement)
-    # Threads that compete for a core are many times slower than threads that have their own.
-    threads = max(1, cores() // (config.learner.ranks + len(placement.workers)))
-    arguments = ["learner", source, *overrides, *placement.learner.overrides("learner")]
-    learner, workers = Child("The learner", arguments, threads, stopping), list[Child]()
-    await learner.start()
+    threads = _threads_each(config.learner.ranks + len(placement.workers))
+
+    arguments = ["learner", source, *overrides]
+    if config.learner.listen is None:
+        arguments.append("learner.listen=tcp://127.0.0.1:*")
+    arguments += placement.learner.overrides("learner")
+    learner = SupervisedProcess("The learner", arguments, threads, stopping)
+    workers: list[SupervisedProcess] = []
     try:
-        for number, allotment in enumerate(placement.workers):  # already, so that they import while the learner does
-            key = str(folder.worker_key(config))
-            arguments = ["rollout", "--learner", ADDRESS_FOLLOWS, "--key", key, *allotment.overrides("rollout")]
-            if first := config.rollout.metrics_port:
-                arguments.append(f"rollout.metrics_port={first + number}")
+        # The workers start before the learner listens, so that they import while it does.
+        for number, allotment in enumerate(placement.workers):
             output = Log(folder.logs / f"worker-{number}.log", config.keep)
-            workers.append(Child("A worker", arguments, threads, stopping, output))
-            await workers[-1].start()
-        await first_of(learner.hear_address(), stop.wait())
-        if address := learner.address:
-            learner.arguments.append(f"learner.listen={address}")  # so that the workers find it after a restart
-            for worker in workers:
-                worker.tell_address(address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:"))
-            await first_of(learner.keep_running(), stop.wait(), *map(_watch, workers))
-        else:
-            await first_of(learner.process.wait(), stop.wait())
+            arguments = _worker_arguments(config, number, allotment)
+            workers.append(SupervisedProcess("A worker", arguments, threads, stopping, output))
+        await _connect_and_supervise(learner, workers, stopping.requested)
     finally:
-        has_nothing_to_save = stop.is_set() and not learner.address
-        await asyncio.gather(*(worker.end(at_once=not learner.address) for worker in workers))  # first, to deliver
-        await learner.end(at_once=has_nothing_to_save)
-    if (status := learner.process.returncode or 0) < 0 and not stop.is_set():
+        has_listened = bool(learner.address)
+        has_nothing_to_save = stopping.requested.is_set() and not has_listened
+        # The workers stop first, so that the learner still receives their last groups.
+        await asyncio.gather(*(worker.stop(at_once=not has_listened) for worker in workers))
+        status = await learner.stop(at_once=has_nothing_to_save)
+    if status < 0 and not stopping.requested.is_set():
         raise UserError(f"The learner {ending(status)}. Run the same command again to go on.")
     return max(0, status)
 
 
 async def supervise(arguments: list[str], ranks: int, stopping: Stopping, stop_seconds: float) -> int:
-    """A command with several ranks, which all start again if one is lost."""
-    child = Child("The learner", arguments, max(1, cores() // ranks), stopping)
-    await child.start()
+    """Runs a command with several ranks, and restarts all of them if one is lost. Returns its exit status."""
+    learner = SupervisedProcess("The learner", arguments, _threads_each(ranks), stopping)
     try:
-        await first_of(child.keep_running(), stopping.requested.wait())
+        await first_of(learner.keep_running(), stopping.requested.wait())
     finally:
-        await child.end(at_once=False, seconds=stop_seconds)
-    if (status := child.process.returncode or 0) == -signal.SIGKILL:
+        status = await learner.stop(seconds=stop_seconds)
+    if status == -signal.SIGKILL:
         raise UserError(f"The learner {ending(status)}. Run the same command again to go on from its checkpoint.")
     return max(0, status)
 
 
-class Child:
-    """An asyncrl command in a session of its own, so that Ctrl-C reaches only the launcher, which passes it on once."""
+class SupervisedProcess:
+    """An asyncrl command that starts at once as a child, and can be restarted when it crashes.
+
+    It has a session of its own, so Ctrl-C reaches only the launcher, which passes it on once.
+    """
 
     def __init__(
         self, name: str, arguments: list[str], threads: int, stopping: Stopping, output: Log | None = None
     ) -> None:
-        self.arguments, self.address = arguments, ""
-        self._name, self._threads, self._stopping, self._output = name, threads, stopping, output
+        self.address = ""
+        """Where a learner listens, once `receive_address` has returned."""
+        self._name = name
+        self._arguments = arguments
+        self._threads = threads
+        self._stopping = stopping
+        self._output = output
+        self._process = self._start()
 
-    async def start(self) -> None:
-        self._lifeline, theirs = socket.socketpair()
-        self._lifeline.setblocking(False)
-        defaults = {"OMP_NUM_THREADS": str(self._threads), "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
-        with theirs, self._output.pipe() if self._output else nullcontext() as output:
-            self.process = await asyncio.create_subprocess_exec(
-                *COMMAND,
-                *self.arguments,
-                env={**defaults, **os.environ, LIFELINE: str(theirs.fileno()), SUPERVISED: "1"},
-                pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.PIPE if ADDRESS_FOLLOWS in self.arguments else asyncio.subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        self._stopping.children.add(self.process.pid)
+    async def receive_address(self) -> None:
+        """Waits until a learner says where it listens, or ends. After a restart it listens there again."""
+        self.address = await self._process.receive()
+        if self.address:
+            self._arguments.append(f"learner.listen={self.address}")
 
-    async def hear_address(self) -> None:
-        """Wait until a learner says where it listens, or ends."""
-        self.address = (await asyncio.get_running_loop().sock_recv(self._lifeline, 1024)).decode()
+    def send_address(self, address: str) -> None:
+        """Tells a worker where the learner listens. After a restart it gets the address as an argument."""
+        self._arguments[self._arguments.index(ADDRESS_FOLLOWS)] = address
+        stdin = self._process.stdin
+        assert stdin
+        with suppress(BrokenPipeError), stdin:  # If the worker has died, `keep_running` deals with it.
+            stdin.write(address.encode())
 
-    def tell_address(self, address: str) -> None:
-        assert self.process.stdin
-        self.arguments[self.arguments.index(ADDRESS_FOLLOWS)] = address  # for a restart
-        self.process.stdin.write(address.encode())
-        self.process.stdin.close()
+    async def wait(self) -> int:
+        return await self._process.wait_async()
 
     async def keep_running(self) -> int:
-        """Gives the status with which it ends of its own accord. A fault that it explains would only come again."""
+        """Restarts the process after each crash, and returns the status with which it ends of its own accord.
+
+        An error that it reports as the user's is not a crash, because a restart would only repeat it.
+        """
         pauses = list(_BACK_OFF_SECONDS)
         while True:
-            began = time.monotonic()
-            if 0 <= (status := await self.process.wait()) != CRASHED:
+            started_at = time.monotonic()
+            status = await self.wait()
+            has_crashed = status < 0 or status == CRASHED
+            if not has_crashed:
                 return status
-            await self.end(at_once=True)
-            if time.monotonic() - began > _STEADY_SECONDS:
+            await self.stop(at_once=True)
+            if time.monotonic() - started_at > _STEADY_SECONDS:
                 pauses = list(_BACK_OFF_SECONDS)
             if not pauses:
                 raise self.failure(f"keeps crashing, and last {ending(status)}")
-            see = f" (see {self._output.path})" if self._output else ""
-            log.warning("%s %s%s. Starting it again in %d s.", self._name, ending(status), see, pauses[0])
-            await asyncio.sleep(pauses.pop(0))
-            await self.start()
+            pause = pauses.pop(0)
+            see_log = f" (see {self._output.path})" if self._output else ""
+            log.warning("%s %s%s. Starting it again in %d s.", self._name, ending(status), see_log, pause)
+            await asyncio.sleep(pause)
+            self._process = self._start()
 
-    def failure(self, what: str) -> UserError:
+    def failure(self, what_happened: str) -> UserError:
+        """Returns an error about this process, with the end of its log if it has one."""
         if self._output is None:
-            return UserError(f"{self._name} {what}.")
-        return UserError(f"{self._name} {what}. The end of {self._output.path}:\n{self._output.tail()}")
+            return UserError(f"{self._name} {what_happened}.")
+        return UserError(f"{self._name} {what_happened}. The end of {self._output.path}:\n{self._output.tail()}")
 
-    async def end(self, at_once: bool, seconds: float = STOP_SECONDS) -> None:
-        self._lifeline.close()
-        with suppress(TimeoutError, ProcessLookupError):
-            self.process.terminate()  # one that is still importing does not watch its lifeline yet
-            async with asyncio.timeout(0 if at_once else seconds + 5):
-                await self.process.wait()
-        if self.process.pid in self._stopping.children:
-            with suppress(ProcessLookupError, PermissionError):  # and whatever an environment started and left
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self._stopping.children.remove(self.process.pid)
-        await self.process.wait()
+    async def stop(self, *, at_once: bool = False, seconds: float = STOP_SECONDS) -> int:
+        """Ends the process and whatever an environment started in it, and returns its exit status."""
+        status = await self._process.stop(0 if at_once else seconds + _EXIT_SECONDS)
+        self._stopping.children.discard(self._process.pid)
         if self._output:
             self._output.drain()
+        return status
+
+    def _start(self) -> ChildProcess:
+        defaults = {"OMP_NUM_THREADS": str(self._threads), "TOKENIZERS_PARALLELISM": "false", "PYTHONUNBUFFERED": "1"}
+        with self._output.pipe() if self._output else nullcontext() as output:
+            process = ChildProcess(
+                [*COMMAND, *self._arguments],
+                env={**defaults, **os.environ, SUPERVISED: "1"},
+                stdin=PIPE if ADDRESS_FOLLOWS in self._arguments else DEVNULL,
+                stdout=output,
+                stderr=output,
+                new_session=True,
+            )
+        self._stopping.children.add(process.pid)
+        return process
 
 
-async def _watch(worker: Child) -> None:
-    """Never returns: a worker leaves in good order when the run ends, and the learner is then about to."""
+def _threads_each(processes: int) -> int:
+    """Divides the cores. Threads that compete for a core are many times slower than threads that have their own."""
+    return max(1, cores() // processes)
+
+
+def _worker_arguments(config: Config, number: int, allotment: Allotment) -> list[str]:
+    key = RunFolder(config.run_dir).worker_key(config)
+    arguments = ["rollout", "--learner", ADDRESS_FOLLOWS, "--key", str(key), *allotment.overrides("rollout")]
+    if first_port := config.rollout.metrics_port:
+        arguments.append(f"rollout.metrics_port={first_port + number}")
+    return arguments
+
+
+async def _connect_and_supervise(
+    learner: SupervisedProcess, workers: Sequence[SupervisedProcess], stop: asyncio.Event
+) -> None:
+    """Passes the learner's address to the workers, and keeps all running until the learner ends or `stop` is set."""
+    await first_of(learner.receive_address(), stop.wait())
+    if not learner.address:  # It failed while it was starting, and is not started again.
+        await first_of(learner.wait(), stop.wait())
+        return
+    local_address = learner.address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    for worker in workers:
+        worker.send_address(local_address)
+    await first_of(learner.keep_running(), stop.wait(), *map(_supervise_worker, workers))
+
+
+async def _supervise_worker(worker: SupervisedProcess) -> None:
+    """Raises if the worker fails, and never returns.
+
+    A worker exits with status 0 when the run ends. The learner is then about to exit, and must be left to finish.
+    """
     if status := await worker.keep_running():
         raise worker.failure(ending(status))
     await asyncio.Event().wait()
-
-
-async def _count_gpus() -> int:
-    """In a process of its own, so that the launcher does not hold torch for the whole run."""
-    code = "import torch; print(torch.cuda.device_count())"
-    process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code, stdout=asyncio.subprocess.PIPE)
-    try:
-        async with asyncio.timeout(_COUNTING_SECONDS):
-            return int((await process.communicate())[0] or 0)
-    except TimeoutError:
-        process.kill()
-        raise UserError(f"torch has not counted the GPUs after {_COUNTING_SECONDS} s. Check the driver.") from None

@@ -1,4 +1,4 @@
-"""`asyncrl rollback`: take a run back to an earlier checkpoint."""
+"""Takes a stopped run back to an earlier checkpoint, for `asyncrl rollback`."""
 
 import shutil
 from pathlib import Path
@@ -13,50 +13,64 @@ from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import MetricsFile, write_changes
 from asyncrl.weights.adapter import adapter_of_checkpoint, read_peft_folder, write_peft_folder
 
+_RL_METRICS = ("reward", "eval_reward")
+_STAGE_METRICS = ("loss", "eval_loss", "eval_accuracy")
+
 
 def list_checkpoints(run: Path) -> None:
+    """Prints each checkpoint's step, with the metrics that help to choose one."""
     folder = RunFolder.existing(run)
     steps = Checkpoints(folder.checkpoints).steps()
     with Ledger.open(folder.ledger) as ledger:
         evaluations = ledger.evaluations()
         for step in steps:
-            line = next(ledger.step_metrics(step - 1), {}) | (evaluations.get(step) or {})
-            names = ("reward", "eval_reward") if "reward" in line else ("loss", "eval_loss", "eval_accuracy")
-            figures = (f"  {name} {line[name]:.3f}" for name in names if line.get(name) is not None)
-            say(f"step {step}{''.join(figures)}")
+            metrics = next(ledger.step_metrics(after=step - 1), {}) | (evaluations.get(step) or {})
+            names = _RL_METRICS if "reward" in metrics else _STAGE_METRICS
+            figures = [f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None]
+            say("  ".join([f"step {step}", *figures]))
     say("Name one of these steps to go back to it." if steps else "This run has no checkpoint yet.")
 
 
 def roll_back(run: Path, step: int) -> None:
-    """Cut short anywhere, it leaves the run either as it was or rolled back."""
+    """Takes the run back to the checkpoint of `step`.
+
+    Wherever it is interrupted, it leaves the run either as it was or rolled back.
+    """
     folder = RunFolder.existing(run)
     checkpoints = Checkpoints(folder.checkpoints)
     with folder.claim("Stop it first. Its workers may stay."), Ledger.open(folder.ledger) as ledger:
-        last = ledger.last_recorded_step()
-        if step > last or (state := checkpoints.read(step)) is None:
-            others = ", ".join(str(each) for each in checkpoints.steps() if each != step and each <= last)
-            raise UserError(f"There is no sound checkpoint of step {step}. {f'Choose from: {others}.' * bool(others)}")
-        if step == last and read_peft_folder(folder.adapter) == adapter_of_checkpoint(state):
-            return say(f"The run is at step {step} already.")
+        last_step = ledger.last_recorded_step()
+        state = checkpoints.read(step) if step <= last_step else None
+        if state is None:
+            others = [str(other) for other in checkpoints.steps() if other != step and other <= last_step]
+            choices = f"Choose from: {', '.join(others)}." if others else ""
+            raise UserError(f"There is no sound checkpoint of step {step}. {choices}")
+        adapter = adapter_of_checkpoint(state)
+        if step == last_step and read_peft_folder(folder.adapter) == adapter:
+            say(f"The run is at step {step} already.")
+            return
         try:
-            aside = _set_aside(folder, step, last)
+            aside = _set_aside(folder, step, last_step)
+            _remove_later_checkpoints(folder, step)
             ledger.roll_back(step)
             MetricsFile(folder.metrics, ledger).rebuild()
             write_changes(folder.changes, ledger)
-            write_peft_folder(folder.adapter, adapter_of_checkpoint(state))
-            best = _restore_best(folder, ledger)
+            write_peft_folder(folder.adapter, adapter)
+            best_step = _restore_best(folder, ledger)
         except Exception as error:
             if is_disk_full(error):
                 raise UserError(f"The disk of {run} is full. Make room, and run this command again.") from None
             raise
-    say(f"Rolled back from step {last} to step {step}. The metrics and the adapter that it had are in {aside}.")
-    if best is not None:
-        say(f"So is its best adapter. best/ now has step {best}, the best of those that still have a checkpoint.")
+    say(f"Rolled back from step {last_step} to step {step}. The metrics and the adapter that it had are in {aside}.")
+    if best_step is not None:
+        say(f"So is its best adapter. best/ now has step {best_step}, the best of those that still have a checkpoint.")
     say("Start the run again, with any settings changed. The later steps are taken anew.")
 
 
-def _set_aside(folder: RunFolder, step: int, last: int) -> Path:
-    (aside := folder.place_aside(f"step-{last}")).mkdir()
+def _set_aside(folder: RunFolder, step: int, last_step: int) -> Path:
+    """Keeps the metrics, the adapter, and best/ if that is from after `step`. Returns the folder that they are in."""
+    aside = folder.place_aside(f"step-{last_step}")
+    aside.mkdir()
     try:
         if folder.metrics.exists():
             shutil.copy(folder.metrics, aside)
@@ -67,22 +81,41 @@ def _set_aside(folder: RunFolder, step: int, last: int) -> Path:
         raise UserError(
             f"Cannot write in {aside}: {first_line(error)}. Make room, and run this command again."
         ) from None
-    if (record := Best(folder).record()) and record["step"] > step:
+    best = Best(folder).record()
+    if best and best["step"] > step:
         folder.best.rename(aside / folder.best.name)
-    for files in (Checkpoints(folder.checkpoints), StepFiles(folder.evaluating)):
-        for later in (each for each in files.steps() if each > step):
-            files.remove(later)
     return aside
 
 
+def _remove_later_checkpoints(folder: RunFolder, step: int) -> None:
+    """Removes the checkpoints after `step`, and the later adapters that were waiting to be evaluated."""
+    for files in (Checkpoints(folder.checkpoints), StepFiles(folder.evaluating)):
+        for saved_step in files.steps():
+            if saved_step > step:
+                files.remove(saved_step)
+
+
 def _restore_best(folder: RunFolder, ledger: Ledger) -> int | None:
-    """If it was set aside: or else the next evaluation would win, however poor."""
-    best, checkpoints = Best(folder), Checkpoints(folder.checkpoints)
-    scored = {step: each for step, each in ledger.evaluations().items() if each and eval_score(each) is not None}
-    if best.record() is None:
-        for step, metrics in scored.items():
-            if metrics["eval_test"] == scored[max(scored)]["eval_test"] and (state := checkpoints.read(step)):
-                peft_config = (folder.adapter / "adapter_config.json").read_text()
-                best.offer(step, metrics, adapter_of_checkpoint(state), peft_config)
-        return (best.record() or {}).get("step")
-    return None
+    """Refills a missing best/ from the remaining checkpoints, and returns the step that it chose.
+
+    Without this, the next evaluation would count as the best, however poor it was.
+    """
+    best = Best(folder)
+    if best.record() is not None:
+        return None
+    checkpoints = Checkpoints(folder.checkpoints)
+    scored = {}
+    for step, metrics in ledger.evaluations().items():
+        if metrics and eval_score(metrics) is not None:
+            scored[step] = metrics
+    if not scored:
+        return None
+    latest_test = scored[max(scored)]["eval_test"]
+    for step, metrics in scored.items():
+        if metrics["eval_test"] != latest_test:  # Scores on another test cannot be compared.
+            continue
+        if state := checkpoints.read(step):
+            peft_config = (folder.adapter / "adapter_config.json").read_text()
+            best.offer(step, metrics, adapter_of_checkpoint(state), peft_config)
+    record = best.record()
+    return record["step"] if record else None

@@ -1,76 +1,131 @@
-"""How a command runs: its event loop, its ranks, its output and its exit status."""
+"""How a command runs: its imports, its event loop, its ranks, its output and its exit status."""
 
 import asyncio
+import gc
 import os
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, NoReturn
 
 from asyncrl.config.loading import load_as
 from asyncrl.config.services import Learner
-from asyncrl.config.stages import StageConfig
+from asyncrl.config.stages import StageConfig, WritingConfig
 from asyncrl.monitoring.terminal import JSON_LOGS, say
 from asyncrl.runtime.errors import UserError, first_cause
 from asyncrl.runtime.files import tolerate_lost_output
 from asyncrl.runtime.heap import reuse_freed_memory
-from asyncrl.runtime.process import CRASHED, SUPERVISED, Stopping, is_under_torchrun
+from asyncrl.runtime.process import CRASHED, STOP_SECONDS, SUPERVISED, Stopping, is_under_torchrun
 
-_STAGE_STOP_SECONDS = 600  # for its step to end: the steps since a checkpoint would have to be taken again
+# A stage gets long enough to finish its step. Otherwise the steps since its last checkpoint would be taken again.
+_STAGE_STOP_SECONDS = 600
+_INTERRUPTED = 130
+_STDOUT = 1
+_STDERR = 2
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Pauses the garbage collector while torch and transformers are imported, which saves a quarter of the time.
+
+    What they create lives as long as the process, so it is also left out of every later collection.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def serve(service: Callable[[Stopping], Awaitable[int | None]], stop_seconds: float) -> NoReturn:
+    """Runs `service` on an event loop, and exits with the status that it returns.
+
+    After a signal, the service has `stop_seconds` to end.
+    """
+
     async def run() -> NoReturn:
         stopping = Stopping(stop_seconds)
         try:
             status = await service(stopping)
         except Exception as error:
             status = report_failure(error)
-        exit_now(130 if stopping.interrupted else status or 0)
+        if stopping.interrupted:
+            exit_now(_INTERRUPTED)
+        exit_now(status or 0)
 
     reuse_freed_memory()
     asyncio.run(run())
 
 
-def train_stage(schema: type[StageConfig], source: str, overrides: list[str] | None, json_logs: bool) -> None:
-    choose_output(json_logs)
+def train_stage(schema: type[StageConfig], source: str, overrides: list[str] | None, json_logs: bool) -> NoReturn:
+    """Runs `sft`, `dpo`, `reward-model` or `offline`."""
+    choose_log_format(json_logs)
     config = load_as(schema, source, overrides or [])
     tolerate_lost_output()
-    part_from_other_ranks(config.learner, _STAGE_STOP_SECONDS)
+    continue_as_rank_zero(config.learner, _STAGE_STOP_SECONDS)
     say(f"Loading {config.model}, and reading the data.", "dim")
-    from asyncrl.stages.service import run_stage
+    with heavy_imports():
+        from asyncrl.stages.service import run_stage
 
     serve(lambda stopping: run_stage(config, stopping.requested), _STAGE_STOP_SECONDS)
 
 
-def part_from_other_ranks(settings: Learner, stop_seconds: float) -> None:
-    """Returns only in the process that is to be rank 0."""
-    if is_under_torchrun() and os.environ["RANK"] != "0":
-        from asyncrl.session.ranks import follow_under_torchrun
+def generate_data(schema: type[WritingConfig], source: str, overrides: list[str] | None) -> NoReturn:
+    """Runs `feedback` or `constitutional`."""
+    config = load_as(schema, source, overrides or [])
+    with heavy_imports():
+        from asyncrl.datagen.command import write
+
+    serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
+
+
+def continue_as_rank_zero(settings: Learner, stop_seconds: float) -> None:
+    """Returns only in the process that is to be rank 0.
+
+    Under torchrun, the other ranks follow rank 0 until they exit. With `learner.ranks` above 1, this process becomes a
+    supervisor that runs the same command as its child.
+    """
+    if is_under_torchrun():
+        if os.environ["RANK"] == "0":
+            return
+        with heavy_imports():
+            from asyncrl.session.ranks import follow_under_torchrun
 
         serve(lambda stopping: asyncio.to_thread(follow_under_torchrun, settings), stop_seconds)
-    if settings.ranks > 1 and not (is_under_torchrun() or os.environ.get(SUPERVISED)):
+    if settings.ranks > 1 and not os.environ.get(SUPERVISED):
         from asyncrl.cli.launch import supervise
 
         serve(lambda stopping: supervise(sys.argv[1:], settings.ranks, stopping, stop_seconds), 2 * stop_seconds)
 
 
-def choose_output(json_logs: bool) -> None:
+def choose_log_format(json_logs: bool) -> None:
+    """Applies `--json-logs` through the environment, so that child processes inherit it."""
     if json_logs:
         os.environ[JSON_LOGS] = "1"
 
 
+def reserve_stdout() -> IO[str]:
+    """Returns a file for the command's result, and sends whatever else is printed to stderr, such as by a reward."""
+    result = os.fdopen(os.dup(_STDOUT), "w")
+    os.dup2(_STDERR, _STDOUT)
+    return result
+
+
 def report_failure(error: Exception) -> int:
-    if isinstance(cause := first_cause(error), UserError):
+    """Prints a user's error as one message and any other with its traceback. Returns the exit status."""
+    cause = first_cause(error)
+    if isinstance(cause, UserError):
         say(str(cause), level="error")
         return 1
-    say("asyncrl crashed.\n" + "".join(traceback.format_exception(error)).rstrip(), level="error")
+    details = "".join(traceback.format_exception(error)).rstrip()
+    say(f"asyncrl crashed.\n{details}", level="error")
     return CRASHED
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without waiting for threads: one may be in a reward function that never returns."""
+    """Exits without waiting for threads, because one may be in a reward function that never returns."""
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

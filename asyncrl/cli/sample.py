@@ -1,4 +1,4 @@
-"""`asyncrl sample`: replies from a run's newest adapter, prompted as in training."""
+"""Samples replies from a run's newest adapter for `asyncrl sample`, prompted as in training."""
 
 import logging
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 from asyncrl.config import Config
 from asyncrl.config.env import Sampling
 from asyncrl.config.services import Rollout
-from asyncrl.config.stages import RewardModelConfig
+from asyncrl.config.stages import RewardModelConfig, StageConfig
 from asyncrl.data.rows import as_prompt
-from asyncrl.engines.standalone import EngineConfig, running_engine
+from asyncrl.engines.policy import open_policy
 from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError, suggestion
@@ -29,28 +29,38 @@ async def sample(
     max_tokens: int | None,
     base: bool,
 ) -> list[str]:
+    """Returns `count` replies to one user message. It always uses the embedded engine, which starts at once."""
     folder = RunFolder.existing(run)
     config = folder.read_config()
     if isinstance(config, RewardModelConfig):
         raise UserError(
             f"{run} is a reward model. Score replies with: asyncrl grade judged FILE judge.classifier={run}"
         )
-    if env is not None and env not in (known := getattr(config, "env", {})):
-        raise UserError(f'This run has no environment "{env}". {suggestion(env, known) if known else ""}')
-    if isinstance(config, Config):
-        env = env or next(iter(config.env))
-        sampling, system_prompt, rollout = config.sampling_for(env), config.env[env].system_prompt, config.rollout
-    else:
-        sampling, system_prompt, rollout = Sampling(), config.system_prompt, Rollout()
-    adapter, files = None if base else read_peft_folder(folder.adapter), ModelFiles.of(config)
+    sampling, system_prompt = _prompt_settings(config, env)
+    adapter = None if base else read_peft_folder(folder.adapter)
+    files = ModelFiles.of(config)
+
     renderer = Renderer.of(files, config.template_args, system_prompt, sampling.stop)
-    observation = renderer.build_generation_prompt(as_prompt([{"role": "user", "content": prompt, "images": images}]))
+    messages = as_prompt([{"role": "user", "content": prompt, "images": images}])
+    model_input = renderer.build_generation_prompt(messages)
     params = SamplingParams(max_tokens or sampling.max_tokens, temperature, renderer.get_stop_sequences())
-    embedded = Rollout(engine="torch", max_sequences=rollout.max_sequences)
-    async with running_engine(
-        EngineConfig(config.model, config.dtype, config.lora, embedded), files, level=logging.DEBUG
-    ) as engine:
-        if adapter:
-            await engine.load(1, adapter)
-        replies = await gather(engine.sample(observation, params) for _ in range(count))
-    return [files.reply_text(reply.tokens) for reply in replies]
+
+    trained_with = config.rollout if isinstance(config, Config) else Rollout()
+    rollout = Rollout(engine="torch", max_sequences=trained_with.max_sequences)
+    async with open_policy(
+        files, adapter, rollout=rollout, lora=config.lora, dtype=config.dtype, log_level=logging.DEBUG
+    ) as policy:
+        completions = await gather(policy.sample(model_input, params) for _ in range(count))
+    return [files.reply_text(completion.tokens) for completion in completions]
+
+
+def _prompt_settings(config: Config | StageConfig, env: str | None) -> tuple[Sampling, str | None]:
+    """Returns the sampling settings and the system prompt of an environment, by default the first, or of a stage."""
+    known = config.env if isinstance(config, Config) else {}
+    if env is not None and env not in known:
+        hint = suggestion(env, known) if known else ""
+        raise UserError(f'This run has no environment "{env}". {hint}')
+    if not isinstance(config, Config):
+        return Sampling(), config.system_prompt
+    env = env or next(iter(config.env))
+    return config.sampling_for(env), config.env[env].system_prompt

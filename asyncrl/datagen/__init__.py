@@ -1,1 +1,1 @@
-"""The commands that write data for the stages, with a policy and a judge or a critic."""
+"""Generates data for the stages with a policy and a judge or a critic: `feedback` and `constitutional`."""

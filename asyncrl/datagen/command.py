@@ -1,12 +1,11 @@
-"""Running or checking either command."""
+"""Runs `asyncrl feedback` or `asyncrl constitutional`."""
 
 import asyncio
 import logging
 
 from asyncrl.config.stages import ConstitutionalConfig, FeedbackConfig, WritingConfig
-from asyncrl.datagen.constitutional import Constitutional
-from asyncrl.datagen.feedback import Feedback
-from asyncrl.monitoring.terminal import say
+from asyncrl.datagen.constitutional import ConstitutionalGenerator
+from asyncrl.datagen.feedback import FeedbackGenerator
 from asyncrl.runtime.errors import UserError, first_cause
 from asyncrl.runtime.tasks import first_of
 from asyncrl.store.disk_space import is_disk_full
@@ -15,28 +14,24 @@ log = logging.getLogger(__name__)
 
 
 async def write(config: WritingConfig, stop: asyncio.Event) -> int:
-    """Gives 1 if it was stopped, since its files are then not written."""
+    """Generates the data and writes its files. Returns the exit status: 1 if it was stopped before it wrote them."""
     try:
-        is_stopped = await first_of(_writer(config).run(), stop.wait())
+        generator = open_generator(config)
+        was_stopped = await first_of(generator.run(), stop.wait())
     except Exception as error:
-        if is_disk_full(first_cause(error)):
+        cause = first_cause(error)
+        if is_disk_full(cause):
             raise UserError(f"The disk of {config.run_dir} is full. Make room, and run this again to go on.") from None
-        raise first_cause(error) from None
-    if is_stopped:
+        raise cause from None
+    if was_stopped:
         log.info("Stopped. What is done is kept, and the same command goes on from there.")
-    return int(bool(is_stopped))
+        return 1
+    return 0
 
 
-def check_writing(config: WritingConfig) -> None:
-    skipped = (writer := _writer(config)).check()
-    say(f"{config.stage}: {len(writer.rows)} rows.", "bold")
-    for principle in getattr(config, "principles", ()):
-        say(f"  Principle: {principle}")
-    say(f"The config is valid, but {skipped} rows would be skipped." if skipped else "The config is valid.")
-
-
-def _writer(config: WritingConfig) -> Constitutional | Feedback:
+def open_generator(config: WritingConfig) -> ConstitutionalGenerator | FeedbackGenerator:
+    """Returns the config's generator, with its rows read. It has loaded no weights and written nothing yet."""
     if isinstance(config, ConstitutionalConfig):
-        return Constitutional(config)
+        return ConstitutionalGenerator(config)
     assert isinstance(config, FeedbackConfig)
-    return Feedback(config)
+    return FeedbackGenerator(config)

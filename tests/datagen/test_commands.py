@@ -5,7 +5,8 @@ import re
 import pytest
 from aiohttp import web
 
-from asyncrl.data import chats, preferences
+from asyncrl.data import preferences
+from asyncrl.data.rows import normalize_row
 from asyncrl.runtime.errors import UserError
 from asyncrl.stages.reading import open_data
 from tests.envs.judges.standin import serving
@@ -37,7 +38,7 @@ async def test_sheet_is_filled_in_read_back_and_never_written_over(staging, capl
             [header, *([*row[:3], said] for row, said in zip(rows, ["A", "b", "tie", "", "?", "B"], strict=True))]
         )
     data = open_data(str(path), "data")
-    read = [preferences.ranking(chats.tidied(data.row(index), None)) for index in (0, 1, 2, 5)]
+    read = [preferences.ranking(normalize_row(data.row(index))) for index in (0, 1, 2, 5)]
     assert [tuple(each.ranks) for each in read] == [(0, 1), (1, 0), (0, 0), (1, 0)]
     assert (read[0].prompt[0]["content"], read[3].prompt) == ("=0+1", PROMPTS[5]["messages"])
     sampled = [line["result"] for line in staging.lines("feedback/journal.jsonl")]

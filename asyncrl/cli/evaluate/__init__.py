@@ -1,1 +1,1 @@
-"""`asyncrl eval`."""
+"""The work of `asyncrl eval`: sampling held-out problems, and the statistics of their rewards."""

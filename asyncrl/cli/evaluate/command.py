@@ -1,30 +1,31 @@
-"""From what was asked to the printed result."""
+"""Runs `asyncrl eval`: finds the weights and the problems that were asked for, samples them, and prints the result."""
 
 import asyncio
 import json
 import logging
 import math
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from asyncrl.cli.evaluate.playing import Sample, play_all
-from asyncrl.cli.evaluate.results import Results
+from asyncrl.cli.evaluate.output import sample_record, text_lines
+from asyncrl.cli.evaluate.results import EnvResults
+from asyncrl.cli.evaluate.sampling import Sample, sample_problems
 from asyncrl.cli.evaluate.statistics import compare
+from asyncrl.cli.running import reserve_stdout
 from asyncrl.config import Config, load_config
 from asyncrl.envs.environment import Environment
 from asyncrl.envs.sources import Source, longest_prompt
 from asyncrl.models.base import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import printable
-from asyncrl.protocol.group import Group
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.runtime.tasks import first_of
 from asyncrl.session.start import load_matching_adapter, without_reward_head
+from asyncrl.store.choosing import StoredAdapter
 from asyncrl.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ _PROGRESS_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Request:
+class EvalRequest:
+    """The command's arguments."""
+
     source: str
     overrides: Sequence[str]
     adapter: str | None
@@ -42,142 +45,171 @@ class Request:
     samples: int
     temperature: float | None
     limit: int | None
-    threshold: float
+    pass_threshold: float
+    output: Path | None
 
 
-async def evaluate(request: Request, output: Path | None, as_json: bool, stop: asyncio.Event) -> int:
-    """Gives 1 if an environment has no result."""
-    with ExitStack() as stack:
-        result = stack.enter_context(os.fdopen(os.dup(1), "w"))
-        os.dup2(2, 1)  # progress, and what a reward prints, are no part of the result
-        if (found := await first_of(_evaluate(request, output, stack), stop.wait())) is True:
+class _Recorder:
+    """Takes the samples of one set of weights: scores them, writes them to the `--output` file, and logs progress."""
+
+    def __init__(self, name: str, request: EvalRequest, sources: Mapping[str, Source], file: IO[str] | None) -> None:
+        self.name = name
+        self.results = {env: EnvResults(env, request.pass_threshold) for env in sources}
+        self._file = file
+        self._total = request.samples * sum(source.count for source in sources.values())
+        self._done = 0
+        self._logged_at = time.monotonic()
+
+    def add(self, sample: Sample) -> None:
+        self.results[sample.env].add(sample)
+        if self._file:
+            record = sample_record(self.name, sample)
+            self._file.write(json.dumps(record) + "\n")
+        self._done += 1
+        if self._done == self._total or time.monotonic() - self._logged_at > _PROGRESS_SECONDS:
+            log.info("%s: %d of %d samples", self.name, self._done, self._total)
+            self._logged_at = time.monotonic()
+
+
+async def evaluate(request: EvalRequest, as_json: bool, stop: asyncio.Event) -> int:
+    """Prints the results. Returns the exit status: 1 if it was stopped, or if an environment has no result."""
+    with reserve_stdout() as stdout:
+        reports = await first_of(_measure(request), stop.wait())
+        if reports is True:  # That is the result of `stop.wait()`.
             return 1
-        print(json.dumps({"envs": found}) if as_json else printable("\n".join(_lines(found))), file=result)
-    return int(any(each["reward"] is None for env in found.values() for each in env["results"]))
+        if as_json:
+            print(json.dumps({"envs": reports}), file=stdout)
+        else:
+            text = "\n".join(text_lines(reports))
+            print(printable(text), file=stdout)
+    for report in reports.values():
+        if any(result["reward"] is None for result in report["results"]):
+            return 1
+    return 0
 
 
-async def _evaluate(request: Request, output: Path | None, stack: ExitStack) -> dict[str, Any]:
-    run = RunFolder.existing(Path(request.source)) if RunFolder(request.source).ledger.exists() else None
-    if not run and Path(request.source).is_dir():
-        raise UserError(
-            f"{request.source} is no run's folder. Name a run or a config, and other weights with --adapter."
-        )
-    if run and not isinstance(run.read_config(), Config):
-        raise UserError(
-            f"{request.source} has no environments. Name a config that has, with --adapter {request.source}"
-        )
+async def _measure(request: EvalRequest) -> dict[str, Any]:
+    """Samples with each set of weights in turn, and returns a report for each environment."""
+    run = _find_run(request.source)
     config = load_config(str(run.config) if run else request.source, request.overrides)
-    config = config.model_copy(update={"dtype": pick_dtype(config.dtype, pick_device(config.rollout))})
-    names = [request.adapter or ("latest" if run else config.adapter or "base"), *filter(None, [request.against])]
+    dtype = pick_dtype(config.dtype, pick_device(config.rollout))
+    config = config.model_copy(update={"dtype": dtype})
     files = ModelFiles.of(config, config.rollout.model_path)
-    start = (str(run.start) if run and run.start.exists() else config.adapter) or "base"
-    places = [start if name == "start" else name for name in names]
-    weights = [
-        None if place == "base" else without_reward_head(load_matching_adapter(place, files, run)) for place in places
-    ]
-    config, sources, context = await _open(config, files, request)
-    samples = stack.enter_context(_opened(output)) if output else None
-    results = [{env: Results(request.threshold) for env in sources} for _ in names]
-    for name, chosen, each in zip(names, weights, results, strict=True):
-        take = _taker(name, each, request.samples * sum(source.count for source in sources.values()), samples)
-        own = config.model_copy(update={"lora": chosen.lora()}) if chosen else config
-        await play_all(own, files, sources, context, chosen.adapter if chosen else None, request.samples, take)
-    found = {}
-    for env in sources:
-        comparison = compare(results[0][env].means, results[1][env].means) if request.against else None
-        found[env] = {
-            "samples": request.samples,
-            "temperature": config.eval.temperature,
-            "results": [
-                {"adapter": n, **each[env].summary(request.samples)} for n, each in zip(names, results, strict=True)
-            ],
-            "comparison": comparison and asdict(comparison),
-        }
-    return found
+    names = _adapter_names(request, config, run)
+    adapters = [_load_adapter(name, config, files, run) for name in names]
+    _require_known_envs(request, config)
+    config = _with_temperature(request, config)
+    sources, context = await _open_held_out(request, config, files)
+
+    recorders = []
+    with _open_output(request.output) as file:
+        for name, stored in zip(names, adapters, strict=True):
+            recorder = _Recorder(name, request, sources, file)
+            recorders.append(recorder)
+            await sample_problems(
+                config.model_copy(update={"lora": stored.lora()}) if stored else config,
+                files,
+                sources,
+                adapter=stored.adapter if stored else None,
+                context=context,
+                samples=request.samples,
+                on_sample=recorder.add,
+            )
+    return {env: _report(env, recorders, request.samples, config.eval.temperature) for env in sources}
 
 
-async def _open(config: Config, files: ModelFiles, request: Request) -> tuple[Config, dict[str, Source], int]:
-    """Gives the config with the temperature decided, the held-out problems, and the context that they need."""
-    for name in set(request.envs) - config.env.keys():
-        raise UserError(f'There is no environment "{name}". {suggestion(name, config.env)}')
-    usual = config.eval.temperature or config.sampling.temperature * (request.samples > 1)
-    if not math.isfinite(temperature := usual if request.temperature is None else request.temperature):
+def _find_run(source: str) -> RunFolder | None:
+    """Returns the RL run that `source` names, or None if it names a config."""
+    if not RunFolder(source).ledger.exists():
+        if Path(source).is_dir():
+            raise UserError(f"{source} is no run's folder. Name a run or a config, and other weights with --adapter.")
+        return None
+    run = RunFolder.existing(Path(source))
+    if not isinstance(run.read_config(), Config):
+        raise UserError(f"{source} has no environments. Name a config that has, with --adapter {source}")
+    return run
+
+
+def _adapter_names(request: EvalRequest, config: Config, run: RunFolder | None) -> list[str]:
+    """Returns the name of the weights to measure, and then that of the weights to compare them with, if any."""
+    default = "latest" if run else config.adapter or "base"
+    names = [request.adapter or default]
+    if request.against:
+        names.append(request.against)
+    return names
+
+
+def _load_adapter(name: str, config: Config, files: ModelFiles, run: RunFolder | None) -> StoredAdapter | None:
+    """Returns the adapter that `--adapter` or `--against` names, or None for the base model."""
+    if name == "start":
+        name = str(run.start) if run and run.start.exists() else config.adapter or "base"
+    if name == "base":
+        return None
+    return without_reward_head(load_matching_adapter(name, files, run))
+
+
+def _require_known_envs(request: EvalRequest, config: Config) -> None:
+    for name in request.envs:
+        if name not in config.env:
+            raise UserError(f'There is no environment "{name}". {suggestion(name, config.env)}')
+
+
+def _with_temperature(request: EvalRequest, config: Config) -> Config:
+    """Returns the config with `eval.temperature` set to the temperature to sample at."""
+    if request.temperature is not None:
+        temperature = request.temperature
+    elif request.samples > 1:
+        temperature = config.eval.temperature or config.sampling.temperature
+    else:
+        temperature = config.eval.temperature or 0.0
+    if not math.isfinite(temperature):
         raise UserError("--temperature must be a number.")
     if temperature == 0 and request.samples > 1:
         log.warning("At temperature 0 the samples of a problem are all alike, unless its environment has chance in it.")
-    config = config.model_copy(update={"eval": config.eval.model_copy(update={"temperature": temperature})})
-    sources, context = {}, 1
+    eval_settings = config.eval.model_copy(update={"temperature": temperature})
+    return config.model_copy(update={"eval": eval_settings})
+
+
+async def _open_held_out(request: EvalRequest, config: Config, files: ModelFiles) -> tuple[dict[str, Source], int]:
+    """Returns the held-out problems by environment, and the context in tokens that they need.
+
+    An environment without any is an error if it was asked for by name, or if no other has any either.
+    """
+    limit = request.limit or config.eval.limit or None
+    last_env = list(config.env)[-1]
+    sources = {}
+    context = 1
     for name in request.envs or config.env:
         env = await Environment.load(name, config, files)
-        if (problems := env.open_problems(held_out=True)) and problems.indices:
-            sources[name] = replace(Source(env, problems, True), limit=request.limit or config.eval.limit or None)
-            context = max(context, await longest_prompt(sources[name], files) + env.sampling.max_tokens)
-        elif request.envs or (name == list(config.env)[-1] and not sources):
+        problems = env.open_problems(held_out=True)
+        if problems and problems.indices:
+            sources[name] = Source(env, problems, held_out=True, limit=limit)
+            prompt_tokens = await longest_prompt(sources[name], files)
+            context = max(context, prompt_tokens + env.sampling.max_tokens)
+        elif request.envs or (name == last_env and not sources):
             raise UserError(f"env.{name} has no held-out problems. Name some: env.{name}.eval_data=FILE")
-    return config, sources, min(context, files.context)
+    return sources, min(context, files.context)
 
 
-def _opened(output: Path) -> IO[str]:
+def _open_output(path: Path | None) -> AbstractContextManager[IO[str] | None]:
+    """Creates the `--output` file, if one was asked for. It never replaces a file."""
+    if path is None:
+        return nullcontext()
     try:
-        return output.open("x", buffering=1)
+        return path.open("x", buffering=1)
     except OSError as error:
-        raise UserError(f"Cannot write {output}: {error.strerror}. Name a new file.") from None
+        raise UserError(f"Cannot write {path}: {error.strerror}. Name a new file.") from None
 
 
-def _taker(name: str, results: Mapping[str, Results], total: int, file: IO[str] | None) -> Callable[[Sample], None]:
-    done, said = 0, time.monotonic()
-
-    def take(sample: Sample) -> None:
-        nonlocal done, said
-        results[sample.env].add(sample)
-        if file:
-            file.write(json.dumps({"adapter": name, **_record(sample)}) + "\n")
-        if (done := done + 1) == total or time.monotonic() - said > _PROGRESS_SECONDS:
-            said = time.monotonic()
-            log.info("%s: %d of %d samples", name, done, total)
-
-    return take
-
-
-def _record(sample: Sample) -> dict[str, Any]:
-    episodes = sample.outcome.episodes if isinstance(sample.outcome, Group) else []
+def _report(env: str, recorders: Sequence[_Recorder], samples: int, temperature: float) -> dict[str, Any]:
+    """Returns the fields that `--json` prints for one environment."""
+    comparison = None
+    if len(recorders) == 2:
+        ours, theirs = (recorder.results[env].problem_rewards() for recorder in recorders)
+        comparison = compare(ours, theirs)
     return {
-        "env": sample.env,
-        "index": sample.index,
-        "sample": sample.number,
-        "problem": sample.row,
-        "rewards": [episode.reward for episode in episodes],
-        "text": [episode.text for episode in episodes],
-        "truncated": [episode.truncated for episode in episodes],
-        "reason": getattr(sample.outcome, "reason", None),
+        "samples": samples,
+        "temperature": temperature,
+        "results": [{"adapter": recorder.name, **recorder.results[env].summary(samples)} for recorder in recorders],
+        "comparison": asdict(comparison) if comparison else None,
     }
-
-
-def _lines(found: Mapping[str, Any]) -> Iterator[str]:
-    for env, each in found.items():
-        samples = f"{each['samples']} sample{'s' * (each['samples'] > 1)}"
-        yield f"env.{env}: {samples} a problem, at temperature {each['temperature']:g}"
-        for result in each["results"]:
-            yield f"  {result['adapter']}"
-            if result["reward"]:
-                yield f"    reward {_interval(result['reward'])} on {result['problems']} problems"
-                yield "    " + "  ".join(f"pass@{k} {share:.3f}" for k, share in result["pass_at"].items())
-                own = [f"{name} {value:.3g}" for name, value in result["metrics"].items()]
-                yield "    " + ", ".join(
-                    [f"{result['reply_tokens']:.1f} tokens a reply", f"{result['truncated']:.0%} cut", *own]
-                )
-            if result["failed"]:
-                yield f"    warning: {result['failed']} samples failed, and are left out. The first:"
-                yield f"    {result['first_failure']}"
-        if paired := each["comparison"]:
-            counts = f"better on {paired['better']} problems, worse on {paired['worse']}, equal on {paired['equal']}"
-            yield f"  Difference {_interval(paired['difference'], '+')}, p = {paired['p_value']:.2g}: {counts}"
-
-
-def _interval(estimate: Mapping[str, Any], sign: str = "") -> str:
-    span = (
-        ""
-        if estimate["low"] is None
-        else f" (95% interval {estimate['low']:{sign}.3f} to {estimate['high']:{sign}.3f})"
-    )
-    return f"{estimate['mean']:{sign}.3f}{span}"

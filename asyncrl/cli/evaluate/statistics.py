@@ -4,7 +4,7 @@ The problem is the unit. Samples of one problem are not independent, so they are
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -13,7 +13,7 @@ from scipy import stats
 
 @dataclass(frozen=True)
 class Estimate:
-    """With a 95% interval, which one value alone does not give."""
+    """A mean with its 95% interval. The ends are None where a single value gives no interval."""
 
     mean: float
     low: float | None
@@ -22,6 +22,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A paired difference in reward, and the numbers of problems on which the first weights did better or worse."""
+
     difference: Estimate
     p_value: float | None
     better: int
@@ -30,33 +32,49 @@ class Comparison:
 
 
 def estimate(values: Sequence[float]) -> Estimate:
-    """Wilson's interval for zeros and ones, which holds also when all are alike. Student's for anything else."""
-    if set(values) <= {0, 1}:
-        low, high = stats.binomtest(int(sum(values)), len(values)).proportion_ci(method="wilson")
-        return Estimate(fmean(values), float(low), float(high))
-    return _student(values)
+    """Returns the mean with Student's interval, or with Wilson's for zeros and ones, which holds if all are alike."""
+    if not _are_binary(values):
+        return _student_estimate(values)
+    test = stats.binomtest(int(sum(values)), len(values))
+    low, high = test.proportion_ci(method="wilson")
+    return Estimate(fmean(values), float(low), float(high))
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass."""
+    """Returns the probability that k of the samples, drawn without replacement, include one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def compare(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Comparison | None:
-    """On the problems that both have. McNemar's exact test for zeros and ones, and else the paired t-test."""
-    if not (differences := [ours[index] - theirs[index] for index in sorted(ours.keys() & theirs.keys())]):
+    """Compares rewards on the problems that both have, or returns None if there are none.
+
+    The p-value is from the paired t-test. For zeros and ones, and for differences that have no variance, it is from
+    the exact sign test, which is McNemar's.
+    """
+    shared_problems = sorted(ours.keys() & theirs.keys())
+    if not shared_problems:
         return None
-    better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
-    if {*ours.values(), *theirs.values()} <= {0, 1} or len(set(differences)) == 1:
-        p_value = float(stats.binomtest(better, better + worse).pvalue) if better + worse else 1.0
+    differences = [ours[index] - theirs[index] for index in shared_problems]
+    better = sum(1 for difference in differences if difference > 0)
+    worse = sum(1 for difference in differences if difference < 0)
+    equal = len(differences) - better - worse
+    if better + worse == 0:
+        p_value = 1.0
+    elif _are_binary([*ours.values(), *theirs.values()]) or len(set(differences)) == 1:
+        p_value = float(stats.binomtest(better, better + worse).pvalue)
     else:
         p_value = float(stats.ttest_1samp(differences, 0).pvalue)
-    return Comparison(_student(differences), p_value, better, worse, len(differences) - better - worse)
+    return Comparison(_student_estimate(differences), p_value, better, worse, equal)
 
 
-def _student(values: Sequence[float]) -> Estimate:
+def _are_binary(values: Iterable[float]) -> bool:
+    return set(values) <= {0, 1}
+
+
+def _student_estimate(values: Sequence[float]) -> Estimate:
     mean = fmean(values)
     if len(values) < 2:
         return Estimate(mean, None, None)
-    half = float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / math.sqrt(len(values))
-    return Estimate(mean, mean - half, mean + half)
+    quantile = float(stats.t.ppf(0.975, len(values) - 1))
+    half_width = quantile * stdev(values) / math.sqrt(len(values))
+    return Estimate(mean, mean - half_width, mean + half_width)

@@ -1,1 +1,1 @@
-"""`asyncrl export`."""
+"""The work of `asyncrl export`: the weights, and the model card that goes with them."""

@@ -1,16 +1,18 @@
-"""The README of an export. It may be published, so it names no path and no address."""
+"""The model card of an export. It may be published, so it names no path and no address."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from asyncrl.config import Config
 from asyncrl.config.stages import StageConfig
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.progress import held_out_figures
 from asyncrl.store.choosing import StoredAdapter
-from asyncrl.weights.adapter import attributes_of
+from asyncrl.weights.adapter import Attribute, attributes_of
+
+Evaluation: TypeAlias = Mapping[str, Any]
 
 _METHODS = {
     "rl": "reinforcement learning",
@@ -21,76 +23,145 @@ _METHODS = {
 }
 
 
-def card(
-    config: Config | StageConfig, files: ModelFiles, chosen: StoredAdapter, evaluations: Mapping[int, Any], merge: bool
+class _Task(NamedTuple):
+    """What the model does, by the hub's name for it and by the end of its `AutoModelFor...` class."""
+
+    pipeline_tag: str
+    class_suffix: str
+
+
+_TEXT = _Task("text-generation", "CausalLM")
+_VISION = _Task("image-text-to-text", "ImageTextToText")
+_REWARD = _Task("text-classification", "SequenceClassification")
+
+
+def model_card(
+    config: Config | StageConfig, files: ModelFiles, stored: StoredAdapter, evaluations: Mapping[int, Any], merge: bool
 ) -> str:
-    base, method = Path(config.model).name if files.is_folder else config.model, _METHODS[config.stage]
-    attributes = attributes_of(chosen.peft_config)
-    task, kind = ("text-classification", "SequenceClassification") if attributes else ("text-generation", "CausalLM")
-    if files.images.sees and not attributes:
-        task, kind = "image-text-to-text", "ImageTextToText"
-    head = [f"library_name: {'transformers' if merge else 'peft'}", f"pipeline_tag: {task}"]
-    head += [f"base_model: {base}"] * (not files.is_folder) + [f"tags: [asyncrl, {method.replace(' ', '-')}, lora]"]
-    last = evaluations.get(chosen.step or 0) or {}
-    first = evaluations.get(0) or {}
-    first = first if not last or first.get("eval_test") == last["eval_test"] else {}
-    batches, results = _of_rl(config, first, last) if isinstance(config, Config) else _of_stage(config, first, last)
-    if config.template_args:
-        results.append(f"Its chat template was given `{json.dumps(config.template_args)}`.")
-    if config.image_args:
-        results.append(f"Its image processor, which is in this folder, has `{json.dumps(config.image_args)}`.")
-    for number, each in enumerate(attributes):
-        results.append(f"`{each.name}` is {each.mean:g} + {each.spread:g} × output {number}, for a whole chat.")
+    """Returns the README.md of an export: how it was trained, what it scored, and how to load it."""
+    base = Path(config.model).name if files.is_folder else config.model
+    method = _METHODS[config.stage]
+    attributes = attributes_of(stored.peft_config)
+    task = _task_of(files, attributes)
+    before, after = _comparable_evaluations(evaluations, stored.step or 0)
+    if isinstance(config, Config):
+        results = _rl_results(config, before, after)
+    else:
+        results = _stage_results(config, before, after)
     paragraphs = [
-        "\n".join(["---", *head, "---"]),
+        _front_matter(None if files.is_folder else base, method, task, merge),
         f"# {base}, trained by {method}",
-        f"A LoRA adapter of rank {config.lora.rank} for {base}{', merged into it' * merge}. "
-        "The base model's licence applies. "
-        f"It was trained with asyncrl for {chosen.step} steps{' from an earlier adapter' * bool(config.adapter)}, "
-        f"with {batches} a step, at a learning rate of {config.optimizer.learning_rate:g}. "
-        "Those are the run's last settings.",
+        _training_summary(config, base, stored.step, merge),
         *results,
-        _usage(config, kind, merge, len(attributes)),
+        *_usage_notes(config, attributes),
+        _usage_example(config, task, merge, len(attributes)),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _usage(config: Config | StageConfig, kind: str, merge: bool, labels: int) -> str:
-    """It names the dtype, or an adapter would be loaded in that of the base model's files."""
-    sees = kind == "ImageTextToText"
-    library, loader = ("transformers", f"AutoModelFor{kind}") if merge or sees else ("peft", f"AutoPeftModelFor{kind}")
-    reader = "AutoProcessor" if sees else "AutoTokenizer"
-    arguments = "" if merge else f', dtype="{config.dtype}"' + f", num_labels={labels}" * bool(labels)
-    lines = [
-        f"from {library} import {loader}",
-        f"from transformers import {reader}\n",
-        f'model = {loader}.from_pretrained("THIS_FOLDER"{arguments})',
-        f'{"processor" if sees else "tokenizer"} = {reader}.from_pretrained("THIS_FOLDER")',
-    ]
-    return "\n".join(["```python", *lines, "```"])
+def _task_of(files: ModelFiles, attributes: Sequence[Attribute]) -> _Task:
+    if attributes:
+        return _REWARD
+    return _VISION if files.images.sees else _TEXT
 
 
-def _of_rl(config: Config, first: Mapping[str, Any], last: Mapping[str, Any]) -> tuple[str, list[str]]:
-    rows, prompts = ["| Environment | Kind | Tokens a reply | Held-out reward before | After |", "|---" * 5 + "|"], []
+def _comparable_evaluations(evaluations: Mapping[int, Any], step: int) -> tuple[Evaluation, Evaluation]:
+    """Returns the evaluations at step 0 and at `step`. The first is left empty if it was on another test."""
+    before = evaluations.get(0) or {}
+    after = evaluations.get(step) or {}
+    if after and before.get("eval_test") != after["eval_test"]:
+        return {}, after
+    return before, after
+
+
+def _front_matter(hub_model: str | None, method: str, task: _Task, merge: bool) -> str:
+    library = "transformers" if merge else "peft"
+    lines = [f"library_name: {library}", f"pipeline_tag: {task.pipeline_tag}"]
+    if hub_model:
+        lines.append(f"base_model: {hub_model}")
+    lines.append(f"tags: [asyncrl, {method.replace(' ', '-')}, lora]")
+    return "\n".join(["---", *lines, "---"])
+
+
+def _training_summary(config: Config | StageConfig, base: str, step: int | None, merge: bool) -> str:
+    merged = ", merged into it" if merge else ""
+    start = " from an earlier adapter" if config.adapter else ""
+    if isinstance(config, Config):
+        batch = f"the loss `{config.loss.name}` on {config.groups_per_step} groups of {config.group_size}"
+    else:
+        batch = f"{config.batch_size} rows"
+    return (
+        f"A LoRA adapter of rank {config.lora.rank} for {base}{merged}. The base model's licence applies. "
+        f"It was trained with asyncrl for {step} steps{start}, with {batch} a step, "
+        f"at a learning rate of {config.optimizer.learning_rate:g}. Those are the run's last settings."
+    )
+
+
+def _rl_results(config: Config, before: Evaluation, after: Evaluation) -> list[str]:
+    """Returns a table of the environments, and a paragraph for each system prompt."""
+    table = ["| Environment | Kind | Tokens a reply | Held-out reward before | After |", "|---|---|---|---|---|"]
+    system_prompts = []
     for name, env in config.env.items():
-        rewards = [each.get(f"eval_env/{name}/reward") for each in (first, last)]
-        cells = ["not measured" if reward is None else f"{reward:.3f}" for reward in rewards]
-        rows.append(
-            f"| {name} | `{Path(env.kind).name}` | {config.sampling_for(name).max_tokens} | {' | '.join(cells)} |"
-        )
+        cells = [name, f"`{Path(env.kind).name}`", str(config.sampling_for(name).max_tokens)]
+        for evaluation in (before, after):
+            reward = evaluation.get(f"eval_env/{name}/reward")
+            cells.append("not measured" if reward is None else f"{reward:.3f}")
+        table.append(f"| {' | '.join(cells)} |")
         if env.system_prompt:
-            prompts.append(f"In {name} it was given the system prompt {_quoted(env.system_prompt)}.")
-    batches = f"the loss `{config.loss.name}` on {config.groups_per_step} groups of {config.group_size}"
-    return batches, ["\n".join(rows), *prompts]
+            system_prompts.append(f"In {name} it was given the system prompt {_quoted(env.system_prompt)}.")
+    return ["\n".join(table), *system_prompts]
 
 
-def _of_stage(config: StageConfig, first: Mapping[str, Any], last: Mapping[str, Any]) -> tuple[str, list[str]]:
-    results = [
-        f"Held out, {when}: {held_out_figures(each)}." for when, each in (("before", first), ("after", last)) if each
-    ]
+def _stage_results(config: StageConfig, before: Evaluation, after: Evaluation) -> list[str]:
+    paragraphs = []
+    if before:
+        paragraphs.append(f"Held out, before: {held_out_figures(before)}.")
+    if after:
+        paragraphs.append(f"Held out, after: {held_out_figures(after)}.")
     if config.system_prompt:
-        results.append(f"It was given the system prompt {_quoted(config.system_prompt)}.")
-    return f"{config.batch_size} rows", results
+        paragraphs.append(f"It was given the system prompt {_quoted(config.system_prompt)}.")
+    return paragraphs
+
+
+def _usage_notes(config: Config | StageConfig, attributes: Sequence[Attribute]) -> list[str]:
+    """Returns what a user must know to prompt the model as in training, and to read a reward model's outputs."""
+    notes = []
+    if config.template_args:
+        notes.append(f"Its chat template was given `{json.dumps(config.template_args)}`.")
+    if config.image_args:
+        notes.append(f"Its image processor, which is in this folder, has `{json.dumps(config.image_args)}`.")
+    for number, attribute in enumerate(attributes):
+        notes.append(
+            f"`{attribute.name}` is {attribute.mean:g} + {attribute.spread:g} × output {number}, for a whole chat."
+        )
+    return notes
+
+
+def _usage_example(config: Config | StageConfig, task: _Task, merge: bool, label_count: int) -> str:
+    """Returns the code that loads the export."""
+    if merge or task == _VISION:
+        library = "transformers"
+        model_class = f"AutoModelFor{task.class_suffix}"
+    else:
+        library = "peft"
+        model_class = f"AutoPeftModelFor{task.class_suffix}"
+    arguments = ['"THIS_FOLDER"']
+    if not merge:
+        arguments.append(f'dtype="{config.dtype}"')  # Without it, the dtype would be that of the base model's files.
+        if label_count:
+            arguments.append(f"num_labels={label_count}")
+    preprocessor = "processor" if task == _VISION else "tokenizer"
+    preprocessor_class = f"Auto{preprocessor.title()}"
+    lines = [
+        "```python",
+        f"from {library} import {model_class}",
+        f"from transformers import {preprocessor_class}",
+        "",
+        f"model = {model_class}.from_pretrained({', '.join(arguments)})",
+        f'{preprocessor} = {preprocessor_class}.from_pretrained("THIS_FOLDER")',
+        "```",
+    ]
+    return "\n".join(lines)
 
 
 def _quoted(text: str) -> str:

@@ -1,0 +1,107 @@
+"""The part of `asyncrl check` that shows which engine an RL run would use here, and how much memory."""
+
+import math
+import shlex
+import shutil
+
+import torch
+
+from asyncrl.cli.check_output import show_warning
+from asyncrl.config import Config
+from asyncrl.config.placement import place
+from asyncrl.config.services import SGLang
+from asyncrl.engines.choice import uses_sglang
+from asyncrl.engines.sglang.flags import adapter_slots
+from asyncrl.engines.sglang.inspection import require_servable
+from asyncrl.models.base import pick_device, pick_dtype
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.memory import sizes
+from asyncrl.monitoring.terminal import say
+from asyncrl.runtime.errors import UserError
+from asyncrl.training.budget import is_sharded, lanes, token_budget
+from asyncrl.training.logprobs import GPU_LOGITS
+
+_LOGITS_BYTES = 3 * 4 * GPU_LOGITS  # Three float32 copies of one chunk of logits.
+
+
+def show_engine(config: Config, files: ModelFiles) -> None:
+    """Prints the engine that workers here would use.
+
+    A fault is only a warning, because workers on other machines may have what this one lacks.
+    """
+    try:
+        if uses_sglang(config.rollout):
+            _show_sglang(config, files)
+        else:
+            _show_embedded_engine(config)
+    except UserError as error:
+        show_warning(str(error))
+
+
+def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None:
+    """Prints the memory that the learner and a worker need for sequences of this length, and their GPUs."""
+    device = pick_device(config.learner)
+    dtype = pick_dtype(config.dtype, device)
+    gpu_count = torch.cuda.device_count()
+    placement = place(config, gpu_count) if gpu_count else None
+    size = sizes(files, config.lora, dtype)
+
+    ranks = config.learner.ranks
+    shards = ranks if is_sharded(config.learner, ranks, files, config.lora, dtype, device) else 1
+    microbatch_tokens = token_budget(config.learner.pack_tokens, device, size, shards)
+    microbatch_bytes = lanes(device) * microbatch_tokens * size.activations
+    long_sequence_bytes = sequence_tokens * size.recomputed
+    learner_bytes = {
+        "weights": size.weights // shards,
+        "adapter and Adam": size.optimizer,
+        "activations": max(microbatch_bytes, long_sequence_bytes) + _LOGITS_BYTES,
+    }
+
+    in_flight = config.window * config.group_size
+    workers = len(placement.workers) if placement else config.rollout.workers
+    sequences = min(
+        math.ceil(in_flight / (workers or 1)),
+        config.rollout.max_sequences,
+        config.rollout.max_groups * config.group_size,
+    )
+    worker_bytes = {
+        "weights": size.weights + adapter_slots(config) * size.adapter,
+        f"cache for {sequences} sequences": sequences * sequence_tokens * size.cache,
+    }
+
+    learner_label = "The learner:" if ranks == 1 else "Each rank:  "
+    say(f"\nMemory in {dtype}, roughly, for sequences of {sequence_tokens} tokens:", "bold")
+    say(f"  {learner_label} {_in_gigabytes(learner_bytes)}")
+    say(f"  A worker:    {_in_gigabytes(worker_bytes)}")
+    say(f"max_lag = {config.max_lag} allows {in_flight} sequences in flight, over all workers.")
+    say("The cache is an upper bound: with less room SGLang runs fewer sequences at once.", "dim")
+    if placement:
+        say(str(placement))
+    elif config.dtype == "auto":
+        say("There is no GPU here. For a GPU's figures, add dtype=bfloat16.")
+    else:
+        say("There is no GPU here.")
+
+
+def _show_embedded_engine(config: Config) -> None:
+    say("\nWorkers here would sample with the embedded engine.")
+    if config.rollout.url or config.rollout.sglang != SGLang():
+        show_warning("it does not use rollout.url or [rollout.sglang]. See rollout.engine.")
+
+
+def _show_sglang(config: Config, files: ModelFiles) -> None:
+    """Raises if SGLang could not serve the model, or could not be started here."""
+    rollout = config.rollout
+    server = f"at {rollout.url}" if rollout.url else "which they start"
+    say(f"\nWorkers here would sample with SGLang, {server}.")
+    require_servable(files, config.lora)
+    if rollout.sglang.command and not rollout.url:
+        program = shlex.split(rollout.sglang.command)[0]
+        if not shutil.which(program):
+            raise UserError("rollout.sglang.command names a program that is not here.")
+
+
+def _in_gigabytes(parts: dict[str, int]) -> str:
+    """Returns the total of these byte counts, and then each of them."""
+    details = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items())
+    return f"{sum(parts.values()) / 1e9:.1f} GB ({details})"
