@@ -1,27 +1,37 @@
-"""Held-out problems, played under one pinned version while training goes on. Their groups are only counted."""
+"""Tracks the evaluations that are running: held-out problems, sampled under one pinned version while training goes on.
+
+Their groups are only counted, and never stored or trained on.
+"""
 
 import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
-from statistics import fmean, stdev
+from itertools import chain, islice
+from statistics import stdev
 from typing import Any
 
 from asyncrl.config import Config
 from asyncrl.envs.sources import Source
-from asyncrl.monitoring.accumulator import MetricAccumulator
+from asyncrl.monitoring.accumulator import EvalAccumulator
 from asyncrl.protocol.group import Group
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Problem
 
-_CHECKED_ROWS = 2000
-_OF_A_MODEL = {"model", "args", "max_tokens", "temperature"}
-_MEASURED: dict[str, Any] = {
-    **dict.fromkeys(("system_prompt", "rewards", "truncation", "tools", "opponents", "eval_opponents", "seats"), True),
-    "judge": _OF_A_MODEL | {"function", "classifier", "label", "reads", "rubric", "principles", "reference_field"},
-    "players": {"__all__": _OF_A_MODEL},
+_CHECKSUMMED_ROWS = 2000
+_MODEL_SETTINGS = {"model", "args", "max_tokens", "temperature"}
+_JUDGE_SETTINGS = {"function", "classifier", "label", "reads", "rubric", "principles", "reference_field"}
+_SETTINGS_THAT_CHANGE_REWARDS: dict[str, Any] = {
+    "system_prompt": True,
+    "rewards": True,
+    "truncation": True,
+    "tools": True,
+    "opponents": True,
+    "eval_opponents": True,
+    "seats": True,
+    "judge": _MODEL_SETTINGS | _JUDGE_SETTINGS,
+    "players": {"__all__": _MODEL_SETTINGS},
 }
 
 
@@ -29,70 +39,97 @@ _MEASURED: dict[str, Any] = {
 class Evaluation:
     step: int
     version: int
-    undrawn: Iterator[tuple[str, int]]
+    undrawn: Iterator[Problem]
     size: int
-    test: int
-    scored: int = 0
-    failed: int = 0
-    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
-    rewards: dict[str, list[float]] = field(default_factory=dict)  # of each problem, by environment
+    checksum: int
+    results: EvalAccumulator = field(default_factory=EvalAccumulator)
     example: tuple[Problem, Group] | None = None
+    """The problem with the lowest index, for the run's summary."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.results.scored + self.results.failed == self.size
 
     def metrics(self) -> dict[str, float | None]:
-        """A problem that failed is left out of the means: a grader's failure is not a zero."""
-        counts = {"version": self.version, "problems": self.scored, "failed": self.failed, "test": self.test}
-        errors = {f"env/{env}/reward_error": stdev(r) / len(r) ** 0.5 for env, r in self.rewards.items() if len(r) > 1}
-        means = {"reward": None, **self.tally.means(), **errors}
-        return {f"eval_{name}": value for name, value in (means | counts).items()}
+        """Returns the `eval_` fields of the step's line."""
+        metrics: dict[str, float | None] = {"reward": None, **self.results.means()}
+        for env in self.results.envs:
+            rewards = self.results.problem_rewards(env).values()
+            if len(rewards) > 1:
+                metrics[f"env/{env}/reward_error"] = stdev(rewards) / len(rewards) ** 0.5
+        metrics["version"] = self.version
+        metrics["problems"] = self.results.scored
+        metrics["failed"] = self.results.failed
+        metrics["test"] = self.checksum
+        return {f"eval_{name}": value for name, value in metrics.items()}
 
 
 class Evaluations:
-    def __init__(self, config: Config, sources: Mapping[str, Source]) -> None:
-        self._test = _test(config, sources)
-        self._sizes = {env: source.count for env, source in sources.items()}
+    def __init__(self, config: Config, held_out: Mapping[str, Source]) -> None:
         self.running: dict[int, Evaluation] = {}  # by version
+        self.has_problems = bool(held_out)
+        self._checksum = evaluation_checksum(config, held_out)
+        self._sizes = {env: source.count for env, source in held_out.items()}
 
     def begin(self, step: int, version: int) -> None:
-        problems = ((env, index) for env, size in self._sizes.items() for index in range(size))
-        self.running[version] = Evaluation(step, version, problems, sum(self._sizes.values()), self._test)
+        size = sum(self._sizes.values())
+        self.running[version] = Evaluation(step, version, self._problems(version), size, self._checksum)
 
-    def draw(self) -> Problem | None:
-        """Its row is not yet read."""
-        for evaluation in self.running.values():
-            for env, index in evaluation.undrawn:
-                return Problem(env, 0, index, "null", evaluation.version)
-        return None
+    def draw(self, most: int) -> list[Problem]:
+        """Returns the next held-out problems, oldest evaluation first. Their rows are not yet read."""
+        undrawn = chain.from_iterable(evaluation.undrawn for evaluation in self.running.values())
+        return list(islice(undrawn, max(0, most)))
 
-    def count(self, problem: Problem, group: Group | None) -> None:
-        evaluation = self.running[problem.pinned or 0]
-        if group is None:
-            evaluation.failed += 1
-            return
-        evaluation.scored += 1
-        evaluation.tally.add_group(problem.env, group)
-        evaluation.rewards.setdefault(problem.env, []).append(fmean(each.reward for each in group.episodes))
+    def add_group(self, problem: Problem, group: Group) -> None:
+        evaluation = self._evaluation_of(problem)
+        evaluation.results.add_group(problem.env, problem.index, group)
         if evaluation.example is None or problem.index < evaluation.example[0].index:
-            evaluation.example = problem, group
+            evaluation.example = (problem, group)
+
+    def add_failure(self, problem: Problem) -> None:
+        self._evaluation_of(problem).results.add_failure()
 
     def take_finished(self) -> list[Evaluation]:
-        finished = [each for each in self.running.values() if each.scored + each.failed == each.size]
-        return [self.running.pop(each.version) for each in finished]
+        finished = [evaluation for evaluation in self.running.values() if evaluation.is_finished]
+        for evaluation in finished:
+            del self.running[evaluation.version]
+        return finished
+
+    def _problems(self, version: int) -> Iterator[Problem]:
+        for env, size in self._sizes.items():
+            for index in range(size):
+                yield Problem(env, epoch=0, index=index, row="null", pinned=version)
+
+    def _evaluation_of(self, problem: Problem) -> Evaluation:
+        assert problem.pinned is not None
+        return self.running[problem.pinned]
 
 
-def _test(config: Config, sources: Mapping[str, Source]) -> int:
-    """A checksum of what an evaluation's reward depends on, besides the weights."""
-    checksum = zlib.crc32(
-        json.dumps([config.eval.temperature, config.template_args | config.image_args], default=str).encode()
-    )
-    for name, source in sorted(sources.items()):
+def evaluation_checksum(config: Config, held_out: Mapping[str, Source]) -> int:
+    """Returns a checksum of all that an evaluation's reward depends on, besides the weights.
+
+    It is stored as `eval_test`, and best/ is set aside when it changes. So what goes into it must stay as it is.
+    """
+    checksum = _crc32([config.eval.temperature, config.template_args | config.image_args], 0)
+    for name, source in sorted(held_out.items()):
         env = source.env
-        settings: list[object] = [name, env.fingerprint, source.count, env.settings.options]
-        settings += [env.settings.model_dump(include=_MEASURED), env.sampling.model_dump(exclude={"temperature"})]
-        settings += [
-            each.url for each in (env.settings.judge, *env.settings.players.values()) if each and not each.model
+        settings: list[object] = [
+            name,
+            env.fingerprint,
+            source.count,
+            env.settings.options,
+            env.settings.model_dump(include=_SETTINGS_THAT_CHANGE_REWARDS),
+            env.sampling.model_dump(exclude={"temperature"}),
         ]
-        checksum = zlib.crc32(json.dumps(settings, default=str).encode(), checksum)
-        for index in islice(source.indices, _CHECKED_ROWS):
+        for aux_model in (env.settings.judge, *env.settings.players.values()):
+            if aux_model and not aux_model.model:  # only its address says which model it is
+                settings.append(aux_model.url)
+        checksum = _crc32(settings, checksum)
+        for index in islice(source.indices, _CHECKSUMMED_ROWS):
             with suppress(ProblemError):
                 checksum = zlib.crc32(source.row_json(index).encode(), checksum)
     return checksum
+
+
+def _crc32(settings: list[object], checksum: int) -> int:
+    return zlib.crc32(json.dumps(settings, default=str).encode(), checksum)

@@ -1,43 +1,57 @@
-"""Telling a bad problem, which is skipped, from a broken environment, which stops the run."""
+"""Tells a bad problem, which is skipped, from a broken environment, which stops the run."""
 
 import logging
+from typing import NamedTuple
 
 from asyncrl.types import Problem
 
 log = logging.getLogger(__name__)
 
+_LOGGED_IN_FULL = 3
+
+
+class FailedAttempt(NamedTuple):
+    problem_id: str
+    description: str
+
 
 class FailureStreaks:
-    """Each environment's failed attempts since its last success.
+    """Keeps each environment's failed attempts since its last success.
 
-    Failures tend to come back sooner than groups do. So a long streak first only pauses the leasing, and the run
-    is broken if it still stands when nothing is left out.
+    Failures tend to come back sooner than groups do. So a long streak first only pauses the leasing. The environment
+    is broken if the streak still stands when no lease is left.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._ever = 0
+        self._streaks: dict[str, list[FailedAttempt]] = {}
+        self._total = 0
         self._last_reason = ""
-        self._streaks: dict[str, list[tuple[str, str]]] = {}
 
     @property
-    def longest(self) -> list[tuple[str, str]]:
-        """Each attempt's problem id, and what went wrong."""
+    def longest(self) -> list[FailedAttempt]:
         return max(self._streaks.values(), key=len, default=[])
 
     @property
     def is_long(self) -> bool:
         return len(self.longest) >= self._limit
 
-    def success(self, problem: Problem) -> None:
+    def record_success(self, problem: Problem) -> None:
         self._streaks.pop(problem.env, None)
 
-    def failure(self, problem: Problem, where: str, reason: str, counts: bool = True) -> None:
-        if counts:
-            self._streaks.setdefault(problem.env, []).append((problem.id, f"{where}: {reason}"))
-        repeated, self._last_reason = reason == self._last_reason, reason
-        self._ever += 1
-        if self._ever <= 3 and not repeated:
-            log.warning("%s: %s", where, reason)
-        elif self._ever > 3 and self._ever.bit_count() == 1:  # ever more rarely, and without the traceback
-            log.warning("%d attempts have failed so far. %s: %s", self._ever, where, reason.rpartition("\n")[2])
+    def record_failure(self, problem: Problem, where: str, reason: str, extends_streak: bool) -> None:
+        if extends_streak:
+            streak = self._streaks.setdefault(problem.env, [])
+            streak.append(FailedAttempt(problem.id, f"{where}: {reason}"))
+        self._total += 1
+        self._log(where, reason)
+        self._last_reason = reason
+
+    def _log(self, where: str, reason: str) -> None:
+        """Logs the first few failures in full. After that it logs at each power of two, without the traceback."""
+        if self._total <= _LOGGED_IN_FULL:
+            if reason != self._last_reason:
+                log.warning("%s: %s", where, reason)
+        elif self._total.bit_count() == 1:
+            last_line = reason.rpartition("\n")[2]
+            log.warning("%d attempts have failed so far. %s: %s", self._total, where, last_line)

@@ -1,4 +1,4 @@
-"""Which problem comes next. No I/O."""
+"""Decides which problem comes next. It has no I/O."""
 
 import zlib
 from collections import OrderedDict
@@ -7,96 +7,122 @@ from typing import Protocol
 
 import numpy as np
 
-LONGEST_REST = 31  # epochs
+MAX_SKIPPED_EPOCHS = 31
 
 
-class Stream(Protocol):
-    """One environment's problems."""
-
-    @property
-    def is_ready(self) -> bool: ...
-
-    def take(self) -> tuple[int, int]:
-        """An epoch and an index."""
-
-
-class Mix:
-    """The environments in proportion to their weights. One that has nothing to give saves up no turns."""
-
-    def __init__(self, streams: Mapping[str, Stream], weights: Mapping[str, float]) -> None:
-        self._streams, self._weights = streams, weights
-        self._due = {env: 0.5 / weights[env] for env in streams}
+class EnvSampler(Protocol):
+    """Orders the problems of one environment."""
 
     @property
     def is_ready(self) -> bool:
-        return any(stream.is_ready for stream in self._streams.values())
+        """Whether a problem can be taken now."""
+
+    def take(self) -> tuple[int, int]:
+        """Returns the next problem's epoch and index."""
+
+
+class WeightedMix:
+    """Takes from the environments in proportion to their weights. One that has nothing to give saves up no turns."""
+
+    def __init__(self, samplers: Mapping[str, EnvSampler], weights: Mapping[str, float]) -> None:
+        self._samplers = samplers
+        self._weights = weights
+        self._next_turn = {env: 0.5 / weights[env] for env in samplers}  # in virtual time
+
+    @property
+    def is_ready(self) -> bool:
+        return any(sampler.is_ready for sampler in self._samplers.values())
 
     def take(self) -> tuple[str, int, int]:
-        env = min((env for env, stream in self._streams.items() if stream.is_ready), key=self._due.__getitem__)
-        self._due = {other: max(due, self._due[env]) for other, due in self._due.items()}
-        self._due[env] += 1 / self._weights[env]
-        return env, *self._streams[env].take()
+        """Returns the next problem's environment, epoch and index."""
+        ready = [env for env, sampler in self._samplers.items() if sampler.is_ready]
+        env = min(ready, key=lambda name: self._next_turn[name])
+        now = self._next_turn[env]
+        self._next_turn = {name: max(turn, now) for name, turn in self._next_turn.items()}
+        self._next_turn[env] += 1 / self._weights[env]
+        epoch, index = self._samplers[env].take()
+        return env, epoch, index
 
 
 class EpochSampler:
-    """A fixed set of problems, epoch after epoch. One that was solved n times in a row sits out 2^n - 1 epochs."""
+    """Goes through a fixed set of problems, epoch after epoch. One solved n times in a row skips 2^n - 1 epochs."""
 
     def __init__(
         self, size: int, seed: Sequence[int] | None, epochs: int | None, epoch: int = 0, drawn: Collection[int] = ()
     ) -> None:
-        """`drawn` is what an earlier process drew in `epoch`: not a cursor, so that rows may be added between runs."""
-        self._size, self._seed, self._epochs, self._epoch = size, seed, epochs, epoch - 1
-        self._drawn, self._left = list(drawn), np.zeros(0, np.int64)
-        self._rest, self._back_in = np.zeros(size, np.int8), np.zeros(size, np.int64)
+        """`drawn` is what an earlier process drew in `epoch`. Unlike a cursor, it lets rows be added between runs."""
+        self._size = size
+        self._seed = seed
+        self._epochs = epochs
+        self._epoch = epoch - 1
+        self._already_drawn = list(drawn)
+        self._remaining = np.zeros(0, np.int64)
+        self._skipped_epochs = np.zeros(size, np.int8)
+        self._returns_in_epoch = np.zeros(size, np.int64)
 
     @property
     def is_ready(self) -> bool:
-        while not len(self._left) and (self._epochs is None or self._epoch + 1 < self._epochs):
-            self._epoch += 1
-            order = _shuffled(np.arange(self._size), self._seed, self._epoch)
-            self._left = order[~np.isin(order, self._drawn) & (self._back_in[order] <= self._epoch)]
-            self._drawn = []
-        return bool(len(self._left))
+        while len(self._remaining) == 0 and (self._epochs is None or self._epoch + 1 < self._epochs):
+            self._begin_next_epoch()
+        return len(self._remaining) > 0
 
     def take(self) -> tuple[int, int]:
-        index, self._left = int(self._left[0]), self._left[1:]
+        index = int(self._remaining[0])
+        self._remaining = self._remaining[1:]
         return self._epoch, index
 
-    def note(self, epoch: int, index: int, solved: bool) -> None:
-        if index < self._size:
-            rest = self._rest[index] = min(2 * int(self._rest[index]) + 1, LONGEST_REST) if solved else 0
-            self._back_in[index] = epoch + 1 + rest
+    def record_result(self, epoch: int, index: int, solved: bool) -> None:
+        if index >= self._size:  # the data has shrunk since
+            return
+        skipped = 0
+        if solved:
+            skipped = min(2 * int(self._skipped_epochs[index]) + 1, MAX_SKIPPED_EPOCHS)
+        self._skipped_epochs[index] = skipped
+        self._returns_in_epoch[index] = epoch + 1 + skipped
+
+    def _begin_next_epoch(self) -> None:
+        self._epoch += 1
+        order = _shuffled(np.arange(self._size), self._seed, self._epoch)
+        is_undrawn = ~np.isin(order, self._already_drawn)
+        is_due = self._returns_in_epoch[order] <= self._epoch
+        self._remaining = order[is_undrawn & is_due]
+        self._already_drawn = []
 
 
 class StreamSampler:
-    """Problems as they come. Those that come together are shuffled, and a first turn goes before any second."""
+    """Takes problems as they arrive. Those that arrive together are shuffled, and an earlier epoch goes first."""
 
     def __init__(self, seed: Sequence[int] | None, epochs: int) -> None:
         self._seed = seed
-        self._waiting = [OrderedDict[int, None]() for _ in range(epochs)]
+        self._waiting_by_epoch = [OrderedDict[int, None]() for _ in range(epochs)]
 
     @property
     def is_ready(self) -> bool:
-        return any(self._waiting)
+        return any(self._waiting_by_epoch)
 
     def take(self) -> tuple[int, int]:
-        epoch = next(epoch for epoch, waiting in enumerate(self._waiting) if waiting)
-        return epoch, self._waiting[epoch].popitem(last=False)[0]
+        epoch = next(epoch for epoch, waiting in enumerate(self._waiting_by_epoch) if waiting)
+        index, _ = self._waiting_by_epoch[epoch].popitem(last=False)
+        return epoch, index
 
     def add(self, epoch: int, indices: Sequence[int]) -> None:
-        self._waiting[epoch].update(dict.fromkeys(_shuffled(np.array(indices, np.int64), self._seed, epoch).tolist()))
+        order = _shuffled(np.array(indices, np.int64), self._seed, epoch)
+        self._waiting_by_epoch[epoch].update(dict.fromkeys(order.tolist()))
 
     def withdraw(self, indices: Iterable[int]) -> None:
         for index in indices:
-            for waiting in self._waiting:
+            for waiting in self._waiting_by_epoch:
                 waiting.pop(index, None)
 
 
 def order_seed(seed: int, env: str) -> tuple[int, int]:
+    """Returns the seed of one environment's order."""
     return seed, zlib.crc32(env.encode())
 
 
 def _shuffled(indices: np.ndarray, seed: Sequence[int] | None, epoch: int) -> np.ndarray:
+    """Shuffles in place. Without a seed the order is kept."""
     if seed is not None:
-        np.random.default_rng([seed[0], epoch, *seed[1:]]).shuffle(indices)
+        generator = np.random.default_rng([seed[0], epoch, *seed[1:]])
+        generator.shuffle(indices)
     return indices

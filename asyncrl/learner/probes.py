@@ -1,7 +1,8 @@
-"""Probes: a few short replies under one version, which the learner keeps until it has checked their logprobs.
+"""Probes: a worker samples a few short replies under one version, so that the learner can check their logprobs.
 
-A worker gets no work until it has passed one. A fresh adapter is zero and hides faults, so it is asked again after the
-first real update. Later probes supply `logprob_gap` with tokens that can tell, of which overlap may leave none.
+A worker gets no lease until it has passed a probe. A fresh adapter is zero and hides faults, so the worker is probed
+again after the first real update. Later probes supply `logprob_gap` with comparable tokens, since asynchronous
+training may leave none.
 """
 
 from collections.abc import Sequence
@@ -9,96 +10,97 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncrl.algorithms.sequences import traces
-from asyncrl.learner.parity import LogprobMismatch
+from asyncrl.learner.versions import PolicyVersion
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import CHUNK_BYTES, Probe
-from asyncrl.training.trainer import Trainer
-from asyncrl.weights.adapter import Adapter
 
 _OPENING = "A worker that joins is first asked to go on with this sentence, so that the"
-_OPENING_TEMPERATURE = 1.5  # far from 1, so that a sampler that ignores it stands out
-_PROMPT_TOKENS, LONGEST_PROMPT = 128, 4000  # of text, and with images
+_OPENING_TEMPERATURE = 1.5  # far from 1, so that a sampler that ignores the temperature stands out
+_TEXT_PROMPT_TOKENS = 128
+_IMAGE_PROMPT_TOKENS = 4000
+_ANSWER_TOKENS = 5 * _IMAGE_PROMPT_TOKENS
 
 
 @dataclass
 class PendingProbe:
+    """A probe that has been sent. It holds its version's weights until the answer has been checked."""
+
     probe: Probe
-    adapter: Adapter
-    trained: bool
+    version: PolicyVersion
     answer: Group | None = None
-
-    def measure(self, worker: str, trainer: Trainer) -> LogprobMismatch:
-        assert self.answer is not None
-        gaps, traces_D = LogprobMismatch(), traces(self.answer, [0.0] * len(self.answer.episodes))
-        logprobs_D = trainer.forward([trace.datum for trace in traces_D], self.adapter)
-        for trace, logprobs in zip(traces_D, logprobs_D, strict=True):
-            gaps.add(worker, trace, logprobs, [self.probe.version])
-        return gaps
-
-
-def opening_prompt(files: ModelFiles) -> list[int]:
-    return list(files.tokenizer.encode(_OPENING)[: files.context // 2])
 
 
 class Probes:
-    def __init__(self, opening: Sequence[int]) -> None:
-        self._opening = Probe(version=1, prompt=np.array(opening, np.int32), temperature=_OPENING_TEMPERATURE)
-        self._latest: tuple[int, Adapter, bool] | None = None
-        self._passed: dict[str, bool] = {}  # whether on trained weights
-        self._routine: dict[str, Probe] = {}
-        self._out: dict[str, PendingProbe] = {}
+    """Decides which probe each worker is sent, and remembers who has passed."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        prompt: Sequence[int] = files.tokenizer.encode(_OPENING)[: files.context // 2]
+        self._opening = Probe(version=1, prompt=np.array(prompt, np.int32), temperature=_OPENING_TEMPERATURE)
+        self._passed_on_trained_weights: dict[str, bool] = {}  # has every worker that has passed
+        self._scheduled: dict[str, Probe] = {}
+        self._pending: dict[str, PendingProbe] = {}
 
     def has_passed(self, worker: str) -> bool:
-        return worker in self._passed
+        return worker in self._passed_on_trained_weights
 
-    def offer(self, version: int, adapter: Adapter, trained: bool) -> None:
-        self._latest = version, adapter, trained
+    def schedule(self, recent: Group) -> None:
+        """Schedules a probe for each worker, on the first prompt of a recent group. Large images are left out."""
+        prompt = recent.turns[0].observed
+        image_count = max(0, -prompt.min())  # the tokens of image k are -(k + 1)
+        images = recent.images[:image_count]
+        image_bytes = sum(len(image.data or b"") for image in images)
+        if not images or len(prompt) > _IMAGE_PROMPT_TOKENS or image_bytes > CHUNK_BYTES:
+            prompt = prompt[prompt >= 0][-_TEXT_PROMPT_TOKENS:]
+            images = []
+        if len(prompt) > 0:
+            probe = Probe(version=1, prompt=prompt, temperature=recent.temperature, images=images)
+            self._scheduled = dict.fromkeys(self._passed_on_trained_weights, probe)
 
-    def revise(self, version: int, adapter: Adapter) -> None:
-        """These are the weights that workers get under that version."""
-        if self._latest and self._latest[0] == version:
-            self._latest = version, adapter, self._latest[2]
-        for question in self._out.values():
-            if question.probe.version == version:
-                question.adapter = adapter
-
-    def schedule(self, like: Group) -> None:
-        """One more for each worker, on the opening of a recent group: with its images, unless they are large."""
-        prompt = like.turns[0].observed
-        images = like.images[: max(0, -prompt.min())]
-        if not images or len(prompt) > LONGEST_PROMPT or sum(len(each.data or b"") for each in images) > CHUNK_BYTES:
-            prompt, images = prompt[prompt >= 0][-_PROMPT_TOKENS:], []
-        if len(prompt):
-            probe = Probe(version=1, prompt=prompt, temperature=like.temperature, images=images)
-            self._routine = dict.fromkeys(self._passed, probe)
-
-    def due(self, worker: str) -> Probe | None:
-        """The same one until it is answered."""
-        if worker not in self._out and self._latest:
-            version, adapter, trained = self._latest
-            is_proven = worker in self._passed and self._passed[worker] >= trained
-            if subject := self._routine.pop(worker, None) if is_proven else self._opening:
-                self._out[worker] = PendingProbe(subject.model_copy(update={"version": version}), adapter, trained)
-        question = self._out.get(worker)
-        return question.probe if question and question.answer is None else None
+    def due(self, worker: str, latest: PolicyVersion) -> Probe | None:
+        """Returns the probe that the worker has to answer, if any. It stays the same until it is answered."""
+        if worker not in self._pending:
+            probe = self._next_probe(worker, latest)
+            if probe is None:
+                return None
+            self._pending[worker] = PendingProbe(probe.model_copy(update={"version": latest.number}), latest)
+        pending = self._pending[worker]
+        return pending.probe if pending.answer is None else None
 
     def receive(self, worker: str, version: int, answer: Group | None) -> None:
-        """Without an answer the version was gone, and the worker is asked anew."""
-        question = self._out.get(worker)
-        if question and question.probe.version == version and question.answer is None:
-            question.answer = answer
-            if answer is None:
-                del self._out[worker]
+        """No answer means that the version was no longer to be had. The worker is then probed anew."""
+        pending = self._pending.get(worker)
+        if pending is None or pending.probe.version != version or pending.answer is not None:
+            return
+        if answer is None:
+            del self._pending[worker]
+        else:
+            pending.answer = answer
 
-    def answered(self) -> list[tuple[str, PendingProbe]]:
-        return [(worker, question) for worker, question in self._out.items() if question.answer is not None]
+    def answered(self) -> dict[str, PendingProbe]:
+        """Returns, by worker, the probes whose answers are waiting to be checked."""
+        return {worker: pending for worker, pending in self._pending.items() if pending.answer is not None}
 
     def approve(self, worker: str) -> None:
-        if question := self._out.pop(worker, None):
-            self._passed[worker] = question.trained
+        if pending := self._pending.pop(worker, None):
+            self._passed_on_trained_weights[worker] = pending.version.is_trained
 
     def forget(self, worker: str) -> None:
-        for table in (self._passed, self._routine, self._out):
-            table.pop(worker, None)
+        self._passed_on_trained_weights.pop(worker, None)
+        self._scheduled.pop(worker, None)
+        self._pending.pop(worker, None)
+
+    def _next_probe(self, worker: str, latest: PolicyVersion) -> Probe | None:
+        if not self.has_passed(worker):
+            return self._opening
+        if latest.is_trained and not self._passed_on_trained_weights[worker]:
+            return self._opening
+        return self._scheduled.pop(worker, None)
+
+
+def could_answer_a_probe(group: Group) -> bool:
+    """Says whether the group is short, was sampled at a temperature, and has a reply to check in every episode."""
+    for episode in group.episodes:
+        if episode.excluded or not episode.turns or episode.turns[0].masked:
+            return False
+    return group.temperature != 0 and sum(turn.length for turn in group.turns) <= _ANSWER_TOKENS

@@ -1,7 +1,7 @@
-"""Who holds which problem, and how many may be out. No I/O, and no clock of its own.
+"""Decides which worker holds which problem, and how many problems may be in flight. It has no I/O and no clock.
 
-The bound on lag: at most `(max_lag + 1) * groups_per_step` training problems are open, queued or in a step that is
-not yet published. A problem that is tried again keeps its place, so a setback can never starve a step.
+This is what bounds staleness: at most `(max_lag + 1) * groups_per_step` training problems are open, queued or in a
+step that is not yet published. A problem that is retried keeps its slot, so a failure can never starve a step.
 """
 
 from collections import Counter
@@ -15,13 +15,19 @@ RETRIES: Mapping[Setback, int] = {"error": 2, "stale": 3, "lost": 5}
 
 @dataclass
 class PendingProblem:
-    """A problem that needs a group. With a deadline it is leased; with no worker too, it is in its grace."""
+    """A problem that needs a group.
+
+    It is leased while it has a deadline. With a deadline and no worker, it is from before a restart of the learner,
+    and the worker that held it then may still claim it.
+    """
 
     problem: Problem
     setbacks: Counter[Setback] = field(default_factory=Counter)
+    is_loaded: bool = False
+    """Whether its row has been read and the ledger knows it. Until then it cannot be leased."""
     worker: str | None = None
     deadline: float | None = None
-    granted: float | None = None  # when it was last leased
+    leased_at: float | None = None
 
     @property
     def attempt(self) -> int:
@@ -31,129 +37,179 @@ class PendingProblem:
     def is_training(self) -> bool:
         return self.problem.pinned is None
 
+    @property
+    def is_leased(self) -> bool:
+        return self.deadline is not None
+
+    def release(self) -> None:
+        self.worker = None
+        self.deadline = None
+
 
 class LeaseScheduler:
-    def __init__(self, groups_per_step: int, max_lag: int, lease_timeout: float, steps_left: int | None) -> None:
-        self._per_step, self._timeout = groups_per_step, lease_timeout
-        self._window = (max_lag + 1) * groups_per_step
-        self._steps_left = steps_left
-        self.open: dict[str, PendingProblem] = {}
-        self.queued: list[str] = []
-        self._in_steps: list[int] = []  # the size of each step that is formed and not yet published
-        self._granted = Counter[str]()
+    """A problem is open until it has a group, then queued, and then in a step until that step is published."""
+
+    def __init__(
+        self, groups_per_step: int, max_lag: int, lease_timeout: float, step: int, last_step: int | None
+    ) -> None:
+        self.published_step = step
+        self.open: dict[str, PendingProblem] = {}  # by problem id
+        self.queued: list[str] = []  # problem ids, in the order in which their groups arrived
+        self._groups_per_step = groups_per_step
+        self._max_in_flight = (max_lag + 1) * groups_per_step
+        self._lease_timeout = lease_timeout
+        self._last_step = last_step
+        self._unpublished_sizes: list[int] = []  # of each step that is formed and not yet published
+        self._grants = Counter[str]()  # by worker
+
+    # Problems
 
     @property
-    def room(self) -> int:
+    def free_slots(self) -> int:
         """How many more training problems may be opened."""
-        coming = self._open_for_training + len(self.queued)
-        room = self._window - coming - sum(self._in_steps)
+        unbatched = self.open_for_training + len(self.queued)
+        free = self._max_in_flight - unbatched - sum(self._unpublished_sizes)
         if self._steps_left is not None:
-            room = min(room, self._steps_left * self._per_step - coming)
-        return max(0, room)
+            free = min(free, self._steps_left * self._groups_per_step - unbatched)
+        return max(0, free)
 
     @property
-    def leased(self) -> int:
-        return sum(ticket.deadline is not None for ticket in self.open.values())
+    def open_for_training(self) -> int:
+        return sum(1 for pending in self.open.values() if pending.is_training)
 
     @property
     def in_flight(self) -> dict[str, int]:
-        """The training problems, by state."""
-        leased = sum(ticket.is_training and ticket.deadline is not None for ticket in self.open.values())
-        waiting = {"unleased": self._open_for_training - leased, "leased": leased}
-        return waiting | {"queued": len(self.queued), "training": sum(self._in_steps)}
+        """The number of training problems in each state."""
+        leased = sum(1 for pending in self.open.values() if pending.is_training and pending.is_leased)
+        return {
+            "unleased": self.open_for_training - leased,
+            "leased": leased,
+            "queued": len(self.queued),
+            "training": sum(self._unpublished_sizes),
+        }
 
-    def add(self, ticket: PendingProblem) -> None:
-        self.open[ticket.problem.id] = ticket
+    def add(self, pending: PendingProblem) -> None:
+        self.open[pending.problem.id] = pending
+
+    def close(self, pending: PendingProblem) -> None:
+        """Frees the slot of a problem that will be in no step."""
+        del self.open[pending.problem.id]
+
+    def enqueue(self, pending: PendingProblem) -> None:
+        """Queues a problem whose group has arrived."""
+        self.close(pending)
+        self.queued.append(pending.problem.id)
+
+    def reopen(self, pending: PendingProblem) -> None:
+        """Takes a problem out of the queue, because it needs another group after all."""
+        self.queued.remove(pending.problem.id)
+        self.add(pending)
+
+    def set_back(self, pending: PendingProblem, setback: Setback) -> bool:
+        """Counts a failed attempt and ends its lease. Returns whether the problem has retries left."""
+        pending.setbacks[setback] += 1
+        pending.release()
+        return pending.setbacks[setback] <= RETRIES[setback]
+
+    # Leases
+
+    @property
+    def has_leases(self) -> bool:
+        return any(pending.is_leased for pending in self.open.values())
 
     def grant(self, capacities: Mapping[str, int], now: float) -> list[tuple[str, PendingProblem]]:
-        """Lease what waits to the least loaded workers. Evaluation goes first, so it cannot pile up."""
-        held = Counter(ticket.worker for ticket in self.open.values())
-        self._granted = Counter({worker: self._granted[worker] for worker in capacities})
+        """Leases the waiting problems to the least loaded workers. Evaluation goes first, so that it cannot pile up."""
+        held = Counter(pending.worker for pending in self.open.values())
+        self._grants = Counter({worker: self._grants[worker] for worker in capacities})
+        waiting = [pending for pending in self.open.values() if pending.is_loaded and not pending.is_leased]
+        waiting.sort(key=lambda pending: pending.is_training)
+
         grants = []
-        waiting = (ticket for ticket in self.open.values() if ticket.deadline is None)
-        for ticket in sorted(waiting, key=lambda ticket: ticket.is_training):
-            free = [worker for worker, capacity in capacities.items() if held[worker] < capacity]
-            if not free:
+        for pending in waiting:
+            free_workers = [worker for worker, capacity in capacities.items() if held[worker] < capacity]
+            if not free_workers:
                 break
-            worker = min(free, key=lambda name: (held[name] / capacities[name], self._granted[name]))
-            ticket.worker, ticket.deadline, ticket.granted = worker, now + self._timeout, now
+            worker = min(free_workers, key=lambda name: (held[name] / capacities[name], self._grants[name]))
+            pending.worker = worker
+            pending.deadline = now + self._lease_timeout
+            pending.leased_at = now
             held[worker] += 1
-            self._granted[worker] += 1
-            grants.append((worker, ticket))
+            self._grants[worker] += 1
+            grants.append((worker, pending))
         return grants
 
-    def renew(self, worker: str, ids: Iterable[str], now: float) -> None:
-        """A worker also claims in this way a lease from before the learner's restart."""
-        for id in ids:
-            ticket = self.open.get(id)
-            if ticket and (ticket.worker == worker or (ticket.worker is None and ticket.deadline is not None)):
-                ticket.worker, ticket.deadline = worker, now + self._timeout
+    def renew(self, worker: str, problem_ids: Iterable[str], now: float) -> None:
+        """Extends a worker's leases. This is also how it claims one from before a restart of the learner."""
+        for problem_id in problem_ids:
+            pending = self.open.get(problem_id)
+            if pending is not None and pending.is_leased and pending.worker in (worker, None):
+                pending.worker = worker
+                pending.deadline = now + self._lease_timeout
 
-    def unclaimed(self, worker: str, before: float) -> list[PendingProblem]:
-        """The worker's leases that it has not renewed since then."""
-        held = (ticket for ticket in self.open.values() if ticket.worker == worker)
-        return [ticket for ticket in held if (ticket.deadline or 0) < before + self._timeout]
+    def not_renewed(self, worker: str, since: float) -> list[PendingProblem]:
+        """Returns the worker's leases that were last granted or renewed before `since`."""
+        held = [pending for pending in self.open.values() if pending.worker == worker and pending.is_loaded]
+        return [pending for pending in held if (pending.deadline or 0) < since + self._lease_timeout]
 
-    def extend(self, seconds: float) -> None:
-        for ticket in self.open.values():
-            ticket.deadline = ticket.deadline and ticket.deadline + seconds
+    def extend_leases(self, seconds: float) -> None:
+        for pending in self.open.values():
+            if pending.deadline is not None:
+                pending.deadline += seconds
 
     def expire(self, now: float) -> list[PendingProblem]:
-        """Take back the leases that ran out. Gives those that a worker lost; an unclaimed grace is nobody's fault."""
-        overdue = [ticket for ticket in self.open.values() if ticket.deadline is not None and ticket.deadline <= now]
-        lost = [ticket for ticket in overdue if ticket.worker is not None]
-        for ticket in overdue:
-            ticket.worker = ticket.deadline = None
+        """Ends the leases that have run out, and returns those that a worker held. An unclaimed one costs nothing."""
+        lost = []
+        for pending in self.open.values():
+            if pending.deadline is not None and pending.deadline <= now:
+                if pending.worker is not None:
+                    lost.append(pending)
+                pending.release()
         return lost
 
-    def hand_back(self, worker: str) -> None:
-        for ticket in self.open.values():
-            if ticket.worker == worker:
-                ticket.worker = ticket.deadline = None
+    def release_all(self, worker: str) -> None:
+        """Ends a worker's leases without counting an attempt."""
+        for pending in self.open.values():
+            if pending.worker == worker:
+                pending.release()
 
-    def set_back(self, ticket: PendingProblem, setback: Setback) -> bool:
-        """Put the ticket back to wait. Says whether it has retries left."""
-        ticket.setbacks[setback] += 1
-        ticket.worker = ticket.deadline = None
-        return ticket.setbacks[setback] <= RETRIES[setback]
+    # Steps
 
-    def close(self, ticket: PendingProblem, queue: bool = False) -> None:
-        del self.open[ticket.problem.id]
-        if queue:
-            self.queued.append(ticket.problem.id)
-
-    def reopen(self, ticket: PendingProblem) -> None:
-        """A queued problem needs another group after all."""
-        self.queued.remove(ticket.problem.id)
-        self.add(ticket)
-
-    def is_drained(self, more_data: bool) -> bool:
-        """Whether no further step will be formed."""
-        return self._steps_left == 0 or not (more_data or self._open_for_training or self.queued)
+    @property
+    def formed_step(self) -> int:
+        """The last step whose batch has been chosen."""
+        return self.published_step + len(self._unpublished_sizes)
 
     @property
     def is_idle(self) -> bool:
         """Whether nothing will happen until more problems are opened."""
-        return not (self.open or self._in_steps) and len(self.queued) < self._per_step
+        return not self.open and not self._unpublished_sizes and len(self.queued) < self._groups_per_step
 
-    def has_batch(self, more_data: bool) -> bool:
-        """Only the last batch is short."""
-        is_last = not more_data and not self._open_for_training
-        return not self.is_drained(more_data) and (len(self.queued) >= self._per_step or is_last)
+    def is_drained(self, has_more_data: bool) -> bool:
+        """Says whether no further step will be formed."""
+        return self._steps_left == 0 or not (has_more_data or self.open_for_training or self.queued)
+
+    def has_batch(self, has_more_data: bool) -> bool:
+        """Says whether a step can be formed. Only the last batch of a run may be short."""
+        if self.is_drained(has_more_data):
+            return False
+        is_last = not has_more_data and not self.open_for_training
+        return is_last or len(self.queued) >= self._groups_per_step
 
     def take_batch(self) -> list[str]:
-        batch, self.queued = self.queued[: self._per_step], self.queued[self._per_step :]
-        self.begin_step(len(batch))
+        """Forms the next step from the oldest queued problems, and returns their ids."""
+        batch = self.queued[: self._groups_per_step]
+        del self.queued[: self._groups_per_step]
+        self.add_step(len(batch))
         return batch
 
-    def begin_step(self, size: int) -> None:
-        self._in_steps.append(size)
-        if self._steps_left:
-            self._steps_left -= 1
+    def add_step(self, size: int) -> None:
+        """Counts a step that has been formed. It holds its slots until it is published."""
+        self._unpublished_sizes.append(size)
 
     def step_published(self) -> None:
-        del self._in_steps[0]
+        del self._unpublished_sizes[0]
+        self.published_step += 1
 
     @property
-    def _open_for_training(self) -> int:
-        return sum(ticket.is_training for ticket in self.open.values())
+    def _steps_left(self) -> int | None:
+        return None if self._last_step is None else max(0, self._last_step - self.formed_step)

@@ -1,44 +1,68 @@
-"""What only the learner can check of a result. The message's own form was checked when it was decoded."""
+"""Checks an arriving group against the model and the run. Its own form was checked when its message was decoded.
 
-import hmac
+Nothing checks the group again: the ledger stores it under a checksum.
+"""
 
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncrl.images.rows import carried
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
 from asyncrl.runtime.errors import ProblemError
+from asyncrl.runtime.tasks import run_in_thread
 from asyncrl.store.ledger import Ledger
-from asyncrl.types import Problem
+from asyncrl.store.ledger_thread import LedgerThread
+
+
+class InvalidGroup(Exception):
+    """Its message completes the sentence "the worker sent a group with ..."."""
+
+
+@dataclass(frozen=True)
+class ValidGroup:
+    group: Group
+    oldest_step: int | None
+    """The step of the oldest weights that sampled any of its tokens. It is None if it has no token."""
 
 
 class GroupValidator:
-    """A lease's id is its problem's, sealed for one worker. So it is known again after a restart, with no record."""
+    def __init__(self, files: ModelFiles, ledger: LedgerThread) -> None:
+        self._files = files
+        self._ledger = ledger
 
-    def __init__(self, files: ModelFiles, ledger: Ledger) -> None:
-        self._files, self._ledger, self._secret = files, ledger, ledger.lease_secret().encode()
+    async def validate(self, group: Group, row_json: str, pinned_version: int | None) -> ValidGroup:
+        """Raises `InvalidGroup`. The result has the images of the row, which a worker does not send back."""
+        self._check_tokens(group)
+        numbers = np.unique(group.versions).tolist()
+        versions = await self._ledger.call(Ledger.versions, numbers)
+        is_unknown = len(versions) < len(numbers)
+        is_not_pinned = pinned_version is not None and any(number != pinned_version for number in numbers)
+        if is_unknown or is_not_pinned:
+            raise InvalidGroup("a version that it was not given")
+        if group.images:
+            group = await run_in_thread(self._with_checked_images, group, row_json)
+        if pinned_version is None and group.temperature == 0:
+            raise InvalidGroup("greedy samples")
+        return ValidGroup(group, min((version.step for version in versions.values()), default=None))
 
-    def lease_id(self, worker: str, problem: Problem) -> str:
-        return self._sealed(worker, problem.id)
+    def _check_tokens(self, group: Group) -> None:
+        for turn in group.turns:
+            if turn.length > self._files.context:
+                raise InvalidGroup("a sequence longer than the model's context")
+            largest_token = max(turn.observed.max(initial=0), turn.tokens.max())
+            if largest_token >= self._files.vocab_size:
+                raise InvalidGroup("a token outside the vocabulary")
 
-    def problem_id(self, worker: str, lease_id: str) -> str | None:
-        """None unless this worker was given that lease, and the run has not been rolled back since."""
-        id = lease_id.partition("#")[0]
-        return id if hmac.compare_digest(self._sealed(worker, id).encode(), lease_id.encode()) else None
-
-    def fault_in(self, group: Group, pinned: int | None) -> str | None:
-        versions = set(group.versions.tolist())
-        if any(turn.length > self._files.context for turn in group.turns):
-            return "a sequence longer than the model's context"
-        if any(ids.max(initial=0) >= self._files.vocab_size for t in group.turns for ids in (t.observed, t.tokens)):
-            return "a token outside the vocabulary"
-        if not all(map(self._ledger.version, versions)) or (pinned is not None and versions - {pinned}):
-            return "a version that it was not given"
+    def _with_checked_images(self, group: Group, row_json: str) -> Group:
+        group = group.with_images(carried(row_json))
         for picture in group.images:
+            image = picture.chunk
+            if image.digest != picture.digest:
+                raise InvalidGroup("an image that is not the row's, as that now is")
             try:
-                if (image := picture.chunk).digest != picture.digest:
-                    return "an image that is not the row's, as that now is"
                 self._files.images.measured(image)
             except ProblemError as error:
-                return f"an image that cannot be trained on ({error})"
-        return "greedy samples" if pinned is None and group.temperature == 0 else None
-
-    def _sealed(self, worker: str, id: str) -> str:
-        return f"{id}#{hmac.digest(self._secret, f'{worker}#{id}'.encode(), 'sha256')[:8].hex()}"
+                raise InvalidGroup(f"an image that cannot be trained on ({error})") from None
+        return group

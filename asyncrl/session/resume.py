@@ -1,115 +1,127 @@
-"""Taking up a run folder: what may not change, what has, and from which step the run goes on."""
+"""Checks that a run folder may be resumed with this config, and finds the step from which it goes on."""
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
-from asyncrl.config import Config
 from asyncrl.config.schema import Training
-from asyncrl.envs.sources import Sources
 from asyncrl.runtime.errors import UserError
-from asyncrl.session.start import keep_start
 from asyncrl.store.checkpoints import Checkpoints
-from asyncrl.store.choosing import StoredAdapter
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import write_changes
+from asyncrl.store.status import last_results
+from asyncrl.types import Fate
 
 log = logging.getLogger(__name__)
 
 _NOT_RECORDED = ("run_dir", "learner.listen")
+_ADVICE = "Change it back, or set a new run_dir."
 
 
-def resume(
-    config: Config, fingerprint: str, start: StoredAdapter | None, sources: Sources, folder: RunFolder, ledger: Ledger
-) -> tuple[int, bytes | None]:
-    """Gives the step, and its checkpoint unless it is 0."""
-    require_same_run(config, config.stage, fingerprint, ledger)
-    keep_start(config, start, folder, ledger)
-    _require_same_following(config, ledger)
-    step, state = newest_checkpoint(folder, ledger)
-    _rewind(folder, ledger, step)
-    settings: dict[str, Any] = {f"env.{name}.code": source.env.code_checksum for name, source in sources.train.items()}
-    for kind, opened in (("problems", sources.train), ("held_out_problems", sources.held_out)):
-        fixed = {name: source for name, source in opened.items() if source.held_out or not config.env[name].follow}
-        settings |= {f"env.{name}.{kind}": source.count for name, source in fixed.items()}
-    record_settings(config, settings, folder, ledger)
-    return step, state
+@dataclass
+class ResumePoint:
+    """Where a run stands when it starts. A new run stands at step 0."""
+
+    run_id: str
+    step: int
+    checkpoint: bytes | None
+    """The trainer's state at `step`. It is None at step 0, and once the trainer has loaded it."""
+    results: dict[str, Any]
+    """The fields of the status that come from the last step and the last evaluation."""
+    last_evaluation: Mapping[str, Any] | None
+    fates: Mapping[Fate, int]
+
+    @classmethod
+    def read(cls, ledger: Ledger, step: int, checkpoint: bytes | None) -> Self:
+        """The ledger must have been rewound to `step`."""
+        run_id = ledger.fact("run", secrets.token_hex(8))
+        results = last_results(ledger)
+        last_evaluation = ledger.evaluations().get(results.get("eval_step", -1))
+        return cls(run_id, step, checkpoint, results, last_evaluation, ledger.fates())
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds that the steps up to here took."""
+        return float(self.results.get("elapsed", 0.0))
+
+
+def require_same_run(config: Training, stage: str, model_fingerprint: str, ledger: Ledger) -> None:
+    """Refuses a change of anything that the stored groups and checkpoints depend on. A new run records these."""
+    first_stage = ledger.fact("stage", stage)
+    if first_stage != stage:
+        command = "train" if first_stage == "rl" else first_stage
+        raise UserError(
+            f"{config.run_dir} is a run of `asyncrl {command}`. Set a new run_dir, and name that as adapter."
+        )
+
+    model = {"name": config.model, "revision": config.revision, "fingerprint": model_fingerprint}
+    first_model = ledger.fact("model", model)
+    if first_model["fingerprint"] != model_fingerprint:
+        when = f'at revision = "{first_model["revision"]}"' if first_model["revision"] else "as it was then"
+        raise UserError(f'{config.run_dir} began with another model ("{first_model["name"]}" {when}). {_ADVICE}')
+
+    has_groups = ledger.last_recorded_step() > 0 or any(entry.stored for entry in ledger.unbatched())
+    if not has_groups:
+        ledger.forget("image_args")  # nothing depends on them yet, and they may be why no group has come
+    fixed = {f"lora.{key}": value for key, value in config.lora.model_dump().items()}
+    fixed["seed"] = config.seed
+    fixed["image_args"] = config.resolved()["image_args"]
+    for key, value in fixed.items():
+        first_value = ledger.fact(key, value)
+        if first_value != value:
+            raise UserError(f"{config.run_dir} began with {key} = {json.dumps(first_value)}. {_ADVICE}")
 
 
 def newest_checkpoint(folder: RunFolder, ledger: Ledger) -> tuple[int, bytes | None]:
-    step, state = Checkpoints(folder.checkpoints).newest() or (0, None)
-    if step > (recorded := ledger.last_recorded_step()):
+    """Returns the step and the content of the newest sound checkpoint, or (0, None)."""
+    step, checkpoint = Checkpoints(folder.checkpoints).newest() or (0, None)
+    recorded = ledger.last_recorded_step()
+    if step > recorded:
         raise UserError(
             f"The checkpoint is of step {step}, but the ledger ends at {recorded}. Restore the two together."
         )
-    return step, state
+    return step, checkpoint
 
 
-def record_settings(config: Training, more: Mapping[str, Any], folder: RunFolder, ledger: Ledger) -> None:
-    settings = {key: value for key, value in _flat(config.resolved()) if key not in _NOT_RECORDED}
-    if changed := ledger.record_settings({**settings, **more}):
-        log.info("Changed from step %d on: %s.", ledger.last_recorded_step() + 1, _in_words(changed))
+def record_settings(config: Training, derived: Mapping[str, Any], folder: RunFolder, ledger: Ledger) -> None:
+    """Writes config.toml and logs what has changed since the last start. `derived` describes the data and code."""
+    settings = {key: value for key, value in _flatten(config.resolved()).items() if key not in _NOT_RECORDED}
+    changes = ledger.record_settings({**settings, **derived})
+    if changes:
+        log.info("Changed from step %d on: %s.", ledger.last_recorded_step() + 1, _describe_changes(changes))
     folder.write_config(config)
     write_changes(folder.changes, ledger)
 
 
-def require_same_run(config: Training, stage: str, fingerprint: str, ledger: Ledger) -> None:
-    """What the stored groups and checkpoints depend on cannot change."""
-    if (first := ledger.fact("stage", stage)) != stage:
-        command = "train" if first == "rl" else first
-        raise UserError(
-            f"{config.run_dir} is a run of `asyncrl {command}`. Set a new run_dir, and name that as adapter."
-        )
-    began = ledger.fact("model", {"name": config.model, "revision": config.revision, "fingerprint": fingerprint})
-    advice = "Change it back, or set a new run_dir."
-    if began["fingerprint"] != fingerprint:
-        then = f'at revision = "{began["revision"]}"' if began["revision"] else "as it was then"
-        raise UserError(f'{config.run_dir} began with another model ("{began["name"]}" {then}). {advice}')
-    fixed = {f"lora.{key}": value for key, value in config.lora.model_dump().items()} | {"seed": config.seed}
-    fixed |= {"image_args": config.resolved()["image_args"]}
-    if not (ledger.last_recorded_step() or any(entry.stored for entry in ledger.unbatched())):
-        ledger.forget("image_args")  # nothing depends on them yet, and they may be why
-    for key, value in fixed.items():
-        if (first := ledger.fact(key, value)) != value:
-            raise UserError(f"{config.run_dir} began with {key} = {json.dumps(first)}. {advice}")
+def _flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns nested settings under dotted keys."""
+    flat = {}
+    for key, value in tables.items():
+        if isinstance(value, dict):
+            flat.update(_flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = value
+    return flat
 
 
-def _require_same_following(config: Config, ledger: Ledger) -> None:
-    for name, env in config.env.items():  # a followed row is known by its text, and any other by its position
-        if (first := ledger.fact(f"env.{name}.follow", env.follow)) != env.follow:
-            raise UserError(
-                f"{config.run_dir} began with env.{name}.follow = {json.dumps(first)}. Change it back, or give the "
-                "environment a new name: its rows then all count as new."
-            )
+def _describe_changes(changes: Mapping[str, list[Any]]) -> str:
+    """An environment that was added or removed is named once, without its settings."""
+    phrases = []
+    whole_tables = []
+    for key, (before, after) in changes.items():
+        if key.endswith(".kind") and None in (before, after):
+            table = key.removesuffix(".kind")
+            whole_tables.append(f"{table}.")
+            phrases.append(f"{table} added" if before is None else f"{table} removed")
+    for key, (before, after) in changes.items():
+        if not key.startswith(tuple(whole_tables)):
+            phrases.append(f"{key} from {_describe_value(before)} to {_describe_value(after)}")
+    return ", ".join(phrases)
 
 
-def _rewind(folder: RunFolder, ledger: Ledger, step: int) -> None:
-    recorded = ledger.last_recorded_step()
-    if not ledger.can_redo(after=step):
-        other = f"go back with `asyncrl rollback {folder.path} {step}`" if step else "set a new run_dir"
-        raise UserError(
-            f"There is no sound checkpoint after step {step}, and the groups that would lead on to step {recorded} "
-            f"are no longer kept. Restore a later checkpoint, or {other}."
-        )
-    ledger.rewind(step)
-    if recorded:
-        again = f", and doing steps {step + 1} to {recorded} again from their stored groups" if recorded > step else ""
-        log.info("Resuming after step %d%s.", step, again)
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
-def _in_words(changed: Mapping[str, list[Any]]) -> str:
-    """An environment that came or went is named once, without its settings."""
-    whole = {key.removesuffix("kind"): pair for key, pair in changed.items() if key.endswith(".kind") and None in pair}
-    words = [f"{table[:-1]} {'added' if before is None else 'removed'}" for table, (before, _) in whole.items()]
-    for key, pair in changed.items():
-        if not key.startswith(tuple(whole)):
-            before, now = ("unset" if value is None else json.dumps(value) for value in pair)
-            words.append(f"{key} from {before} to {now}")
-    return ", ".join(words)
+def _describe_value(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value)

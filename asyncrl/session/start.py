@@ -1,4 +1,7 @@
-"""The adapter that a run starts from. The run keeps a copy, so its reference policy outlives the original."""
+"""Finds and checks the adapter that a run starts from.
+
+The run keeps a copy in start/, so that its reference policy outlives the original.
+"""
 
 import json
 from dataclasses import replace
@@ -21,13 +24,16 @@ C = TypeVar("C", bound=Training)
 
 
 def find_start(config: Common, files: ModelFiles) -> StoredAdapter | None:
+    """Returns the adapter that the config names. A resumed run reads its own copy."""
     if config.adapter is None:
         return None
-    folder, source = RunFolder(config.run_dir), config.adapter
-    if folder.ledger.exists() and (folder.start / "adapter_model.safetensors").exists():
+    folder = RunFolder(config.run_dir)
+    source = config.adapter
+    if folder.ledger.exists() and _has_copy(folder):
         with Ledger.open(folder.ledger) as ledger:
-            if (ledger.known("adapter") or {}).get("path") == source:
-                source = str(folder.start)
+            recorded = ledger.known("adapter")
+        if recorded and recorded["path"] == source:
+            source = str(folder.start)
     try:
         return load_matching_adapter(source, files)
     except UserError as error:
@@ -35,53 +41,75 @@ def find_start(config: Common, files: ModelFiles) -> StoredAdapter | None:
 
 
 def load_matching_adapter(source: str, files: ModelFiles, run: RunFolder | None = None) -> StoredAdapter:
-    """Refuses one that was trained on another model, even of the same shape."""
-    chosen = choose(source, run)
-    base, trained_on = str(chosen.peft_config.get("base_model_name_or_path") or ""), notes(chosen.peft_config)
-    if "model" in trained_on:
-        is_same, advice = trained_on["model"] == files.fingerprint, ""
-    elif Path(base, "config.json").is_file() and base:
-        is_same, advice = ModelFiles(str(Path(base).absolute())).fingerprint == files.fingerprint, ""
-    else:
-        is_same = not base or base == files.name or (files.is_folder and Path(base).name == Path(files.name).name)
-        advice = " If they are the same, mend base_model_name_or_path in its adapter_config.json."
-    if not is_same:
-        raise UserError(
-            f'{source} was trained on another base model ("{base}"{" as it was then" * (base == files.name)}) than '
-            f'"{files.name}". Set model to that one.{advice}'
-        )
-    AdapterSpec(files, chosen.lora()).tensors(without_reward_head(chosen).adapter)
-    return chosen
+    """Loads an adapter, and refuses one that was trained on another base model, even of the same shape."""
+    stored = choose(source, run)
+    _require_same_base(source, stored, files)
+    spec = AdapterSpec(files, stored.lora())
+    spec.tensors(without_reward_head(stored).adapter)  # raises if a tensor does not fit
+    return stored
 
 
-def without_reward_head(chosen: StoredAdapter) -> StoredAdapter:
+def without_reward_head(stored: StoredAdapter) -> StoredAdapter:
     try:
-        tensors = safetensors.torch.load(chosen.adapter.data)
+        tensors = safetensors.torch.load(stored.adapter.data)
     except safetensors.SafetensorError:
         raise UserError("The adapter's files are damaged. Copy them again.") from None
-    if tensors.pop(HEAD, None) is None:
-        return chosen
-    return replace(chosen, adapter=Adapter(safetensors.torch.save(tensors, {"format": "pt"})))
+    if HEAD not in tensors:
+        return stored
+    del tensors[HEAD]
+    return replace(stored, adapter=Adapter(safetensors.torch.save(tensors, {"format": "pt"})))
 
 
 def shaped_like(start: StoredAdapter | None, config: C, files: ModelFiles) -> C:
-    """[lora] is the adapter's, and whatever the config says of it must agree."""
+    """Returns the config with the start adapter's [lora]. Any [lora] key that the user has set must agree with it."""
     if start is None:
         return config
-    lora, skeleton = start.lora(), ModelLayout(files)
-    asked = config.lora.model_copy(update={"targets": skeleton.targets(config.lora)})
+    lora = start.lora()
+    layout = ModelLayout(files)
+    requested = config.lora.model_copy(update={"targets": layout.targets(config.lora)})
     for key in config.lora.model_fields_set:
-        if (own := getattr(lora, key)) != getattr(asked, key):
-            raise UserError(f"adapter has lora.{key} = {json.dumps(own)}. Set the same, or leave it out: lora.{key}=")
-    is_all = lora.targets == skeleton.targets(Lora())
-    return config.model_copy(update={"lora": lora.model_copy(update={"targets": []}) if is_all else lora})
+        value = getattr(lora, key)
+        if value != getattr(requested, key):
+            raise UserError(f"adapter has lora.{key} = {json.dumps(value)}. Set the same, or leave it out: lora.{key}=")
+    if lora.targets == layout.targets(Lora()):
+        lora = lora.model_copy(update={"targets": []})  # the default, which stands for all of them
+    return config.model_copy(update={"lora": lora})
 
 
 def keep_start(config: Common, start: StoredAdapter | None, folder: RunFolder, ledger: Ledger) -> None:
-    now = start and {"path": config.adapter, "checksum": start.adapter.checksum}
-    began = ledger.fact("adapter", now)
-    if (began and began["checksum"]) != (now and now["checksum"]):
-        origin = f"the weights that {began['path']} then held" if began else "no adapter"
+    """Copies the start adapter into the run folder. A resumed run must start from the same weights."""
+    checksum = start.adapter.checksum if start else None
+    record = {"path": config.adapter, "checksum": checksum} if start else None
+    first = ledger.fact("adapter", record)
+    first_checksum = first["checksum"] if first else None
+    if first_checksum != checksum:
+        origin = f"the weights that {first['path']} then held" if first else "no adapter"
         raise UserError(f"{config.run_dir} began from {origin}. Change adapter back, or set a new run_dir.")
-    if start and not (folder.start / "adapter_model.safetensors").exists():
+    if start and not _has_copy(folder):
         write_peft_folder(folder.start, start.adapter, json.dumps(start.peft_config, indent=2))
+
+
+def _has_copy(folder: RunFolder) -> bool:
+    return (folder.start / "adapter_model.safetensors").exists()
+
+
+def _require_same_base(source: str, stored: StoredAdapter, files: ModelFiles) -> None:
+    """Compares fingerprints where the adapter's base has one, and otherwise names."""
+    base = str(stored.peft_config.get("base_model_name_or_path") or "")
+    recorded = notes(stored.peft_config)
+    advice = ""
+    if "model" in recorded:
+        is_same = recorded["model"] == files.fingerprint
+    elif base and Path(base, "config.json").is_file():
+        base_files = ModelFiles(str(Path(base).absolute()))
+        is_same = base_files.fingerprint == files.fingerprint
+    else:
+        is_same_folder_name = files.is_folder and Path(base).name == Path(files.name).name
+        is_same = not base or base == files.name or is_same_folder_name
+        advice = " If they are the same, mend base_model_name_or_path in its adapter_config.json."
+    if not is_same:
+        when = " as it was then" if base == files.name else ""
+        raise UserError(
+            f'{source} was trained on another base model ("{base}"{when}) than "{files.name}". '
+            f"Set model to that one.{advice}"
+        )

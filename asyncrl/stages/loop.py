@@ -1,134 +1,140 @@
-"""A stage's loop. A step is fixed by its place in the data, so after a crash those since the checkpoint come again."""
+"""A stage's step loop.
 
-import asyncio
+A step is fixed by its position in the data. So after a crash, the steps since the last checkpoint are simply taken
+again.
+"""
+
 import json
-import logging
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from asyncrl.algorithms.update import finite_or_none
 from asyncrl.config.stages import StageConfig, SupervisedConfig
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import run_in_thread
-from asyncrl.session.checkpoint_writer import CheckpointWriter
-from asyncrl.stages.observer import Observer
-from asyncrl.stages.plan import Batches, Figures, Plan
-from asyncrl.store.folder import RunFolder
+from asyncrl.session.run import TrainingRun
+from asyncrl.stages.plan import Batches, Plan
 from asyncrl.store.ledger import Ledger
-from asyncrl.store.metrics import MetricsFile
 from asyncrl.training.schedule import learning_rate
-from asyncrl.training.trainer import Trainer
 from asyncrl.weights.adapter import Adapter
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Place:
-    """After a step: how far into which epoch."""
+    """The position in the data after a step. The ledger stores these fields as that step's settings."""
 
     step: int = 0
     epoch: int = 0
     taken: int = 0
+    """How many rows of this epoch have been trained on."""
 
     @classmethod
     def after(cls, step: int, ledger: Ledger, batches: Batches) -> Self:
-        place = cls(**json.loads(ledger.step_settings(step)))
-        return place if place.taken < batches.count else cls(step, place.epoch + 1)  # the data may have shrunk
+        position = cls(**json.loads(ledger.step_settings(step)))
+        if position.taken >= batches.count:  # the data has shrunk
+            return cls(step, position.epoch + 1)
+        return position
 
-    def following(self, batches: Batches) -> "Place":
+    def advanced(self, batches: Batches) -> "Place":
+        """Returns the position after one more step."""
         if self.taken + batches.size < batches.count:
             return Place(self.step + 1, self.epoch, self.taken + batches.size)
         return Place(self.step + 1, self.epoch + 1)
 
     def last_step(self, config: StageConfig, batches: Batches) -> int:
-        """One epoch, unless the config says otherwise."""
+        """Returns the step at which the run ends. That is after one epoch, unless the config says otherwise."""
         if config.steps and not config.epochs:
             return config.steps
-        whole, rest = (math.ceil(left / batches.size) for left in (batches.count, batches.count - self.taken))
-        epochs = (config.epochs or 1) - self.epoch
-        last = self.step + (rest + (epochs - 1) * whole if epochs > 0 else 0)
+        last = self.step
+        later_epochs = (config.epochs or 1) - self.epoch - 1
+        if later_epochs >= 0:
+            last += math.ceil((batches.count - self.taken) / batches.size)
+            last += later_epochs * math.ceil(batches.count / batches.size)
         return min(last, config.steps or last)
 
 
-class Loop:
-    def __init__(
-        self,
-        config: StageConfig,
-        plan: Plan,
-        place: Place,
-        ledger: Ledger,
-        trainer: Trainer,
-        reference: Adapter,
-        observer: Observer,
-    ) -> None:
-        self._config, self._plan, self._ledger, self._observer = config, plan, ledger, observer
-        self._trainer, self._reference, self.place = trainer, reference, place
-        self._last_step, folder = place.last_step(config, plan.train), RunFolder(config.run_dir)
-        self._every = config.eval.every if isinstance(config, SupervisedConfig) else 0
-        self._metrics, self._keeper = (
-            MetricsFile(folder.metrics, ledger),
-            CheckpointWriter(config, folder, ledger, trainer, place.step),
-        )
-        self._elapsed = next((line["elapsed"] for line in ledger.step_metrics(place.step - 1)), 0.0)
+class StageLoop:
+    def __init__(self, config: StageConfig, plan: Plan, position: Place, elapsed: float, run: TrainingRun) -> None:
+        self._config = config
+        self._plan = plan
+        self._position = position
+        self._elapsed = elapsed
+        self._run = run
+        self._last_step = position.last_step(config, plan.train)
 
-    async def run(self, stop: asyncio.Event) -> bool:
-        """Says whether the run reached its end."""
-        async with asyncio.TaskGroup() as tasks:
-            saving = tasks.create_task(self._keeper.run())
-            await self._keeper.save_adapter()
-            self._metrics.rebuild()
-            await self._evaluate(stop)
-            while self.place.step < self._last_step and not stop.is_set():
-                await self._step()
-                await self._evaluate(stop)
-                self._metrics.append()
-            await self._keeper.checkpoint(self.place.step)
-            await self._keeper.flush()
-            saving.cancel()
-        return not stop.is_set()
+    async def run(self) -> None:
+        adapter = await self._run.snapshot()
+        self._run.writer.save_adapter(adapter)
+        await self._run.rebuild_metrics_file()
+        await self._evaluate_if_due(adapter)
+        while self._position.step < self._last_step and not self._run.stop.is_set():
+            adapter = await self._step()
+            await self._evaluate_if_due(adapter)
+            await self._run.append_to_metrics_file()
 
-    async def _step(self) -> None:
-        began, before, batches = time.monotonic(), self.place, self._plan.train
-        place = before.following(batches)
-        rate = learning_rate(self._config.optimizer, place.step, self._last_step)
+    async def _step(self) -> Adapter:
+        """Trains on the next batch, and returns the new weights."""
+        began = time.monotonic()
+        run = self._run
+        batch = await self._next_batch()
+        position = self._position.advanced(self._plan.train)
+        rate = learning_rate(self._config.optimizer, position.step, self._last_step)
+        metrics = await run_in_thread(self._plan.objective.step, run.trainer, run.reference, batch, rate)
+        adapter = await run.snapshot()
+
+        seconds = time.monotonic() - began
+        self._elapsed += seconds
+        self._position = position
+        line = {
+            "step": position.step,
+            "elapsed": self._elapsed,
+            "epoch": position.epoch + position.taken / self._plan.train.count,
+            "rows": len(batch),
+            **finite_or_none(metrics),
+            "learning_rate": rate,
+            "tokens_per_second": (metrics["computed_tokens"] or 0) / seconds,
+        }
+        await run.ledger.call(Ledger.record_step, position.step, [], json.dumps(asdict(position)))
+        await run.finish_step(line, {}, adapter)
+        return adapter
+
+    async def _next_batch(self) -> list[Any]:
         try:
-            batch = await run_in_thread(batches.take, before.epoch, before.taken)
-        except UserError:  # of a user's data set, which is to be mended without losing the steps so far
-            await self._keeper.checkpoint(before.step)
-            await self._keeper.flush()
+            return await run_in_thread(self._plan.train.take, self._position.epoch, self._position.taken)
+        except UserError:
+            await self._run.save()  # the user can mend their data set without losing the steps so far
             raise
-        figures = await run_in_thread(self._plan.objective.step, self._trainer, self._reference, batch, rate)
-        await self._keeper.save_adapter()
-        self._elapsed += (seconds := time.monotonic() - began)
-        if figures["skipped_updates"]:
-            log.warning("Step %d: the loss or its gradient was not finite, so the update was left out.", place.step)
-        line = {"step": place.step, "elapsed": self._elapsed, "epoch": place.epoch + place.taken / batches.count}
-        line |= {"rows": len(batch), **_finite(figures), "learning_rate": rate}
-        line["tokens_per_second"] = (figures["computed_tokens"] or 0) / seconds
-        self._ledger.record_step(place.step, [], json.dumps(asdict(place)))
-        self._ledger.finish_step(place.step, {}, line)
-        self._observer.step(line)
-        self.place = place
-        if place.step % self._config.learner.checkpoint_every == 0:
-            await self._keeper.checkpoint(place.step)
 
-    async def _evaluate(self, stop: asyncio.Event) -> None:
-        """If it is due. One that is stopped is done again on resuming."""
-        step, batches = self.place.step, self._plan.held_out
-        is_due = step in (0, self._last_step) or (self._every and step % self._every == 0)
-        if not (batches and is_due) or self._ledger.evaluations(after=step - 1).get(step):
+    async def _evaluate_if_due(self, adapter: Adapter) -> None:
+        """An evaluation that is stopped records nothing, and is done again when the run resumes."""
+        run = self._run
+        step = self._position.step
+        held_out = self._plan.held_out
+        if not held_out or not self._is_evaluation_step(step):
             return
-        taken = (batches.take(None, at) for at in range(0, batches.count, batches.size) if not (at and stop.is_set()))
-        figures = await run_in_thread(self._plan.objective.evaluate, self._trainer, self._reference, taken)
-        if not stop.is_set():
-            metrics = {f"eval_{name}": v for name, v in (_finite(figures) | {"test": batches.checksum}).items()}
-            await self._keeper.offer(step, metrics, await run_in_thread(self._trainer.snapshot))
-            self._ledger.set_evaluation(step, metrics)
-            self._metrics.amend(step)
-            self._observer.evaluation(step, metrics)
+        recorded = await run.ledger.call(Ledger.evaluations, after=step - 1)
+        if recorded.get(step):
+            return
+        batches = self._until_stopped(held_out)
+        results = await run_in_thread(self._plan.objective.evaluate, run.trainer, run.reference, batches)
+        if run.stop.is_set():
+            return
+        metrics = {f"eval_{name}": value for name, value in finite_or_none(results).items()}
+        metrics["eval_test"] = held_out.checksum
+        await run.finish_evaluation(step, metrics, adapter)
 
+    def _is_evaluation_step(self, step: int) -> bool:
+        if step in (0, self._last_step):
+            return True
+        every = self._config.eval.every if isinstance(self._config, SupervisedConfig) else 0
+        return bool(every) and step % every == 0
 
-def _finite(figures: Figures) -> dict[str, Any]:
-    return {name: value if value is not None and math.isfinite(value) else None for name, value in figures.items()}
+    def _until_stopped(self, batches: Batches) -> Iterator[list[Any]]:
+        """Yields the batches in their own order. It yields at least one, so that their means exist."""
+        for start in range(0, batches.count, batches.size):
+            yield batches.take(None, start)
+            if self._run.stop.is_set():
+                return

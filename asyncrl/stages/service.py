@@ -1,50 +1,52 @@
-"""Starting a stage, new or resumed, and ending it."""
+"""Runs a stage: reads its data, resumes its run folder, and trains in a `TrainingSession`."""
 
 import asyncio
 import json
 import logging
-import secrets
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 
 from asyncrl.config.stages import DpoConfig, OfflineConfig, RewardModelConfig, SftConfig, StageConfig
-from asyncrl.models.base import pick_dtype
 from asyncrl.models.files import ModelFiles
-from asyncrl.monitoring.catalogue import LEARNER
-from asyncrl.monitoring.endpoints import DEFAULT_METRICS_PORT, serving
-from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.meters import PrometheusMetrics
 from asyncrl.monitoring.progress import Progress
-from asyncrl.monitoring.sinks import tracking
 from asyncrl.monitoring.summary import print_stage_summary
-from asyncrl.runtime.errors import UserError, first_cause
+from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import first_of
-from asyncrl.session.ranks import leading, open_trainer, own_device
-from asyncrl.session.resume import newest_checkpoint, record_settings, require_same_run
-from asyncrl.session.start import find_start, keep_start, shaped_like, without_reward_head
+from asyncrl.session.monitor import RunMonitor
+from asyncrl.session.ranks import leading
+from asyncrl.session.resume import ResumePoint, newest_checkpoint, record_settings, require_same_run
+from asyncrl.session.run import TrainingRun
+from asyncrl.session.session import TrainingSession
+from asyncrl.session.start import find_start, keep_start, shaped_like
 from asyncrl.stages import built, dpo, offline, reward_model, sft
-from asyncrl.stages.loop import Loop, Place
-from asyncrl.stages.observer import Observer
+from asyncrl.stages.loop import Place, StageLoop
 from asyncrl.stages.plan import Plan
 from asyncrl.store.best import Best
 from asyncrl.store.choosing import StoredAdapter
-from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
+from asyncrl.store.ledger_thread import LedgerThread
 from asyncrl.store.result_cache import ResultCache
 from asyncrl.training.adapting import lora_config
-from asyncrl.training.rank_group import RankGroup
-from asyncrl.training.trainer import Trainer
-from asyncrl.weights.adapter import Adapter, Attribute, attributes_of
+from asyncrl.weights.adapter import Attribute, attributes_of
 
 log = logging.getLogger(__name__)
 
 
+async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
+    """When `stop` is set, the stage ends its step, saves and returns."""
+    async with leading(config.learner, stop) as ranks:
+        config, files, start = preflight(config)
+        session = TrainingSession(config, files, start, ranks, stop)
+        with session.claim():
+            await session.retry_on_full_disk(lambda: _resume_and_train(session))
+
+
 def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, StoredAdapter | None]:
+    """Finds the faults that need neither data nor weights. The config that it returns has the start adapter's [lora]."""
     RunFolder(config.run_dir).require_usable()
     files = ModelFiles.of(config)
-    config = shaped_like(start := find_start(config, files), config, files)
+    start = find_start(config, files)
+    config = shaped_like(start, config, files)
     lora_config(files, config.lora)
     return config, files, start
 
@@ -52,118 +54,83 @@ def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, StoredAdapt
 async def make_plan(
     config: StageConfig, files: ModelFiles, start: StoredAdapter | None, is_trial: bool = False
 ) -> Plan:
-    """A trial writes nothing."""
+    """Reads the stage's data and chooses its objective. A trial, for `asyncrl check`, writes nothing."""
     folder = RunFolder(config.run_dir)
     match config:
+        case SftConfig() if config.builder:
+            return await built.plan(config, files)
         case SftConfig():
-            return await (built.plan(config, files) if config.builder else asyncio.to_thread(sft.plan, config, files))
+            return await asyncio.to_thread(sft.plan, config, files)
         case DpoConfig():
             return await asyncio.to_thread(dpo.plan, config, files)
         case RewardModelConfig():
-            known = _recorded_attributes(folder) or attributes_of(start.peft_config if start else {})
-            return await asyncio.to_thread(reward_model.plan, config, files, known)
+            return await asyncio.to_thread(reward_model.plan, config, files, _known_attributes(folder, start))
     assert isinstance(config, OfflineConfig)
-    return await offline.plan(config, files, None if is_trial else ResultCache(folder.path / "scores.jsonl"))
+    scores = None if is_trial else ResultCache(folder.path / "scores.jsonl")
+    return await offline.plan(config, files, scores)
 
 
-async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
-    """When `stop` is set it ends its step, saves and returns."""
-    async with leading(config.learner, stop) as team:
-        await _run(config, team, stop)
+async def _resume_and_train(session: TrainingSession[StageConfig]) -> None:
+    config = session.config
+    plan = await first_of(session.stop.wait(), make_plan(config, session.files, session.start))
+    if not session.stop.is_set():
+        await session.download_model()
+    if session.stop.is_set():
+        return
+    async with LedgerThread.open(session.folder.ledger) as ledger:
+        resumed, position = await ledger.call(_resume, session, plan)
+        progress = Progress(position.step, position.last_step(config, plan.train), "starting")
+        monitor = RunMonitor(config, resumed, progress, session.metrics, session.health)
+
+        async def step_loop(run: TrainingRun) -> None:
+            await StageLoop(config, plan, position, resumed.elapsed, run).run()
+
+        if await session.train(ledger, resumed, monitor, step_loop, attributes=plan.attributes):
+            await ledger.call(_print_summary, config, plan)
 
 
-async def _run(config: StageConfig, team: RankGroup | None, stop: asyncio.Event) -> None:
-    config, files, start = preflight(config)
-    device, folder = own_device(config.learner), RunFolder(config.run_dir)
-    config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device), "revision": files.commit})
-    try:
-        with folder.claim():
-            plan = await first_of(stop.wait(), make_plan(config, files, start))
-            await first_of(stop.wait(), asyncio.to_thread(lambda: files.fingerprint))  # it may be downloading
-            if not stop.is_set():
-                log.info("Training %s on %s in %s.", config.model, device, config.dtype)
-                make_trainer = partial(open_trainer, config, files, device, team, plan.attributes)
-                with Ledger.open(folder.ledger) as ledger:
-                    await _train(config, files, start, plan, make_trainer, ledger, stop)
-    except Exception as error:
-        if is_disk_full(first_cause(error)):
-            raise UserError(f"The disk of {folder.path} is full. Make room, and run this again to go on.") from None
-        raise first_cause(error) from None
+def _resume(ledger: Ledger, session: TrainingSession[StageConfig], plan: Plan) -> tuple[ResumePoint, Place]:
+    """Takes the ledger back to the newest checkpoint. Also returns that step's position in the data."""
+    config = session.config
+    require_same_run(config, config.stage, session.files.fingerprint, ledger)
+    keep_start(config, session.start, session.folder, ledger)
+    _require_same_head(plan, session.folder, ledger)
 
-
-async def _train(
-    config: StageConfig,
-    files: ModelFiles,
-    start: StoredAdapter | None,
-    plan: Plan,
-    make_trainer: Callable[[], Trainer],
-    ledger: Ledger,
-    stop: asyncio.Event,
-) -> None:
-    folder, settings = RunFolder(config.run_dir), config.learner
-    place, state = _resume(config, files, start, plan, ledger)
-    meters = PrometheusMetrics(LEARNER, health := Health(settings.health_timeout))
-    progress = Progress(place.step, place.last_step(config, plan.train), "starting")
-    with (
-        serving(
-            "learner", settings.metrics_host, settings.metrics_port, meters.registry, health, {}, DEFAULT_METRICS_PORT
-        ),
-        tracking(config, ledger.fact("run", secrets.token_hex(8)), place.step) as track,
-    ):
-        observer = Observer(folder, ledger, meters, health, progress, track)
-        async with asyncio.TaskGroup() as tasks:
-            watching = tasks.create_task(observer.run())
-            loaded = await first_of(stop.wait(), asyncio.to_thread(_load, make_trainer, start, plan, state))
-            if not stop.is_set():
-                (trainer, reference), state, observer.state = loaded, None, "running"
-                with progress:
-                    is_done = await Loop(config, plan, place, ledger, trainer, reference, observer).run(stop)
-                observer.state = "finished" if is_done else "stopped"
-            watching.cancel()
-    if observer.state != "finished":
-        return log.info("Stopped after step %d. The run is saved, and can be resumed.", ledger.last_finished_step())
-    results = ledger.step_metrics(0), ledger.evaluations(), Best(folder).record()
-    print_stage_summary(folder.path, config.stage, *results, plan.skipped)
-
-
-def _resume(
-    config: StageConfig, files: ModelFiles, start: StoredAdapter | None, plan: Plan, ledger: Ledger
-) -> tuple[Place, bytes | None]:
-    folder = RunFolder(config.run_dir)
-    require_same_run(config, config.stage, files.fingerprint, ledger)
-    keep_start(config, start, folder, ledger)
-    if (began := ledger.fact("attributes", now := list(map(asdict, plan.attributes)))) != now:
-        names = json.dumps([each["name"] for each in began])
-        raise UserError(f"{folder.path} began with a head for {names}. Give it such data, or set a new run_dir.")
-    (step, state), recorded = newest_checkpoint(folder, ledger), ledger.last_recorded_step()
+    step, checkpoint = newest_checkpoint(session.folder, ledger)
+    has_steps = ledger.last_recorded_step() > 0
     ledger.forget_steps(after=step)
-    place = Place.after(step, ledger, plan.train)
-    if step >= place.last_step(config, plan.train):
+    position = Place.after(step, ledger, plan.train)
+    if step >= position.last_step(config, plan.train):
         log.info("This run has no steps left. To train on, give it more steps or epochs.")
-    elif recorded:
+    elif has_steps:
         log.info("Resuming after step %d.", step)
-    if step and plan.held_out and (ledger.evaluations().get(0) or {}).get("eval_test") != plan.held_out.checksum:
+
+    first_evaluation = ledger.evaluations().get(0) or {}
+    if step and plan.held_out and first_evaluation.get("eval_test") != plan.held_out.checksum:
         log.warning("The held-out rows are not those that this run began with, so it may have trained on some.")
-    record_settings(config, {"data.rows": plan.train.count, "data.checksum": plan.train.checksum}, folder, ledger)
-    return place, state
+    data = {"data.rows": plan.train.count, "data.checksum": plan.train.checksum}
+    record_settings(config, data, session.folder, ledger)
+    return ResumePoint.read(ledger, step, checkpoint), position
 
 
-def _load(
-    make_trainer: Callable[[], Trainer], start: StoredAdapter | None, plan: Plan, state: bytes | None
-) -> tuple[Trainer, Adapter]:
-    """Also gives the starting policy, which is the reference however often the run is resumed."""
-    trainer = make_trainer()
-    if start:
-        keeps_head = bool(plan.attributes) and attributes_of(start.peft_config) == list(plan.attributes)
-        trainer.start_from((start if keeps_head else without_reward_head(start)).adapter)
-    reference = trainer.snapshot()
-    if state:
-        trainer.load(state)
-    return trainer, reference
+def _require_same_head(plan: Plan, folder: RunFolder, ledger: Ledger) -> None:
+    attributes = [asdict(attribute) for attribute in plan.attributes]
+    first_attributes = ledger.fact("attributes", attributes)
+    if first_attributes != attributes:
+        names = json.dumps([attribute["name"] for attribute in first_attributes])
+        raise UserError(f"{folder.path} began with a head for {names}. Give it such data, or set a new run_dir.")
 
 
-def _recorded_attributes(folder: RunFolder) -> list[Attribute]:
-    if not folder.ledger.exists():
-        return []
-    with Ledger.open(folder.ledger) as ledger:
-        return [Attribute(**each) for each in ledger.known("attributes") or []]
+def _known_attributes(folder: RunFolder, start: StoredAdapter | None) -> list[Attribute]:
+    """Returns the outputs of the reward head that the run began with, or else those of its start adapter."""
+    if folder.ledger.exists():
+        with Ledger.open(folder.ledger) as ledger:
+            if recorded := ledger.known("attributes"):
+                return [Attribute(**fields) for fields in recorded]
+    return attributes_of(start.peft_config) if start else []
+
+
+def _print_summary(ledger: Ledger, config: StageConfig, plan: Plan) -> None:
+    folder = RunFolder(config.run_dir)
+    best = Best(folder).record()
+    print_stage_summary(folder.path, config.stage, ledger.step_metrics(0), ledger.evaluations(), best, plan.skipped)

@@ -1,7 +1,8 @@
-"""What became of every problem, and what every step was made of. Each method that writes is one transaction.
+"""The ledger records what became of every problem, and what every step was made of.
 
-A problem is open, then has a group (queued), then a step (recorded), then a fate. A rewind takes back only fates and
-metrics: the steps stay recorded, to be done again from the same groups. A rollback takes back the steps too.
+Each method that writes is one transaction. A problem is open, then has a group (queued), then a step (recorded), and
+then a fate. A rewind takes back only fates and metrics: the steps stay recorded, to be replayed from the same groups.
+A rollback takes back the steps too.
 """
 
 import json
@@ -27,10 +28,10 @@ SELECT number, env, epoch, "index", coalesce(row, 'null'), setbacks, coalesce(re
 FROM problems LEFT JOIN rows USING (number) LEFT JOIN groups USING (number)
 """
 _IMAGES = "SELECT digest, data FROM shown JOIN images USING (digest) WHERE number = ?"
-_SKIPPED = "the loss or the gradient of its update was not finite."
-_NUMBER = "(SELECT number FROM problems WHERE id = :id)"
+_NOT_FINITE = "the loss or the gradient of its update was not finite."
+_PROBLEM_NUMBER = "(SELECT number FROM problems WHERE id = :id)"
 _LAST_STEP = "(SELECT coalesce(max(step), 0) FROM steps)"
-_MEASURE = """
+_UPDATE_SIZE = """
 UPDATE problems SET size = (
     SELECT length(CAST(row AS BLOB)) + coalesce(length(details), 0) + coalesce(length(data), 0) + :images
     FROM rows LEFT JOIN groups USING (number) WHERE number = problems.number
@@ -40,12 +41,14 @@ UPDATE problems SET size = (
 
 @dataclass(frozen=True)
 class Version:
+    """The step whose weights a policy version has, and their checksum."""
+
     step: int
     checksum: str
 
 
 class Kept(NamedTuple):
-    """A problem that has met its fate, and is not trimmed."""
+    """Names a problem that has met its fate and has not been trimmed."""
 
     number: int
     env: str
@@ -66,26 +69,29 @@ class Ledger:
     # The run
 
     def fact(self, name: str, value: Any) -> Any:
-        """What was first recorded under this name: `value`, if nothing was."""
+        """Returns what was first recorded under this name. If nothing was, it records `value`."""
         self._write([{"name": name, "value": json.dumps(value)}], "INSERT OR IGNORE INTO facts VALUES (:name, :value)")
-        return json.loads(self._one("SELECT value FROM facts WHERE name = ?", name))
+        return json.loads(self._scalar("SELECT value FROM facts WHERE name = ?", name))
 
     def forget(self, name: str) -> None:
         self._write([{"name": name}], "DELETE FROM facts WHERE name = :name")
 
     def known(self, name: str) -> Any:
-        """A fact, or None, for a reader."""
-        return json.loads(self._one("SELECT max(value) FROM facts WHERE name = ?", name) or "null")
+        """Returns a fact or None, and records nothing."""
+        return json.loads(self._scalar("SELECT max(value) FROM facts WHERE name = ?", name) or "null")
 
     def lease_secret(self) -> str:
-        """The same until a rollback."""
+        """Returns the key that signs lease ids. It changes only with a rollback."""
         return str(self.fact("leases", secrets.token_hex(16)))
 
     def record_settings(self, settings: Mapping[str, Any]) -> dict[str, list[Any]]:
-        """Gives those that differ from the last start's, each as [before, now]."""
+        """Returns the settings that differ from those of the last start, each as [before, now]."""
         before = self.fact("settings", settings)
-        pairs = {key: [before.get(key), settings.get(key)] for key in sorted(before.keys() | settings.keys())}
-        if changed := {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}:
+        changed = {}
+        for key in sorted(before.keys() | settings.keys()):
+            if before.get(key) != settings.get(key):
+                changed[key] = [before.get(key), settings.get(key)]
+        if changed:
             with self._db:
                 self._db.execute("UPDATE facts SET value = ? WHERE name = 'settings'", [json.dumps(settings)])
                 self._add_change(after_step=self.last_recorded_step(), settings=changed)
@@ -97,71 +103,76 @@ class Ledger:
     # Problems
 
     def add_problems(self, problems: Sequence[Problem]) -> None:
-        """One that is known keeps its history, and takes the row as it now reads."""
+        """Records open problems. One that is known already keeps its history, and takes the new row."""
         self._write(
             [vars(problem) | {"id": problem.id, "row": abridged(problem.row)} for problem in problems],
             'INSERT OR IGNORE INTO problems (id, env, epoch, "index") VALUES (:id, :env, :epoch, :index)',
-            f"INSERT OR REPLACE INTO rows VALUES ({_NUMBER}, :row, NULL)",
+            f"INSERT OR REPLACE INTO rows VALUES ({_PROBLEM_NUMBER}, :row, NULL)",
         )
 
     def reopen(self, ids: Iterable[str]) -> None:
-        """Give problems that have no group a fresh start."""
+        """Clears the fates and setbacks of those of these problems that have no group."""
         self._write(
             [{"id": id} for id in ids],
             "UPDATE problems SET fate = NULL, reason = NULL, setbacks = '{}' WHERE id = :id AND rewards IS NULL",
         )
 
     def set_back(self, id: str, setbacks: Mapping[Setback, int], reason: str | None) -> None:
-        """With a reason, the problem has failed for good."""
-        fate, end = (None, None) if reason is None else ("failed", reason.rpartition("\n")[2][:200])
+        """Records a problem's failed attempts. With a reason, the problem has failed for good."""
+        values = {"id": id, "setbacks": json.dumps(setbacks), "fate": None, "reason": None, "details": reason, "images": 0}
+        if reason is not None:
+            values["fate"] = "failed"
+            values["reason"] = reason.rpartition("\n")[2][:200]  # this much outlasts trimming
         self._write(
-            [{"id": id, "setbacks": json.dumps(setbacks), "fate": fate, "reason": end, "details": reason, "images": 0}],
+            [values],
             f"UPDATE problems SET setbacks = :setbacks, fate = :fate, reason = :reason, since = {_LAST_STEP} "
             "WHERE id = :id",
-            f"UPDATE rows SET details = :details WHERE number = {_NUMBER}",
-            _MEASURE,
+            f"UPDATE rows SET details = :details WHERE number = {_PROBLEM_NUMBER}",
+            _UPDATE_SIZE,
         )
 
     def add_group(self, id: str, worker: str, group: Group, fate: Fate | None = None) -> None:
-        rewards = json.dumps([episode.reward for episode in group.episodes], separators=(",", ":"))
-        images = {each.digest: each.data or b"" for each in group.images}
-        row: dict[str, Any] = {
+        """Stores a problem's group. Without a fate, the problem is then queued for a step."""
+        rewards = [episode.reward for episode in group.episodes]
+        images = {picture.digest: picture.data or b"" for picture in group.images}
+        values = {
             "id": id,
             "worker": worker,
             "data": to_store(group.without_images(images)),
-            "rewards": rewards,
+            "rewards": json.dumps(rewards, separators=(",", ":")),
+            "fate": fate,
+            "images": sum(len(data) for data in images.values()),
         }
-        row |= {"fate": fate, "images": sum(map(len, images.values()))}
+        links = [{"id": id, "digest": digest} for digest in images]
         with self._db:
             self._db.executemany("INSERT OR IGNORE INTO images VALUES (?, ?)", images.items())
-            self._db.executemany(
-                f"INSERT INTO shown VALUES ({_NUMBER}, :digest)", [row | {"digest": d} for d in images]
-            )
-            self._db.execute(f"INSERT INTO groups VALUES (NULL, {_NUMBER}, :worker, :data)", row)
+            self._db.executemany(f"INSERT INTO shown VALUES ({_PROBLEM_NUMBER}, :digest)", links)
+            self._db.execute(f"INSERT INTO groups VALUES (NULL, {_PROBLEM_NUMBER}, :worker, :data)", values)
             self._db.execute(
-                f"UPDATE problems SET rewards = :rewards, fate = :fate, since = {_LAST_STEP} WHERE id = :id", row
+                f"UPDATE problems SET rewards = :rewards, fate = :fate, since = {_LAST_STEP} WHERE id = :id", values
             )
-            self._db.execute(_MEASURE, row)
+            self._db.execute(_UPDATE_SIZE, values)
 
     def drop_groups(self, ids: Iterable[str]) -> None:
-        """Of problems that are queued, and so become open again."""
+        """Deletes the groups of queued problems, which so become open again."""
         self._write(
             [{"id": id} for id in ids],
-            f"DELETE FROM groups WHERE number = {_NUMBER}",
+            f"DELETE FROM groups WHERE number = {_PROBLEM_NUMBER}",
             "UPDATE problems SET rewards = NULL, size = NULL WHERE id = :id",
         )
 
     def unbatched(self) -> list[Entry]:
-        """The open problems as they were drawn, then the queued ones as they arrived."""
+        """Returns the open problems as they were drawn, and then the queued ones as their groups arrived."""
         return self._entries("WHERE fate IS NULL AND step IS NULL ORDER BY arrival, number")
 
     def drawn(self, env: str) -> tuple[int, list[int]]:
-        """The environment's last epoch, and the indices drawn in it."""
-        epoch = self._one("SELECT max(epoch) FROM problems WHERE env = ?", env) or 0
+        """Returns the environment's last epoch, and the indices that were drawn in it."""
+        epoch = self._scalar("SELECT max(epoch) FROM problems WHERE env = ?", env) or 0
         rows = self._db.execute('SELECT "index" FROM problems WHERE env = ? AND epoch = ?', (env, epoch))
         return epoch, [index for (index,) in rows]
 
     def undrawn(self, env: str, epoch: int, indices: Sequence[int]) -> list[int]:
+        """Returns those of the indices that have not been drawn in this epoch."""
         query = """
         SELECT value FROM json_each(?)
         WHERE NOT EXISTS (SELECT 1 FROM problems WHERE env = ? AND epoch = ? AND "index" = value)
@@ -169,16 +180,17 @@ class Ledger:
         return [index for (index,) in self._db.execute(query, (json.dumps(indices), env, epoch))]
 
     def lowest_rewards(self, env: str, first_epoch: int) -> Iterator[tuple[int, int, float]]:
-        """Each group's epoch, index and lowest reward, by epoch."""
+        """Yields each group's epoch, index and lowest reward, in the order of the epochs."""
         query = 'SELECT epoch, "index", rewards FROM problems WHERE env = ? AND epoch >= ? ORDER BY epoch'
         rows = self._db.execute(query, (env, first_epoch))
         return ((epoch, index, min(json.loads(rewards))) for epoch, index, rewards in rows if rewards)
 
     def fates(self) -> dict[Fate, int]:
+        """Counts the problems that have met each fate."""
         return dict(self._db.execute("SELECT fate, count(*) FROM problems WHERE fate IS NOT NULL GROUP BY fate"))
 
     def entries(self) -> Iterator[Entry]:
-        """A page at a time, so that a slow reader never holds the learner up."""
+        """Yields every problem. It reads a page at a time, so that a slow reader never holds the learner up."""
         after = 0
         while page := self._entries("WHERE number > ? ORDER BY number LIMIT 32", after):
             yield from page
@@ -192,8 +204,8 @@ class Ledger:
         return next(iter(self._entries("WHERE number = ?", number)), None)
 
     def trim(self, budget: int, through_step: int) -> None:
-        """Drop the oldest rows and groups that are past the budget in bytes, but none that a later step is made of."""
-        excess = (self._one("SELECT sum(size) FROM problems WHERE size IS NOT NULL") or 0) - budget
+        """Deletes the oldest rows and groups beyond `budget` bytes, but none of a step after `through_step`."""
+        excess = (self._scalar("SELECT sum(size) FROM problems WHERE size IS NOT NULL") or 0) - budget
         query = "SELECT number, size, fate, step FROM problems INDEXED BY problems_untrimmed WHERE size IS NOT NULL"
         oldest = []
         for number, size, fate, step in self._db.execute(f"{query} ORDER BY number"):
@@ -212,35 +224,43 @@ class Ledger:
     # Steps
 
     def record_step(self, step: int, ids: Sequence[str], settings: str) -> None:
+        """Records what a step is made of, before it runs."""
         with self._db:
             self._db.execute("INSERT INTO steps VALUES (?, ?, NULL)", (step, settings))
             self._db.executemany("UPDATE problems SET step = ? WHERE id = ?", [(step, id) for id in ids])
 
     def recorded_step(self, step: int) -> tuple[list[Entry], str]:
-        """Its groups in the order of their arrival, and its settings."""
+        """Returns a step's problems in the order in which their groups arrived, and its settings."""
         return self._entries("WHERE step = ? ORDER BY arrival", step), self.step_settings(step)
 
+    def step_sizes(self, after: int) -> list[int]:
+        """Returns the number of groups in each recorded step after this one."""
+        query = "SELECT count(*) FROM problems WHERE step > ? GROUP BY step ORDER BY step"
+        return [size for (size,) in self._db.execute(query, (after,))]
+
     def step_settings(self, step: int) -> str:
-        return str(self._one("SELECT max(settings) FROM steps WHERE step = ?", step) or "{}")
+        return str(self._scalar("SELECT max(settings) FROM steps WHERE step = ?", step) or "{}")
 
     def finish_step(self, step: int, fates: Mapping[str, Fate], metrics: Mapping[str, Any]) -> None:
         with self._db:
             self._db.execute("UPDATE steps SET metrics = ? WHERE step = ?", (json.dumps(metrics), step))
             self._db.executemany(
                 "UPDATE problems SET fate = ?, reason = ? WHERE id = ?",
-                [(fate, _SKIPPED if fate == "failed" else None, id) for id, fate in fates.items()],
+                [(fate, _NOT_FINITE if fate == "failed" else None, id) for id, fate in fates.items()],
             )
 
     def last_recorded_step(self) -> int:
-        return int(self._one(f"SELECT {_LAST_STEP}"))
+        return int(self._scalar(f"SELECT {_LAST_STEP}"))
 
     def last_finished_step(self) -> int:
-        return int(self._one("SELECT max(step) FROM steps WHERE metrics IS NOT NULL") or 0)
+        return int(self._scalar("SELECT max(step) FROM steps WHERE metrics IS NOT NULL") or 0)
 
     def can_redo(self, after: int) -> bool:
-        return not self._one("SELECT count(*) FROM problems WHERE step > ? AND size IS NULL", after)
+        """Says whether the groups of every later step are still stored."""
+        return not self._scalar("SELECT count(*) FROM problems WHERE step > ? AND size IS NULL", after)
 
     def rewind(self, step: int) -> None:
+        """Takes back the results of the later steps, and keeps what they are made of."""
         self._write(
             [{"step": step}],
             "UPDATE problems SET fate = NULL, reason = NULL WHERE step > :step",
@@ -249,12 +269,12 @@ class Ledger:
         )
 
     def forget_steps(self, after: int) -> None:
-        """Of a stage, whose steps are made anew from its data."""
+        """Deletes a stage's later steps, which it makes anew from its data."""
         self.rewind(after)
         self._write([{"step": after}], "DELETE FROM steps WHERE step > :step")
 
     def roll_back(self, step: int) -> None:
-        """As if nothing had been drawn since. A problem of an epoch that is past stays known, and is open again."""
+        """Undoes all that was drawn after the step. A problem of a past epoch stays known, and is open again."""
         undone = "coalesce(step > :step, fate IS NULL OR since > :step)"
         statements = (
             f"DELETE FROM groups WHERE number IN (SELECT number FROM problems WHERE {undone})",
@@ -274,6 +294,7 @@ class Ledger:
                 self._db.execute(statement, {"step": step})
 
     def step_metrics(self, after: int) -> Iterator[dict[str, Any]]:
+        """Yields the line of each finished step after this one."""
         query = "SELECT step, metrics FROM steps WHERE step > ? AND metrics IS NOT NULL ORDER BY step LIMIT 256"
         while page := self._db.execute(query, (after,)).fetchall():
             yield from (json.loads(metrics) for _, metrics in page)
@@ -282,19 +303,23 @@ class Ledger:
     # Versions and evaluations
 
     def add_version(self, step: int, checksum: str) -> int:
+        """Returns the new version's number. Numbers count from 1 and are never reused."""
         self._write([{"step": step, "checksum": checksum}], "INSERT INTO versions VALUES (NULL, :step, :checksum)")
-        return int(self._one("SELECT max(version) FROM versions"))
+        return int(self._scalar("SELECT max(version) FROM versions"))
 
-    def version(self, version: int) -> Version | None:
-        row = self._db.execute("SELECT step, checksum FROM versions WHERE version = ?", (version,)).fetchone()
-        return row and Version(*row)
+    def versions(self, numbers: Sequence[int]) -> dict[int, Version]:
+        """Returns those of these policy versions that exist, by number."""
+        query = "SELECT version, step, checksum FROM versions WHERE version IN (SELECT value FROM json_each(?))"
+        rows = self._db.execute(query, (json.dumps(numbers),))
+        return {number: Version(step, checksum) for number, step, checksum in rows}
 
     def set_evaluation(self, step: int, metrics: Mapping[str, Any] | None) -> None:
-        """With None, it has begun."""
+        """Records an evaluation's metrics. None records that it has begun."""
         text = None if metrics is None else json.dumps(metrics)
         self._write([{"step": step, "metrics": text}], "INSERT OR REPLACE INTO evaluations VALUES (:step, :metrics)")
 
     def evaluations(self, after: int = -1) -> dict[int, dict[str, Any] | None]:
+        """Returns each evaluation's metrics by step, with None for one that has not ended."""
         rows = self._db.execute("SELECT step, metrics FROM evaluations WHERE step > ? ORDER BY step", (after,))
         return {step: metrics and json.loads(metrics) for step, metrics in rows}
 
@@ -303,24 +328,30 @@ class Ledger:
         self._db.execute("INSERT INTO changes VALUES (NULL, ?)", [json.dumps({"time": time, **change})])
 
     def _write(self, rows: Sequence[Mapping[str, Any]], *statements: str) -> None:
+        """Runs each statement for each row, in one transaction."""
         if rows:
             with self._db:
                 for statement in statements:
                     self._db.executemany(statement, rows)
 
-    def _one(self, query: str, *values: Any) -> Any:
+    def _scalar(self, query: str, *values: Any) -> Any:
         return self._db.execute(query, values).fetchone()[0]
 
     def _entries(self, clause: str, *values: Any) -> list[Entry]:
-        rows = self._db.execute(_ENTRIES + clause, values).fetchall()
-        return [
-            Entry(
-                number,
-                Problem(env, epoch, index, row),
-                Counter(json.loads(setbacks)),
-                json.loads(rewards),
-                dict(self._db.execute(_IMAGES, [number])),
-                *rest,
+        entries = []
+        for columns in self._db.execute(_ENTRIES + clause, values).fetchall():
+            number, env, epoch, index, row, setbacks, rewards, step, fate, reason, worker, stored = columns
+            entry = Entry(
+                number=number,
+                problem=Problem(env, epoch, index, row),
+                setbacks=Counter(json.loads(setbacks)),
+                rewards=json.loads(rewards),
+                images=dict(self._db.execute(_IMAGES, [number])),
+                step=step,
+                fate=fate,
+                reason=reason,
+                worker=worker,
+                stored=stored,
             )
-            for number, env, epoch, index, row, setbacks, rewards, *rest in rows
-        ]
+            entries.append(entry)
+        return entries

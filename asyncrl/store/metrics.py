@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line a step, in order, written once the step and any evaluation of it are both done."""
+"""Writes metrics.jsonl and changes.jsonl from the ledger."""
 
 import json
 import os
@@ -13,45 +13,54 @@ from asyncrl.store.schema import FORMAT_VERSION
 
 
 class MetricsFile:
-    def __init__(self, path: Path, ledger: Ledger) -> None:
-        self._path, self._ledger = path, ledger
-        self._written = -1
+    """metrics.jsonl has one line a step, in order. A line is written once its step and its evaluation are both done."""
 
-    def rebuild(self) -> None:
-        self._written = -1
-        write_atomically(self._path, self._new_lines())
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._last_written_step = -1
 
-    def append(self) -> None:
+    def rebuild(self, ledger: Ledger) -> None:
+        self._last_written_step = -1
+        write_atomically(self._path, self._take_new_lines(ledger))
+
+    def append(self, ledger: Ledger) -> None:
         if not self._path.exists():
-            return self.rebuild()
+            self.rebuild(ledger)
+            return
         size = self._path.stat().st_size
         try:
             with self._path.open("ab") as file:
-                file.write(self._new_lines())
+                file.write(self._take_new_lines(ledger))
         except OSError:
             os.truncate(self._path, size)  # so that a full disk leaves no half line
             raise
 
-    def amend(self, step: int) -> None:
-        """An evaluation has ended. The step's line is already out if the run turned out only later to end there."""
-        self.rebuild() if step <= self._written else self.append()
+    def amend(self, ledger: Ledger, step: int) -> None:
+        """Adds a step's evaluation. Its line is written already if the run only later turned out to end there."""
+        if step <= self._last_written_step:
+            self.rebuild(ledger)
+        else:
+            self.append(ledger)
 
-    def _new_lines(self) -> bytes:
-        evaluations = self._ledger.evaluations(after=self._written)
-        start = [{"step": 0, "elapsed": 0.0}] if 0 in evaluations else []
+    def _take_new_lines(self, ledger: Ledger) -> bytes:
+        evaluations = ledger.evaluations(after=self._last_written_step)
+        step_zero = [{"step": 0, "elapsed": 0.0}] if 0 in evaluations else []
         lines = []
-        for line in chain(start, self._ledger.step_metrics(after=self._written)):
-            if (evaluation := evaluations.get(int(line["step"]), {})) is None:
+        for line in chain(step_zero, ledger.step_metrics(after=self._last_written_step)):
+            step = int(line["step"])
+            evaluation = evaluations.get(step, {})
+            if evaluation is None:  # it is still running
                 break
             lines.append(json_line(line | evaluation))
-            self._written = int(line["step"])
+            self._last_written_step = step
         return b"".join(lines)
 
 
 def write_changes(path: Path, ledger: Ledger) -> None:
     if changes := ledger.changes():
-        write_atomically(path, b"".join(map(json_line, changes)))
+        write_atomically(path, b"".join(json_line(change) for change in changes))
 
 
 def json_line(fields: Mapping[str, Any]) -> bytes:
+    """Returns one line of a JSON Lines file, marked with the format's version."""
     return json.dumps({**fields, "format": FORMAT_VERSION}).encode() + b"\n"

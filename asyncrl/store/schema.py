@@ -1,4 +1,4 @@
-"""The ledger's tables, and opening it."""
+"""Defines the ledger's tables, and opens its database."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from asyncrl.runtime.errors import UserError, first_cause
 from asyncrl.store.disk_space import is_disk_full
 
 FORMAT_VERSION = 1
-"""Of the ledger, the groups in it, and the files that are made from it."""
+"""The version of the ledger, of the groups in it, and of the files that are made from it."""
 
-# What is large has tables of its own, `rows` and `groups`, so that trimming them frees whole pages. A problem's `size`
-# is what it has there, and `since` the last recorded step when it met its fate. An image is kept once, for as long
-# as any group was `shown` it.
+# Large values have tables of their own, `rows` and `groups`, so that trimming them frees whole pages. A problem's
+# `size` is the bytes that it has there, and `since` is the last recorded step at the time that it met its fate.
+# An image is stored once, for as long as `shown` links any group to it.
 _SCHEMA = f"""
 PRAGMA auto_vacuum = FULL;
 BEGIN;
@@ -48,8 +48,11 @@ COMMIT;
 
 @contextmanager
 def connect(path: Path) -> Iterator[sqlite3.Connection]:
-    """With a rollback journal, because write-ahead logging needs shared memory, which NFS lacks."""
-    with closing(sqlite3.connect(path, timeout=60)) as database:
+    """Opens or creates the database. The connection may be handed to another thread, as `LedgerThread` does.
+
+    It uses a rollback journal, because write-ahead logging needs shared memory, which NFS lacks.
+    """
+    with closing(sqlite3.connect(path, timeout=60, check_same_thread=False)) as database:
         try:
             for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "secure_delete = OFF"):
                 database.execute(f"PRAGMA {setting}")
@@ -65,6 +68,8 @@ def connect(path: Path) -> Iterator[sqlite3.Connection]:
         try:
             yield database
         except Exception as error:
-            if getattr(cause := first_cause(error), "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_CORRUPT:
+            cause = first_cause(error)
+            primary_code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+            if primary_code == sqlite3.SQLITE_CORRUPT:
                 raise UserError(f"{path} is damaged: {cause}. Restore it, or set a new run_dir.") from None
             raise

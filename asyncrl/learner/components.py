@@ -1,0 +1,119 @@
+"""Builds the learner's parts from a resumed ledger and wires them together. They are built anew after a full disk."""
+
+import json
+import math
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from asyncrl.config import Config
+from asyncrl.envs.sources import Sources
+from asyncrl.learner.buffer import RolloutBuffer
+from asyncrl.learner.dispatcher import Dispatcher
+from asyncrl.learner.evaluation import Evaluations
+from asyncrl.learner.lease_ids import LeaseIds
+from asyncrl.learner.leaser import Leaser
+from asyncrl.learner.metrics import LearnerMetrics
+from asyncrl.learner.monitor import LearnerMonitor
+from asyncrl.learner.probes import Probes
+from asyncrl.learner.publisher import Publisher
+from asyncrl.learner.receiver import ResultReceiver
+from asyncrl.learner.router import MessageRouter
+from asyncrl.learner.sampler import ProblemSampler
+from asyncrl.learner.scheduler import LeaseScheduler
+from asyncrl.learner.validator import GroupValidator
+from asyncrl.learner.versions import VersionStore
+from asyncrl.learner.weight_server import WeightServer
+from asyncrl.learner.workers import WorkerPool
+from asyncrl.monitoring.progress import Progress
+from asyncrl.protocol.messages import Welcome
+from asyncrl.protocol.sockets import LearnerSocket
+from asyncrl.runtime.tasks import run_in_thread
+from asyncrl.session.resume import ResumePoint
+from asyncrl.session.session import Service, TrainingSession
+from asyncrl.store.ledger import Ledger
+from asyncrl.store.ledger_thread import LedgerThread
+
+
+@dataclass(frozen=True)
+class Components:
+    """The parts that the step loop uses, and the services that run beside it."""
+
+    config: Config
+    planned_steps: int | None
+    buffer: RolloutBuffer
+    dispatcher: Dispatcher
+    evaluations: Evaluations
+    probes: Probes
+    workers: WorkerPool
+    publisher: Publisher
+    monitor: LearnerMonitor
+    services: list[Service]
+
+
+async def build_components(
+    session: TrainingSession[Config], sources: Sources, socket: LearnerSocket, ledger: LedgerThread, resumed: ResumePoint
+) -> Components:
+    config = session.config
+    lease_timeout = config.learner.lease_timeout
+    metrics = LearnerMetrics(config.env, session.metrics, session.health, resumed.fates, resumed.elapsed)
+
+    # From the data to a batch.
+    evaluations = await run_in_thread(Evaluations, config, sources.held_out)
+    scheduler = LeaseScheduler(config.groups_per_step, config.max_lag, lease_timeout, resumed.step, config.steps)
+    sampler = await ledger.call(ProblemSampler, config, sources, time.monotonic())
+    buffer = RolloutBuffer(config, scheduler, sampler, ledger, metrics)
+    dispatcher = Dispatcher(config, sources, scheduler, sampler, buffer, evaluations, ledger, metrics)
+    await buffer.restore()
+    await dispatcher.open_problems(capacity=0)  # a worker may bring a finished group while the model is loading
+
+    # To and from the workers.
+    versions = VersionStore()
+    probes = Probes(session.files)
+    lease_ids = LeaseIds(await ledger.call(Ledger.lease_secret))
+    validator = GroupValidator(session.files, ledger)
+    workers = WorkerPool(socket, scheduler, buffer, versions, probes, metrics)
+    leaser = Leaser(socket, workers, scheduler, dispatcher, versions, lease_ids, metrics, lease_timeout)
+    receiver = ResultReceiver(socket, workers, scheduler, dispatcher, probes, lease_ids, validator, ledger)
+    publisher = Publisher(config, versions, ledger, metrics, workers.announce)
+    weight_server = WeightServer(versions, metrics)
+
+    planned_steps = _planned_steps(config, sources)
+    progress = Progress(resumed.step, planned_steps)
+    monitor = LearnerMonitor(config, resumed, progress, metrics, session.health, socket, scheduler, buffer, workers)
+    welcome = _welcome(session, sources, resumed.run_id)
+    router = MessageRouter(socket, welcome, workers, leaser, receiver, weight_server, metrics, monitor.status)
+    return Components(
+        config=config,
+        planned_steps=planned_steps,
+        buffer=buffer,
+        dispatcher=dispatcher,
+        evaluations=evaluations,
+        probes=probes,
+        workers=workers,
+        publisher=publisher,
+        monitor=monitor,
+        services=[router.run, leaser.run, receiver.run, partial(sampler.follow, ledger, workers.notify)],
+    )
+
+
+def _planned_steps(config: Config, sources: Sources) -> int | None:
+    """Returns the step at which the run will end if no problem fails, or None if it has no end."""
+    limits = []
+    if config.steps:
+        limits.append(config.steps)
+    if config.data_ends and config.epochs:
+        problems = config.epochs * sum(source.count for source in sources.train.values())
+        limits.append(math.ceil(problems / config.groups_per_step))
+    return min(limits, default=None) or None
+
+
+def _welcome(session: TrainingSession[Config], sources: Sources, run_id: str) -> Welcome:
+    return Welcome(
+        run=run_id,
+        config=json.dumps(session.config.resolved()),
+        context=sources.context,
+        model_fingerprint=session.files.fingerprint,
+        tokenizer_fingerprint=session.files.tokenizer_fingerprint,
+        env_fingerprints={name: source.env.fingerprint for name, source in sources.train.items()},
+    )

@@ -1,0 +1,178 @@
+"""Opens problems, and decides what follows from each attempt at one: an accepted group, a retry, or a failure.
+
+`LeaseScheduler` holds the state, and each change of it is also written to the ledger.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from asyncrl.config import Config
+from asyncrl.envs.sources import Source, Sources
+from asyncrl.learner.buffer import RolloutBuffer
+from asyncrl.learner.evaluation import Evaluations
+from asyncrl.learner.failures import FailureStreaks
+from asyncrl.learner.metrics import LearnerMetrics
+from asyncrl.learner.sampler import ProblemSampler
+from asyncrl.learner.scheduler import LeaseScheduler, PendingProblem
+from asyncrl.learner.validator import ValidGroup
+from asyncrl.protocol.messages import Failure
+from asyncrl.runtime.errors import ProblemError, UserError
+from asyncrl.runtime.tasks import run_in_thread
+from asyncrl.store.ledger import Ledger
+from asyncrl.store.ledger_thread import LedgerThread
+from asyncrl.types import Problem, Setback
+
+_MAX_REASON_LENGTH = 20_000
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        config: Config,
+        sources: Sources,
+        scheduler: LeaseScheduler,
+        sampler: ProblemSampler,
+        buffer: RolloutBuffer,
+        evaluations: Evaluations,
+        ledger: LedgerThread,
+        metrics: LearnerMetrics,
+    ) -> None:
+        self._max_age = config.age_limit
+        self._sources = sources
+        self._scheduler = scheduler
+        self._sampler = sampler
+        self._buffer = buffer
+        self._evaluations = evaluations
+        self._ledger = ledger
+        self._metrics = metrics
+        self._failures = FailureStreaks(config.learner.max_failures)
+
+    # Problems going out
+
+    async def open_problems(self, capacity: int) -> None:
+        """Fills the free slots with training problems, and opens held-out ones up to the workers' `capacity`."""
+        async with self._sampler.lock:
+            while True:
+                if not self._failures.is_long:
+                    self._draw(capacity)
+                unloaded = [pending for pending in self._scheduler.open.values() if not pending.is_loaded]
+                if not unloaded:
+                    return
+                await self._load(unloaded)  # a bad row frees its slot again
+
+    def grant(self, capacities: Mapping[str, int], now: float) -> list[tuple[str, PendingProblem]]:
+        """Returns the new leases, each with its worker. There are none while an environment keeps failing."""
+        if self._failures.is_long:
+            return []
+        return self._scheduler.grant(capacities, now)
+
+    def expire_leases(self, now: float) -> None:
+        for pending in self._scheduler.expire(now):
+            self._set_back(pending, "lost", "its worker was lost each time that it was handed out.")
+
+    async def stop_if_broken(self) -> None:
+        """Raises if an environment only fails, or the data has run out with failures and without a single step."""
+        streak = self._failures.longest
+        nothing_came = bool(streak) and self._scheduler.published_step == 0 and self._buffer.is_drained
+        keeps_failing = self._failures.is_long and not self._scheduler.has_leases
+        if nothing_came or keeps_failing:
+            # The fault was the environment's, so these problems get another turn in the next run.
+            await self._ledger.call(Ledger.reopen, [attempt.problem_id for attempt in streak])
+            raise UserError(
+                f"Stopped, because an environment's last {len(streak)} attempts all failed. Mend the cause and run "
+                f"the same command again. The last was {streak[-1].description}"
+            )
+
+    # Results coming back
+
+    def receive(self, worker: str, problem_id: str, attempt: int, outcome: ValidGroup | Failure) -> None:
+        """The first group that is fresh enough wins, whichever attempt it is from."""
+        pending = self._scheduler.open.get(problem_id)
+        if pending is None:
+            return
+        if isinstance(outcome, ValidGroup) and not self._is_stale(pending, outcome):
+            self._accept(worker, pending, outcome)
+            return
+        # A result may come twice, or late. It counts as a setback only if it is of the attempt that is out.
+        if attempt != pending.attempt or pending.worker not in (worker, None):
+            return
+        if isinstance(outcome, ValidGroup):
+            self._metrics.group_was_stale(outcome.group)
+            self._set_back(pending, "stale", "its group was older than max_age each time that it came back.")
+        else:
+            self._record_error(pending, outcome.reason[-_MAX_REASON_LENGTH:], outcome.retry)
+
+    def _draw(self, capacity: int) -> None:
+        for pending in self._sampler.draw(self._scheduler.free_slots):
+            self._scheduler.add(pending)
+        open_for_evaluation = len(self._scheduler.open) - self._scheduler.open_for_training
+        for problem in self._evaluations.draw(capacity - open_for_evaluation):
+            self._scheduler.add(PendingProblem(problem))
+
+    async def _load(self, unloaded: Sequence[PendingProblem]) -> None:
+        """Reads the rows, and records the training problems before any of them can be leased."""
+        rows = await run_in_thread(lambda: [self._read_row(pending.problem) for pending in unloaded])
+        loaded = []
+        for pending, row in zip(unloaded, rows, strict=True):
+            if self._is_open(pending):  # its lease from before a restart may have been lost meanwhile
+                loaded.append((pending, row))
+                if isinstance(row, str):
+                    pending.problem = replace(pending.problem, row=row)
+        await self._ledger.call(Ledger.add_problems, [pending.problem for pending, _ in loaded if pending.is_training])
+        for pending, row in loaded:
+            pending.is_loaded = True
+            if isinstance(row, ProblemError) and self._is_open(pending):
+                self._record_error(pending, str(row), retry=False)
+
+    def _read_row(self, problem: Problem) -> str | ProblemError:
+        """A row is read again after a restart, so that one which the user has mended is taken as it now is."""
+        source = self._source(problem)
+        if problem.index not in source.indices:
+            return ProblemError("it is no longer in the data.")
+        try:
+            return source.row_json(problem.index)
+        except ProblemError as error:
+            return error
+
+    def _is_stale(self, pending: PendingProblem, valid: ValidGroup) -> bool:
+        if not pending.is_training or valid.oldest_step is None:
+            return False
+        return self._scheduler.published_step - valid.oldest_step > self._max_age
+
+    def _accept(self, worker: str, pending: PendingProblem, valid: ValidGroup) -> None:
+        self._failures.record_success(pending.problem)
+        self._metrics.group_accepted()
+        if pending.is_training:
+            self._buffer.add(worker, pending, valid.group)
+        else:
+            self._evaluations.add_group(pending.problem, valid.group)
+            self._scheduler.close(pending)
+
+    def _record_error(self, pending: PendingProblem, reason: str, retry: bool) -> None:
+        problem = pending.problem
+        source = self._source(problem)
+        # A row that is gone, or a bad one among rows that keep coming, says nothing about the environment.
+        is_bad_followed_row = not retry and not source.held_out and source.env.settings.follow
+        extends_streak = problem.index in source.indices and not is_bad_followed_row
+        self._failures.record_failure(problem, source.where(problem.index), reason, extends_streak)
+        self._set_back(pending, "error", reason, retry)
+
+    def _set_back(self, pending: PendingProblem, setback: Setback, reason: str, retry: bool = True) -> None:
+        """Counts an attempt that came to nothing. A problem that is not retried has failed for good."""
+        has_retries_left = self._scheduler.set_back(pending, setback)
+        has_failed = not (retry and has_retries_left)
+        if pending.is_training:
+            final_reason = reason if has_failed else None
+            self._ledger.submit(Ledger.set_back, pending.problem.id, pending.setbacks.copy(), final_reason)
+            self._metrics.attempt_failed(pending.problem.env, setback, has_failed)
+        elif has_failed:
+            self._evaluations.add_failure(pending.problem)
+        if has_failed:
+            self._scheduler.close(pending)
+
+    def _is_open(self, pending: PendingProblem) -> bool:
+        return self._scheduler.open.get(pending.problem.id) is pending
+
+    def _source(self, problem: Problem) -> Source:
+        sources = self._sources.train if problem.pinned is None else self._sources.held_out
+        return sources[problem.env]

@@ -1,0 +1,116 @@
+"""Sends leases to the workers, renews those that their heartbeats name, and gives up on workers that fall silent."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from asyncrl.learner.dispatcher import Dispatcher
+from asyncrl.learner.lease_ids import LeaseIds
+from asyncrl.learner.metrics import LearnerMetrics
+from asyncrl.learner.scheduler import LeaseScheduler, PendingProblem
+from asyncrl.learner.versions import VersionStore
+from asyncrl.learner.workers import WorkerPool
+from asyncrl.protocol import messages
+from asyncrl.protocol.sockets import LearnerSocket
+
+log = logging.getLogger(__name__)
+
+_NO_WORKER_WARNING_SECONDS = 60
+
+
+class Leaser:
+    def __init__(
+        self,
+        socket: LearnerSocket,
+        workers: WorkerPool,
+        scheduler: LeaseScheduler,
+        dispatcher: Dispatcher,
+        versions: VersionStore,
+        lease_ids: LeaseIds,
+        metrics: LearnerMetrics,
+        lease_timeout: float,
+    ) -> None:
+        self._socket = socket
+        self._workers = workers
+        self._scheduler = scheduler
+        self._dispatcher = dispatcher
+        self._versions = versions
+        self._lease_ids = lease_ids
+        self._metrics = metrics
+        self._lease_timeout = lease_timeout
+        self._last_round = time.monotonic()
+        self._alone_since = time.monotonic()
+
+    async def run(self) -> None:
+        """Does a round after every change, and at least once in each heartbeat's time."""
+        while True:
+            self._workers.wake_leaser.clear()
+            now = time.monotonic()
+            self._discount_own_stall(now)
+            self._forget_silent_workers(now)
+            self._warn_if_alone(now)
+            if self._versions.latest is not None:
+                self._dispatcher.expire_leases(now)
+                await self._lease_out()
+            self._workers.wake_step_loop.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(messages.HEARTBEAT_SECONDS):
+                    await self._workers.wake_leaser.wait()
+
+    def renew(self, worker: str, held_lease_ids: list[str], now: float) -> None:
+        """Renews the leases that a heartbeat names, and sends again those that never reached the worker."""
+        problem_ids = [self._lease_ids.problem_id(worker, lease_id) for lease_id in held_lease_ids]
+        self._scheduler.renew(worker, filter(None, problem_ids), now)
+        for pending in self._scheduler.not_renewed(worker, since=now - 2 * messages.HEARTBEAT_SECONDS):
+            if self._socket.is_backed_up(worker):  # it is on its way, and a second copy would only crowd the link
+                self._scheduler.renew(worker, [pending.problem.id], now)
+            else:
+                self._send_lease(worker, pending)
+
+    async def _lease_out(self) -> None:
+        await self._dispatcher.open_problems(capacity=sum(self._workers.ready.values()))
+        await self._dispatcher.stop_if_broken()
+        now = time.monotonic()
+        for worker, pending in self._dispatcher.grant(self._workers.ready, now):
+            self._metrics.timeline.lease_granted(now)
+            self._send_lease(worker, pending)
+
+    def _send_lease(self, worker: str, pending: PendingProblem) -> None:
+        latest = self._versions.latest
+        if latest is None:  # a lease from before a restart has been claimed, and the model is still loading
+            return
+        problem = pending.problem
+        lease = messages.Lease(
+            id=self._lease_ids.sign(worker, problem.id),
+            attempt=pending.attempt,
+            env=problem.env,
+            epoch=problem.epoch,
+            index=problem.index,
+            row=problem.row,
+            version=problem.pinned or latest.number,
+            pinned=not pending.is_training,
+        )
+        self._socket.send(worker, lease)
+
+    def _discount_own_stall(self, now: float) -> None:
+        """Time in which the learner itself stood still does not count as a worker's silence."""
+        stall = now - self._last_round - messages.HEARTBEAT_SECONDS
+        self._last_round = now
+        if stall > messages.HEARTBEAT_SECONDS:
+            self._scheduler.extend_leases(stall)
+            for state in self._workers.connected.values():
+                state.last_heard = min(now, state.last_heard + stall)
+
+    def _forget_silent_workers(self, now: float) -> None:
+        for worker, state in list(self._workers.connected.items()):
+            if now - state.last_heard >= self._lease_timeout:
+                log.warning("Worker %s has been silent for %.0f s, and is given up.", worker, self._lease_timeout)
+                self._workers.forget(worker)
+
+    def _warn_if_alone(self, now: float) -> None:
+        if self._workers.connected:
+            self._alone_since = now
+        elif now - self._alone_since > _NO_WORKER_WARNING_SECONDS:
+            log.warning("There is no worker. Waiting for one on %s.", self._socket.address)
+            self._alone_since = now

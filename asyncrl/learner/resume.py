@@ -1,0 +1,70 @@
+"""Resumes an RL run: the steps after the newest checkpoint stay recorded, and are replayed from their stored groups."""
+
+import json
+import logging
+from typing import Any
+
+from asyncrl.config import Config
+from asyncrl.envs.sources import Sources
+from asyncrl.runtime.errors import UserError
+from asyncrl.session.resume import ResumePoint, newest_checkpoint, record_settings, require_same_run
+from asyncrl.session.session import TrainingSession
+from asyncrl.session.start import keep_start
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+
+def resume(ledger: Ledger, session: TrainingSession[Config], sources: Sources) -> ResumePoint:
+    """Checks the config against the run folder, and rewinds the ledger to the newest checkpoint."""
+    config = session.config
+    folder = session.folder
+    require_same_run(config, config.stage, session.files.fingerprint, ledger)
+    keep_start(config, session.start, folder, ledger)
+    _require_same_follow(config, ledger)
+    step, checkpoint = newest_checkpoint(folder, ledger)
+    _rewind(folder, ledger, step)
+    record_settings(config, _describe_environments(config, sources), folder, ledger)
+    folder.keep_tokenizer(session.files.tokenizer_json)
+    return ResumePoint.read(ledger, step, checkpoint)
+
+
+def _require_same_follow(config: Config, ledger: Ledger) -> None:
+    """A followed row is known by its text and any other by its position, so `follow` cannot change."""
+    for name, env in config.env.items():
+        first_value = ledger.fact(f"env.{name}.follow", env.follow)
+        if first_value != env.follow:
+            raise UserError(
+                f"{config.run_dir} began with env.{name}.follow = {json.dumps(first_value)}. Change it back, or give "
+                "the environment a new name: its rows then all count as new."
+            )
+
+
+def _rewind(folder: RunFolder, ledger: Ledger, step: int) -> None:
+    recorded = ledger.last_recorded_step()
+    if not ledger.can_redo(after=step):
+        remedy = f"go back with `asyncrl rollback {folder.path} {step}`" if step else "set a new run_dir"
+        raise UserError(
+            f"There is no sound checkpoint after step {step}, and the groups that would lead on to step {recorded} "
+            f"are no longer kept. Restore a later checkpoint, or {remedy}."
+        )
+    ledger.rewind(step)
+    if recorded > step:
+        log.info(
+            "Resuming after step %d, and doing steps %d to %d again from their stored groups.", step, step + 1, recorded
+        )
+    elif recorded:
+        log.info("Resuming after step %d.", step)
+
+
+def _describe_environments(config: Config, sources: Sources) -> dict[str, Any]:
+    """Returns each environment's code checksum and its numbers of problems, so that a change of them is recorded."""
+    described: dict[str, Any] = {}
+    for name, source in sources.train.items():
+        described[f"env.{name}.code"] = source.env.code_checksum
+        if not config.env[name].follow:
+            described[f"env.{name}.problems"] = source.count
+    for name, source in sources.held_out.items():
+        described[f"env.{name}.held_out_problems"] = source.count
+    return described

@@ -1,0 +1,109 @@
+"""Reads the learner's socket, and hands each message to the part that deals with it. It never waits for one of them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from asyncrl.learner.discovery import scrape_address
+from asyncrl.learner.leaser import Leaser
+from asyncrl.learner.metrics import LearnerMetrics
+from asyncrl.learner.receiver import ResultReceiver
+from asyncrl.learner.weight_server import WeightServer
+from asyncrl.learner.workers import WorkerPool, WorkerState
+from asyncrl.monitoring.status import Status
+from asyncrl.protocol import messages
+from asyncrl.protocol.group import Record
+from asyncrl.protocol.sockets import LearnerSocket
+
+log = logging.getLogger(__name__)
+
+
+class MessageRouter:
+    def __init__(
+        self,
+        socket: LearnerSocket,
+        welcome: messages.Welcome,
+        workers: WorkerPool,
+        leaser: Leaser,
+        receiver: ResultReceiver,
+        weight_server: WeightServer,
+        metrics: LearnerMetrics,
+        status: Callable[[], Status],
+    ) -> None:
+        self._socket = socket
+        self._welcome = welcome
+        self._workers = workers
+        self._leaser = leaser
+        self._receiver = receiver
+        self._weight_server = weight_server
+        self._metrics = metrics
+        self._status = status
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as downloads:
+            while True:
+                worker, message = await self._socket.receive()
+                self._route(worker, message, downloads)
+                self._workers.notify()
+
+    def _route(self, worker: str, message: Record, downloads: asyncio.TaskGroup) -> None:
+        if worker in self._workers.evicted:
+            self._socket.send(worker, self._workers.evicted[worker])
+            return
+        if isinstance(message, messages.StatusQuery):  # any key holder may ask, without joining
+            self._socket.send(worker, messages.StatusReport(status=self._status().model_dump_json()))
+            return
+        now = time.monotonic()
+        if isinstance(message, messages.Hello):
+            self._workers.connected.setdefault(worker, WorkerState(last_heard=now))
+            self._socket.send(worker, self._welcome)
+        state = self._workers.connected.get(worker)
+        if state is None:
+            self._socket.send(worker, messages.Rejoin())
+            return
+
+        state.last_heard = now
+        match message:
+            case messages.Heartbeat():
+                self._answer_heartbeat(worker, state, message, now)
+            case messages.Result():
+                self._read_clock(state, message.clock)
+                self._receiver.submit_result(worker, message)
+            case messages.ProbeResult():
+                self._receiver.submit_probe_result(worker, message)
+            case messages.Fetch() if not state.is_fetching:
+                state.is_fetching = True
+                downloads.create_task(self._send_weights(worker, state, message))
+            case messages.Goodbye():
+                log.info("Worker %s left: %.2000s", worker, message.reason)
+                self._workers.remove(worker)
+
+    def _answer_heartbeat(self, worker: str, state: WorkerState, heartbeat: messages.Heartbeat, now: float) -> None:
+        for notice in heartbeat.news:
+            log.info("Worker %s: %.300s", worker, notice)
+        state.heartbeat = heartbeat
+        state.metrics_address = scrape_address(heartbeat.metrics, self._socket.host_of(worker))
+        self._read_clock(state, heartbeat.clock)
+        self._leaser.renew(worker, heartbeat.holding, now)
+        self._workers.send_update(worker)
+
+    def _read_clock(self, state: WorkerState, clock: messages.Clock) -> None:
+        """Reports how long the worker's engine has run, and been idle, since its last message."""
+        if state.heartbeat.capacity and clock.running > state.clock.running > 0:
+            running = clock.running - state.clock.running
+            idle = max(0.0, clock.idle - state.clock.idle)
+            self._metrics.timeline.add_worker_time(running, idle)
+        state.clock = clock
+
+    async def _send_weights(self, worker: str, state: WorkerState, fetch: messages.Fetch) -> None:
+        self._socket.send(worker, await self._weight_server.answer(fetch))
+        state.is_fetching = False
+
+
+async def answer_with_pause(socket: LearnerSocket) -> None:
+    """Stands in for the router while the disk is full. Workers keep their results, and wait."""
+    while True:
+        worker, message = await socket.receive()
+        if not isinstance(message, messages.Goodbye):
+            socket.send(worker, messages.Paused(reason="its disk is full"))
