@@ -53,7 +53,7 @@ def roll_back(run: Path, step: int) -> None:
             aside = _set_aside(folder, step, last_step)
             _remove_later_checkpoints(folder, step)
             ledger.roll_back(step)
-            MetricsFile(folder.metrics, ledger).rebuild()
+            MetricsFile(folder.metrics).rebuild(ledger)
             write_changes(folder.changes, ledger)
             write_peft_folder(folder.adapter, adapter)
             best_step = _restore_best(folder, ledger)

@@ -52,7 +52,11 @@ class Components:
 
 
 async def build_components(
-    session: TrainingSession[Config], sources: Sources, socket: LearnerSocket, ledger: LedgerThread, resumed: ResumePoint
+    session: TrainingSession[Config],
+    sources: Sources,
+    socket: LearnerSocket,
+    ledger: LedgerThread,
+    resumed: ResumePoint,
 ) -> Components:
     config = session.config
     lease_timeout = config.learner.lease_timeout

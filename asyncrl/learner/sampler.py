@@ -69,7 +69,7 @@ class ProblemSampler:
             self._fixed[problem.env].record_result(problem.epoch, problem.index, is_solved)
 
     async def follow(self, ledger: LedgerThread, on_new_rows: Callable[[], None]) -> None:
-        """Watches the followed data for new rows. It takes at most a tenth of the time, however many files there are."""
+        """Watches the followed data for new rows, in at most a tenth of the time however many files there are."""
         while self._followed:
             began = time.monotonic()
             for env, followed in self._followed.items():

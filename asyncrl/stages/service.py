@@ -42,7 +42,7 @@ async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
 
 
 def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, StoredAdapter | None]:
-    """Finds the faults that need neither data nor weights. The config that it returns has the start adapter's [lora]."""
+    """Finds the faults that need neither data nor weights. The returned config has the start adapter's [lora]."""
     RunFolder(config.run_dir).require_usable()
     files = ModelFiles.of(config)
     start = find_start(config, files)

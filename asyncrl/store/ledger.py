@@ -119,7 +119,14 @@ class Ledger:
 
     def set_back(self, id: str, setbacks: Mapping[Setback, int], reason: str | None) -> None:
         """Records a problem's failed attempts. With a reason, the problem has failed for good."""
-        values = {"id": id, "setbacks": json.dumps(setbacks), "fate": None, "reason": None, "details": reason, "images": 0}
+        values = {
+            "id": id,
+            "setbacks": json.dumps(setbacks),
+            "fate": None,
+            "reason": None,
+            "details": reason,
+            "images": 0,
+        }
         if reason is not None:
             values["fate"] = "failed"
             values["reason"] = reason.rpartition("\n")[2][:200]  # this much outlasts trimming

@@ -9,7 +9,8 @@ from tests.groups import make_group, make_turn
 from tests.tiny import make_trainer, reference_logprobs, reference_model
 
 GROUPS = [make_group([0, 1, 5], temperature=0.7), make_group([1, 1]), make_group([3, 2], temperature=0.7)]
-RATE, EPS = 0.5, 1.0  # so large an epsilon keeps the gradient's scale in Adam's update
+RATE = 0.5
+EPS = 1.0  # so large an epsilon keeps the gradient's scale in Adam's update
 
 
 def settings(loss=None, **optimizer):
@@ -45,8 +46,10 @@ def gspo(p, q, p0, A):
     [(cispo, 0, 1, 1), (cispo, 0.3, 1, 1), (cispo, 0, 2, 2), (decoupled_ppo, 0, 2, 3), (gspo, 0, 1, 1)],
 )
 def test_step_moves_the_weights_as_the_formulas_say(files, formula, kl_coef, minibatches, passes):
-    trainer, start = make_trainer(files), make_trainer(files, seed=9).snapshot()
-    model, reference = reference_model(files, trainer.snapshot()), reference_model(files, start)
+    trainer = make_trainer(files)
+    start = make_trainer(files, seed=9).snapshot()
+    model = reference_model(files, trainer.snapshot())
+    reference = reference_model(files, start)
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     before = flat(parameters)
 
@@ -60,7 +63,8 @@ def test_step_moves_the_weights_as_the_formulas_say(files, formula, kl_coef, min
     for minibatch in ([[0, 1]] if minibatches == 1 else [[0], [1]]) * passes:
         for g in minibatch:
             for n, (prompt, reply, advantage) in enumerate(live[g]):
-                p, A = reference_logprobs(model, prompt, reply, 0.7), advantage + kl_coef * (mean_d - d[g][n])
+                p = reference_logprobs(model, prompt, reply, 0.7)
+                A = advantage + kl_coef * (mean_d - d[g][n])
                 (formula(p, -5, p0[g][n], A) / denominator).backward()
         adam.step()
         adam.zero_grad()

@@ -41,20 +41,23 @@ STAGES = {"sft": CHATS, "dpo": PAIRS, "reward-model": PAIRS}
 
 
 def stage_settings(folder, stage):
-    start = [f"adapter={folder / 'sft-start'}"] * (stage != "sft")
+    start = [] if stage == "sft" else [f"adapter={folder / 'sft-start'}"]
     return f"data={folder / stage}.jsonl", "optimizer.eps=1e-3", "learner.checkpoint_every=2", *start
 
 
 async def reinforcement_learning():
     """As if killed after its last step and before that step's checkpoint, with problems in every state."""
-    project, frames, encode = Project(HOME, save_seeing_model(HOME / "seeing")), {}, codec.encode
+    project = Project(HOME, save_seeing_model(HOME / "seeing"))
+    frames = {}
+    encode = codec.encode
     project.config.write_text(CONFIG)
     (HOME / "a.png").write_bytes(picture(0))
     rows = [{"prompt": f"Say {n}.", "n": n} | {"image": "a.png"} for n in range(40)]
     project.write_rows([row if row["n"] % 2 else row | {"image": None} for row in rows])
 
     def noting(message):
-        frame, kind = encode(message), type(message).__name__
+        frame = encode(message)
+        kind = type(message).__name__
         frames[kind] = max(frames.get(kind, b""), frame, key=len)
         return frame
 
@@ -62,10 +65,12 @@ async def reinforcement_learning():
         async with project.learner() as learner:
             learner.add_worker()
             await until(lambda: len(project.metrics()) > 5)
-        clock, failure = m.Clock(running=2, idle=1), m.Failure(reason="any", retry=True)
+        clock = m.Clock(running=2, idle=1)
+        failure = m.Failure(reason="any", retry=True)
         for message in (m.StatusQuery(), m.StatusReport(status="{}"), m.Rejoin(), m.Gone(version=1)):
             noting(message)
-        noting(m.Paused(reason="any")), noting(m.Dismissed(reason="any", at_fault=True))
+        noting(m.Paused(reason="any"))
+        noting(m.Dismissed(reason="any", at_fault=True))
         frames["Result.failure"] = encode(m.Result(lease="any", attempt=1, outcome=failure, clock=clock))
     (HOME / "messages").mkdir()
     for kind, frame in frames.items():

@@ -42,8 +42,11 @@ def holds(now, then):
 
 async def test_killed_run_is_read_redone_and_finished(old):
     project = Project(old)
-    weights, lines, key = project.weights(), project.metrics(), (project.run / "worker.key").read_bytes()
-    rollouts, last = json.loads((old / "expected.json").read_text())["rollouts"], of_folder(project.run).step
+    weights = project.weights()
+    lines = project.metrics()
+    key = (project.run / "worker.key").read_bytes()
+    rollouts = json.loads((old / "expected.json").read_text())["rollouts"]
+    last = of_folder(project.run).step
     assert holds(project.rollouts(), rollouts)
     write_report(project.run, None, None, None)
     assert "data:image/jpeg" in (project.run / "report.html").read_text()

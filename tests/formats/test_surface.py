@@ -25,7 +25,8 @@ from asyncrl.monitoring import catalogue
 from asyncrl.monitoring.status import Status
 from docs.generate import settings
 
-FILE, PAGE = Path(__file__).with_name("surface.txt"), (Path(__file__).parents[2] / "docs/api.md").read_text()
+FILE = Path(__file__).with_name("surface.txt")
+PAGE = (Path(__file__).parents[2] / "docs/api.md").read_text()
 LISTED = {name: re.findall(r"`(\w+)`", rest) for name, rest in re.findall(r"(?m)^\| `(\w+)` \|([^|]*)\|", PAGE)}
 GIVEN = set(re.findall(r"(?m)^\| `(\w+)`", PAGE.partition("You are given")[2].partition("| Functions")[0]))
 SUPPLIED = {"completion", "problem", "reasoning", "truncated", "resource", "renderer", "group_size", "seed", "judge"}
@@ -35,10 +36,12 @@ def signature(name, function):
     """Each parameter on a line of its own, so that one with a default can be added."""
     found = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     needed = [each.name for each in found if each.default is each.empty]
-    yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}({', '.join(needed)})"
+    prefix = "async " if inspect.iscoroutinefunction(function) else ""
+    yield f"{prefix}{name}({', '.join(needed)})"
     for place, each in enumerate(found):
         if each.default is not each.empty:
-            yield f"{name} takes {each.name}={each.default!r}" + f" at {place}" * (each.kind is not each.KEYWORD_ONLY)
+            position = "" if each.kind is each.KEYWORD_ONLY else f" at {place}"
+            yield f"{name} takes {each.name}={each.default!r}{position}"
 
 
 def python():
@@ -47,7 +50,8 @@ def python():
         is_made = inspect.isfunction(thing) or not (name in GIVEN or issubclass(thing, Exception))
         yield from signature(name, thing) if is_made else [name]
         for member in [*members, *(f"{each}_async" for each in members if hasattr(thing, f"{each}_async"))]:
-            if callable(found := getattr(thing, member, None)):
+            found = getattr(thing, member, None)
+            if callable(found):
                 yield from signature(f"{name}.{member}", found)
             else:
                 fields = [each.name for each in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []

@@ -3,26 +3,26 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.learner.order import EpochSampler, Mix, StreamSampler
+from asyncrl.learner.order import EpochSampler, StreamSampler, WeightedMix
 
 SEED = (7, 1)
 
 
-def take(stream, count=1000):
-    return [stream.take() for _ in range(count) if stream.is_ready]
+def take(sampler, count=1000):
+    return [sampler.take() for _ in range(count) if sampler.is_ready]
 
 
 def test_environments_are_mixed_by_weight():
-    mix = Mix({"a": EpochSampler(5, SEED, None), "b": EpochSampler(50, SEED, None)}, {"a": 3, "b": 1})
+    mix = WeightedMix({"a": EpochSampler(5, SEED, None), "b": EpochSampler(50, SEED, None)}, {"a": 3, "b": 1})
     assert Counter(env for env, _, _ in take(mix, 40)) == {"a": 30, "b": 10}
 
 
 def test_environment_that_had_nothing_gets_only_its_share_afterwards():
-    feed = StreamSampler(SEED, 1)
-    mix = Mix({"fixed": EpochSampler(5, SEED, None), "fed": feed}, {"fixed": 1, "fed": 1})
+    stream = StreamSampler(SEED, 1)
+    mix = WeightedMix({"fixed": EpochSampler(5, SEED, None), "followed": stream}, {"fixed": 1, "followed": 1})
     take(mix, 100)
-    feed.add(0, range(100))
-    assert Counter(env for env, _, _ in take(mix, 20)) == {"fixed": 10, "fed": 10}
+    stream.add(0, range(100))
+    assert Counter(env for env, _, _ in take(mix, 20)) == {"fixed": 10, "followed": 10}
 
 
 def test_each_epoch_has_every_problem_in_an_order_of_its_own():
@@ -40,19 +40,20 @@ def test_resuming_anywhere_skips_and_repeats_nothing(cut):
 
 
 def test_solved_problem_rests_ever_longer_until_it_is_missed():
-    passes, drawn = EpochSampler(1, SEED, 140), []
-    while passes.is_ready:
-        epoch, index = passes.take()
-        passes.note(epoch, index, solved=epoch != 126)
+    sampler = EpochSampler(1, SEED, 140)
+    drawn = []
+    while sampler.is_ready:
+        epoch, index = sampler.take()
+        sampler.record_result(epoch, index, solved=epoch != 126)
         drawn.append(epoch)
     assert drawn == [0, 2, 6, 14, 30, 62, 94, 126, 127, 129, 133]
 
 
-def test_feed_gives_first_turns_first_and_nothing_that_was_withdrawn():
-    feed = StreamSampler(None, 2)
+def test_stream_gives_first_turns_first_and_nothing_that_was_withdrawn():
+    stream = StreamSampler(None, 2)
     for epoch in (0, 1):
-        feed.add(epoch, [5, 6, 7])
-    assert take(feed, 2) == [(0, 5), (0, 6)]
-    feed.add(0, [8])
-    feed.withdraw([7])
-    assert take(feed) == [(0, 8), (1, 5), (1, 6)]
+        stream.add(epoch, [5, 6, 7])
+    assert take(stream, 2) == [(0, 5), (0, 6)]
+    stream.add(0, [8])
+    stream.withdraw([7])
+    assert take(stream) == [(0, 8), (1, 5), (1, 6)]

@@ -19,7 +19,8 @@ async def test_followed_rows_are_each_played_once_across_waits_and_a_restart(pro
         return sorted(each["problem"]["n"] for each in project.rollouts() if each["fate"] != "failed")
 
     monkeypatch.setattr(sampler, "FOLLOW_SECONDS", 0.05)
-    (feed := project.folder / "feed").mkdir()
+    feed = project.folder / "feed"
+    feed.mkdir()
     settings = "steps=", f"env.letters.data={feed}", "env.letters.follow=true", "learner.max_failures=2"
     async with project.learner(*settings) as learner:
         learner.add_worker()

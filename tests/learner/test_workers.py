@@ -1,6 +1,7 @@
 """A real learner, and workers whose every message the test writes."""
 
 import asyncio
+import threading
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -10,13 +11,16 @@ from asyncrl.learner import parity
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.group import Episode, Group
 from asyncrl.protocol.sockets import connect
+from asyncrl.store.ledger import Ledger
 from tests.groups import make_group, make_turn
 from tests.runs import until
 
 
 class Puppet:
     def __init__(self, socket):
-        self.send, self._socket, self.inbox = socket.send, socket, []
+        self.send = socket.send
+        self.inbox = []
+        self._socket = socket
 
     async def join(self):
         await anext(self._socket.handshakes())
@@ -26,7 +30,8 @@ class Puppet:
     async def next(self, kind):
         async with asyncio.timeout(30):
             while not (found := [message for message in self.inbox if isinstance(message, kind)]):
-                self.inbox.append(message := await self._socket.receive())
+                message = await self._socket.receive()
+                self.inbox.append(message)
                 if isinstance(message, m.Probe) and kind is not m.Probe:
                     await self.send(m.ProbeResult(version=message.version, group=make_group(version=message.version)))
         self.inbox.remove(found[0])
@@ -45,7 +50,8 @@ def problem(lease):
 @asynccontextmanager
 async def puppet(learner):
     with connect(learner.address.result(), learner.key) as socket:
-        await (worker := Puppet(socket)).join()
+        worker = Puppet(socket)
+        await worker.join()
         yield worker
         await socket.send(m.Goodbye(reason="done"))
 
@@ -57,7 +63,8 @@ def invented_logprobs_pass(monkeypatch):
 
 async def test_group_sent_twice_is_trained_once_and_the_first_wins(project):
     async with project.learner("steps=1") as learner, puppet(learner) as worker:
-        first, second = await worker.next(m.Lease), await worker.next(m.Lease)
+        first = await worker.next(m.Lease)
+        second = await worker.next(m.Lease)
         await worker.answer(first, make_group([0, 1]))
         await worker.answer(first, make_group([0, 2]))
         await worker.answer(second, make_group([0, 3]))
@@ -72,7 +79,8 @@ async def test_acknowledged_group_survives_a_restart_and_so_does_a_lease(project
     async with AsyncExitStack() as stack:
         async with project.learner("steps=1") as learner:
             worker = await stack.enter_async_context(puppet(learner))
-            first, second = await worker.next(m.Lease), await worker.next(m.Lease)
+            first = await worker.next(m.Lease)
+            second = await worker.next(m.Lease)
             await worker.answer(first, make_group([0, 7]))
         async with project.learner("steps=1", f"learner.listen={learner.address.result()}"):
             await worker.join()
@@ -138,9 +146,9 @@ async def test_group_under_a_version_that_was_never_published_is_not_trained(pro
 
 
 @pytest.mark.parametrize("passes_the_probe", [False, True])
-async def test_worker_with_wrong_logprobs_is_put_out_with_the_reason(project, caplog, monkeypatch, passes_the_probe):
+async def test_worker_with_wrong_logprobs_is_evicted_with_the_reason(project, caplog, monkeypatch, passes_the_probe):
     async with project.learner() as learner, puppet(learner) as worker:
-        leases = [await worker.next(m.Lease) for _ in range(6 * passes_the_probe)]
+        leases = [await worker.next(m.Lease) for _ in range(6 if passes_the_probe else 0)]
         monkeypatch.undo()
         for lease in leases[:2]:
             await worker.answer(lease)
@@ -179,7 +187,8 @@ async def test_unanswered_probe_is_sent_again_and_no_work_before_it(project):
 
 async def test_only_the_worker_that_was_given_a_lease_can_fill_it(project):
     async with project.learner("steps=1") as learner, puppet(learner) as holder:
-        first, second = await holder.next(m.Lease), await holder.next(m.Lease)
+        first = await holder.next(m.Lease)
+        second = await holder.next(m.Lease)
         async with puppet(learner) as other:
             await other.answer(first, make_group([0, 5]))
         await holder.answer(first.model_copy(update={"id": problem(first)}), make_group([0, 6]))
@@ -203,7 +212,8 @@ async def test_group_that_the_model_cannot_have_sampled_is_counted_and_leased_ag
 
 async def test_lease_that_never_arrived_is_sent_again_at_no_cost(project):
     async with project.learner("steps=1") as learner, puppet(learner) as worker:
-        held, missed = await worker.next(m.Lease), await worker.next(m.Lease)
+        held = await worker.next(m.Lease)
+        missed = await worker.next(m.Lease)
         while not any(isinstance(message, m.Lease) for message in worker.inbox):
             await worker.send(m.Heartbeat(capacity=100, holding=[held.id], clock=m.Clock()))
             await worker.next(m.Published)
@@ -236,3 +246,32 @@ async def test_update_that_is_not_finite_is_counted_and_its_groups_are_not_calle
         (0, 0, 1),
     ]
     assert "not finite" in project.rollouts()[0]["reason"]
+
+
+async def test_heartbeats_are_answered_while_the_disk_stalls_and_no_group_is_acknowledged(project, monkeypatch):
+    add_group = Ledger.add_group
+    is_writing = threading.Event()
+    disk_is_back = threading.Event()
+
+    def stalling(*arguments):
+        is_writing.set()
+        disk_is_back.wait(60)
+        add_group(*arguments)
+
+    monkeypatch.setattr(Ledger, "add_group", stalling)
+    async with project.learner("steps=1") as learner, puppet(learner) as worker:
+        lease = await worker.next(m.Lease)
+        result = m.Result(lease=lease.id, attempt=0, outcome=make_group(), clock=m.Clock())
+        await worker.send(result)
+        await until(is_writing.is_set)
+        await worker.send(result)  # the second copy must wait too
+        worker.inbox.clear()
+        for _ in range(5):
+            await worker.send(m.Heartbeat(capacity=100, holding=[lease.id], clock=m.Clock()))
+            await worker.next(m.Published)
+        was_acknowledged = any(isinstance(message, m.Ack) for message in worker.inbox)
+        disk_is_back.set()
+        await worker.next(m.Ack)
+        with Ledger.open(project.run / "ledger.sqlite") as ledger:
+            assert [entry.rewards for entry in ledger.entries() if entry.stored] == [[0, 1]]
+    assert not was_acknowledged

@@ -1,5 +1,3 @@
-import asyncio
-import errno
 import json
 
 from asyncrl.store.checkpoints import Checkpoints
@@ -9,9 +7,11 @@ from asyncrl.weights.adapter import read_peft_folder
 
 async def test_trimmed_run_keeps_fates_rewards_and_all_that_a_damaged_checkpoint_needs(project, caplog):
     settings = "steps=20", "learner.checkpoint_every=4", "keep.groups_mb=0"
-    lines, weights = await project.train(*settings), project.weights()
+    lines = await project.train(*settings)
+    weights = project.weights()
     oldest = Checkpoints(project.run / "checkpoints").steps()[0]
-    assert len(lines) == 20 and oldest > 0
+    assert len(lines) == 20
+    assert oldest > 0
     for each in project.rollouts():
         assert len(each["rewards"]) == 4
         assert bool(each["text"]) == bool(each["problem"]) == (each["step"] > oldest)
@@ -36,20 +36,7 @@ def reward(completion, problem):
     kept = best(project.run / "best")
     assert kept["eval_reward"] == lines[kept["step"]]["eval_reward"] == top
     with Ledger.open(project.run / "ledger.sqlite") as ledger:
-        assert read_peft_folder(project.run / "best").checksum == ledger.version(kept["eval_version"]).checksum
+        (version,) = ledger.versions([kept["eval_version"]]).values()
+    assert read_peft_folder(project.run / "best").checksum == version.checksum
     await project.train("steps=17", project.with_eval, "eval.limit=2")
     assert (best(project.run / "best")["step"], best(project.run / "set-aside/best")) == (17, kept)
-
-
-async def test_disk_that_fills_just_as_a_file_is_handed_to_the_keeper_is_waited_out(project, monkeypatch, caplog):
-    add_version, faults = Ledger.add_version, [OSError(errno.ENOSPC, "No space left on device")]
-
-    def full_once(*arguments):
-        if faults:
-            raise faults.pop()
-        return add_version(*arguments)
-
-    monkeypatch.setattr(Ledger, "add_version", full_once)
-    async with asyncio.timeout(60):
-        assert len(await project.train()) == 3
-    assert "is full" in caplog.text

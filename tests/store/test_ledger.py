@@ -40,7 +40,8 @@ def test_later_format_and_foreign_file_are_refused_untouched(tmp_path):
 
 def test_damaged_group_is_never_taken_for_a_sound_one(tmp_path):
     with Ledger.open(tmp_path / "ledger") as ledger:
-        ledger.add_problems([problem := Problem("env", 0, 0, "{}")])
+        problem = Problem("env", 0, 0, "{}")
+        ledger.add_problems([problem])
         ledger.add_group(problem.id, "worker", make_group())
         (entry,) = ledger.entries()
     damaged = entry.stored[:-9] + bytes([entry.stored[-9] ^ 1]) + entry.stored[-8:]
@@ -50,9 +51,8 @@ def test_damaged_group_is_never_taken_for_a_sound_one(tmp_path):
 
 def test_rollback_keeps_a_late_problem_of_a_past_epoch_open_and_forgets_the_others(tmp_path):
     with Ledger.open(tmp_path / "ledger") as ledger:
-        ledger.add_problems(
-            problems := [Problem("env", epoch, index, "{}") for epoch, index in ((0, 5), (1, 0), (1, 1))]
-        )
+        problems = [Problem("env", epoch, index, "{}") for epoch, index in ((0, 5), (1, 0), (1, 1))]
+        ledger.add_problems(problems)
         for step, problem in enumerate((problems[1], problems[0], problems[2]), 1):
             ledger.add_group(problem.id, "worker", make_group())
             ledger.record_step(step, [problem.id], "")
