@@ -7,7 +7,8 @@ Shape suffixes: B is blocks, N is the numbers in a block, and P is pairs of numb
 """
 
 import json
-import mathfrom collections.abc import Iterator
+import math
+from collections.abc import Iterator
 
 import numpy as np
 import zstandard
