@@ -18,7 +18,8 @@ from types import SimpleNamespace
 import safetensors.torch
 import torch
 
-from asyncrl.learner.publisher import Publisher
+from asyncrl.learner.versions import PolicyVersion, VersionStore
+from asyncrl.learner.weight_server import WeightServer
 from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.keys import WorkerKey, issue_key
 from asyncrl.protocol.sockets import connect, listen
@@ -30,6 +31,16 @@ from asyncrl.weights.adapter import Adapter, adapter_of_checkpoint
 LAYERS = 32
 RANK = 32
 WEIGHTS_PER_LAYER = RANK * (2 * 8192 + 2 * 5120 + 3 * 18432)  # q and o, k and v, and the MLP's three matrices
+
+
+class EncodingTimer(NullSink):
+    """Keeps the time that the last delta took to encode."""
+
+    seconds = 0.0
+
+    def observe(self, name: str, value: float, *labels: str) -> None:
+        if name == "weights_encode_seconds":
+            self.seconds = value
 
 
 def as_published(tensors: dict[str, torch.Tensor]) -> Adapter:
@@ -59,17 +70,17 @@ def print_sizes(run: Path) -> None:
 
 
 @asynccontextmanager
-async def connected_receiver(publisher: Publisher, keys: Path) -> AsyncIterator[WeightReceiver]:
-    """Yields a worker's receiver that is joined to the publisher by real sockets."""
+async def connected_receiver(server: WeightServer, keys: Path) -> AsyncIterator[WeightReceiver]:
+    """Yields a worker's receiver that is joined to the server by real sockets."""
 
     async def answer_fetches() -> None:
         while True:
             worker, fetch = await router.receive()
-            router.send(worker, await publisher.answer(fetch))
+            router.send(worker, await server.answer(fetch))
 
     async def receive_chunks() -> None:
         while True:
-            receiver.hear(await dealer.receive())
+            receiver.handle(await dealer.receive())
 
     with (
         listen("tcp://127.0.0.1:*", keys / "learner.key") as router,
@@ -93,23 +104,25 @@ async def record_loop_delays(delays: list[float]) -> None:
 
 async def print_times(mode: str, keys: Path) -> None:
     """Times one update. Both ends share this process, so its event loop's delay is that of both."""
-    publisher = Publisher((lambda *_: None) if mode == "quantised" else None)
+    versions = VersionStore()
+    timer = EncodingTimer()
     tensors = {str(layer): 0.01 * torch.randn(WEIGHTS_PER_LAYER) for layer in range(LAYERS)}
-    async with connected_receiver(publisher, keys) as receiver:
+    async with connected_receiver(WeightServer(versions, timer), keys) as receiver:
         base = as_published(tensors)
-        publisher.add(1, base, ())
+        first = PolicyVersion.exact(1, 0, base)
+        versions.add(first)
         await receiver._download(1, None)
         tensors = {name: tensor + 3e-5 * torch.randn(WEIGHTS_PER_LAYER) for name, tensor in tensors.items()}
 
         began = time.monotonic()
         adapter = as_published(tensors)
-        publisher.add(2, adapter, ())
-        assert adapter.checksum  # It is computed at its first use.
+        second = PolicyVersion.exact(2, 1, adapter)  # This computes the checksum.
         copying = time.monotonic() - began
 
         delays: list[float] = []
         recording = asyncio.create_task(record_loop_delays(delays))
         began = time.monotonic()
+        versions.add(await second.quantise(first, timer) if mode == "quantised" else second)
         last_chunk, payload = await receiver._download(2, 1)
         downloading = time.monotonic() - began
 
@@ -118,7 +131,7 @@ async def print_times(mode: str, keys: Path) -> None:
         applying = time.monotonic() - began
         recording.cancel()
 
-    encoding = publisher.encodings[-1]
+    encoding = timer.seconds
     print(
         f"{mode}: {len(adapter.data) / 1e6:.0f} MB as {len(payload) / 1e6:.0f} MB. Copy and checksum {copying:.2f} s, "
         f"encode {encoding:.2f} s, send {downloading - encoding:.2f} s, apply {applying:.2f} s. "

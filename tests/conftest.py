@@ -13,8 +13,8 @@ import torch
 from asyncrl.models.files import ModelFiles
 from benchmarks.harness.runs import Project
 from benchmarks.harness.tiny import save_model
-from tests.seeing import save_seeing_model
-from tests.staging import Staging
+from tests.stage_project import StageProject
+from tests.tiny_vision import save_vision_model
 
 torch.set_num_threads(1)
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0")  # Tinker's SDK calls a hosted service.
@@ -48,29 +48,29 @@ def device(request):
 
 
 @pytest.fixture(scope="session")
-def roomy_model(tmp_path_factory):
+def long_context_model(tmp_path_factory):
     """The folder of a tiny model whose context is long enough for tools and for a judge's prompts."""
     return save_model(tmp_path_factory.mktemp("long-context"), max_position_embeddings=4096)
 
 
 @pytest.fixture
-def roomy(tmp_path, roomy_model):
+def long_context_project(tmp_path, long_context_model):
     """A project whose model has a long context."""
-    return Project(tmp_path, roomy_model)
+    return Project(tmp_path, long_context_model)
 
 
 @pytest.fixture
-def staging(tmp_path, files):
-    return Staging(tmp_path, files.name)
+def stage_project(tmp_path, files):
+    return StageProject(tmp_path, files.name)
 
 
 @pytest.fixture(scope="session")
-def seeing_files(tmp_path_factory):
+def vision_files(tmp_path_factory):
     """A function that returns the files of a tiny vision-language model of a given family."""
 
     @functools.cache
     def build(family="idefics3"):
-        folder = save_seeing_model(tmp_path_factory.mktemp(family), family)
+        folder = save_vision_model(tmp_path_factory.mktemp(family), family)
         return ModelFiles(str(folder))
 
     return build

@@ -56,9 +56,9 @@ def test_readme_links_to_every_page():
 
 
 @pytest.mark.parametrize("config", EXAMPLE_CONFIGS, ids=lambda config: config.parent.name)
-async def test_example_runs(project, roomy_model, seeing_files, config):
+async def test_example_runs(project, long_context_model, vision_files, config):
     project.config = config
-    model = seeing_files().name if "image_args" in config.read_text() else roomy_model
+    model = vision_files().name if "image_args" in config.read_text() else long_context_model
 
     metrics = await project.train(
         f"model={model}", f"run_dir={project.run}", "steps=1", "groups_per_step=2", "learner.listen=tcp://127.0.0.1:*"

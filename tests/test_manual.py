@@ -18,10 +18,10 @@ import pytest
 from asyncrl.config import Config
 from asyncrl.config.stages import STAGES
 from asyncrl.config.validation import validate
+from benchmarks.harness.runs import Project, until
+from benchmarks.harness.scraping import free_port
 from tests.commands import parse, run, start
 from tests.envs.judges.standin import serving
-from tests.runs import Project, until
-from tests.scraping import free_port
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -146,11 +146,11 @@ def test_reward_in_the_manual_grades(tmp_path, source):
     assert json.loads(output)["reward"] == 1
 
 
-async def test_manuals_own_data_set_is_trained_on(staging):
+async def test_manuals_own_data_set_is_trained_on(stage_project):
     (source,) = code("python", "stages")
-    file = staging.folder / "mine.py"
+    file = stage_project.folder / "mine.py"
     file.write_text(source)
-    metrics = await staging.run("sft", "data=", f"builder={file}:Builder")
+    metrics = await stage_project.run("sft", "data=", f"builder={file}:Builder")
     assert len(metrics) == 10
 
 
@@ -271,15 +271,15 @@ def judge_reply(request):
 
 @pytest.mark.system
 @pytest.mark.parametrize("page", SELF_CONTAINED)
-async def test_page_works_from_an_empty_folder(tmp_path, roomy_model, page):
+async def test_page_works_from_an_empty_folder(tmp_path, long_context_model, page):
     async with serving(judge_reply) as judge:
-        await InProcessReader(tmp_path, roomy_model, judge.url).follow(page)
+        await InProcessReader(tmp_path, long_context_model, judge.url).follow(page)
 
 
 @pytest.mark.system
-async def test_quickstart_and_the_pages_that_build_on_it_work_in_order(tmp_path, roomy_model):
+async def test_quickstart_and_the_pages_that_build_on_it_work_in_order(tmp_path, long_context_model):
     async with serving(judge_reply) as judge:
-        reader = Reader(tmp_path, roomy_model, judge.url)
+        reader = Reader(tmp_path, long_context_model, judge.url)
         try:
             for page in WALKTHROUGH:
                 await reader.follow(page)

@@ -9,13 +9,13 @@ import psutil
 import pytest
 import safetensors.torch
 
-from asyncrl.session.ranks import leading
+from asyncrl.session.ranks import as_rank_zero
 from asyncrl.training.distributed import DistributedTrainer
 from benchmarks.harness.audit import dropping_a_group, replay
 from benchmarks.harness.namespaces import in_namespaces
 from benchmarks.harness.runs import is_alive, wait_until
 from tests import commands
-from tests.staging import PAIRS
+from tests.stage_project import PAIRS
 
 pytestmark = pytest.mark.system
 
@@ -61,7 +61,7 @@ async def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_train
 
     # The replay has two ranks too: one rank rounds differently, and the steps magnify that.
     config = project.load(*settings)
-    async with leading(config.learner, asyncio.Event()) as ranks:
+    async with as_rank_zero(config.learner, asyncio.Event()) as ranks:
 
         def new_trainer():
             is_sharded = config.learner.sharded
@@ -73,32 +73,32 @@ async def test_killed_rank_restarts_from_the_checkpoint_and_every_group_is_train
     assert with_a_group_missing != project.weights()
 
 
-async def test_checkpoint_resumes_on_other_numbers_of_ranks_and_under_torchrun(staging):
-    staging.write(PAIRS)
+async def test_checkpoint_resumes_on_other_numbers_of_ranks_and_under_torchrun(stage_project):
+    stage_project.write(PAIRS)
     settings = [LARGE_EPS, "optimizer.learning_rate=1e-3"]
-    await staging.run("dpo", "steps=60", *settings, run="one-rank")
-    dpo = ["dpo", staging.config_file("dpo"), f"run_dir={staging.folder / 'dpo'}", *settings]
+    await stage_project.run("dpo", "steps=60", *settings, run="one-rank")
+    dpo = ["dpo", stage_project.config_file("dpo"), f"run_dir={stage_project.folder / 'dpo'}", *settings]
 
-    assert commands.run(*dpo, "steps=2", cwd=staging.folder).returncode == 0
+    assert commands.run(*dpo, "steps=2", cwd=stage_project.folder).returncode == 0
 
-    result = run_under_torchrun([*dpo, "steps=4", "learner.sharded=true"], ranks=3, cwd=staging.folder)
+    result = run_under_torchrun([*dpo, "steps=4", "learner.sharded=true"], ranks=3, cwd=stage_project.folder)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("3 ranks, which divide") == 1
 
-    log = staging.folder / "log"
+    log = stage_project.folder / "log"
     with commands.running(*dpo, "steps=60", "learner.ranks=2", log=log) as process:
-        wait_until(lambda: len(staging.lines("dpo/metrics.jsonl")) > 6)
+        wait_until(lambda: len(stage_project.lines("dpo/metrics.jsonl")) > 6)
         rank_1(process).kill()
         assert commands.exit_status(process) == 0
     assert "Starting it again" in log.read_text()
-    assert largest_difference(staging.weights("dpo"), staging.weights("one-rank")) < 1e-5
+    assert largest_difference(stage_project.weights("dpo"), stage_project.weights("one-rank")) < 1e-5
 
 
-def test_frozen_rank_is_given_up(staging):
-    staging.write(PAIRS)
+def test_frozen_rank_is_given_up(stage_project):
+    stage_project.write(PAIRS)
     settings = ["steps=50", "learner.ranks=2", "learner.health_timeout=10"]
-    log = staging.folder / "log"
-    with commands.running("dpo", staging.config_file("dpo"), *settings, log=log) as process:
+    log = stage_project.folder / "log"
+    with commands.running("dpo", stage_project.config_file("dpo"), *settings, log=log) as process:
         wait_until(lambda: "step 12/" in log.read_text())
         rank_1(process).suspend()
         assert commands.exit_status(process) == 0

@@ -34,7 +34,7 @@ def local_data(name, folder):
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.toml")))
-async def test_recipe_runs(project, tmp_path, seeing_files, name):
+async def test_recipe_runs(project, tmp_path, vision_files, name):
     project.config = name
     overrides = [
         f"run_dir={project.run}",
@@ -47,7 +47,7 @@ async def test_recipe_runs(project, tmp_path, seeing_files, name):
         model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=160)
         overrides += local_data(name, tmp_path)
     elif name == "shapes":
-        model = seeing_files().name
+        model = vision_files().name
         overrides.append("sampling.max_tokens=8")
     else:
         model = save_model(tmp_path / "model", "qwen3", max_position_embeddings=2048)

@@ -17,19 +17,19 @@ from torch import Tensor
 from asyncrl.config import schema
 from asyncrl.config.validation import declared_options
 from asyncrl.runtime.errors import UserError, suggestion
-from asyncrl.training.loss import Loss, Scored, Terms
+from asyncrl.training.loss import LossFunction, LossTerms, ScoredTokens
 
 LowThreshold: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 HighThreshold: TypeAlias = Annotated[float, Field(ge=1)]
-_TermsFunction: TypeAlias = Callable[..., Terms]
+_TermsFunction: TypeAlias = Callable[..., LossTerms]
 
 # This is past any clip threshold, and far from overflow, where 0 * inf would make the gradient NaN.
 _MAX_LOG_RATIO = 20.0
 
-LOSSES: dict[str, Loss] = {}
+LOSSES: dict[str, LossFunction] = {}
 
 
-def make_loss(settings: schema.Loss) -> Loss:
+def make_loss(settings: schema.Loss) -> LossFunction:
     """Returns the loss that a [loss] table names, with its options validated and bound."""
     if settings.name not in LOSSES:
         raise UserError(f'There is no loss.name "{settings.name}". {suggestion(settings.name, LOSSES)}')
@@ -42,7 +42,7 @@ def _register(*, per_sequence: bool = False, proximal: bool = False) -> Callable
     """Returns a decorator that adds a function to `LOSSES` under its own name."""
 
     def add(terms: _TermsFunction) -> _TermsFunction:
-        LOSSES[terms.__name__] = Loss(terms.__name__, terms, per_sequence=per_sequence, proximal=proximal)
+        LOSSES[terms.__name__] = LossFunction(terms.__name__, terms, per_sequence=per_sequence, proximal=proximal)
         return terms
 
     return add
@@ -52,31 +52,35 @@ def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
 
 
-def _clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Terms:
+def _clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> LossTerms:
     """Returns PPO's pessimistic term, -min(r A, clip(r) A)."""
     is_past_threshold = torch.where(advantages > 0, ratio > high, ratio < low)
     clipped = is_past_threshold & (advantages != 0)
     pessimistic_ratio = torch.where(clipped, ratio.clamp(low, high), ratio)
-    return Terms(-pessimistic_ratio * advantages, clipped)
+    return LossTerms(-pessimistic_ratio * advantages, clipped)
 
 
 @_register()
-def importance_sampling(tokens: Scored) -> Terms:
+def importance_sampling(tokens: ScoredTokens) -> LossTerms:
     """Returns -r A."""
     ratio = _ratio(tokens.logprobs - tokens.sampler_logprobs)
-    return Terms(-ratio * tokens.advantages)
+    return LossTerms(-ratio * tokens.advantages)
 
 
 @_register()
-def cispo(tokens: Scored, clip_low_threshold: LowThreshold = 0.0, clip_high_threshold: HighThreshold = 4.0) -> Terms:
+def cispo(
+    tokens: ScoredTokens, clip_low_threshold: LowThreshold = 0.0, clip_high_threshold: HighThreshold = 4.0
+) -> LossTerms:
     """Returns -stopgrad(clip(r)) p A."""
     ratio = _ratio(tokens.logprobs.detach() - tokens.sampler_logprobs)
     weight = ratio.clamp(clip_low_threshold, clip_high_threshold)
-    return Terms(-weight * tokens.logprobs * tokens.advantages, clipped=weight != ratio)
+    return LossTerms(-weight * tokens.logprobs * tokens.advantages, clipped=weight != ratio)
 
 
 @_register()
-def ppo(tokens: Scored, clip_low_threshold: LowThreshold = 0.8, clip_high_threshold: HighThreshold = 1.2) -> Terms:
+def ppo(
+    tokens: ScoredTokens, clip_low_threshold: LowThreshold = 0.8, clip_high_threshold: HighThreshold = 1.2
+) -> LossTerms:
     """Returns -min(r A, clip(r) A)."""
     ratio = _ratio(tokens.logprobs - tokens.sampler_logprobs)
     return _clipped_surrogate(ratio, tokens.advantages, clip_low_threshold, clip_high_threshold)
@@ -84,24 +88,24 @@ def ppo(tokens: Scored, clip_low_threshold: LowThreshold = 0.8, clip_high_thresh
 
 @_register(proximal=True)
 def decoupled_ppo(
-    tokens: Scored,
+    tokens: ScoredTokens,
     clip_low_threshold: LowThreshold = 0.8,
     clip_high_threshold: HighThreshold = 1.2,
     weight_cap: HighThreshold = 4.0,
-) -> Terms:
+) -> LossTerms:
     """Returns min(exp(p0 - q), cap) times PPO's term on exp(p - p0), where p0 is p from before the step."""
     # A step of a single update does not supply p0, because it equals p.
     proximal_logprobs = tokens.inputs.get("proximal_logprobs", tokens.logprobs.detach())
     ratio = _ratio(tokens.logprobs - proximal_logprobs)
     surrogate = _clipped_surrogate(ratio, tokens.advantages, clip_low_threshold, clip_high_threshold)
     weight = _ratio(proximal_logprobs - tokens.sampler_logprobs).clamp(max=weight_cap)
-    return Terms(weight * surrogate.loss, surrogate.clipped)
+    return LossTerms(weight * surrogate.loss, surrogate.clipped)
 
 
 @_register(per_sequence=True)
 def gspo(
-    tokens: Scored, clip_low_threshold: LowThreshold = 0.9997, clip_high_threshold: HighThreshold = 1.0004
-) -> Terms:
+    tokens: ScoredTokens, clip_low_threshold: LowThreshold = 0.9997, clip_high_threshold: HighThreshold = 1.0004
+) -> LossTerms:
     """Returns -min(s A, clip(s) A) / n, where s = exp(mean(p - q)) over the sequence's n tokens."""
     sequence_N = tokens.sequence_index
     lengths_S = torch.bincount(sequence_N)
@@ -112,12 +116,12 @@ def gspo(
     zero_with_grad_N = tokens.logprobs - tokens.logprobs.detach()
     ratio_N = _ratio(mean_log_ratio_S[sequence_N] + zero_with_grad_N)
     surrogate = _clipped_surrogate(ratio_N, tokens.advantages, clip_low_threshold, clip_high_threshold)
-    return Terms(surrogate.loss / lengths_S[sequence_N], surrogate.clipped)
+    return LossTerms(surrogate.loss / lengths_S[sequence_N], surrogate.clipped)
 
 
 @_register()
-def dro(tokens: Scored, beta: NonNegativeFloat = 0.05) -> Terms:
+def dro(tokens: ScoredTokens, beta: NonNegativeFloat = 0.05) -> LossTerms:
     """Returns -p A + beta (p - q)^2 / 2."""
     policy_gradient = -tokens.logprobs * tokens.advantages
     penalty = 0.5 * beta * (tokens.logprobs - tokens.sampler_logprobs) ** 2
-    return Terms(policy_gradient + penalty)
+    return LossTerms(policy_gradient + penalty)

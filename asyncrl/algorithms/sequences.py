@@ -24,7 +24,7 @@ class TrainSequence:
     """At each sampled token, the one policy version that computed all of its context, or else MIXED."""
 
 
-def traces(group: Group, advantages_G: Sequence[Floats | float]) -> list[TrainSequence]:
+def build_sequences(group: Group, advantages_G: Sequence[Floats | float]) -> list[TrainSequence]:
     """Returns the group's sequences. An episode's advantages are one for each sampled token, or one for them all."""
     sequences = []
     tokens_by_turn = group.unfold()
@@ -32,7 +32,9 @@ def traces(group: Group, advantages_G: Sequence[Floats | float]) -> list[TrainSe
     for episode, advantages in zip(group.episodes, advantages_G, strict=True):
         advantages_by_turn = _split_by_turn(advantages, episode.turns)
         trained: list[tuple[Turn, Floats]] = []
-        for turn, turn_advantages, ends_sequence in zip(episode.turns, advantages_by_turn, episode.ends, strict=True):
+        for turn, turn_advantages, ends_sequence in zip(
+            episode.turns, advantages_by_turn, episode.ends_sequence, strict=True
+        ):
             tokens = next(tokens_by_turn)
             if not (turn.masked or episode.excluded):
                 trained.append((turn, turn_advantages))

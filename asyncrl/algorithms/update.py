@@ -12,12 +12,12 @@ from typing import NamedTuple
 from asyncrl.algorithms.algorithm import make_algorithm
 from asyncrl.algorithms.kl import add_kl_penalty, off_policy_metrics
 from asyncrl.algorithms.losses import make_loss
-from asyncrl.algorithms.sequences import TrainSequence, traces
+from asyncrl.algorithms.sequences import TrainSequence, build_sequences
 from asyncrl.config import schema
 from asyncrl.config.section import Section
 from asyncrl.protocol.group import Group
 from asyncrl.training.backend import BackwardResult, TrainerBackend
-from asyncrl.training.loss import Loss
+from asyncrl.training.loss import LossFunction
 from asyncrl.types import Datum, Fate, Floats
 from asyncrl.weights.adapter import Adapter
 
@@ -71,7 +71,7 @@ def update(
     """Trains on one batch. `reference` is the policy that the KL penalty pulls toward."""
     loss = make_loss(settings.loss)
     algorithm = make_algorithm(settings.advantage)
-    sequences_P = [traces(group, algorithm.token_advantages(group)) for group in groups_P]
+    sequences_P = [build_sequences(group, algorithm.token_advantages(group)) for group in groups_P]
 
     # A group whose advantages are all zero has no gradient, so it is not computed.
     sequences_D = []
@@ -121,7 +121,7 @@ def _split_into_minibatches(group_index_D: Sequence[int], most: int) -> list[lis
     return minibatches
 
 
-def _batch_size(sequences_P: Sequence[Sequence[TrainSequence]], loss: Loss) -> int:
+def _batch_size(sequences_P: Sequence[Sequence[TrainSequence]], loss: LossFunction) -> int:
     """Counts what the loss is averaged over. Groups without signal count too, so skipping them changes no gradient."""
     if loss.per_sequence:
         return sum(len(sequences) for sequences in sequences_P)
@@ -136,7 +136,7 @@ def _optimize(
     trainer: TrainerBackend,
     data_D: Sequence[Datum],
     minibatches: Sequence[list[int]],
-    loss: Loss,
+    loss: LossFunction,
     denominator: float,
     settings: StepSettings,
 ) -> list[_OptimizerStep]:

@@ -18,7 +18,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.monitoring.terminal import say
 from asyncrl.runtime.errors import UserError
-from asyncrl.training.budget import is_sharded, lanes, token_budget
+from asyncrl.training.budget import is_sharded, microbatch_threads, token_budget
 from asyncrl.training.logprobs import GPU_LOGITS
 
 _LOGITS_BYTES = 3 * 4 * GPU_LOGITS  # Three float32 copies of one chunk of logits.
@@ -49,7 +49,7 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
     ranks = config.learner.ranks
     shards = ranks if is_sharded(config.learner, ranks, files, config.lora, dtype, device) else 1
     microbatch_tokens = token_budget(config.learner.pack_tokens, device, size, shards)
-    microbatch_bytes = lanes(device) * microbatch_tokens * size.activations
+    microbatch_bytes = microbatch_threads(device) * microbatch_tokens * size.activations
     long_sequence_bytes = sequence_tokens * size.recomputed
     learner_bytes = {
         "weights": size.weights // shards,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from asyncrl.algorithms.sequences import traces
+from asyncrl.algorithms.sequences import build_sequences
 from asyncrl.cli.check_output import SHOWN_CHARACTERS, quoted, show_encodings, show_model, verdict_on_rows
 from asyncrl.config.stages import StageConfig
 from asyncrl.data import preferences
@@ -15,7 +15,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say
 from asyncrl.protocol.group import Group
 from asyncrl.runtime.errors import ProblemError, shortened
-from asyncrl.stages.loop import Place
+from asyncrl.stages.loop import DataPosition
 from asyncrl.stages.reading import open_data
 from asyncrl.stages.service import make_plan, preflight
 from asyncrl.store.folder import RunFolder
@@ -62,7 +62,7 @@ async def check_stage(config: StageConfig) -> None:
     show_model(config.model, files)
     plan = await make_plan(config, files, start, is_trial=True)
     held_out = plan.held_out.count if plan.held_out else "none"
-    steps = Place().last_step(config, plan.train)
+    steps = DataPosition().last_step(config, plan.train)
     steps_per_epoch = math.ceil(plan.train.count / plan.train.size)
     say(
         f"\n{config.stage}: {plan.train.count} training {_item_name(config)}, {held_out} held out. "
@@ -105,7 +105,7 @@ def _sequences_of(item: Group | list[Datum]) -> list[Datum]:
     if not isinstance(item, Group):
         return item
     advantages_G = [0.0] * len(item.episodes)
-    return [sequence.datum for sequence in traces(item, advantages_G)]
+    return [sequence.datum for sequence in build_sequences(item, advantages_G)]
 
 
 def _describe_sequence(datum: Datum, files: ModelFiles, is_reward_model: bool) -> str:

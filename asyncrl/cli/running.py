@@ -91,9 +91,9 @@ def continue_as_rank_zero(settings: Learner, stop_seconds: float) -> None:
         if os.environ["RANK"] == "0":
             return
         with heavy_imports():
-            from asyncrl.session.ranks import follow_under_torchrun
+            from asyncrl.session.ranks import serve_under_torchrun
 
-        serve(lambda stopping: asyncio.to_thread(follow_under_torchrun, settings), stop_seconds)
+        serve(lambda stopping: asyncio.to_thread(serve_under_torchrun, settings), stop_seconds)
     if settings.ranks > 1 and not os.environ.get(SUPERVISED):
         from asyncrl.cli.launch import supervise
 

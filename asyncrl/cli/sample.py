@@ -38,7 +38,7 @@ async def sample(
         )
     sampling, system_prompt = _prompt_settings(config, env)
     adapter = None if base else read_peft_folder(folder.adapter)
-    files = ModelFiles.of(config)
+    files = ModelFiles.from_config(config)
 
     renderer = Renderer.of(files, config.template_args, system_prompt, sampling.stop)
     messages = as_prompt([{"role": "user", "content": prompt, "images": images}])

@@ -22,9 +22,9 @@ from asyncrl.config.validation import validate
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.training.backend import TrainerBackend
-from asyncrl.training.data import checked
-from asyncrl.training.loss import Loss
-from asyncrl.training.scored import as_scored
+from asyncrl.training.data import validate_data
+from asyncrl.training.loss import LossFunction
+from asyncrl.training.scored import to_scored_tokens
 from asyncrl.training.supervised import CROSS_ENTROPY
 from asyncrl.types import AdamParams, Datum, Floats, TensorData
 from asyncrl.weights.adapter import Adapter
@@ -82,15 +82,15 @@ class TrainingClient(SelfFuture):
     ) -> APIFuture[ForwardBackwardOutput]:
         """Computes the loss, and the logprob of every target token whether or not the loss has a term for it."""
         loss, loss_inputs = _find_loss(loss_fn, loss_fn_config)
-        masked_data = checked(data, loss_inputs, self._files)
+        masked_data = validate_data(data, loss_inputs, self._files)
         unmasked_data = [datum.with_inputs(mask=np.ones(datum.model_input.length)) for datum in masked_data]
-        unmasked_data = checked(unmasked_data, (), self._files)
+        unmasked_data = validate_data(unmasked_data, (), self._files)
 
         def run() -> ForwardBackwardOutput:
             logprobs_D = self._trainer.forward(unmasked_data)
             if not masked_data:
                 return _build_output(logprobs_D, 0.0)
-            terms = loss.terms(as_scored(masked_data, logprobs_D))
+            terms = loss.terms(to_scored_tokens(masked_data, logprobs_D))
             return _build_output(logprobs_D, terms.loss.sum().item())
 
         return self._submit(run)
@@ -100,7 +100,7 @@ class TrainingClient(SelfFuture):
     ) -> APIFuture[ForwardBackwardOutput]:
         """Accumulates the gradient of the loss's sum. Logprobs are computed only where the loss has a term."""
         loss, loss_inputs = _find_loss(loss_fn, loss_fn_config)
-        masked_data = checked(data, loss_inputs, self._files)
+        masked_data = validate_data(data, loss_inputs, self._files)
         given_inputs = {name for datum in data for name in datum.loss_fn_inputs}
         if unread := given_inputs - {*_ALWAYS_ACCEPTED_INPUTS, *loss_inputs}:
             raise UserError(f'{loss_fn} does not read "{min(unread)}". Remove it. A "mask" chooses the tokens.')
@@ -118,7 +118,7 @@ class TrainingClient(SelfFuture):
         the loss's gradients with respect to them, which by the chain rule gives the same gradient for the adapter.
         """
         original_data = list(data)
-        masked_data = checked(data, (), self._files)
+        masked_data = validate_data(data, (), self._files)
 
         def run() -> ForwardBackwardOutput:
             logprobs_D = self._trainer.forward(masked_data)
@@ -243,7 +243,7 @@ def _run_unless_interrupted(work: Callable[[], T]) -> T:
     return work()
 
 
-def _find_loss(name: str, options: Options) -> tuple[Loss, tuple[str, ...]]:
+def _find_loss(name: str, options: Options) -> tuple[LossFunction, tuple[str, ...]]:
     """Returns the named loss with its options bound, and the names of the loss inputs that it reads."""
     known = [CROSS_ENTROPY.name, *LOSSES]
     if name not in known:

@@ -27,7 +27,9 @@ class ConstitutionalGenerator:
         self.rows = self.job.read_rows(chats.prompt_in)
         self._critic: ChatModel = self.job.policy
         if config.critic:
-            self._critic = self.job.aux_models.speaker(config.critic, "critic", _CRITIC_MAX_TOKENS, _CRITIC_TEMPERATURE)
+            self._critic = self.job.aux_models.chat_model(
+                config.critic, "critic", _CRITIC_MAX_TOKENS, _CRITIC_TEMPERATURE
+            )
 
     async def run(self) -> None:
         async with self.job.running(needs_policy=True):

@@ -71,7 +71,7 @@ class DatagenJob:
         self._config = config
         self._skips = Skips()
         self._cache: ResultCache | None = None
-        self._files = ModelFiles.of(config)
+        self._files = ModelFiles.from_config(config)
         self._start = find_start(config, self._files)
         self.data = open_data(config.data, "data")
 

@@ -15,7 +15,7 @@ class Generation:
     ) -> None:
         """Raises `ProblemError` if the model cannot reply to the prompt."""
         self.prompt = prompt.to_ints()
-        if fault := files.prompt_fault(self.prompt, context):
+        if fault := files.prompt_error(self.prompt, context):
             raise ProblemError(fault)
         self.pinned_version = pinned_version  # None follows the latest version.
         self.temperature = params.temperature

@@ -59,11 +59,11 @@ class RenderedChat(Env):
         self._toolbox = Toolbox(self._make_tools())  # This comes after start(), which may set the chat's tools.
         self._renderer = self._renderer.with_tools(self._toolbox.schemas)
         self._conversation = Conversation(self._renderer)
-        prompt = await self._conversation.telling(messages)
+        prompt = await self._conversation.add_messages_async(messages)
         return prompt, self._renderer.get_stop_sequences()
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any]) -> StepResult:
-        reply = self._conversation.hear(action, extra["stop_reason"] == "length")
+        reply = self._conversation.add_reply(action, extra["stop_reason"] == "length")
         calls = self._renderer.dialect.read(reply.text) if self._toolbox.schemas else []
         self._last_reply_was_answer = not calls
         if calls:
@@ -76,7 +76,7 @@ class RenderedChat(Env):
         return StepResult(
             step.reward,
             episode_done=False,
-            next_observation=await self._conversation.telling(messages),
+            next_observation=await self._conversation.add_messages_async(messages),
             next_stop_condition=self._renderer.get_stop_sequences(),
             metrics=step.metrics,
         )

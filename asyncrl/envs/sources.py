@@ -62,7 +62,7 @@ class Source:
         async with asyncio.timeout(self.env.settings.timeout):
             observation = await first_observation(builder, self.env.budget(files.context))
             tokens = files.images.measure(observation).to_ints()
-        if fault := files.prompt_fault(tokens, files.context):
+        if fault := files.prompt_error(tokens, files.context):
             raise ProblemError(fault)
         return tokens
 

@@ -149,10 +149,10 @@ def _to_srgb_on_white(image: Image.Image) -> Image.Image:
         image = _to_8_bits(image)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
 
+    mode = "RGBA" if alpha else "RGB"
     if image.mode in ("L", "CMYK"):  # The colour profile describes this mode, so it must be applied in this mode.
-        colours = image.convert(image.mode)
-    else:
-        colours = image.convert("RGBA" if alpha else "RGB")
+        mode = image.mode
+    colours = image.convert(mode)
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):  # A viewer also ignores a damaged profile.
             srgb = ImageCms.createProfile("sRGB")

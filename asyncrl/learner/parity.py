@@ -9,7 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
-from asyncrl.algorithms.sequences import TrainSequence, traces
+from asyncrl.algorithms.sequences import TrainSequence, build_sequences
 from asyncrl.algorithms.update import UpdateResult
 from asyncrl.config import Config
 from asyncrl.learner.batch import Batch
@@ -100,7 +100,7 @@ class ParityChecker:
 
     async def _measure(self, worker: str, pending: PendingProbe) -> LogprobMismatch:
         assert pending.answer is not None
-        sequences = traces(pending.answer, [0.0] * len(pending.answer.episodes))
+        sequences = build_sequences(pending.answer, [0.0] * len(pending.answer.episodes))
         data = [sequence.datum for sequence in sequences]
         adapter = await pending.version.adapter()
         logprobs_by_sequence = await run_in_thread(self._trainer.forward, data, adapter)

@@ -9,7 +9,7 @@ from asyncrl.envs.sources import Sources
 from asyncrl.runtime.errors import UserError
 from asyncrl.session.resume import ResumePoint, newest_checkpoint, record_settings, require_same_run
 from asyncrl.session.session import TrainingSession
-from asyncrl.session.start import keep_start
+from asyncrl.session.start import store_start
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 
@@ -21,7 +21,7 @@ def resume(ledger: Ledger, session: TrainingSession[Config], sources: Sources) -
     config = session.config
     folder = session.folder
     require_same_run(config, config.stage, session.files.fingerprint, ledger)
-    keep_start(config, session.start, folder, ledger)
+    store_start(config, session.start, folder, ledger)
     _require_same_follow(config, ledger)
     step, checkpoint = newest_checkpoint(folder, ledger)
     _rewind(folder, ledger, step)

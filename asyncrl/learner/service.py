@@ -16,6 +16,7 @@ from asyncrl.learner.components import Components, build_components
 from asyncrl.learner.loop import LearnerLoop
 from asyncrl.learner.resume import resume
 from asyncrl.learner.router import answer_with_pause
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.base import pick_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.summary import print_summary
@@ -24,15 +25,14 @@ from asyncrl.protocol.keys import LearnerKey, issue_key
 from asyncrl.protocol.messages import Paused
 from asyncrl.protocol.sockets import LearnerSocket, listen
 from asyncrl.runtime.errors import UserError, first_cause
-from asyncrl.session.ranks import leading
+from asyncrl.session.ranks import as_rank_zero
 from asyncrl.session.run import TrainingRun
 from asyncrl.session.session import TrainingSession
-from asyncrl.session.start import find_start, shaped_like
+from asyncrl.session.start import find_start, with_start_lora
 from asyncrl.store.best import Best
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
-from asyncrl.training.adapting import lora_config
 from asyncrl.types import Problem
 
 log = logging.getLogger(__name__)
@@ -45,10 +45,10 @@ async def run_learner(config: Config, stop: asyncio.Event, on_listening: Callabl
 
     `on_listening` is given the learner's address once workers can join.
     """
-    async with leading(config.learner, stop) as ranks:
+    async with as_rank_zero(config.learner, stop) as ranks:
         files, sources = await preflight(config)
         start = find_start(config, files)
-        session = TrainingSession(shaped_like(start, config, files), files, start, ranks, stop)
+        session = TrainingSession(with_start_lora(start, config, files), files, start, ranks, stop)
         await session.download_model()
         if not stop.is_set():
             await LearnerService(session, sources, on_listening).run()
@@ -61,10 +61,10 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
     if config.learner.key:
         LearnerKey.read(Path(config.learner.key))
     RunFolder(config.run_dir).require_usable()
-    files = ModelFiles.of(config)
+    files = ModelFiles.from_config(config)
     if files.is_folder:
         _ = files.weights_folder  # raises if the weights are missing
-    lora_config(files, config.lora)
+    AdapterSpec(files, config.lora)  # raises if lora.targets names a layer that the model lacks
     return files, await open_sources(config, files)
 
 

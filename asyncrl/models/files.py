@@ -83,11 +83,11 @@ class ModelFiles(PretrainedFiles):
         self.vocab_size: int = self.config.get_text_config().vocab_size
 
     @classmethod
-    def of(cls, config: Common, own_copy: str | None = None) -> Self:
+    def from_config(cls, config: Common, own_copy: str | None = None) -> Self:
         """Opens a run's model, or the copy of it that this machine has under another name."""
         return cls(own_copy or config.model, config.revision, config.image_args)
 
-    def prompt_fault(self, tokens: Sequence[int], context: int) -> str | None:
+    def prompt_error(self, tokens: Sequence[int], context: int) -> str | None:
         """Returns why the model cannot reply to this prompt, or None if it can."""
         if not tokens:
             return "the prompt is empty."

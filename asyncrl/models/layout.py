@@ -5,9 +5,7 @@ from typing import NamedTuple
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from asyncrl.config.schema import Lora
 from asyncrl.models.files import ModelFiles
-from asyncrl.runtime.errors import UserError, suggestion
 
 
 class LinearShape(NamedTuple):
@@ -47,17 +45,6 @@ class ModelLayout:
                 self.linear[path] = _shape_of(module)
                 if module in decoder_modules:
                     self.decoder_layer_names.add(short_name(path))
-
-    def targets(self, lora: Lora) -> list[str]:
-        for target in lora.targets:
-            if target not in self.decoder_layer_names:
-                advice = suggestion(target, self.decoder_layer_names)
-                raise UserError(f'lora.targets: this model has no linear layer "{target}". {advice}')
-        return sorted(set(lora.targets) or self.decoder_layer_names)
-
-    def adapted(self, lora: Lora) -> dict[str, LinearShape]:
-        targets = self.targets(lora)
-        return {path: shape for path, shape in self.linear.items() if short_name(path) in targets}
 
 
 def short_name(path: str) -> str:

@@ -33,7 +33,7 @@ class MetricAccumulator:
         for name, value in episode.metrics.items():
             self.add(f"env/{env}/metrics/{name}", value)
         self.add(f"env/{env}/turns", len(episode.turns))
-        self.add(f"env/{env}/sequences", episode.ends.count(True))
+        self.add(f"env/{env}/sequences", episode.ends_sequence.count(True))
         self.add(f"env/{env}/out_of_budget", float(episode.out_of_budget))
         self.add(f"env/{env}/reward", episode.reward)
         if episode.role:

@@ -147,7 +147,7 @@ class Episode(Record):
         return any(turn.truncated for turn in self.turns)
 
     @property
-    def ends(self) -> list[bool]:
+    def ends_sequence(self) -> list[bool]:
         """Whether each turn ends a training sequence. A sequence goes on while each prompt extends the turn before."""
         if not self.turns:
             return []
@@ -204,7 +204,7 @@ class Group(Record):
         """The number of tokens in all training sequences, with their shared prefixes written out."""
         total = 0
         for episode in self.episodes:
-            for turn, ends_sequence in zip(episode.turns, episode.ends, strict=True):
+            for turn, ends_sequence in zip(episode.turns, episode.ends_sequence, strict=True):
                 if ends_sequence:
                     total += turn.length
         return total

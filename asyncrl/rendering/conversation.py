@@ -10,7 +10,7 @@ from asyncrl.types import Message, ModelInput
 
 
 class Conversation:
-    """Builds the prompt for each turn. Calls to `tell` and `hear` must alternate."""
+    """Builds the prompt for each turn. Calls to `add_messages` and `add_reply` must alternate."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
@@ -18,7 +18,7 @@ class Conversation:
         self._prompt = ModelInput()
         self._last_reply_tokens: Sequence[int] = ()
 
-    def tell(self, messages: str | Sequence[Message]) -> ModelInput:
+    def add_messages(self, messages: str | Sequence[Message]) -> ModelInput:
         """Adds the environment's messages, and returns the prompt for the next reply."""
         added = as_messages(messages) if self._messages else as_prompt(messages)
         added = [self._with_images_captured(message) for message in added]
@@ -30,13 +30,13 @@ class Conversation:
         self._messages += added
         return self._prompt
 
-    async def telling(self, messages: str | Sequence[Message]) -> ModelInput:
-        """Calls `tell`, in a thread if there may be images to decode."""
+    async def add_messages_async(self, messages: str | Sequence[Message]) -> ModelInput:
+        """Calls `add_messages`, in a thread if there may be images to decode."""
         if self._renderer.images.sees:
-            return await asyncio.to_thread(self.tell, messages)
-        return self.tell(messages)
+            return await asyncio.to_thread(self.add_messages, messages)
+        return self.add_messages(messages)
 
-    def hear(self, tokens: Sequence[int], is_truncated: bool) -> Reply:
+    def add_reply(self, tokens: Sequence[int], is_truncated: bool) -> Reply:
         """Adds the reply that the model sampled, and returns it as text."""
         message, _ = self._renderer.parse_response(tokens, self._prompt)
         self._last_reply_tokens = tokens

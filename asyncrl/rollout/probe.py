@@ -6,7 +6,7 @@ from asyncrl.engines import Engine
 from asyncrl.images.chunks import restored
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.messages import Probe, ProbeResult
-from asyncrl.rollout.serialization import record
+from asyncrl.rollout.serialization import to_group
 from asyncrl.rollout.weights import VersionGone, WeightReceiver
 from asyncrl.types import ModelInput, SamplingParams, Trajectory, TrajectoryGroup, Transition
 
@@ -31,5 +31,7 @@ async def answer_probe(probe: Probe, engine: Engine, weights: WeightReceiver, fi
         transition = Transition(prompt, completion, reward=0.0, episode_done=True)
         trajectories.append(Trajectory([transition], ModelInput()))
     played = TrajectoryGroup(trajectories, [0.0] * _COMPLETIONS, [{} for _ in trajectories])
-    group = record(played, roles_G=[""] * _COMPLETIONS, tags=[], temperature=probe.temperature, decode=files.reply_text)
+    group = to_group(
+        played, roles_G=[""] * _COMPLETIONS, tags=[], temperature=probe.temperature, decode=files.reply_text
+    )
     return ProbeResult(version=probe.version, group=group)

@@ -15,7 +15,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.metrics_sink import MetricsSink
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import Failure, Lease
-from asyncrl.rollout.serialization import record
+from asyncrl.rollout.serialization import to_group
 from asyncrl.rollout.watchdog import blame_blocking_on
 from asyncrl.runtime.errors import ProblemError, first_cause
 from asyncrl.types import Completion, ModelInput, SamplingParams, StopCondition
@@ -112,7 +112,7 @@ class GroupRunner:
             builder = env.builder(lease.index, lease.row, lease.pinned, f"{lease.epoch}/{lease.attempt}")
             played, roles_G = await play_group(builder, policy, env.budget(self.engine.context))
         self.metrics.observe("grading_seconds", time.monotonic() - last_completion_at, env.name)
-        return record(
+        return to_group(
             shaped(played, env.settings, max_tokens),
             roles_G,
             builder.logging_tags(),

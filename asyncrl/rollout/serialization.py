@@ -30,7 +30,7 @@ from asyncrl.runtime.errors import UserError
 from asyncrl.types import Metrics, Trajectory, TrajectoryGroup, Transition, common_prefix
 
 
-def record(
+def to_group(
     played: TrajectoryGroup,
     roles_G: Sequence[str],
     tags: Sequence[str],

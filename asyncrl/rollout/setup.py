@@ -41,7 +41,7 @@ def _has_learners_code_dir(config: Config) -> bool:
 def open_model(config: Config, welcome: Welcome) -> ModelFiles:
     """Returns this machine's copy of the model. Raises `UserError` if it is not the one that the learner trains."""
     try:
-        files = ModelFiles.of(config, config.rollout.model_path)
+        files = ModelFiles.from_config(config, config.rollout.model_path)
         if config.rollout.attaches:  # The weights are in a server that is already running. The probes check them.
             is_same = files.tokenizer_fingerprint == welcome.tokenizer_fingerprint
         else:

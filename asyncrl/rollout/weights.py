@@ -45,7 +45,7 @@ class WeightReceiver:
         """The newest version in the engine, or 0 if there is none."""
         return max(self._loaded, default=0)
 
-    def hear(self, message: Published | Chunk | Gone) -> None:
+    def handle(self, message: Published | Chunk | Gone) -> None:
         """Handles one of the learner's messages about weights."""
         if isinstance(message, Published):
             self._newest_published = max(self._newest_published, message.version)

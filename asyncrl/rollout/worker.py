@@ -89,7 +89,7 @@ class Worker:
                 case messages.Ack():
                     self._leases.acknowledge(message)
                 case messages.Published() | messages.Chunk() | messages.Gone() if policy:
-                    policy.weights.hear(message)
+                    policy.weights.handle(message)
                 case messages.Probe() if policy and (self._probe_task is None or self._probe_task.done()):
                     self._probe_task = self._tasks.create_task(self._answer_probe(policy, message))
                 case messages.Welcome():

@@ -44,7 +44,7 @@ _ERROR_GRACE_SECONDS = 2
 log = logging.getLogger(_MODULE)
 
 
-def own_device(settings: Learner, local_rank: int | None = None) -> torch.device:
+def rank_device(settings: Learner, local_rank: int | None = None) -> torch.device:
     """Returns the device of a rank on this machine, by default of this process, and applies its memory limit."""
     if local_rank is None:
         local_rank = int(os.environ["LOCAL_RANK"]) if is_under_torchrun() else 0
@@ -79,7 +79,7 @@ def open_trainer(
 
 
 @asynccontextmanager
-async def leading(settings: Learner, stop: asyncio.Event) -> AsyncIterator[RankGroup | None]:
+async def as_rank_zero(settings: Learner, stop: asyncio.Event) -> AsyncIterator[RankGroup | None]:
     """Makes this process rank 0 for the duration of the block. It yields the group, or None for a single rank.
 
     If another rank is lost, this process exits as crashed, so that it is restarted from its checkpoint. Only a run that
@@ -93,7 +93,7 @@ async def leading(settings: Learner, stop: asyncio.Event) -> AsyncIterator[RankG
             rank_group = await asyncio.to_thread(_join_torchrun, settings)
         else:
             store = _start_local_ranks(settings, cleanup)
-            device = own_device(settings)
+            device = rank_device(settings)
             rank_group = await asyncio.to_thread(RankGroup, store, 0, settings.ranks, device, settings.health_timeout)
         try:
             yield rank_group
@@ -109,7 +109,7 @@ async def leading(settings: Learner, stop: asyncio.Event) -> AsyncIterator[RankG
             rank_group.close()
 
 
-def follow_under_torchrun(settings: Learner) -> int:
+def serve_under_torchrun(settings: Learner) -> int:
     """Runs this process as one of torchrun's ranks other than 0, and returns its exit status."""
     return _serve_rank_0(_join_torchrun(settings))
 
@@ -117,12 +117,12 @@ def follow_under_torchrun(settings: Learner) -> int:
 def _join_torchrun(settings: Learner) -> RankGroup:
     torchrun_store, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore("asyncrl", torchrun_store)
-    return RankGroup(store, rank, size, own_device(settings), settings.health_timeout)
+    return RankGroup(store, rank, size, rank_device(settings), settings.health_timeout)
 
 
 def _start_local_ranks(settings: Learner, cleanup: ExitStack) -> dist.Store:
     """Starts every rank but 0 as a child process, which `cleanup` stops. Returns the store for their rendezvous."""
-    own_device(settings, settings.ranks - 1)  # This raises if the machine has too few GPUs.
+    rank_device(settings, settings.ranks - 1)  # This raises if the machine has too few GPUs.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
@@ -175,7 +175,7 @@ def _run_local_rank(store_path: str, rank: int, settings: Learner) -> None:
     start_logging()
     reuse_freed_memory()
     store = dist.FileStore(store_path, settings.ranks)
-    device = own_device(settings, rank)
+    device = rank_device(settings, rank)
     try:
         rank_group = RankGroup(store, rank, settings.ranks, device, settings.health_timeout)
         status = _serve_rank_0(rank_group)

@@ -22,7 +22,7 @@ from asyncrl.runtime.errors import first_cause
 from asyncrl.runtime.tasks import first_of, run_in_thread
 from asyncrl.session.disk_full import DiskFullWaiter
 from asyncrl.session.monitor import RunMonitor
-from asyncrl.session.ranks import open_trainer, own_device
+from asyncrl.session.ranks import open_trainer, rank_device
 from asyncrl.session.resume import ResumePoint
 from asyncrl.session.run import TrainingRun
 from asyncrl.session.start import without_reward_head
@@ -54,7 +54,7 @@ class TrainingSession(Generic[C]):
         self, config: C, files: ModelFiles, start: StoredAdapter | None, ranks: RankGroup | None, stop: asyncio.Event
     ) -> None:
         """`start` is the adapter that the run starts from. When `stop` is set, the run ends its step and saves."""
-        self._device = own_device(config.learner)
+        self._device = rank_device(config.learner)
         dtype = pick_dtype(config.dtype, self._device)
         self.config = config.model_copy(update={"dtype": dtype, "revision": files.commit})
         self.files = files

@@ -10,10 +10,9 @@ from typing import TypeVar
 
 import safetensors.torch
 
-from asyncrl.config.schema import Common, Lora, Training
+from asyncrl.config.schema import Common, Training
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layout import ModelLayout
 from asyncrl.runtime.errors import UserError
 from asyncrl.store.choosing import StoredAdapter, choose
 from asyncrl.store.folder import RunFolder
@@ -60,23 +59,23 @@ def without_reward_head(stored: StoredAdapter) -> StoredAdapter:
     return replace(stored, adapter=Adapter(safetensors.torch.save(tensors, {"format": "pt"})))
 
 
-def shaped_like(start: StoredAdapter | None, config: C, files: ModelFiles) -> C:
+def with_start_lora(start: StoredAdapter | None, config: C, files: ModelFiles) -> C:
     """Returns the config with the start adapter's [lora]. Any [lora] key that the user has set must agree with it."""
     if start is None:
         return config
     lora = start.lora()
-    layout = ModelLayout(files)
-    requested = config.lora.model_copy(update={"targets": layout.targets(config.lora)})
+    spec = AdapterSpec(files, config.lora)
+    requested = config.lora.model_copy(update={"targets": spec.targets})
     for key in config.lora.model_fields_set:
         value = getattr(lora, key)
         if value != getattr(requested, key):
             raise UserError(f"adapter has lora.{key} = {json.dumps(value)}. Set the same, or leave it out: lora.{key}=")
-    if lora.targets == layout.targets(Lora()):
+    if lora.targets == spec.all_targets:
         lora = lora.model_copy(update={"targets": []})  # the default, which stands for all of them
     return config.model_copy(update={"lora": lora})
 
 
-def keep_start(config: Common, start: StoredAdapter | None, folder: RunFolder, ledger: Ledger) -> None:
+def store_start(config: Common, start: StoredAdapter | None, folder: RunFolder, ledger: Ledger) -> None:
     """Copies the start adapter into the run folder. A resumed run must start from the same weights."""
     checksum = start.adapter.checksum if start else None
     record = {"path": config.adapter, "checksum": checksum} if start else None

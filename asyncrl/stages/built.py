@@ -16,7 +16,7 @@ from asyncrl.runtime.errors import UserError, describe
 from asyncrl.stages.objectives import Batch, SFTObjective
 from asyncrl.stages.plan import Plan
 from asyncrl.stages.tokenizing import renderer_for
-from asyncrl.training.data import checked
+from asyncrl.training.data import validate_data
 
 
 async def plan(config: SftConfig, files: ModelFiles) -> Plan:
@@ -61,7 +61,7 @@ class _DatasetBatches:
         with _as_user_error(f"builder, batch {start}"):
             if epoch is not None:
                 self._advance_to(epoch)
-            data = checked(self._dataset.get_batch(start), ["weights"], self._files)
+            data = validate_data(self._dataset.get_batch(start), ["weights"], self._files)
             return [[datum] for datum in data]
 
     def _advance_to(self, epoch: int) -> None:

@@ -19,7 +19,7 @@ from asyncrl.stages.tokenizing import (
     trained_turns,
     with_row_tools,
 )
-from asyncrl.training.data import weighted
+from asyncrl.training.data import weighted_datum
 from asyncrl.types import Datum, Row
 
 
@@ -46,5 +46,5 @@ def _make_example(renderer: Renderer, max_length: int, row: Row) -> Example[list
         mask = masks[index][:max_length]
         if not any(mask[1:]):
             raise PromptTooLong(max_length)
-        data.append(weighted(tokens, mask).with_inputs(rank=np.full(len(tokens) - 1, rank)))
+        data.append(weighted_datum(tokens, mask).with_inputs(rank=np.full(len(tokens) - 1, rank)))
     return Example(ranking.messages, data, is_truncated=any(len(tokens) > max_length for tokens in sequences))

@@ -23,7 +23,7 @@ from asyncrl.weights.adapter import Adapter
 
 
 @dataclass(frozen=True)
-class Place:
+class DataPosition:
     """The position in the data after a step. The ledger stores these fields as that step's settings."""
 
     step: int = 0
@@ -38,11 +38,11 @@ class Place:
             return cls(step, position.epoch + 1)
         return position
 
-    def advanced(self, batches: Batches) -> "Place":
+    def advanced(self, batches: Batches) -> "DataPosition":
         """Returns the position after one more step."""
         if self.taken + batches.size < batches.count:
-            return Place(self.step + 1, self.epoch, self.taken + batches.size)
-        return Place(self.step + 1, self.epoch + 1)
+            return DataPosition(self.step + 1, self.epoch, self.taken + batches.size)
+        return DataPosition(self.step + 1, self.epoch + 1)
 
     def last_step(self, config: StageConfig, batches: Batches) -> int:
         """Returns the step at which the run ends. That is after one epoch, unless the config says otherwise."""
@@ -57,7 +57,9 @@ class Place:
 
 
 class StageLoop:
-    def __init__(self, config: StageConfig, plan: Plan, position: Place, elapsed: float, run: TrainingRun) -> None:
+    def __init__(
+        self, config: StageConfig, plan: Plan, position: DataPosition, elapsed: float, run: TrainingRun
+    ) -> None:
         self._config = config
         self._plan = plan
         self._position = position

@@ -17,9 +17,9 @@ from asyncrl.config.schema import Optimizer
 from asyncrl.stages.plan import Figures
 from asyncrl.training.backend import TrainerBackend
 from asyncrl.training.data import RANKING_ID
-from asyncrl.training.loss import Loss, Scored
-from asyncrl.training.scored import as_scored
-from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, comparisons, preference_loss
+from asyncrl.training.loss import LossFunction, ScoredTokens
+from asyncrl.training.scored import to_scored_tokens
+from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, compare_pairs, preference_loss
 from asyncrl.types import Datum
 from asyncrl.weights.adapter import Adapter, Attribute
 
@@ -36,7 +36,7 @@ class SFTObjective:
     optimizer: Optimizer
 
     @property
-    def loss(self) -> Loss:
+    def loss(self) -> LossFunction:
         return CROSS_ENTROPY
 
     def step(self, trainer: TrainerBackend, reference: Adapter, batch: Batch, learning_rate: float) -> Figures:
@@ -47,19 +47,19 @@ class SFTObjective:
         grad_norm = trainer.optim_step(self.optimizer, learning_rate)
         return {
             "loss": backward.loss,
-            **self._metrics([as_scored(data, backward.logprobs_D)]),
+            **self._metrics([to_scored_tokens(data, backward.logprobs_D)]),
             "grad_norm": grad_norm,
             "computed_tokens": backward.computed_tokens,
             "skipped_updates": 0 if math.isfinite(grad_norm) else 1,
         }
 
     def evaluate(self, trainer: TrainerBackend, reference: Adapter, batches: Iterator[Batch]) -> Figures:
-        scored_batches: list[Scored] = []
+        scored_batches: list[ScoredTokens] = []
         denominator = 0.0
         rows = 0
         for batch in batches:
             if data := self._prepare(trainer, reference, batch):
-                scored_batches.append(as_scored(data, trainer.forward(data)))
+                scored_batches.append(to_scored_tokens(data, trainer.forward(data)))
                 denominator += self._denominator(data)
                 rows += len(batch)
         loss = None
@@ -75,7 +75,7 @@ class SFTObjective:
         """Returns what the summed loss is divided by."""
         return float(sum(np.abs(datum.loss_fn_inputs["weights"]).sum() for datum in data))
 
-    def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
+    def _metrics(self, scored_batches: Sequence[ScoredTokens]) -> Figures:
         """Returns the metrics other than the loss."""
         return {}
 
@@ -87,7 +87,7 @@ class PreferenceObjective(SFTObjective):
     beta: float | None
 
     @property
-    def loss(self) -> Loss:
+    def loss(self) -> LossFunction:
         return preference_loss(self.beta)
 
     def _prepare(self, trainer: TrainerBackend, reference: Adapter, batch: Batch) -> list[Datum]:
@@ -105,9 +105,9 @@ class PreferenceObjective(SFTObjective):
     def _denominator(self, data: Sequence[Datum]) -> float:
         return len({datum.loss_fn_inputs[RANKING_ID][0] for datum in data})
 
-    def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
+    def _metrics(self, scored_batches: Sequence[ScoredTokens]) -> Figures:
         """Returns the margin and accuracy over the comparisons that are not ties. A margin of 0 is half right."""
-        by_batch = [comparisons(scored, self.beta) for scored in scored_batches]
+        by_batch = [compare_pairs(scored, self.beta) for scored in scored_batches]
         margins_C, tied_C, weights_C = map(torch.cat, zip(*by_batch, strict=True))
         if tied_C.all():
             return {"margin": None, "accuracy": None}
@@ -125,7 +125,7 @@ class RegressionObjective(SFTObjective):
     """The attributes that are only ever rated 0 or 1."""
 
     @property
-    def loss(self) -> Loss:
+    def loss(self) -> LossFunction:
         return SQUARED_ERROR
 
     def _prepare(self, trainer: TrainerBackend, reference: Adapter, batch: Batch) -> list[Datum]:
@@ -140,7 +140,7 @@ class RegressionObjective(SFTObjective):
     def _denominator(self, data: Sequence[Datum]) -> float:
         return len(data)
 
-    def _metrics(self, scored_batches: Sequence[Scored]) -> Figures:
+    def _metrics(self, scored_batches: Sequence[ScoredTokens]) -> Figures:
         """Returns the root mean squared error and the accuracy, averaged and, if there are several, by attribute."""
         outputs_N = _concatenate([scored.logprobs for scored in scored_batches])
         ratings_N = _concatenate([scored.inputs["ratings"] for scored in scored_batches])

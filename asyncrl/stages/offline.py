@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asyncrl.algorithms.advantages import has_signal
 from asyncrl.algorithms.losses import make_loss
-from asyncrl.algorithms.sequences import traces
+from asyncrl.algorithms.sequences import build_sequences
 from asyncrl.algorithms.update import StepSettings, update
 from asyncrl.config.env import EnvConfig
 from asyncrl.config.stages import OfflineConfig
@@ -126,7 +126,7 @@ def _with_reference_logprobs(groups: list[Group], trainer: TrainerBackend, refer
     data = []
     for group in groups:
         zero_advantages = [0.0] * len(group.episodes)
-        data += [sequence.datum for sequence in traces(group, zero_advantages)]
+        data += [sequence.datum for sequence in build_sequences(group, zero_advantages)]
     logprobs_by_episode = iter(trainer.forward(data, reference))
     filled_groups = []
     for group in groups:

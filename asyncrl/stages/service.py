@@ -6,19 +6,20 @@ import logging
 from dataclasses import asdict
 
 from asyncrl.config.stages import DpoConfig, OfflineConfig, RewardModelConfig, SftConfig, StageConfig
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.summary import print_stage_summary
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import first_of
 from asyncrl.session.monitor import RunMonitor
-from asyncrl.session.ranks import leading
+from asyncrl.session.ranks import as_rank_zero
 from asyncrl.session.resume import ResumePoint, newest_checkpoint, record_settings, require_same_run
 from asyncrl.session.run import TrainingRun
 from asyncrl.session.session import TrainingSession
-from asyncrl.session.start import find_start, keep_start, shaped_like
+from asyncrl.session.start import find_start, store_start, with_start_lora
 from asyncrl.stages import built, dpo, offline, reward_model, sft
-from asyncrl.stages.loop import Place, StageLoop
+from asyncrl.stages.loop import DataPosition, StageLoop
 from asyncrl.stages.plan import Plan
 from asyncrl.store.best import Best
 from asyncrl.store.choosing import StoredAdapter
@@ -26,7 +27,6 @@ from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
 from asyncrl.store.result_cache import ResultCache
-from asyncrl.training.adapting import lora_config
 from asyncrl.weights.adapter import Attribute, attributes_of
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
     """When `stop` is set, the stage ends its step, saves and returns."""
-    async with leading(config.learner, stop) as ranks:
+    async with as_rank_zero(config.learner, stop) as ranks:
         config, files, start = preflight(config)
         session = TrainingSession(config, files, start, ranks, stop)
         with session.claim():
@@ -44,10 +44,10 @@ async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
 def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, StoredAdapter | None]:
     """Finds the faults that need neither data nor weights. The returned config has the start adapter's [lora]."""
     RunFolder(config.run_dir).require_usable()
-    files = ModelFiles.of(config)
+    files = ModelFiles.from_config(config)
     start = find_start(config, files)
-    config = shaped_like(start, config, files)
-    lora_config(files, config.lora)
+    config = with_start_lora(start, config, files)
+    AdapterSpec(files, config.lora)  # raises if lora.targets names a layer that the model lacks
     return config, files, start
 
 
@@ -89,17 +89,17 @@ async def _resume_and_train(session: TrainingSession[StageConfig]) -> None:
             await ledger.call(_print_summary, config, plan)
 
 
-def _resume(ledger: Ledger, session: TrainingSession[StageConfig], plan: Plan) -> tuple[ResumePoint, Place]:
+def _resume(ledger: Ledger, session: TrainingSession[StageConfig], plan: Plan) -> tuple[ResumePoint, DataPosition]:
     """Takes the ledger back to the newest checkpoint. Also returns that step's position in the data."""
     config = session.config
     require_same_run(config, config.stage, session.files.fingerprint, ledger)
-    keep_start(config, session.start, session.folder, ledger)
+    store_start(config, session.start, session.folder, ledger)
     _require_same_head(plan, session.folder, ledger)
 
     step, checkpoint = newest_checkpoint(session.folder, ledger)
     has_steps = ledger.last_recorded_step() > 0
     ledger.forget_steps(after=step)
-    position = Place.after(step, ledger, plan.train)
+    position = DataPosition.after(step, ledger, plan.train)
     if step >= position.last_step(config, plan.train):
         log.info("This run has no steps left. To train on, give it more steps or epochs.")
     elif has_steps:

@@ -11,7 +11,7 @@ from asyncrl.stages.objectives import SFTObjective
 from asyncrl.stages.plan import Plan
 from asyncrl.stages.reading import Example, load_splits
 from asyncrl.stages.tokenizing import PromptTooLong, max_sequence_length, renderer_for, trained_turns, with_row_tools
-from asyncrl.training.data import weighted
+from asyncrl.training.data import weighted_datum
 from asyncrl.types import Datum, Message, Row
 
 
@@ -36,7 +36,7 @@ def _make_example(config: SftConfig, renderer: Renderer, max_length: int, row: R
     data = []
     for tokens, mask in sequences:
         if any(mask[1:max_length]):
-            data.append(weighted(tokens[:max_length], mask[:max_length]))
+            data.append(weighted_datum(tokens[:max_length], mask[:max_length]))
     if not data:
         raise PromptTooLong(max_length)
     return Example(messages, data, is_truncated=any(len(tokens) > max_length for tokens, _ in sequences))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from asyncrl.config.schema import Optimizer
-from asyncrl.training.loss import Loss
+from asyncrl.training.loss import LossFunction
 from asyncrl.types import Datum, Floats
 from asyncrl.weights.adapter import Adapter
 
@@ -36,7 +36,7 @@ class TrainerBackend(Protocol):
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
         """Returns the logprobs under the current weights, or under the snapshot `weights`."""
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> BackwardResult:
+    def forward_backward(self, data: Sequence[Datum], loss: LossFunction, denominator: float) -> BackwardResult:
         """Accumulates the gradient of the loss, summed over all scored tokens and divided by `denominator`."""
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:

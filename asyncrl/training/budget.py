@@ -13,7 +13,7 @@ _MIN_GPU_TOKENS = 1024
 _MAX_GPU_TOKENS = 32768
 
 
-def lanes(device: torch.device) -> int:
+def microbatch_threads(device: torch.device) -> int:
     """Returns how many microbatches are computed at the same time, each in a thread of its own.
 
     A learner on a CPU gets only some of the cores, and its workers get the rest. A second microbatch uses the workers'

@@ -18,7 +18,7 @@ RANKING_ID = "bundle"
 """The loss input that says which ranking a sequence belongs to. A preference loss compares the sequences of one."""
 
 
-def weighted(tokens: Sequence[int], weights: Sequence[float]) -> Datum:
+def weighted_datum(tokens: Sequence[int], weights: Sequence[float]) -> Datum:
     """Returns the next-token datum for a whole sequence, given a loss weight for each of its tokens."""
     target_weights = np.array(weights[1:], np.float32)
     inputs = {"target_tokens": np.array(tokens[1:]), "weights": target_weights, "mask": target_weights != 0}
@@ -32,7 +32,7 @@ def ranking_ids(data: Sequence[Datum]) -> list[int] | None:
     return [datum.loss_fn_inputs[RANKING_ID][0] for datum in data]
 
 
-def checked(data: Sequence[Any], needed: Collection[str], files: ModelFiles) -> list[Datum]:
+def validate_data(data: Sequence[Any], needed: Collection[str], files: ModelFiles) -> list[Datum]:
     """Returns validated copies of a user's data, which keep only the targets, a mask and the `needed` loss inputs.
 
     A datum without a mask of its own is scored wherever one of the `needed` inputs is not zero.
@@ -54,7 +54,7 @@ def _validate_datum(original: Any, needed: Collection[str], files: ModelFiles) -
     tokens = files.images.measure(as_model_input(datum.model_input)).to_ints()
     if len(tokens) > files.context:
         raise UserError(f"it has {len(tokens)} tokens, and the model's context {files.context}. Shorten it.")
-    if fault := files.prompt_fault(tokens, files.context + 1):
+    if fault := files.prompt_error(tokens, files.context + 1):
         raise UserError(fault)
     if not 0 < datum.temperature < np.inf:
         raise UserError("its temperature must be above 0.")

@@ -16,7 +16,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.training.backend import BackwardResult
 from asyncrl.training.data import ranking_ids
-from asyncrl.training.loss import Loss
+from asyncrl.training.loss import LossFunction
 from asyncrl.training.packing import split_among_ranks
 from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, preference_loss
@@ -99,7 +99,7 @@ class DistributedTrainer:
         )
         return _in_original_order([local_logprobs, *replies], indices_by_rank)
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> BackwardResult:
+    def forward_backward(self, data: Sequence[Datum], loss: LossFunction, denominator: float) -> BackwardResult:
         indices_by_rank = self._split(data)
         data_by_rank = _select(data, indices_by_rank)
         local_result, replies = self._call_all_ranks(
@@ -169,7 +169,7 @@ def stop_other_ranks(rank_group: RankGroup) -> None:
         rank_group.send(rank, ["dismiss"])
 
 
-def serve_requests(rank_group: RankGroup, policy_losses: Mapping[str, Loss]) -> None:
+def serve_requests(rank_group: RankGroup, policy_losses: Mapping[str, LossFunction]) -> None:
     """Repeats rank 0's calls on a local trainer until `stop_other_ranks`. Every rank but 0 runs this."""
     rank_group.set_thread_device()
     losses = {**policy_losses, **_SUPERVISED_LOSSES}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredTokens:
     """The scored tokens of some whole sequences, end to end. Every tensor has one entry for each token."""
 
     logprobs: Tensor
@@ -31,12 +31,8 @@ class Scored:
     def advantages(self) -> Tensor:
         return self.inputs["advantages"]
 
-    @property
-    def p(self) -> Tensor:
-        return self.logprobs
 
-
-class Terms(NamedTuple):
+class LossTerms(NamedTuple):
     """What a loss returns: the terms to sum and, if the loss clips, which tokens it clipped."""
 
     loss: Tensor
@@ -44,11 +40,11 @@ class Terms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loss:
+class LossFunction:
     """A named loss. Its name and options are all that another rank needs in order to rebuild it."""
 
     name: str
-    terms: Callable[..., Terms]
+    terms: Callable[..., LossTerms]
     """Takes the scored tokens, and the loss's options by keyword."""
     per_sequence: bool = False
     """Whether its denominator counts sequences instead of tokens."""

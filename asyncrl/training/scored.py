@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.training.loss import Scored
+from asyncrl.training.loss import ScoredTokens
 from asyncrl.training.packing import Microbatch
 from asyncrl.types import Datum, Floats
 
@@ -16,14 +16,14 @@ def scored_positions(datum: Datum) -> np.ndarray:
     return np.flatnonzero(datum.loss_fn_inputs["mask"])
 
 
-def as_scored(data: Sequence[Datum], logprobs_D: Sequence[Floats]) -> Scored:
+def to_scored_tokens(data: Sequence[Datum], logprobs_D: Sequence[Floats]) -> ScoredTokens:
     """Returns the logprobs that a trainer returned for `data` in the form that a loss takes."""
     pieces = [logprobs[scored_positions(datum)] for datum, logprobs in zip(data, logprobs_D, strict=True)]
     logprobs_N = torch.tensor(np.concatenate(pieces))
     return with_loss_inputs(logprobs_N, data)
 
 
-def with_loss_inputs(logprobs_N: Tensor, data: Sequence[Datum]) -> Scored:
+def with_loss_inputs(logprobs_N: Tensor, data: Sequence[Datum]) -> ScoredTokens:
     """Returns the logprobs of the data's scored tokens together with the loss inputs of the same tokens."""
     positions_D = [scored_positions(datum) for datum in data]
     inputs = {}
@@ -32,7 +32,7 @@ def with_loss_inputs(logprobs_N: Tensor, data: Sequence[Datum]) -> Scored:
         inputs[name] = logprobs_N.new_tensor(np.concatenate(pieces))
     counts_D = [len(positions) for positions in positions_D]
     sequence_index_N = np.arange(len(data)).repeat(counts_D)
-    return Scored(logprobs_N, inputs, torch.tensor(sequence_index_N, device=logprobs_N.device))
+    return ScoredTokens(logprobs_N, inputs, torch.tensor(sequence_index_N, device=logprobs_N.device))
 
 
 def zero_logprobs(data: Sequence[Datum]) -> list[Floats]:

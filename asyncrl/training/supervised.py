@@ -7,20 +7,20 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from asyncrl.training.data import RANKING_ID
-from asyncrl.training.loss import Loss, Scored, Terms
+from asyncrl.training.loss import LossFunction, LossTerms, ScoredTokens
 
 
-def _cross_entropy(tokens: Scored) -> Terms:
-    return Terms(-tokens.inputs["weights"] * tokens.logprobs)
+def _cross_entropy(tokens: ScoredTokens) -> LossTerms:
+    return LossTerms(-tokens.inputs["weights"] * tokens.logprobs)
 
 
-def _squared_error(tokens: Scored) -> Terms:
+def _squared_error(tokens: ScoredTokens) -> LossTerms:
     predicted_ratings = tokens.logprobs  # These are a reward head's outputs.
-    return Terms((predicted_ratings - tokens.inputs["ratings"]) ** 2)
+    return LossTerms((predicted_ratings - tokens.inputs["ratings"]) ** 2)
 
 
-CROSS_ENTROPY = Loss("cross_entropy", _cross_entropy)
-SQUARED_ERROR = Loss("squared_error", _squared_error)
+CROSS_ENTROPY = LossFunction("cross_entropy", _cross_entropy)
+SQUARED_ERROR = LossFunction("squared_error", _squared_error)
 
 
 class Comparisons(NamedTuple):
@@ -32,7 +32,7 @@ class Comparisons(NamedTuple):
     weights_C: Tensor
 
 
-def comparisons(tokens: Scored, beta: float | None) -> Comparisons:
+def compare_pairs(tokens: ScoredTokens, beta: float | None) -> Comparisons:
     """Compares the sequences of each ranking in pairs. A lower "rank" input is better.
 
     Without `beta`, a sequence's reward is the reward head's output. With `beta`, it is DPO's implicit reward: `beta`
@@ -58,15 +58,15 @@ def comparisons(tokens: Scored, beta: float | None) -> Comparisons:
     )
 
 
-def preference_loss(beta: float | None) -> Loss:
+def preference_loss(beta: float | None) -> LossFunction:
     """Returns the Bradley-Terry loss on a reward head's outputs or, with `beta`, the DPO loss."""
-    return Loss("preference", _bradley_terry).with_options(beta=beta)
+    return LossFunction("preference", _bradley_terry).with_options(beta=beta)
 
 
-def _bradley_terry(tokens: Scored, beta: float | None) -> Terms:
+def _bradley_terry(tokens: ScoredTokens, beta: float | None) -> LossTerms:
     """Returns -log sigmoid(margin) for each comparison. A tie counts as half a win for each side."""
-    pairs = comparisons(tokens, beta)
+    pairs = compare_pairs(tokens, beta)
     first_wins_C = -logsigmoid(pairs.margins_C)
     second_wins_C = -logsigmoid(-pairs.margins_C)
     loss_C = torch.where(pairs.tied_C, (first_wins_C + second_wins_C) / 2, first_wins_C)
-    return Terms(pairs.weights_C * loss_C)
+    return LossTerms(pairs.weights_C * loss_C)

@@ -20,12 +20,12 @@ from asyncrl.models.memory import sizes
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
 from asyncrl.training.backend import BackwardResult
-from asyncrl.training.budget import lanes, token_budget
-from asyncrl.training.data import ranking_ids, weighted
+from asyncrl.training.budget import microbatch_threads, token_budget
+from asyncrl.training.data import ranking_ids, weighted_datum
 from asyncrl.training.hidden_states import choose_packing
 from asyncrl.training.logprobs import reward_head_outputs, token_logprobs
 from asyncrl.training.lora import LoraLayers, add_lora
-from asyncrl.training.loss import Loss
+from asyncrl.training.loss import LossFunction
 from asyncrl.training.packing import Microbatch, pack_rankings
 from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.scored import scatter_logprobs, scored_positions, with_loss_inputs, zero_logprobs
@@ -82,21 +82,21 @@ class Trainer:
             shard(model, language_model(model, files), lora_layers.parameters.values(), device)
 
         # FSDP must see the LoRA layers, so a sharded model gets them while it is being loaded.
-        self._network = BaseModel(files, dtype, device, add_lora_and_shard if sharded else None)
-        self._packer = choose_packing(self._network)
+        self._base_model = BaseModel(files, dtype, device, add_lora_and_shard if sharded else None)
+        self._packer = choose_packing(self._base_model)
         if lora_layers is None:
-            lora_layers = add_lora(self._network.model, spec, seed)
+            lora_layers = add_lora(self._base_model.model, spec, seed)
         self.parameters = dict(lora_layers.parameters)
         self.peft_config = lora_layers.config_json(files, attributes)
 
         shards = self._shard_group.size if self._shard_group else 1
         self._token_budget = token_budget(pack_tokens, device, sizes(files, lora, dtype), shards)
-        self._lanes = 1 if rank_group else lanes(device)
+        self._microbatch_threads = 1 if rank_group else microbatch_threads(device)
         return_freed_memory()
 
         self._score = token_logprobs
         if attributes:
-            head_A_H = torch.zeros(len(attributes), self._network.width, device=device)
+            head_A_H = torch.zeros(len(attributes), self._base_model.width, device=device)
             self.parameters[HEAD] = torch.nn.Parameter(head_A_H)
             self._score = partial(reward_head_outputs, self.parameters[HEAD])
         self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=True)
@@ -106,7 +106,7 @@ class Trainer:
         with self._temporary_weights(weights):
             return self._retry_on_oom(lambda: self._forward(data))
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss, denominator: float) -> BackwardResult:
+    def forward_backward(self, data: Sequence[Datum], loss: LossFunction, denominator: float) -> BackwardResult:
         result, gradients = self._retry_on_oom(lambda: self._forward_backward(data, loss, denominator))
         # Gradients are accumulated only here, so an attempt that ran out of memory adds nothing.
         for name, gradient in gradients.items():
@@ -160,7 +160,7 @@ class Trainer:
     def _forward(self, data: Sequence[Datum]) -> list[Floats]:
         @torch.no_grad()  # The grad mode belongs to a thread, so it is set in the thread that computes.
         def compute(microbatch: Microbatch) -> Tensor:
-            return self._score(self._network, microbatch, data).logprobs_N
+            return self._score(self._base_model, microbatch, data).logprobs_N
 
         logprobs_D = zero_logprobs(data)
         for microbatch, logprobs_N in self._map_microbatches(compute, data, backward=False):
@@ -168,12 +168,12 @@ class Trainer:
         return logprobs_D
 
     def _forward_backward(
-        self, data: Sequence[Datum], loss: Loss, denominator: float
+        self, data: Sequence[Datum], loss: LossFunction, denominator: float
     ) -> tuple[BackwardResult, dict[str, Tensor]]:
         """Returns the result and the gradients by parameter name. It leaves the parameters' `grad` alone."""
 
         def compute(microbatch: Microbatch) -> _MicrobatchResult:
-            logprobs_N, entropy_N = self._score(self._network, microbatch, data)
+            logprobs_N, entropy_N = self._score(self._base_model, microbatch, data)
             microbatch_data = [data[index] for index in microbatch.nodes]
             terms = loss.terms(with_loss_inputs(logprobs_N, microbatch_data))
             value = terms.loss.sum() / denominator
@@ -230,14 +230,14 @@ class Trainer:
 
         regular = [microbatch for microbatch in microbatches if microbatch.size <= self._token_budget]
         oversized = [microbatch for microbatch in microbatches if microbatch.size > self._token_budget]
-        if self._lanes > 1 and len(regular) > 1:
-            with ThreadPoolExecutor(self._lanes, "microbatch") as threads:
+        if self._microbatch_threads > 1 and len(regular) > 1:
+            with ThreadPoolExecutor(self._microbatch_threads, "microbatch") as threads:
                 yield from zip(regular, threads.map(compute, regular), strict=True)
         else:
             for microbatch in regular:
                 yield microbatch, compute(microbatch)
         for microbatch in oversized:
-            with self._network.recomputing():
+            with self._base_model.recomputing():
                 result = compute(microbatch)
             yield microbatch, result
         for _ in range(dummy_passes):
@@ -245,10 +245,10 @@ class Trainer:
 
     def _dummy_pass(self, backward: bool) -> None:
         """Runs one token through the model and discards the result, only to join the other ranks' collectives."""
-        data = [weighted(tokens=[0, 0], weights=[0, 1])]
+        data = [weighted_datum(tokens=[0, 0], weights=[0, 1])]
         (microbatch,) = self._microbatches(data)
         with torch.set_grad_enabled(backward):
-            logprobs_N = self._score(self._network, microbatch, data).logprobs_N
+            logprobs_N = self._score(self._base_model, microbatch, data).logprobs_N
         if backward:
             self._gradients_of(logprobs_N.sum())
 
@@ -268,7 +268,7 @@ class Trainer:
                     "or give it more: `asyncrl check` estimates what it needs."
                 )
             self._token_budget //= 2
-            self._lanes = 1
+            self._microbatch_threads = 1
             log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._token_budget)
 
     def _all_reduce_gradients(self, rank_group: RankGroup) -> None:

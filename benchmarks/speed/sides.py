@@ -86,7 +86,7 @@ async def main(sums: list[dict], gsm8k: list[dict]) -> None:
     print(f"One core multiplies large float32 matrices at {peak / 1e9:.0f} GFLOP/s.")
     files = ModelFiles(workloads.MODEL)
     trainer = Trainer(files, LORA, "float32", CPU, 0)
-    trainer._lanes = 1
+    trainer._microbatch_threads = 1
     engine = EmbeddedEngine(files, "float32", CPU, LORA, 64)
     serving = asyncio.create_task(engine.run())
     await engine.load(1, trainer.snapshot())

@@ -28,9 +28,9 @@ def full_lag() -> None:
 
     has_batch = LeaseScheduler.has_batch
 
-    def has_full_window(self: LeaseScheduler, more: bool) -> bool:
-        is_sampling = self.room or self._open_for_training
-        return has_batch(self, more) and not is_sampling
+    def has_full_window(self: LeaseScheduler, has_more_data: bool) -> bool:
+        is_sampling = self.free_slots or self.open_for_training
+        return has_batch(self, has_more_data) and not is_sampling
 
     replace(LeaseScheduler, "has_batch", has_full_window)
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl.algorithms.advantages import advantages, has_signal
-from asyncrl.algorithms.sequences import traces
+from asyncrl.algorithms.sequences import build_sequences
 from asyncrl.config.schema import Advantage
 from asyncrl.protocol.group import Episode, Group
-from tests.groups import make_group, make_turn
+from benchmarks.harness.groups import make_group, make_turn
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_excluded_episode_is_in_neither_the_baseline_nor_the_loss():
     *kept, cut = make_group([0, 1, 100]).episodes
     group = Group(episodes=[*kept, cut.model_copy(update={"excluded": True})], temperature=1.0)
     assert advantages(group, Advantage()) == [-0.5, 0.5, 0]
-    assert len(traces(group, [-0.5, 0.5, 0])) == 2
+    assert len(build_sequences(group, [-0.5, 0.5, 0])) == 2
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from asyncrl.algorithms.losses import LOSSES, make_loss
 from asyncrl.config import schema
 from asyncrl.runtime.errors import UserError
-from asyncrl.training.loss import Scored
+from asyncrl.training.loss import ScoredTokens
 
 
 def gradients(name, ratios, advantages, sequence_index=None, proximal=None, **options):
@@ -19,7 +19,7 @@ def gradients(name, ratios, advantages, sequence_index=None, proximal=None, **op
     inputs = {"logprobs": sampler_logprobs, "advantages": torch.tensor(advantages, dtype=torch.float64)}
     if proximal:
         inputs["proximal_logprobs"] = sampler_logprobs + torch.tensor(proximal, dtype=torch.float64).log()
-    tokens = Scored(logprobs, inputs, torch.tensor(sequence_index or [0] * len(ratios)))
+    tokens = ScoredTokens(logprobs, inputs, torch.tensor(sequence_index or [0] * len(ratios)))
     terms = make_loss(schema.Loss(name=name, **options)).terms(tokens)
     terms.loss.sum().backward()
     clipped = None if terms.clipped is None else terms.clipped.tolist()
@@ -79,7 +79,7 @@ def test_gspo_uses_each_sequences_geometric_mean_ratio():
 def test_extreme_ratios_keep_the_gradient_finite_in_float32(name):
     logprobs = torch.tensor([0.0, -500.0, 0.0], requires_grad=True)
     inputs = {"logprobs": torch.tensor([-500.0, 0.0, -500.0]), "advantages": torch.tensor([1.0, -1.0, 0.0])}
-    terms = LOSSES[name].terms(Scored(logprobs, inputs, torch.arange(3)))
+    terms = LOSSES[name].terms(ScoredTokens(logprobs, inputs, torch.arange(3)))
     terms.loss.sum().backward()
     assert logprobs.grad.isfinite().all()
 

@@ -1,12 +1,12 @@
 import numpy as np
 
-from asyncrl.algorithms.sequences import MIXED, traces
+from asyncrl.algorithms.sequences import MIXED, build_sequences
 from asyncrl.protocol.group import Episode, Group
-from tests.groups import make_turn
+from benchmarks.harness.groups import make_turn
 
 
 def trace_turns(*turns):
-    return traces(Group(episodes=[Episode(turns=list(turns), reward=0.0)], temperature=0.7), [2.0])
+    return build_sequences(Group(episodes=[Episode(turns=list(turns), reward=0.0)], temperature=0.7), [2.0])
 
 
 def test_turns_that_extend_each_other_are_one_sequence_scored_only_where_sampled():
@@ -35,5 +35,5 @@ def test_tokens_after_a_change_of_weights_cannot_tell_the_gap():
 def test_each_sampled_token_can_have_an_advantage_of_its_own():
     turns = [make_turn([5], [7, 8]), make_turn([3], [9], kept=3)]
     group = Group(episodes=[Episode(turns=turns, reward=0.0)], temperature=1.0)
-    (sequence,) = traces(group, [np.float32([1, 2, 3])])
+    (sequence,) = build_sequences(group, [np.float32([1, 2, 3])])
     assert sequence.datum.loss_fn_inputs["advantages"].tolist() == [1, 2, 0, 3]

@@ -5,8 +5,8 @@ import torch
 
 from asyncrl.algorithms.update import StepSettings, update
 from asyncrl.protocol.group import Episode, Group
-from tests.groups import make_group, make_turn
-from tests.tiny import make_trainer, reference_logprobs, reference_model
+from benchmarks.harness.groups import make_group, make_turn
+from benchmarks.harness.tiny import make_trainer, reference_logprobs, reference_model
 
 GROUPS = [make_group([0, 1, 5], temperature=0.7), make_group([1, 1]), make_group([3, 2], temperature=0.7)]
 RATE = 0.5

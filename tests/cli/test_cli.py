@@ -9,12 +9,14 @@ import sys
 import pytest
 
 import asyncrl
+from benchmarks.harness.runs import command, is_alive, started, wait_until
 from tests import commands
-from tests.runs import command, is_alive, started, wait_until
 
 
 def test_import_and_help_load_no_torch():
-    code = "import sys, asyncrl.cli.app as cli; cli.app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
+    code = (
+        "import sys, asyncrl.cli.app as cli; cli.app(['--help'], standalone_mode=False); print('torch' in sys.modules)"
+    )
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "rollouts" in output
     assert output.endswith("False\n")

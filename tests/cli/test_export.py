@@ -10,8 +10,8 @@ from asyncrl.store.choosing import of_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum, ModelInput
-from tests.runs import Project, loaded_as_its_card_says
-from tests.tiny import CPU, reference_logprobs, reference_model, save_model
+from benchmarks.harness.runs import Project, loaded_as_its_card_says
+from benchmarks.harness.tiny import CPU, reference_logprobs, reference_model, save_model
 
 PROMPT, REPLY = [0, *range(40, 50)], list(range(60, 70))
 

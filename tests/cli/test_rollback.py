@@ -7,8 +7,8 @@ from asyncrl.cli.rollback import list_checkpoints, roll_back
 from asyncrl.runtime.errors import UserError
 from asyncrl.store.best import Best
 from asyncrl.store.folder import RunFolder
-from tests.audit import audit, replay
-from tests.runs import until
+from benchmarks.harness.audit import audit, replay
+from benchmarks.harness.runs import until
 
 SETTINGS = "steps=", "epochs=1", "learner.checkpoint_every=2", 'keep.checkpoints="all"'
 REWARD = """

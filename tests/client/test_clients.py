@@ -16,7 +16,7 @@ from asyncrl.config.schema import Lora
 from asyncrl.weights.adapter import read_peft_folder
 from benchmarks.harness.runs import wait_until
 from benchmarks.harness.tiny import reference_logprobs, reference_model
-from tests.staging import CHATS
+from tests.stage_project import CHATS
 
 PROMPT = [5, 6, 7]
 REPLY = [8, 9, 10]
@@ -271,13 +271,13 @@ def test_what_is_computed_from_tensor_data_is_plain():
 
 
 @pytest.mark.system
-async def test_runs_are_started_awaited_and_stopped_from_python(staging, project):
-    staging.write(CHATS)
-    sft = await asyncrl.start_run(staging.config_file("sft"), stage="sft")
+async def test_runs_are_started_awaited_and_stopped_from_python(stage_project, project):
+    stage_project.write(CHATS)
+    sft = await asyncrl.start_run(stage_project.config_file("sft"), stage="sft")
     run = asyncrl.start_run(project.config, f"adapter={sft}", "steps=")
     await asyncio.to_thread(wait_until, run.metrics)
     run.stop()
     assert await run == project.run
     assert list(project.run.glob("checkpoints/step*"))
     with pytest.raises(UserError, match=r"exited with status 1.*cannot read"):
-        await asyncrl.start_run(staging.config_file("dpo"), "data=missing.jsonl", stage="dpo")
+        await asyncrl.start_run(stage_project.config_file("dpo"), "data=missing.jsonl", stage="dpo")

@@ -9,7 +9,7 @@ from asyncrl.envs.shaping import shaped
 from asyncrl.envs.sources import open_sources
 from asyncrl.images.chunks import shown
 from asyncrl.models.files import ModelFiles
-from asyncrl.rollout.serialization import record
+from asyncrl.rollout.serialization import to_group
 from asyncrl.types import Completion
 from benchmarks.harness.runs import only_the_cause
 
@@ -52,7 +52,7 @@ async def play(project, script, *overrides, held_out=False, host=None, index=0):
             builder = env.builder(index, source.row_json(index), held_out)
             group, roles = await play_group(builder, policy, env.budget(files.context))
     group = shaped(group, env.settings, env.sampling.max_tokens)
-    return record(group, roles, [], 1.0, files.reply_text, env.settings.truncation == "exclude")
+    return to_group(group, roles, [], 1.0, files.reply_text, env.settings.truncation == "exclude")
 
 
 def table(group):

@@ -18,10 +18,10 @@ from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.schema import FORMAT_VERSION
 from asyncrl.weights import delta, quantised
 from asyncrl.weights.adapter import adapter_of_checkpoint
-from tests.runs import Project, until
-from tests.seeing import picture, save_seeing_model
-from tests.staging import CHATS, PAIRS, Staging
-from tests.tiny import save_model
+from benchmarks.harness.runs import Project, until
+from benchmarks.harness.tiny import save_model
+from tests.stage_project import CHATS, PAIRS, StageProject
+from tests.tiny_vision import noise_image, save_vision_model
 
 HOME = Path("/tmp/asyncrl-format")
 CONFIG = """model = "./seeing"
@@ -47,11 +47,11 @@ def stage_settings(folder, stage):
 
 async def reinforcement_learning():
     """As if killed after its last step and before that step's checkpoint, with problems in every state."""
-    project = Project(HOME, save_seeing_model(HOME / "seeing"))
+    project = Project(HOME, save_vision_model(HOME / "seeing"))
     frames = {}
     encode = codec.encode
     project.config.write_text(CONFIG)
-    (HOME / "a.png").write_bytes(picture(0))
+    (HOME / "a.png").write_bytes(noise_image(0))
     rows = [{"prompt": f"Say {n}.", "n": n} | {"image": "a.png"} for n in range(40)]
     project.write_rows([row if row["n"] % 2 else row | {"image": None} for row in rows])
 
@@ -90,12 +90,12 @@ async def main():
     expected = {"checksums": {"snapshot": last.checksum, "delta": last.checksum, "step": stepped.checksum}}
     (HOME / "expected.json").write_text(json.dumps(expected | {"rollouts": project.rollouts()}))
 
-    staging = Staging(HOME, save_model(HOME / "model"))
+    stage_project = StageProject(HOME, save_model(HOME / "model"))
     for stage, rows in STAGES.items():
-        staging.write(rows, f"{stage}.jsonl")
-        await staging.run(stage, *stage_settings(HOME, stage), "steps=2")
-        await staging.run(stage, *stage_settings(HOME, stage), "steps=4", run="unbroken")
-        (HOME / f"{stage}.weights").write_bytes(staging.weights("unbroken"))
+        stage_project.write(rows, f"{stage}.jsonl")
+        await stage_project.run(stage, *stage_settings(HOME, stage), "steps=2")
+        await stage_project.run(stage, *stage_settings(HOME, stage), "steps=4", run="unbroken")
+        (HOME / f"{stage}.weights").write_bytes(stage_project.weights("unbroken"))
         shutil.rmtree(HOME / "unbroken")
         if stage == "sft":
             shutil.copytree(HOME / "sft/adapter", HOME / "sft-start")

@@ -17,9 +17,9 @@ from asyncrl.protocol import codec, messages
 from asyncrl.store.schema import FORMAT_VERSION
 from asyncrl.weights import delta
 from asyncrl.weights.adapter import Adapter
+from benchmarks.harness.runs import Project
 from tests.formats.make import STAGES, own_step, stage_settings
-from tests.runs import Project
-from tests.staging import Staging
+from tests.stage_project import StageProject
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -70,9 +70,14 @@ async def test_killed_run_is_read_redone_and_finished(old):
 
 @pytest.mark.parametrize("stage", STAGES)
 async def test_stage_resumes_to_the_weights_of_an_unbroken_run(old, stage):
-    staging = Staging(old, old / "model")
-    assert [line["step"] for line in await staging.run(stage, *stage_settings(old, stage), "steps=4")] == [1, 2, 3, 4]
-    assert_same_weights(staging.weights(stage), (old / f"{stage}.weights").read_bytes())
+    stage_project = StageProject(old, old / "model")
+    assert [line["step"] for line in await stage_project.run(stage, *stage_settings(old, stage), "steps=4")] == [
+        1,
+        2,
+        3,
+        4,
+    ]
+    assert_same_weights(stage_project.weights(stage), (old / f"{stage}.weights").read_bytes())
 
 
 def test_saved_state_takes_the_same_next_step(old):

@@ -51,13 +51,13 @@ def test_every_built_in_kind_has_a_version():
 
 
 @pytest.mark.parametrize("kind", RELEASED)
-async def test_evaluation_of_the_first_release_is_still_comparable(kind, roomy_model, tmp_path):
-    assert await eval_test(kind, roomy_model, tmp_path) == RELEASED[kind]
+async def test_evaluation_of_the_first_release_is_still_comparable(kind, long_context_model, tmp_path):
+    assert await eval_test(kind, long_context_model, tmp_path) == RELEASED[kind]
 
 
-async def test_raised_version_makes_earlier_evaluations_incomparable(roomy_model, tmp_path, monkeypatch):
+async def test_raised_version_makes_earlier_evaluations_incomparable(long_context_model, tmp_path, monkeypatch):
     monkeypatch.setitem(kind_versions.VERSIONS, "math", 2)
-    assert await eval_test("math", roomy_model, tmp_path) != RELEASED["math"]
+    assert await eval_test("math", long_context_model, tmp_path) != RELEASED["math"]
 
 
 def test_edited_source_leaves_a_built_in_kind_the_same(tmp_path, monkeypatch):

@@ -13,37 +13,37 @@ from asyncrl.images import reading
 from asyncrl.images.chunks import ImageChunk, numbered, restored
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import EncodedTextChunk, ModelInput
-from tests.seeing import picture, saved
+from tests.tiny_vision import image_bytes, noise_image
 
 
 def palette_with_a_clear_entry():
     (image := Image.new("P", (8, 8), 1)).putpalette([0, 0, 0, 255, 0, 0])
-    return saved(image, "GIF", transparency=1, optimize=False)
+    return image_bytes(image, "GIF", transparency=1, optimize=False)
 
 
 def with_red_and_green_swapped():
     """sRGB's profile, with the names of two of its primaries exchanged."""
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = profile.replace(b"rXYZ", b"----").replace(b"gXYZ", b"rXYZ").replace(b"----", b"gXYZ")
-    return saved(Image.new("RGB", (8, 8), "red"), icc_profile=swapped)
+    return image_bytes(Image.new("RGB", (8, 8), "red"), icc_profile=swapped)
 
 
 COLOURS = {
-    "grey": (saved(Image.new("L", (8, 8), 100)), (100, 100, 100)),
-    "grey in 16 bits": (saved(Image.fromarray(np.full((8, 8), 100 * 257, np.uint16))), (100, 100, 100)),
-    "grey as floats": (saved(Image.new("F", (8, 8), 100), "TIFF"), (100, 100, 100)),
-    "grey as integers": (saved(Image.new("I", (8, 8), 100), "TIFF"), (100, 100, 100)),
-    "clear in 16 bits": (saved(Image.new("I;16", (8, 8), 0), transparency=0), (255, 255, 255)),
-    "one bit": (saved(Image.new("1", (8, 8), 1), "BMP"), (255, 255, 255)),
-    "clear over black": (saved(Image.new("RGBA", (8, 8), (0, 0, 0, 0))), (255, 255, 255)),
-    "half clear": (saved(Image.new("RGBA", (8, 8), (255, 0, 0, 128)), "WEBP", lossless=True), (255, 127, 127)),
-    "clear grey": (saved(Image.new("LA", (8, 8), (0, 0))), (255, 255, 255)),
+    "grey": (image_bytes(Image.new("L", (8, 8), 100)), (100, 100, 100)),
+    "grey in 16 bits": (image_bytes(Image.fromarray(np.full((8, 8), 100 * 257, np.uint16))), (100, 100, 100)),
+    "grey as floats": (image_bytes(Image.new("F", (8, 8), 100), "TIFF"), (100, 100, 100)),
+    "grey as integers": (image_bytes(Image.new("I", (8, 8), 100), "TIFF"), (100, 100, 100)),
+    "clear in 16 bits": (image_bytes(Image.new("I;16", (8, 8), 0), transparency=0), (255, 255, 255)),
+    "one bit": (image_bytes(Image.new("1", (8, 8), 1), "BMP"), (255, 255, 255)),
+    "clear over black": (image_bytes(Image.new("RGBA", (8, 8), (0, 0, 0, 0))), (255, 255, 255)),
+    "half clear": (image_bytes(Image.new("RGBA", (8, 8), (255, 0, 0, 128)), "WEBP", lossless=True), (255, 127, 127)),
+    "clear grey": (image_bytes(Image.new("LA", (8, 8), (0, 0))), (255, 255, 255)),
     "clear palette entry": (palette_with_a_clear_entry(), (255, 255, 255)),
-    "CMYK JPEG": (saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
-    "CMYK TIFF": (saved(Image.new("CMYK", (8, 8), (0, 0, 0, 255)), "TIFF"), (0, 0, 0)),
+    "CMYK JPEG": (image_bytes(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
+    "CMYK TIFF": (image_bytes(Image.new("CMYK", (8, 8), (0, 0, 0, 255)), "TIFF"), (0, 0, 0)),
     "colour profile": (with_red_and_green_swapped(), (0, 255, 0)),
-    "damaged profile": (saved(Image.new("RGB", (8, 8), "red"), icc_profile=b"junk"), (255, 0, 0)),
-    "damaged EXIF": (saved(Image.new("RGB", (8, 8), "red"), exif=b"Exif\0\0junk"), (255, 0, 0)),
+    "damaged profile": (image_bytes(Image.new("RGB", (8, 8), "red"), icc_profile=b"junk"), (255, 0, 0)),
+    "damaged EXIF": (image_bytes(Image.new("RGB", (8, 8), "red"), exif=b"Exif\0\0junk"), (255, 0, 0)),
 }
 
 
@@ -59,14 +59,14 @@ def test_colours_are_a_viewers(name):
 def test_photo_that_was_taken_sideways_is_upright_and_turned_only_once(format):
     (image := Image.new("RGB", (40, 20), "blue")).paste("red", (0, 0, 20, 20))
     (exif := Image.Exif())[0x0112] = 6  # a quarter turn clockwise, which takes the left to the top
-    data = saved(image, format, exif=exif)
+    data = image_bytes(image, format, exif=exif)
     for source in (data, Image.open(io.BytesIO(data)), reading.viewed_url(data)):
         assert (upright := open_image(source)).size == (20, 40)
         assert upright.getpixel((10, 5)) == pytest.approx((255, 0, 0), abs=8)
 
 
 def test_every_way_to_name_an_image_gives_its_file(tmp_path):
-    (tmp_path / "a.png").write_bytes(data := picture(0))
+    (tmp_path / "a.png").write_bytes(data := noise_image(0))
     url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
     ways = [data, url, "a.png", tmp_path / "a.png", {"bytes": data, "path": "gone"}, {"bytes": None, "path": "a.png"}]
     for source in (*ways, {"type": "image_url", "image_url": {"url": url}}, ImageChunk(data)):
@@ -74,7 +74,7 @@ def test_every_way_to_name_an_image_gives_its_file(tmp_path):
 
 
 def claiming_size(width, height):
-    data = picture(0)
+    data = noise_image(0)
     header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
@@ -83,10 +83,10 @@ FAULTS = {
     "empty": (b"", "is damaged, or is none of PNG"),
     "a page": (b"<html>Not found</html>", "is damaged, or is none of PNG"),
     "PostScript": (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "is damaged, or is none of PNG"),
-    "cut short": (picture(0)[:300], "is damaged: "),
+    "cut short": (noise_image(0)[:300], "is damaged: "),
     "many pixels": (claiming_size(8000, 8000), "has more than 50 million pixels"),
     "past Pillow's own limit": (claiming_size(60_000, 60_000), "has more than 50 million pixels"),
-    "many bytes": (picture(0) + bytes(reading.MAX_BYTES), "is larger than 16 MB"),
+    "many bytes": (noise_image(0) + bytes(reading.MAX_BYTES), "is larger than 16 MB"),
 }
 
 

@@ -17,10 +17,10 @@ from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.reading import prompt_key
 from asyncrl.types import ImageChunk, ModelInput
-from tests.runs import Project
-from tests.seeing import picture
+from benchmarks.harness.runs import Project
+from tests.tiny_vision import noise_image
 
-A, B = picture(1), picture(2)
+A, B = noise_image(1), noise_image(2)
 HOLE, TEXT = {"type": "image"}, {"type": "text", "text": "Look."}
 
 
@@ -38,9 +38,9 @@ def told(files, tokens):
 
 
 @pytest.fixture
-def first_prompt(tmp_path, seeing_files):
+def first_prompt(tmp_path, vision_files):
     async def read(row, *overrides, name="data/rows.jsonl", files=None):
-        project = Project(tmp_path, (files := files or seeing_files()).name)
+        project = Project(tmp_path, (files := files or vision_files()).name)
         (tmp_path / "data/pictures").mkdir(parents=True)
         (tmp_path / "data/pictures/a.png").write_bytes(A)
         (tmp_path / "data/b.png").write_bytes(B)
@@ -129,20 +129,20 @@ async def test_image_for_a_text_model_names_its_row(first_prompt, files):
         await first_prompt({"prompt": "Look.", "image": "b.png"}, files=files)
 
 
-def test_text_cannot_pose_as_an_images_place(seeing_files):
-    renderer = Renderer.of(files := seeing_files())
+def test_text_cannot_pose_as_an_images_place(vision_files):
+    renderer = Renderer.of(files := vision_files())
     prompt = renderer.build_generation_prompt(user([HOLE | {"image": A}, {"type": "text", "text": "<image>"}]))
     assert told(files, prompt.to_ints()) == "[A]<image>"
     with pytest.raises(ProblemError, match="2 places for 1 images"):
         renderer.build_generation_prompt([{"role": "system", "content": "<image>"}, *user([HOLE | {"image": A}])])
 
 
-def test_picture_that_is_drawn_on_later_stays_in_the_history_as_it_was_shown(seeing_files):
-    conversation, canvas = Conversation(Renderer.of(seeing_files(), history="template")), Image.new("RGB", (8, 8))
-    first = conversation.tell(user([canvas])).to_ints()
-    conversation.hear([40], False)
+def test_picture_that_is_drawn_on_later_stays_in_the_history_as_it_was_shown(vision_files):
+    conversation, canvas = Conversation(Renderer.of(vision_files(), history="template")), Image.new("RGB", (8, 8))
+    first = conversation.add_messages(user([canvas])).to_ints()
+    conversation.add_reply([40], False)
     canvas.paste("red", (0, 0, 8, 8))
-    second = conversation.tell(user([canvas])).to_ints()
+    second = conversation.add_messages(user([canvas])).to_ints()
     assert (second[: len(first)], len(images_in(second))) == (first, 2)
 
 

@@ -14,18 +14,18 @@ import asyncrl
 from asyncrl.cli.export.command import export
 from asyncrl.cli.report.page import write_report
 from asyncrl.cli.sample import sample
-from asyncrl.learner.buffer import RolloutBuffer
+from asyncrl.learner.leaser import Leaser
+from asyncrl.learner.receiver import ResultReceiver
 from asyncrl.learner.validator import GroupValidator
-from asyncrl.learner.workers import WorkerPool
 from asyncrl.protocol.group import Group, Picture
 from asyncrl.rollout.worker import run_worker
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
+from benchmarks.harness.groups import make_group, make_turn
+from benchmarks.harness.runs import Project, loaded_as_its_card_says
 from tests.envs.scripted import by_episode, env_keys, play
-from tests.groups import make_group, make_turn
-from tests.runs import Project, loaded_as_its_card_says
-from tests.seeing import asking, picture, reference, reference_inputs, reference_logprobs
-from tests.staging import Staging
+from tests.stage_project import StageProject
+from tests.tiny_vision import noise_image, reference, reference_inputs, reference_logprobs, user_message
 
 CHAT = """
 from PIL import Image
@@ -57,18 +57,18 @@ class reward(Env):
 
 
 @pytest.fixture
-def project(tmp_path, seeing_files):
-    project = Project(tmp_path, seeing_files("qwen3_vl").name)
+def project(tmp_path, vision_files):
+    project = Project(tmp_path, vision_files("qwen3_vl").name)
     for number in range(3):
-        (tmp_path / f"{number}.png").write_bytes(picture(number))
+        (tmp_path / f"{number}.png").write_bytes(noise_image(number))
     project.write_rows([{"prompt": "Say.", "image": f"{n % 2}.png"} for n in range(8)])
     project.write_rows([{"prompt": "Say.", "image": "2.png"}], "test.jsonl")
     return project
 
 
 @pytest.fixture
-def staging(tmp_path, project):
-    return Staging(tmp_path, project.load().model)
+def stage_project(tmp_path, project):
+    return StageProject(tmp_path, project.load().model)
 
 
 def stored_images(run):
@@ -78,8 +78,10 @@ def stored_images(run):
 
 @pytest.mark.parametrize("code", [None, CHAT, TOKENS], ids=["function", "chat", "tokens"])
 async def test_learner_trains_on_the_images_that_were_sampled_and_is_sent_none_that_it_has(project, code, monkeypatch):
-    sent, receive = [], RolloutBuffer.receive
-    monkeypatch.setattr(RolloutBuffer, "receive", lambda *each: sent.extend(each[2].outcome.images) or receive(*each))
+    sent, receive = [], ResultReceiver.submit_result
+    monkeypatch.setattr(
+        ResultReceiver, "submit_result", lambda *each: sent.extend(each[2].outcome.images) or receive(*each)
+    )
     if code:
         project.write_code(code)
 
@@ -89,13 +91,13 @@ async def test_learner_trains_on_the_images_that_were_sampled_and_is_sent_none_t
     assert all(line["logprob_gap"] < 1e-4 for line in lines[1:])
     assert lines[-1]["eval_problems"] == 1
     assert len(stored := stored_images(project.run)) == (4 if code == CHAT else 2)
-    assert {picture(0), picture(1)} <= set(stored)
-    assert {each.data for each in sent} == {None, *stored} - {picture(0), picture(1)}
+    assert {noise_image(0), noise_image(1)} <= set(stored)
+    assert {each.data for each in sent} == {None, *stored} - {noise_image(0), noise_image(1)}
     assert {row["problem"]["image"] for row in project.rollouts()} == {"0.png", "1.png"}
     assert "base64" not in json.dumps(project.rollouts())
 
 
-async def test_steps_are_redone_and_replayed_from_the_ledger_without_the_files(project, staging):
+async def test_steps_are_redone_and_replayed_from_the_ledger_without_the_files(project, stage_project):
     await project.train("learner.checkpoint_every=100")
     weights = project.weights()
     for file in (project.run / "checkpoints").iterdir():
@@ -106,11 +108,11 @@ async def test_steps_are_redone_and_replayed_from_the_ledger_without_the_files(p
         await learner.finished
 
     assert project.weights() == weights
-    assert (await staging.run("offline", f"data={project.run}"))[0]["grad_norm"] > 0
+    assert (await stage_project.run("offline", f"data={project.run}"))[0]["grad_norm"] > 0
 
 
 async def test_bad_images_fail_their_own_rows(project):
-    (project.folder / "cut.png").write_bytes(picture(0)[:300])
+    (project.folder / "cut.png").write_bytes(noise_image(0)[:300])
     project.write_rows([{"prompt": "Say.", "image": name} for name in ("0.png", "gone.png", "cut.png", "1.png")])
     await project.train("epochs=1")
     reasons = {row["problem"] and row["problem"]["image"]: row["reason"] for row in project.rollouts()}
@@ -135,66 +137,77 @@ def showing(*images):
     return Group(episodes=[episode], temperature=1.0, images=list(images))
 
 
-def test_image_is_kept_until_its_last_group_is_trimmed(tmp_path, seeing_files):
-    group = showing(Picture.of(seeing_files().images.measured(picture(0))))
+def test_image_is_kept_until_its_last_group_is_trimmed(tmp_path, vision_files):
+    group = showing(Picture.of(vision_files().images.measured(noise_image(0))))
     with Ledger.open(tmp_path / "ledger.sqlite") as ledger:
         ledger.add_problems(problems := [Problem("env", 0, index, "{}") for index in range(2)])
         for problem in problems:
             ledger.add_group(problem.id, "worker", group, "no_signal")
-        ledger.trim(2 * len(picture(0)), 0)
+        ledger.trim(2 * len(noise_image(0)), 0)
         assert [entry.group and entry.group.images for entry in ledger.entries()] == [None, group.images]
         ledger.trim(0, 0)
     assert stored_images(tmp_path) == []
 
 
-def test_group_whose_image_could_not_be_trained_on_is_turned_away(tmp_path, seeing_files, files):
-    good = Picture.of(seeing_files().images.measured(picture(0)))
-    cut = Picture.of(asyncrl.ImageChunk(picture(0)[:300], "png", good.tokens))
+def test_group_whose_image_could_not_be_trained_on_is_turned_away(tmp_path, vision_files, files):
+    good = Picture.of(vision_files().images.measured(noise_image(0)))
+    cut = Picture.of(asyncrl.ImageChunk(noise_image(0)[:300], "png", good.tokens))
     with Ledger.open(tmp_path / "ledger.sqlite") as ledger:
         ledger.add_version(0, "")
-        vetting = GroupValidator(seeing_files(), ledger)
+        vetting = GroupValidator(vision_files(), ledger)
         assert vetting.fault_in(showing(good), None) is None
-        for change in ({"data": None}, {"data": picture(1)}, {"tokens": 3}, cut.model_dump()):
+        for change in ({"data": None}, {"data": noise_image(1)}, {"tokens": 3}, cut.model_dump()):
             assert "an image" in vetting.fault_in(showing(good.model_copy(update=change)), None)
         assert "reads only text" in GroupValidator(files, ledger).fault_in(showing(good), None)
 
 
-async def test_sft_learns_what_only_the_image_tells_and_its_export_says_the_same(project, staging, seeing_files):
+async def test_sft_learns_what_only_the_image_tells_and_its_export_says_the_same(project, stage_project, vision_files):
     turns = [[{"from": "human", "value": "<image>\nName it."}, {"from": "gpt", "value": name}] for name in "xy"]
-    staging.write([{"image": f"{n}.png", "conversations": each} for n, each in enumerate(turns)])
-    await staging.run("sft", "steps=30", "optimizer.learning_rate=0.004", "image_args.max_pixels=256")
-    run, options = staging.folder / "sft", {"env": None, "count": 1, "temperature": 0, "max_tokens": 4, "base": False}
+    stage_project.write([{"image": f"{n}.png", "conversations": each} for n, each in enumerate(turns)])
+    await stage_project.run("sft", "steps=30", "optimizer.learning_rate=0.004", "image_args.max_pixels=256")
+    run, options = (
+        stage_project.folder / "sft",
+        {"env": None, "count": 1, "temperature": 0, "max_tokens": 4, "base": False},
+    )
 
-    assert [await sample(run, "\nName it.", [staging.folder / f"{n}.png"], **options) for n in (0, 1)] == [["x"], ["y"]]
+    assert [await sample(run, "\nName it.", [stage_project.folder / f"{n}.png"], **options) for n in (0, 1)] == [
+        ["x"],
+        ["y"],
+    ]
 
-    export(run, merged := staging.folder / "merged", "latest", True, "float32")
-    model, files = loaded_as_its_card_says(merged), type(seeing_files())(str(merged))
-    assert files.images.measured(picture(1)).length < seeing_files("qwen3_vl").images.measured(picture(1)).length
+    export(run, merged := stage_project.folder / "merged", "latest", True, "float32")
+    model, files = loaded_as_its_card_says(merged), type(vision_files())(str(merged))
+    assert (
+        files.images.measured(noise_image(1)).length < vision_files("qwen3_vl").images.measured(noise_image(1)).length
+    )
     with torch.no_grad():
-        inputs = reference_inputs(files, [asking(picture(1), "\nName it.")])
+        inputs = reference_inputs(files, [user_message(noise_image(1), "\nName it.")])
         assert reference_logprobs(model, inputs, files.tokenizer.encode("y")) > -0.5
-        export(run, staging.folder / "peft", "latest", False, "float32")
-        model = loaded_as_its_card_says(staging.folder / "peft")
+        export(run, stage_project.folder / "peft", "latest", False, "float32")
+        model = loaded_as_its_card_says(stage_project.folder / "peft")
         assert reference_logprobs(model, inputs, files.tokenizer.encode("y")) > -0.5
 
 
-async def test_rows_that_differ_only_in_their_images_are_held_out_apart(staging):
+async def test_rows_that_differ_only_in_their_images_are_held_out_apart(stage_project):
     for number in range(20):
-        (staging.folder / f"{number}.png").write_bytes(picture(number))
-    staging.write([{"prompt": "Which?", "image": f"{n}.png", "chosen": "a", "rejected": "b"} for n in range(20)])
-    lines = await staging.run("dpo", "held_out=0.3", "steps=1")
+        (stage_project.folder / f"{number}.png").write_bytes(noise_image(number))
+    stage_project.write([{"prompt": "Which?", "image": f"{n}.png", "chosen": "a", "rejected": "b"} for n in range(20)])
+    lines = await stage_project.run("dpo", "held_out=0.3", "steps=1")
     assert 0 < lines[0]["eval_problems"] < 20
     assert lines[1]["loss"] == pytest.approx(0.693147)
 
 
-async def test_offline_groups_a_files_replies_by_their_image(staging):
-    staging.write([{"prompt": "?", "image": f"{n % 2}.png", "completion": str(n), "reward": n} for n in range(4)])
-    assert (await staging.run("offline"))[0]["rows"] == 2
+async def test_offline_groups_a_files_replies_by_their_image(stage_project):
+    stage_project.write([{"prompt": "?", "image": f"{n % 2}.png", "completion": str(n), "reward": n} for n in range(4)])
+    assert (await stage_project.run("offline"))[0]["rows"] == 2
 
 
-def test_own_loop_samples_and_trains_with_images(tmp_path, seeing_files):
-    files = seeing_files("qwen2_5_vl")
-    renderer, chat = asyncrl.get_renderer(tokenizer=asyncrl.get_tokenizer(files.name)), [asking(picture(0), "Say.")]
+def test_own_loop_samples_and_trains_with_images(tmp_path, vision_files):
+    files = vision_files("qwen2_5_vl")
+    renderer, chat = (
+        asyncrl.get_renderer(tokenizer=asyncrl.get_tokenizer(files.name)),
+        [user_message(noise_image(0), "Say.")],
+    )
     prompt, reply = renderer.build_generation_prompt(chat), [40, 41]
     tokens = prompt.to_ints() + reply
     inputs = {"target_tokens": tokens[1:], "weights": [1.0] * (len(tokens) - 1)}
@@ -225,10 +238,10 @@ async def test_report_shows_each_image_in_its_place(project):
 
 @pytest.mark.system
 async def test_leases_with_large_images_cross_a_slow_link_about_once(project, monkeypatch):
-    (project.folder / "0.png").write_bytes(picture(0, (900, 900)))
+    (project.folder / "0.png").write_bytes(noise_image(0, (900, 900)))
     project.write_rows([{"prompt": "Say.", "image": "0.png"}] * 8)
-    sent, send = [], WorkerPool._send_lease
-    monkeypatch.setattr(WorkerPool, "_send_lease", lambda *each: sent.append(each[2].problem.id) or send(*each))
+    sent, send = [], Leaser._send_lease
+    monkeypatch.setattr(Leaser, "_send_lease", lambda *each: sent.append(each[2].problem.id) or send(*each))
 
     async def copy(reader, writer, seconds_a_byte):
         with closing(writer), suppress(ConnectionError):

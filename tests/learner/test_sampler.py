@@ -7,7 +7,7 @@ import pytest
 
 from asyncrl.learner import sampler
 from asyncrl.runtime.errors import UserError
-from tests.runs import until
+from benchmarks.harness.runs import until
 
 
 def lines(*numbers):

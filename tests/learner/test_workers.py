@@ -12,8 +12,8 @@ from asyncrl.protocol import messages as m
 from asyncrl.protocol.group import Episode, Group
 from asyncrl.protocol.sockets import connect
 from asyncrl.store.ledger import Ledger
-from tests.groups import make_group, make_turn
-from tests.runs import until
+from benchmarks.harness.groups import make_group, make_turn
+from benchmarks.harness.runs import until
 
 
 class Puppet:

@@ -6,9 +6,9 @@ from asyncrl.models import cpu_half_weights
 from asyncrl.models.base import BaseModel
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import SamplingParams
+from benchmarks.harness.tiny import ARCHITECTURES, CPU, make_trainer, reference_model, save_model
 from tests.engines.contract import PROMPT, TOKENS, gap
 from tests.engines.test_embedded import running
-from tests.tiny import ARCHITECTURES, CPU, make_trainer, reference_model, save_model
 from tests.training.test_trainer import DATA, LOSS, gradient, reference_gradient, relative_error
 
 
@@ -45,7 +45,7 @@ async def test_model_stored_in_16_bits_is_trained_and_sampled_as_in_float32(
         await engine.load(1, trainer.snapshot())
         assert gap(model, TOKENS, await engine.sample(PROMPT, SamplingParams(8, seed=0))) < 1e-4
     # Gemma scales its embeddings by a constant that loading in 16 bits would round.
-    head = trainer._network.model.get_output_embeddings()
+    head = trainer._base_model.model.get_output_embeddings()
     assert isinstance(head, cpu_half_weights.NarrowLinear) == (architecture != "softcapped")
 
 

@@ -9,7 +9,7 @@ import transformers
 
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
-from tests.tiny import save_model
+from benchmarks.harness.tiny import save_model
 
 
 def test_fingerprint_follows_content_not_place_or_sharding(files, tmp_path):

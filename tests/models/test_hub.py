@@ -18,7 +18,7 @@ import transformers
 from asyncrl.models.files import ModelFiles, PretrainedFiles
 from asyncrl.models.hub import data_files
 from asyncrl.runtime.errors import UserError
-from tests.tiny import save_classifier, save_model
+from benchmarks.harness.tiny import save_classifier, save_model
 
 MODEL = "own/model"
 OLD = "a" * 40
@@ -237,12 +237,12 @@ def test_classifier_is_downloaded_from_a_mirror(hub, tmp_path):
     assert (folder / "model.safetensors").read_bytes() == (hub.models[NEW] / "model.safetensors").read_bytes()
 
 
-def test_vision_model_is_downloaded_from_a_mirror_with_its_processor(hub, seeing_files):
+def test_vision_model_is_downloaded_from_a_mirror_with_its_processor(hub, vision_files):
     hub.act_as("mirror without listings")
-    hub.models[NEW] = seeing_files().folder
+    hub.models[NEW] = vision_files().folder
     files = ModelFiles(MODEL)
     assert identity(files) == published(hub)
-    assert files.images.placeholder == seeing_files().images.placeholder
+    assert files.images.placeholder == vision_files().images.placeholder
 
 
 def test_index_of_shards_that_are_gone_does_not_hide_the_unsharded_weights(hub, tmp_path):
@@ -303,7 +303,7 @@ def test_data_pattern_that_matches_nothing_is_refused(data_hub):
 
 TRAINING_SCRIPT = """
 import asyncio, pathlib, sys
-from tests.runs import Project
+from benchmarks.harness.runs import Project
 
 def report_request(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo"):

@@ -11,15 +11,15 @@ import pytest
 
 from asyncrl.cli.status import of_folder, of_learner
 from asyncrl.learner import loop
-from asyncrl.learner.discovery import reachable
+from asyncrl.learner.discovery import scrape_address
 from asyncrl.monitoring.status import Status
 from asyncrl.protocol.keys import WorkerKey, issue_key, revoke_key
 from asyncrl.protocol.messages import MetricsPort
 from asyncrl.runtime.errors import UserError
+from benchmarks.harness.runs import until, wait_until
+from benchmarks.harness.scraping import free_port, get, scrape
 from tests.commands import run
 from tests.envs.scripted import env_keys
-from tests.runs import until, wait_until
-from tests.scraping import free_port, get, scrape
 
 QUICK = "async def reward(completion): return len(completion)"
 SLOW = "import asyncio\nasync def reward(completion): return await asyncio.sleep(0.3, len(completion))"
@@ -190,7 +190,7 @@ async def test_port_that_is_taken_is_named(project):
     ],
 )
 def test_worker_is_listed_where_it_can_be_reached(host, address, seen_from, expected):
-    assert reachable(MetricsPort(host=host, port=80, address=address), seen_from) == expected
+    assert scrape_address(MetricsPort(host=host, port=80, address=address), seen_from) == expected
 
 
 async def test_json_logs_are_json_throughout(project, monkeypatch, capsys):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from asyncrl.protocol import codec, messages
 from asyncrl.protocol.group import Episode, Group
-from tests.groups import make_group, make_turn
+from benchmarks.harness.groups import make_group, make_turn
 
 
 def frame_with(**changes):

@@ -4,7 +4,7 @@ import msgpack
 import numpy as np
 
 from asyncrl.protocol.group import Episode, Group, Picture
-from tests.groups import make_group, make_turn
+from benchmarks.harness.groups import make_group, make_turn
 
 
 def stored_fields(group, **options):

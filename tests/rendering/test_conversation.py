@@ -6,7 +6,7 @@ import torch
 
 from asyncrl import Renderer
 from asyncrl.algorithms.advantages import advantages
-from asyncrl.algorithms.sequences import traces
+from asyncrl.algorithms.sequences import build_sequences
 from asyncrl.algorithms.update import StepSettings, update
 from asyncrl.config.schema import Advantage, Loss, Optimizer
 from asyncrl.envs.tools.tool import Tool
@@ -14,9 +14,9 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.conversation import Conversation
 from asyncrl.rendering.tool_calls import Call
 from asyncrl.rendering.tool_format import result_message
+from benchmarks.harness.tiny import make_tokenizer, make_trainer, reference_logprobs, reference_model, save_model
 from tests.envs.scripted import env_keys, play
 from tests.envs.styles import DEEPSEEK_R1, LLAMA3, QWEN3, STYLES
-from tests.tiny import make_tokenizer, make_trainer, reference_logprobs, reference_model, save_model
 
 
 def add(a: int, b: int) -> int:
@@ -37,8 +37,8 @@ class Chat:
         self.renderer = Renderer(self.tokenizer, **options).with_tools(tools)
         self.conversation = Conversation(self.renderer)
 
-    def tell(self, messages):
-        self.tokens = self.conversation.tell(messages).to_ints()
+    def add_messages(self, messages):
+        self.tokens = self.conversation.add_messages(messages).to_ints()
         return self.tokenizer.decode(self.tokens)
 
     def say(self, text, reasoning="hm", end=None):
@@ -47,18 +47,18 @@ class Chat:
             opening = "" if is_open else "<think>\n"
             text = f"{opening}{reasoning}\n</think>\n\n{text}"
         self.said = self.tokenizer.encode(text + (end or self.style.special[0]))
-        return self.conversation.hear(self.said, False)
+        return self.conversation.add_reply(self.said, False)
 
 
 @every_style
 def test_call_is_read_and_its_result_follows_the_sampled_tokens_as_the_template_writes_it(style):
     chat = Chat(style, SCHEMAS)
-    assert "Adds two numbers." in chat.tell("2 + 3?")
+    assert "Adds two numbers." in chat.add_messages("2 + 3?")
     before = chat.tokens
     reply = chat.say(style.call, "Use add.")
     assert reply.reasoning == "Use add."
     assert chat.renderer.dialect.read(reply.text) == [Call("add", {"a": 2, "b": 3})]
-    chat.tell([result_message("add", "5")])
+    chat.add_messages([result_message("add", "5")])
     assert chat.tokens == before + chat.said + chat.tokenizer.encode(style.result)
     assert chat.say("It is 5.", reasoning=None).text == "It is 5."  # R1's thinking is not open after a result
 
@@ -66,7 +66,7 @@ def test_call_is_read_and_its_result_follows_the_sampled_tokens_as_the_template_
 @every_style
 def test_call_that_is_only_thought_about_is_not_made(style):
     chat = Chat(style, SCHEMAS)
-    chat.tell("2 + 3?")
+    chat.add_messages("2 + 3?")
     assert chat.renderer.dialect.read(chat.say("5", reasoning=style.call).text) == []
 
 
@@ -74,7 +74,7 @@ def test_call_that_is_only_thought_about_is_not_made(style):
 def test_demonstration_in_openais_form_is_written_as_the_model_would(style):
     call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 2, "b": 3}'}}
     shown = [{"role": "user", "content": "2 + 3?"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
-    text = Chat(style, SCHEMAS).tell([*shown, result_message("add", "5")])
+    text = Chat(style, SCHEMAS).add_messages([*shown, result_message("add", "5")])
     assert text.endswith(style.call + style.special[0] + style.result)
 
 
@@ -84,9 +84,9 @@ def test_demonstration_in_openais_form_is_written_as_the_model_would(style):
 def test_what_a_tool_or_an_opponent_says_cannot_spell_a_control_token(style, history, role):
     def control_tokens(text):
         chat = Chat(style, SCHEMAS, history=history)
-        chat.tell("2 + 3?")
+        chat.add_messages("2 + 3?")
         chat.say(style.call)
-        assert text in chat.tell([result_message("add", text) | {"role": role}])
+        assert text in chat.add_messages([result_message("add", text) | {"role": role}])
         return [token for token in chat.tokens if token in chat.tokenizer.added_tokens_decoder]
 
     names = [name for name in (*style.special, *style.added) if role == "tool" or "think" not in name]
@@ -99,7 +99,7 @@ def test_history_that_follows_the_template_is_what_a_server_would_render(style):
     messages = []
     for number in range(3):
         messages.append({"role": "user", "content": f"Question {number}"})
-        text = chat.tell(messages[-1:])
+        text = chat.add_messages(messages[-1:])
         assert chat.tokens == chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         assert "hm" not in text
         messages.append({"role": "assistant", "content": chat.say("Yes.").text})
@@ -107,24 +107,24 @@ def test_history_that_follows_the_template_is_what_a_server_would_render(style):
 
 def test_qwens_template_keeps_reasoning_among_tool_calls_so_nothing_forks_there():
     chat = Chat(QWEN3, SCHEMAS, history="template")
-    chat.tell("2 + 3?")
+    chat.add_messages("2 + 3?")
     before = chat.tokens
     chat.say(QWEN3.call)
-    chat.tell([result_message("add", "5")])
+    chat.add_messages([result_message("add", "5")])
     assert chat.tokens[: len(before + chat.said)] == before + chat.said
 
 
 def test_llamas_own_end_of_a_call_is_not_followed_by_a_second():
     chat = Chat(LLAMA3, SCHEMAS, stop=LLAMA3.tokenizer().encode("<|eom_id|>"))
-    chat.tell("2 + 3?")
+    chat.add_messages("2 + 3?")
     reply = chat.say(f"<|python_tag|>{LLAMA3.call}", None, "<|eom_id|>")
     assert chat.renderer.dialect.read(reply.text) == [Call("add", {"a": 2, "b": 3})]
-    assert chat.tell([result_message("add", "5")]).endswith(f"}}<|eom_id|>{LLAMA3.result}")
+    assert chat.add_messages([result_message("add", "5")]).endswith(f"}}<|eom_id|>{LLAMA3.result}")
 
 
 def test_thinking_that_the_template_opened_and_the_model_never_closed_is_no_answer():
     chat = Chat(DEEPSEEK_R1)
-    chat.tell("2 + 3?")
+    chat.add_messages("2 + 3?")
     reply = chat.say("5", reasoning=None)
     assert reply.text == ""
     assert reply.reasoning == "5"
@@ -137,7 +137,7 @@ def test_thinking_that_the_template_opened_and_the_model_never_closed_is_no_answ
 )
 def test_model_with_little_or_no_template_is_offered_tools_in_plain_text(template):
     renderer = Renderer(make_tokenizer(template)).with_tools(SCHEMAS)
-    text = renderer.tokenizer.decode(Conversation(renderer).tell("2 + 3?").to_ints())
+    text = renderer.tokenizer.decode(Conversation(renderer).add_messages("2 + 3?").to_ints())
     assert all(part in text for part in ("Adds two numbers.", "<tool_call>", "2 + 3?"))
 
 
@@ -167,9 +167,9 @@ async def test_ten_turns_give_the_gradient_of_each_turn_in_its_own_context(proje
 
     group = await play(project, say, f"model={model}", "group_size=2", *env_keys(f"sampling.history={history}"))
     assert advantages(group, Advantage()) == [0.5, -0.5]
-    assert [sum(episode.ends) for episode in group.episodes] == [sequences] * 2
+    assert [sum(episode.ends_sequence) for episode in group.episodes] == [sequences] * 2
     assert ("<think>" in seen[9][1]) == (history == "exact")
-    masks = [trace.datum.loss_fn_inputs["mask"] for trace in traces(group, [0.5, -0.5])]
+    masks = [trace.datum.loss_fn_inputs["mask"] for trace in build_sequences(group, [0.5, -0.5])]
     count = sum(len(tokens) for *_, tokens in seen)
     assert sum(mask.sum() for mask in masks) == count
 

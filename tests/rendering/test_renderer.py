@@ -1,7 +1,7 @@
 import pytest
 
 from asyncrl import ProblemError, Renderer
-from tests.tiny import CHATML, END, make_tokenizer
+from benchmarks.harness.tiny import CHATML, END, make_tokenizer
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 THINKING = CHATML + "{% if add_generation_prompt and enable_thinking %}<think>\n{% endif %}"

@@ -9,7 +9,7 @@ from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import FROM_WORKER, Ack, Clock, Lease
 from asyncrl.rollout import delivery
 from asyncrl.rollout.leases import HeldLeases
-from tests.groups import make_group
+from benchmarks.harness.groups import make_group
 
 LEASE = Lease(id="a", attempt=1, env="letters", epoch=0, index=0, row="{}", version=1, pinned=False)
 

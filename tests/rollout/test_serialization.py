@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from asyncrl.protocol import codec
 from asyncrl.protocol.group import MAX_NAME_LENGTH, Group
-from asyncrl.rollout.serialization import record
+from asyncrl.rollout.serialization import to_group
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Completion, ModelInput, Trajectory, TrajectoryGroup, Transition
 
@@ -19,7 +19,7 @@ def serialize(reward=1, logprob=-1.0, metric=("m", 1), log="log", role="", tag="
     completion = Completion([7, 8], [-1.0, logprob], [1, 1], "stop")
     transitions = [Transition(ModelInput.from_ints(prompt), completion, 0, True, logs={log: 1}) for prompt in prompts]
     played = TrajectoryGroup([Trajectory(transitions, ModelInput())], [reward], [dict([metric])])
-    return record(played, [role], [tag], temperature=1, decode=str)
+    return to_group(played, [role], [tag], temperature=1, decode=str)
 
 
 def test_group_is_encoded_exactly_as_its_validated_copy():

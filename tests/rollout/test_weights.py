@@ -1,4 +1,4 @@
-"""A `WeightReceiver` fetches from a real publisher, over a link that the test can disturb."""
+"""A `WeightReceiver` fetches from a real `WeightServer`, over a link that the test can disturb."""
 
 import asyncio
 import random
@@ -6,12 +6,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from asyncrl.learner import publisher
+from asyncrl.learner import weight_server
+from asyncrl.learner.versions import PolicyVersion, VersionStore
 from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.messages import Chunk, Published
 from asyncrl.rollout import weights
 from asyncrl.weights.adapter import Adapter
-from tests.runs import until
+from benchmarks.harness.runs import until
 
 
 def adapter_of(version):
@@ -19,12 +20,13 @@ def adapter_of(version):
 
 
 class Transfer:
-    """A publisher and a receiver, for which it is also the engine. `deliver` picks the chunks that arrive."""
+    """A weight server and a receiver, for which it is also the engine. `deliver` picks the chunks that arrive."""
 
     def __init__(self, deliver):
         self.loaded = {}
         self.chunks = []
-        self.publisher = publisher.Publisher()
+        self.versions = VersionStore()
+        self.server = weight_server.WeightServer(self.versions, NullSink())
         self.receiver = weights.WeightReceiver(self, self._answer, NullSink())
         self._deliver = deliver
 
@@ -35,20 +37,21 @@ class Transfer:
         del self.loaded[version]
 
     async def _answer(self, fetch):
-        self.chunks.append(await self.publisher.answer(fetch))
+        self.chunks.append(await self.server.answer(fetch))
         for answer in self._deliver(self.chunks):
-            self.receiver.hear(answer)
+            self.receiver.handle(answer)
 
     async def publish(self, *versions, pinned=()):
+        self.versions.pinned = set(pinned)
         for version in versions:
-            self.publisher.add(version, adapter_of(version), pinned)
-        self.receiver.hear(Published(version=versions[-1], pinned=list(pinned)))
+            self.versions.add(PolicyVersion.exact(version, version, adapter_of(version)))
+        self.receiver.handle(Published(version=versions[-1], pinned=list(pinned)))
         await until(lambda: versions[-1] in self.loaded)
 
 
 @pytest.fixture(autouse=True)
 def _small_chunks_and_quick_retries(monkeypatch):
-    monkeypatch.setattr(publisher, "CHUNK_BYTES", 300)
+    monkeypatch.setattr(weight_server, "CHUNK_BYTES", 300)
     monkeypatch.setattr(weights, "_REFETCH_SECONDS", 0.01)
 
 
@@ -100,7 +103,7 @@ async def test_version_in_use_outlives_many_updates_and_no_others_pile_up():
             assert transfer.loaded.keys() == {1, 29}
         await transfer.publish(30)
     assert transfer.loaded.keys() == {30}
-    assert len(transfer.publisher.adapters) == 4
+    assert len(transfer.versions) == 4
 
 
 async def test_pinned_version_is_fetched_late_or_said_to_be_gone():

@@ -8,14 +8,14 @@ from typer.testing import CliRunner
 
 from asyncrl.cli.app import app
 from asyncrl.engines.embedded import engine
-from asyncrl.learner import loop
+from asyncrl.learner.parity import ParityChecker
 from asyncrl.protocol.keys import WorkerKey, issue_key
 from asyncrl.protocol.messages import Result
 from asyncrl.rollout.link import Link
 from asyncrl.rollout.worker import run_worker
 from asyncrl.runtime.errors import UserError
-from tests.runs import LETTERS, only_the_cause, until
-from tests.tiny import save_model
+from benchmarks.harness.runs import LETTERS, only_the_cause, until
+from benchmarks.harness.tiny import save_model
 
 
 async def test_worker_with_another_model_is_refused_and_both_sides_say_why(project, tmp_path, caplog):
@@ -55,7 +55,7 @@ async def test_engine_that_ignores_the_temperature_is_refused_before_any_work(pr
 
 async def test_engine_that_ignores_the_adapter_is_refused_after_the_first_update(project, monkeypatch):
     monkeypatch.setattr(engine.LoraSwitch, "prepare", lambda self, adapter: {})
-    monkeypatch.setattr(loop.Loop, "_police", lambda *arguments: None)  # Only the second probe can tell.
+    monkeypatch.setattr(ParityChecker, "check_parity", lambda *_, **__: None)  # Only the second probe can tell.
     async with project.learner("steps=1000") as learner:
         with pytest.raises(UserError, match="logprobs differ"), only_the_cause():
             await learner.worker()

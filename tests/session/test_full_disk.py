@@ -3,7 +3,7 @@
 import errno
 
 from asyncrl.store.ledger import Ledger
-from tests.staging import CHATS
+from tests.stage_project import CHATS
 
 
 def fail_once(monkeypatch, method, at_call):
@@ -33,13 +33,15 @@ async def test_group_that_met_a_full_disk_is_sent_again_and_trained_once(project
     assert "is full" in caplog.text
 
 
-async def test_stage_waits_out_a_full_disk_and_ends_with_the_weights_of_an_unbroken_run(staging, monkeypatch, caplog):
-    settings = f"data={staging.write(CHATS)}", "steps=4", "learner.checkpoint_every=2"
-    await staging.run("sft", *settings, run="unbroken")
+async def test_stage_waits_out_a_full_disk_and_ends_with_the_weights_of_an_unbroken_run(
+    stage_project, monkeypatch, caplog
+):
+    settings = f"data={stage_project.write(CHATS)}", "steps=4", "learner.checkpoint_every=2"
+    await stage_project.run("sft", *settings, run="unbroken")
     fail_once(monkeypatch, "finish_step", at_call=4)
 
-    lines = await staging.run("sft", *settings)
+    lines = await stage_project.run("sft", *settings)
 
     assert [line["step"] for line in lines if line["step"]] == [1, 2, 3, 4]
-    assert staging.weights("sft") == staging.weights("unbroken")
+    assert stage_project.weights("sft") == stage_project.weights("unbroken")
     assert "is full" in caplog.text

@@ -10,8 +10,8 @@ import trl
 
 from asyncrl.models.files import ModelFiles
 from asyncrl.weights.adapter import HEAD, write_peft_folder
-from tests.staging import CHATS, PAIRS
-from tests.tiny import CHATML, make_tokenizer, make_trainer, reference_model, save_model
+from benchmarks.harness.tiny import CHATML, make_tokenizer, make_trainer, reference_model, save_model
+from tests.stage_project import CHATS, PAIRS
 
 QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
 # Ours ends a reply at its end token, and TRL at the end of the text. Without a newline after the token, both agree.
@@ -65,8 +65,8 @@ def pairs():
 
 
 @pytest.mark.parametrize("pack_tokens", [None, 40])
-async def test_sft_has_trls_loss_and_gradients(staging, files, tmp_path, pack_tokens):
-    staging.write(CHATS)
+async def test_sft_has_trls_loss_and_gradients(stage_project, files, tmp_path, pack_tokens):
+    stage_project.write(CHATS)
     ours = make_trainer(files, pack_tokens=pack_tokens)
     rows = [
         {"prompt": said("user", row["prompt"]), "completion": said("assistant", row["completion"])} for row in CHATS
@@ -76,12 +76,12 @@ async def test_sft_has_trls_loss_and_gradients(staging, files, tmp_path, pack_to
     theirs = trl.SFTTrainer(
         model, settings, train_dataset=datasets.Dataset.from_list(rows), processing_class=files.tokenizer
     )
-    compare(ours, None, await staging.plan("sft", "batch_size=12"), theirs)
+    compare(ours, None, await stage_project.plan("sft", "batch_size=12"), theirs)
 
 
 @pytest.mark.parametrize("pack_tokens", [None, 40])
-async def test_dpo_against_a_reference_that_is_an_adapter(staging, files, tmp_path, pack_tokens):
-    staging.write(PAIRS)
+async def test_dpo_against_a_reference_that_is_an_adapter(stage_project, files, tmp_path, pack_tokens):
+    stage_project.write(PAIRS)
     ours = make_trainer(files, pack_tokens=pack_tokens)
     reference = make_trainer(files, seed=1).snapshot()
     theirs = trl.DPOTrainer(
@@ -91,12 +91,12 @@ async def test_dpo_against_a_reference_that_is_an_adapter(staging, files, tmp_pa
         train_dataset=pairs(),
         processing_class=files.tokenizer,
     )
-    compare(ours, reference, await staging.plan("dpo", "batch_size=12", "loss.beta=0.3"), theirs)
+    compare(ours, reference, await stage_project.plan("dpo", "batch_size=12", "loss.beta=0.3"), theirs)
 
 
-async def test_reward_model_whose_end_token_is_its_padding(staging, files, tmp_path):
-    staging.write(PAIRS)
-    plan = await staging.plan("reward-model", "batch_size=12")
+async def test_reward_model_whose_end_token_is_its_padding(stage_project, files, tmp_path):
+    stage_project.write(PAIRS)
+    plan = await stage_project.plan("reward-model", "batch_size=12")
     ours = make_trainer(files, attributes=plan.attributes)
     ours.parameters[HEAD].data.normal_(generator=torch.Generator().manual_seed(0))
     write_peft_folder(tmp_path / "adapter", ours.snapshot(), ours.peft_config)

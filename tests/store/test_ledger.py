@@ -6,7 +6,7 @@ import pytest
 from asyncrl.runtime.errors import UserError
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import Problem
-from tests.groups import make_group
+from benchmarks.harness.groups import make_group
 
 
 def test_rewind_takes_back_fates_and_metrics_but_keeps_the_record_and_the_versions(tmp_path):

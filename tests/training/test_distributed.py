@@ -11,7 +11,7 @@ import torch
 from asyncrl.algorithms.losses import make_loss
 from asyncrl.config import schema
 from asyncrl.config.services import Learner
-from asyncrl.session.ranks import leading
+from asyncrl.session.ranks import as_rank_zero
 from asyncrl.training.data import RANKING_ID
 from asyncrl.training.distributed import DistributedTrainer
 from asyncrl.training.rank_group import rendezvous
@@ -33,7 +33,7 @@ NAN_ON_LAST_RANK = make_datum([250, 1], [3], np.nan)
 def rank_group():
     settings = Learner(ranks=2, device="cpu", health_timeout=TIMEOUT_SECONDS)
     with asyncio.Runner() as runner:
-        context = leading(settings, asyncio.Event())
+        context = as_rank_zero(settings, asyncio.Event())
         yield runner.run(context.__aenter__())
         runner.run(context.__aexit__(None, None, None))
 
@@ -122,7 +122,7 @@ def test_every_rank_scores_under_the_snapshot_that_is_named(make_pair, files):
 
 def test_sharded_rank_holds_half_of_each_layer(rank_group, files):
     trainer = DistributedTrainer(rank_group, files, LORA, "float32", 0, None, (), sharded=True)
-    weight = trainer._local._network.model.model.layers[0].mlp.up_proj.base_layer.weight
+    weight = trainer._local._base_model.model.model.layers[0].mlp.up_proj.base_layer.weight
     assert 2 * weight.to_local().numel() == weight.numel()
 
 
@@ -142,7 +142,7 @@ def test_ranks_get_an_empty_shared_store_even_if_earlier_ranks_used_it():
             assert [other.check(["key"]) for other in others] == [True, True]
 
 
-def test_ranks_that_hold_different_numbers_of_images_take_one_ranks_step(make_pair, seeing_files):
-    files = seeing_files("qwen3_vl")
+def test_ranks_that_hold_different_numbers_of_images_take_one_ranks_step(make_pair, vision_files):
+    files = vision_files("qwen3_vl")
     single, distributed = make_pair(files)
     assert_same_step(single, distributed, data_of(files), CROSS_ENTROPY)

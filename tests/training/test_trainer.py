@@ -13,7 +13,7 @@ from asyncrl.models.memory import sizes
 from asyncrl.runtime.errors import UserError
 from asyncrl.training import hidden_states, logprobs, state
 from asyncrl.training import trainer as trainer_module
-from asyncrl.training.loss import Loss, Terms
+from asyncrl.training.loss import LossFunction, LossTerms
 from benchmarks.harness.groups import make_datum
 from benchmarks.harness.tiny import ARCHITECTURES, LORA, make_trainer, reference_logprobs, reference_model, save_model
 from tests.training.batch import (
@@ -172,7 +172,7 @@ def test_gradient_that_is_not_finite_changes_nothing(files):
 def test_loss_that_is_not_finite_skips_one_update_even_with_a_finite_gradient(files):
     trainer = make_trainer(files)
     before = trainer.save()
-    infinite_loss = Loss("infinite", lambda tokens: Terms(LOSS.terms(tokens).loss + torch.inf))
+    infinite_loss = LossFunction("infinite", lambda tokens: LossTerms(LOSS.terms(tokens).loss + torch.inf))
     trainer.forward_backward(DATA, infinite_loss, 1)
     assert np.isnan(trainer.optim_step(Optimizer(), 0.1))
     assert trainer.save() == before
@@ -230,8 +230,8 @@ def test_memory_estimate_is_near_what_is_kept_and_an_oversized_sequence_keeps_fa
     assert oversized < min(within_budget / 10, estimate.recomputed)
 
 
-def test_memory_of_a_tree_grows_linearly_with_the_length_of_its_replies(roomy_model):
-    trainer = make_trainer(ModelFiles(str(roomy_model)), pack_tokens=10**5)
+def test_memory_of_a_tree_grows_linearly_with_the_length_of_its_replies(long_context_model):
+    trainer = make_trainer(ModelFiles(str(long_context_model)), pack_tokens=10**5)
 
     def bytes_for(reply_length):
         data = [make_datum([5] * 30, [token] * reply_length) for token in (6, 7)]

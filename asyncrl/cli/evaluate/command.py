@@ -94,7 +94,7 @@ async def _measure(request: EvalRequest) -> dict[str, Any]:
     config = load_config(str(run.config) if run else request.source, request.overrides)
     dtype = pick_dtype(config.dtype, pick_device(config.rollout))
     config = config.model_copy(update={"dtype": dtype})
-    files = ModelFiles.of(config, config.rollout.model_path)
+    files = ModelFiles.from_config(config, config.rollout.model_path)
     names = _adapter_names(request, config, run)
     adapters = [_load_adapter(name, config, files, run) for name in names]
     _require_known_envs(request, config)

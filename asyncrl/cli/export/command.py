@@ -36,7 +36,7 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
     folder = RunFolder.existing(run)
     config = folder.read_config()
     stored = of_run(folder, which)
-    files = ModelFiles.of(config)
+    files = ModelFiles.from_config(config)
     with Ledger.open(folder.ledger) as ledger:
         evaluations = ledger.evaluations()
         if merge and files.fingerprint != ledger.known("model")["fingerprint"]:

@@ -44,10 +44,10 @@ class EmbeddedEngine:
         self._files = files
         self._max_sequences = max_sequences
 
-        self._network = BaseModel(files, dtype, device)
-        self._network.pack_for_sampling()
-        self._cache = choose_cache(self._network)
-        self._lora = LoraSwitch(self._network, AdapterSpec(files, lora) if lora else None)
+        self._base_model = BaseModel(files, dtype, device)
+        self._base_model.pack_for_sampling()
+        self._cache = choose_cache(self._base_model)
+        self._lora = LoraSwitch(self._base_model, AdapterSpec(files, lora) if lora else None)
         self._versions: dict[int, LoraWeights] = {BASE_VERSION: {}}
 
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # Oldest first.
@@ -96,7 +96,7 @@ class EmbeddedEngine:
         tokens = await self._files.images.measuring(tokens)
         token_ids = tokens.to_ints()
         # No completion follows, so the tokens may fill the whole context.
-        if fault := self._files.prompt_fault(token_ids, self.context + 1):
+        if fault := self._files.prompt_error(token_ids, self.context + 1):
             raise ProblemError(fault)
         return await self._in_model_thread(self._compute_logprobs, token_ids, self._versions[version])
 
@@ -118,7 +118,7 @@ class EmbeddedEngine:
             }
             with self._lora.using(versions[version]):
                 hidden, rows = self._cache.extend(new_tokens, version)
-                drawn = draw(self._network.head(hidden), rows, generations)
+                drawn = draw(self._base_model.head(hidden), rows, generations)
             for generation, (token, logprob) in zip(generations, drawn, strict=True):
                 generation.append(token, logprob, version)
 
@@ -136,7 +136,7 @@ class EmbeddedEngine:
 
         Running completions therefore go on, and a bad image fails its own request instead of the engine.
         """
-        vision = self._network.vision
+        vision = self._base_model.vision
         for image in images_in(prompt):
             if vision.has(image):
                 continue
@@ -146,15 +146,15 @@ class EmbeddedEngine:
 
     @torch.inference_mode()
     def _compute_logprobs(self, tokens: list[int], weights: LoraWeights) -> list[float]:
-        tokens_T = torch.tensor(tokens, device=self._network.device)
+        tokens_T = torch.tensor(tokens, device=self._base_model.device)
         with self._lora.using(weights):
-            images = self._network.vision.of(tokens)
-            hidden_T_H = self._network.hidden(tokens_T[None], images)[0, :-1]
+            images = self._base_model.vision.of(tokens)
+            hidden_T_H = self._base_model.hidden(tokens_T[None], images)[0, :-1]
         targets_T = tokens_T[1:].clamp(min=0)  # An image's tokens are negative.
         logprobs: list[float] = []
         chunks = zip(hidden_T_H.split(_LOGITS_CHUNK_TOKENS), targets_T.split(_LOGITS_CHUNK_TOKENS), strict=True)
         for hidden, targets in chunks:
-            vocab_logprobs = self._network.head(hidden).log_softmax(1)
+            vocab_logprobs = self._base_model.head(hidden).log_softmax(1)
             logprobs += vocab_logprobs.gather(1, targets[:, None])[:, 0].tolist()
         return logprobs
 

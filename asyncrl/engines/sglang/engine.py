@@ -116,7 +116,7 @@ class SGLangEngine:
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
         tokens = await self._files.images.measuring(tokens)
         token_ids = tokens.to_ints()
-        if fault := self._files.prompt_fault(token_ids, self.context):
+        if fault := self._files.prompt_error(token_ids, self.context):
             raise ProblemError(fault)
         prompt = await self._prompts.of(tokens)
 

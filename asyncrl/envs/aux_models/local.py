@@ -34,14 +34,14 @@ class LocalModel:
         conversation = Conversation(self.renderer)
         params = SamplingParams(self.max_tokens, self.temperature, self.renderer.get_stop_sequences(), seed)
         try:
-            prompt = await conversation.telling(messages)
+            prompt = await conversation.add_messages_async(messages)
             completion = await self._sample(prompt, params)
         except NoAnswer:
             is_first_turn = all(message["role"] != "assistant" for message in messages)
             if is_first_turn:
                 raise
             return Reply("", truncated=True)  # The policy also falls silent when its context is full.
-        return conversation.hear(completion.tokens, completion.stop_reason == "length")
+        return conversation.add_reply(completion.tokens, completion.stop_reason == "length")
 
     async def choice_probs(self, messages: Sequence[Message], choices: Sequence[str]) -> list[float]:
         """Returns the probability that the reply is each of the choices, given that it is one of them.

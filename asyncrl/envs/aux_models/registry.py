@@ -45,7 +45,7 @@ class AuxModels:
         models = cls(renderer, f"env.{code.name}")
         models._start_checks.append(code.require_secrets)
         for name, settings in code.settings.players.items():
-            player = models.speaker(settings, f"players.{name}", sampling.max_tokens, sampling.temperature)
+            player = models.chat_model(settings, f"players.{name}", sampling.max_tokens, sampling.temperature)
             models.players[name] = player
         if renderer:
             models.players["base"] = models.base(sampling.max_tokens, sampling.temperature)
@@ -94,7 +94,7 @@ class AuxModels:
         self._base_models.append(model)
         return model
 
-    def speaker(self, settings: OtherModel, key: str, max_tokens: int, temperature: float) -> ChatModel:
+    def chat_model(self, settings: OtherModel, key: str, max_tokens: int, temperature: float) -> ChatModel:
         """Adds and returns the chat model of the table `key`. The two numbers are defaults for its settings."""
         if settings.temperature is not None:
             temperature = settings.temperature

@@ -31,8 +31,8 @@ class Debate(Game):
         standings = await tournament(self._judge, cases, judged_row, [(0, 1)])
         rewards = {}
         for role, standing in zip(self.roles, standings, strict=True):
-            seats[role].metrics |= standing.metrics | {"win": float(standing.share > 0.5)}
-            rewards[role] = 2 * standing.share - 1
+            seats[role].metrics |= standing.metrics | {"win": float(standing.win_rate > 0.5)}
+            rewards[role] = 2 * standing.win_rate - 1
         return rewards
 
     async def _argue(self, seats: Mapping[str, Seat], question: str) -> list[str]:

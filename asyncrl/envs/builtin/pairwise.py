@@ -53,14 +53,14 @@ class Pairwise(EnvGroupBuilder):
             return [await self._compare_with_base(replies[0])]
         standings = await tournament(self.judge, replies, self.problem, self._pairs)
         for env, standing in zip(env_group, standings, strict=True):
-            env.excluded = standing.is_out
-        return [(standing.share, standing.metrics) for standing in standings]
+            env.excluded = standing.excluded
+        return [(standing.win_rate, standing.metrics) for standing in standings]
 
     async def _compare_with_base(self, reply: str) -> tuple[float, Metrics]:
         base_reply = await self.base.reply(prompt_of(self.problem), seed=0)
         standing, _ = await tournament(self.judge, [reply, base_reply.text], self.problem, self._pairs)
-        outcome = {"win": float(standing.share > 0.5), "tie": float(standing.share == 0.5)}
-        return standing.share, standing.metrics | outcome
+        outcome = {"win": float(standing.win_rate > 0.5), "tie": float(standing.win_rate == 0.5)}
+        return standing.win_rate, standing.metrics | outcome
 
 
 KIND = Pairwise

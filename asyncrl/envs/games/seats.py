@@ -43,14 +43,14 @@ class PolicySeat(Seat):
             return self._empty_reply()
         if fresh:
             self._conversation = Conversation(self._renderer)
-        prompt = await self._conversation.telling(messages)
+        prompt = await self._conversation.add_messages_async(messages)
         max_tokens = self._budget.next_max_tokens(self.transitions, prompt)
         if not max_tokens:
             return self._empty_reply()
         stop = self._renderer.get_stop_sequences()
         action = await self._policy(self._episode, len(self.transitions), prompt, stop, max_tokens)
         self.transitions.append(Transition(prompt, action, reward=0.0, episode_done=False))
-        return self._conversation.hear(action.tokens, action.stop_reason == "length")
+        return self._conversation.add_reply(action.tokens, action.stop_reason == "length")
 
     def _empty_reply(self) -> Reply:
         if self._empty_replies >= _MAX_EMPTY_REPLIES:

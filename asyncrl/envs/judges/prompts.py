@@ -31,13 +31,13 @@ class JudgePrompt:
         if with_reasons:
             answer_format = '"Verdict: A", "Verdict: B" or "Verdict: tie"'
         judged = {"reply-A": first, "reply-B": second}
-        return self._written(problem, judged, "Which reply is better?", answer_format, with_reasons)
+        return self._build_messages(problem, judged, "Which reply is better?", answer_format, with_reasons)
 
     def for_rating(self, problem: Row, completion: str, with_reasons: bool) -> list[Message]:
         question = f"How good is the reply, from {_WORST} (worst) to {_BEST} (best)?"
-        return self._written(problem, {"reply": completion}, question, '"Score: N"', with_reasons)
+        return self._build_messages(problem, {"reply": completion}, question, '"Score: N"', with_reasons)
 
-    def _written(
+    def _build_messages(
         self, problem: Row, judged: Mapping[str, str], question: str, answer_format: str, with_reasons: bool
     ) -> list[Message]:
         """Returns the one message that holds the rubric, the texts by their tags' names, and the question.
@@ -89,7 +89,7 @@ class CommentPrompt(JudgePrompt):
             f"from {_WORST} (worst) to {_BEST} (best)?"
         )
         judged = {"reply": completion, "comment": problem["comment"]}
-        return self._written(problem, judged, question, '"Score: N"', with_reasons)
+        return self._build_messages(problem, judged, question, '"Score: N"', with_reasons)
 
 
 def parse_verdict(reply: Reply) -> float | None:

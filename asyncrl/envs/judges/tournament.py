@@ -20,9 +20,9 @@ _Results = Mapping[Pair, Match | NoAnswer]
 class Standing:
     """How one completion did in a tournament."""
 
-    share: float  # Its win rate, or 0.5 if none of its matches counts.
+    win_rate: float  # It is 0.5 if none of its matches counts.
     metrics: Metrics
-    is_out: bool  # None of its matches counts.
+    excluded: bool  # None of its matches counts.
 
 
 def pairings(size: int, matches: int | None) -> list[Pair]:
@@ -72,7 +72,7 @@ async def tournament(judge: Judge, completions: Sequence[str], problem: Row, pai
             metrics = {"score": score_by_text[completion]}
         wins = _wins(index, results, excluded)
         win_rate = fmean(wins) if wins else 0.5
-        standings.append(Standing(win_rate, metrics, is_out=not wins))
+        standings.append(Standing(win_rate, metrics, excluded=not wins))
     return standings
 
 

@@ -22,27 +22,31 @@ def data_of(run):
 
 
 @pytest.fixture
-async def run(roomy):
+async def run(long_context_project):
     """Three real steps, then a group with tools, a game and a failure."""
-    roomy.write_code("def reward(completion): return len(completion) % 5 + 10 * (completion == '42')")
-    await roomy.train(roomy.with_eval, "advantage.leave_one_out=true")
-    tools = await play(roomy, by_episode([CALL, "42"], [HOSTILE]), "group_size=2", *env_keys('tools=["calculator"]'))
-    game = await play(roomy, by_episode("123", "45", "1", "1"), "group_size=2", *env_keys("kind=tictactoe", "data="))
-    with Ledger.open(roomy.run / "ledger.sqlite") as ledger:
+    long_context_project.write_code("def reward(completion): return len(completion) % 5 + 10 * (completion == '42')")
+    await long_context_project.train(long_context_project.with_eval, "advantage.leave_one_out=true")
+    tools = await play(
+        long_context_project, by_episode([CALL, "42"], [HOSTILE]), "group_size=2", *env_keys('tools=["calculator"]')
+    )
+    game = await play(
+        long_context_project, by_episode("123", "45", "1", "1"), "group_size=2", *env_keys("kind=tictactoe", "data=")
+    )
+    with Ledger.open(long_context_project.run / "ledger.sqlite") as ledger:
         problems = [Problem(env, 9, 0, json.dumps({"prompt": HOSTILE})) for env in ("tools", "game", "broken")]
         ledger.add_problems(problems)
         ledger.add_group(problems[0].id, "worker", tools, "trained")
         ledger.add_group(problems[1].id, "worker", game, "trained")
         ledger.set_back(problems[2].id, {}, HOSTILE)
-    write_report(roomy.run, None, None, None)
-    return roomy.run
+    write_report(long_context_project.run, None, None, None)
+    return long_context_project.run
 
 
-async def test_page_has_the_runs_numbers_and_the_advantages_that_were_trained_on(run, roomy):
+async def test_page_has_the_runs_numbers_and_the_advantages_that_were_trained_on(run, long_context_project):
     data = data_of(run)
     charts = {chart["title"]: chart["series"][0]["points"] for chart in data["charts"]}
     assert [point[1] for point in charts["Reward"]] == pytest.approx(
-        [line["reward"] for line in roomy.metrics()[1:]], 1e-3
+        [line["reward"] for line in long_context_project.metrics()[1:]], 1e-3
     )
     assert [point[0] for point in charts["Held-out reward"]] == [0, 3]
     for group in (group for group in data["groups"] if group["env"] == "letters"):

@@ -217,7 +217,7 @@ async def test_server_that_comes_back_with_other_weights_gives_no_reply(project,
 async def test_endpoint_judge_reads_the_servers_chat_route(server, project, files, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", API_KEY)
     short_prompt = [{"role": "user", "content": "Which?"}]  # The model's context is 256 tokens.
-    monkeypatch.setattr(prompts.JudgePrompt, "_written", lambda *_: short_prompt)
+    monkeypatch.setattr(prompts.JudgePrompt, "_build_messages", lambda *_: short_prompt)
     judge = [f"url={server.url}/v1", "secret=JUDGE_KEY", "max_tokens=1", "attempts=2", "rubric=Be brief."]
     settings = ["group_size=2", *env_keys("kind=pairwise", *(f"judge.{key}" for key in judge))]
 

@@ -10,15 +10,15 @@ from benchmarks.harness.runs import Project
 from benchmarks.harness.tiny import LORA
 from tests.engines.sglang.servers import SERVE
 from tests.images.test_runs import CHAT
-from tests.seeing import asking, picture
+from tests.tiny_vision import noise_image, user_message
 
 
 @pytest.mark.sglang
-async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images(tmp_path, seeing_files):
-    project = Project(tmp_path, seeing_files("qwen3_vl").name)
+async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images(tmp_path, vision_files):
+    project = Project(tmp_path, vision_files("qwen3_vl").name)
     project.write_code(CHAT)
     for number in range(6):
-        (tmp_path / f"{number}.png").write_bytes(picture(number, (64, 48)))
+        (tmp_path / f"{number}.png").write_bytes(noise_image(number, (64, 48)))
     project.write_rows([{"prompt": "Say.", "image": f"{number}.png"} for number in range(6)])
     engine = ["rollout.engine=sglang", f"rollout.sglang.command={SERVE}", "dtype=float32"]
 
@@ -28,9 +28,9 @@ async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images
     assert all(line["logprob_gap"] < 1e-4 for line in lines)
 
 
-async def test_prompt_that_the_server_would_read_otherwise_is_never_trained_on(seeing_files):
-    files = seeing_files("qwen3_vl")
-    model_input = Renderer.of(files).build_generation_prompt([asking(picture(0))])
+async def test_prompt_that_the_server_would_read_otherwise_is_never_trained_on(vision_files):
+    files = vision_files("qwen3_vl")
+    model_input = Renderer.of(files).build_generation_prompt([user_message(noise_image(0))])
     prompt = await Prompts(files.images).of(model_input)
     prompt.require_read_as_sent({"prompt_token_ids": [*prompt.expanded, 7]}, [7])
     with pytest.raises(UserError, match="other tokens"):
@@ -39,6 +39,6 @@ async def test_prompt_that_the_server_would_read_otherwise_is_never_trained_on(s
         prompt.body([files.images.placeholder])
 
 
-def test_family_that_it_cannot_adapt_is_refused(seeing_files):
+def test_family_that_it_cannot_adapt_is_refused(vision_files):
     with pytest.raises(UserError, match=r"idefics3.*rollout\.engine"):
-        require_servable(seeing_files("idefics3"), LORA)
+        require_servable(vision_files("idefics3"), LORA)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from asyncrl.algorithms.advantages import advantages
-from asyncrl.algorithms.sequences import traces
+from asyncrl.algorithms.sequences import build_sequences
 from asyncrl.config.env import Sampling
 from asyncrl.config.schema import Advantage
 from asyncrl.envs.budget import Budget
 from asyncrl.envs.sources import open_sources
-from asyncrl.rollout.serialization import record
+from asyncrl.rollout.serialization import to_group
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Completion
 from benchmarks.harness.tiny import END
@@ -68,8 +68,8 @@ async def test_advantages_and_data_equal_the_cookbooks(project, files, monkeypat
     monkeypatch.setattr(cookbook_group, "convert_group", keep_and_convert)
     builder = source.env.builder(0, "", held_out=False)
     group, roles = await builder.play(policy, Budget(Sampling(), files.context))
-    recorded = record(group, roles, [], 1.0, files.reply_text)
-    found_D = [sequence.datum for sequence in traces(recorded, advantages(recorded, Advantage()))]
+    recorded = to_group(group, roles, [], 1.0, files.reply_text)
+    found_D = [sequence.datum for sequence in build_sequences(recorded, advantages(recorded, Advantage()))]
 
     expected_advantages = data_processing.compute_advantages(cookbook_groups)
     expected_D, _ = data_processing.assemble_training_data(cookbook_groups, expected_advantages)
@@ -102,12 +102,14 @@ async def test_builders_missing_or_misspelt_argument_is_named(project, files, ar
     [("012", "34", [("", 1, 1), ("", -1, -1)]), ("01", "33", [("", 0, 1), ("", -2, -1)])],
     ids=["a win", "an illegal move"],
 )
-async def test_cookbooks_tictactoe_has_its_rewards_and_its_one_baseline_for_both_seats(roomy, first, second, expected):
+async def test_cookbooks_tictactoe_has_its_rewards_and_its_one_baseline_for_both_seats(
+    long_context_project, first, second, expected
+):
     script = by_episode([f"[{square}]" for square in first], [f"[{square}]" for square in second])
-    group = await play(roomy, script, *TICTACTOE_KEYS)
+    group = await play(long_context_project, script, *TICTACTOE_KEYS)
     assert table(group) == expected
 
 
-async def test_cookbooks_tictactoe_is_trained_on(roomy):
-    *_, last = await roomy.train("steps=1", *TICTACTOE_KEYS)
+async def test_cookbooks_tictactoe_is_trained_on(long_context_project):
+    *_, last = await long_context_project.train("steps=1", *TICTACTOE_KEYS)
     assert (last["trained"], last["failed"], last["eval_failed"]) == (2, 0, 0)

@@ -44,10 +44,10 @@ def first_free_square(episode, turn, prompt):
 
 
 @pytest.fixture
-def play_three(roomy):
+def play_three(long_context_project):
     """Returns a function that plays the three-player game twice, with a script and the environment's settings."""
-    roomy.write_code(THREE_PLAYER_GAME)
-    return lambda script, *keys: play(roomy, script, "group_size=2", *env_keys(*keys))
+    long_context_project.write_code(THREE_PLAYER_GAME)
+    return lambda script, *keys: play(long_context_project, script, "group_size=2", *env_keys(*keys))
 
 
 async def test_each_role_has_its_own_baseline_over_the_games(project):
@@ -105,7 +105,7 @@ async def test_other_players_see_no_reasoning_and_are_not_trained_on(play_three,
     group = await play_three(script, "seats.c=reward.py:echo")
     assert table(group) == [("a", 1, -1), ("b", 2, 0.5), ("a", 3, 1), ("b", 1, -0.5)]
     assert "user\n1 22 c heard Bid, c.<|im_end|>" in texts(group, files)[1]
-    assert [sum(episode.ends) for episode in group.episodes] == [1] * 4
+    assert [sum(episode.ends_sequence) for episode in group.episodes] == [1] * 4
 
 
 async def test_one_players_failure_ends_the_game_and_cancels_the_rest(play_three):
@@ -129,7 +129,7 @@ async def test_endpoint_holds_a_seat(play_three, files):
     assert [message["role"] for message in server.bodies[-1]["messages"]] == ["user", "assistant", "user"]
 
 
-async def test_base_model_and_another_hold_seats_in_a_real_run(roomy, model_files, monkeypatch):
+async def test_base_model_and_another_hold_seats_in_a_real_run(long_context_project, model_files, monkeypatch):
     from asyncrl.engines.embedded import EmbeddedEngine
 
     requests = Counter()  # By role, type of model, and whether the base weights were asked for.
@@ -142,12 +142,12 @@ async def test_base_model_and_another_hold_seats_in_a_real_run(roomy, model_file
         return sample(self, prompt, params, version)
 
     monkeypatch.setattr(EmbeddedEngine, "sample", counting_sample)
-    roomy.write_code(THREE_PLAYER_GAME)
+    long_context_project.write_code(THREE_PLAYER_GAME)
     keys = env_keys("seats.b=base", "seats.c=other", f"players.other.model={model_files('qwen3').name}")
-    *_, last = await roomy.train("steps=2", *keys)
+    *_, last = await long_context_project.train("steps=2", *keys)
     assert "env/letters/role/a/reward" in last
     assert requests.keys() == {("a", "llama", False), ("b", "llama", True), ("c", "qwen3", True)}
-    assert [rollout["roles"] for rollout in roomy.rollouts()] == [["a"] * 4] * 4
+    assert [rollout["roles"] for rollout in long_context_project.rollouts()] == [["a"] * 4] * 4
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from asyncrl.envs.aux_models.provider import NoAnswer
 from asyncrl.envs.aux_models.rate_limit import RateLimiter
 from asyncrl.envs.judges import prompts
 from asyncrl.runtime.errors import UserError
+from benchmarks.harness.runs import until
 from tests.envs.judges.standin import serving
 from tests.envs.scripted import by_episode, env_keys, play, table
-from tests.runs import until
 
 
 @pytest.fixture(autouse=True)

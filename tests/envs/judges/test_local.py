@@ -12,9 +12,9 @@ from asyncrl.engines.hosting import EngineProvider
 from asyncrl.envs.judges import prompts
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
+from benchmarks.harness.tiny import CHATML, reference_model, save_classifier
 from tests.commands import run
 from tests.envs.scripted import by_episode, env_keys, play
-from tests.tiny import CHATML, reference_model, save_classifier
 
 REPLIES = ["Good.", "Bad, very."]
 ROW = {"prompt": "Say 0."}
@@ -37,24 +37,28 @@ def reference_probs(model, messages, opening, choices):
     return logits[files.tokenizer.encode(choices)].softmax(0).tolist()
 
 
-async def test_language_models_verdict_is_the_mean_of_its_odds_in_both_orders(roomy, roomy_model):
+async def test_language_models_verdict_is_the_mean_of_its_odds_in_both_orders(long_context_project, long_context_model):
     def prob_of_first(first, second):
         messages = PROMPT.for_comparison(ROW, first, second, with_reasons=False)
-        return reference_probs(roomy_model, messages, "Verdict: ", "AB")[0]
+        return reference_probs(long_context_model, messages, "Verdict: ", "AB")[0]
 
     good, bad = REPLIES
     expected = (prob_of_first(good, bad) + 1 - prob_of_first(bad, good)) / 2
     assert abs(expected - 0.5) > 1e-4
-    assert await rewards(roomy, "pairwise", f"model={roomy_model}") == pytest.approx([expected, 1 - expected], abs=1e-5)
+    assert await rewards(long_context_project, "pairwise", f"model={long_context_model}") == pytest.approx(
+        [expected, 1 - expected], abs=1e-5
+    )
 
 
-async def test_language_models_score_is_its_expected_rating(roomy, roomy_model):
+async def test_language_models_score_is_its_expected_rating(long_context_project, long_context_model):
     expected = []
     for reply in REPLIES:
         messages = PROMPT.for_rating(ROW, reply, with_reasons=False)
-        probs = reference_probs(roomy_model, messages, "Score: ", "12345")
+        probs = reference_probs(long_context_model, messages, "Score: ", "12345")
         expected.append(sum(index * prob for index, prob in enumerate(probs)) / 4)
-    assert await rewards(roomy, "judged", f"model={roomy_model}") == pytest.approx(expected, abs=1e-5)
+    assert await rewards(long_context_project, "judged", f"model={long_context_model}") == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 async def test_prompt_that_does_not_fit_the_judge_is_a_failure_and_is_not_cut(project, files):

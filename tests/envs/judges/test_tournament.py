@@ -9,8 +9,8 @@ from asyncrl.cli.check import check
 from asyncrl.envs.judges.tournament import pairings
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Completion
+from benchmarks.harness.tiny import END
 from tests.envs.scripted import by_episode, env_keys, play, table
-from tests.tiny import END
 
 
 @pytest.mark.parametrize("size", range(2, 10))

@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 from pydantic import Field
 
-from asyncrl.algorithms.sequences import traces
+from asyncrl.algorithms.sequences import build_sequences
 from asyncrl.envs.tools.tool import InvalidToolCall, Tool
 from asyncrl.runtime.errors import UserError
 from tests.envs.scripted import by_episode, env_keys, play, table, texts, tool_call
@@ -36,13 +36,13 @@ def search(query: str, schema: list[int], order: Literal["new", "old"] = "new", 
 
 
 @pytest.fixture
-def play_with_tools(roomy):
+def play_with_tools(long_context_project):
     """Returns a function that plays one episode for each list of replies, with the tool `add`."""
-    roomy.write_code(CODE_WITH_TOOLS)
+    long_context_project.write_code(CODE_WITH_TOOLS)
 
     def run(scripts, *keys):
         overrides = env_keys('tools=["reward.py:add"]', *keys)
-        return play(roomy, by_episode(*scripts), f"group_size={len(scripts)}", *overrides)
+        return play(long_context_project, by_episode(*scripts), f"group_size={len(scripts)}", *overrides)
 
     return run
 
@@ -134,7 +134,7 @@ async def test_tools_output_is_neither_trained_on_nor_counted(play_with_tools, f
     assert table(short) == table(long)
     assert long.turns[1].length - short.turns[1].length == 90
     for group in (short, long):
-        inputs = traces(group, [1, 1])[0].datum.loss_fn_inputs
+        inputs = build_sequences(group, [1, 1])[0].datum.loss_fn_inputs
         trained_tokens = inputs["target_tokens"][inputs["mask"] > 0]
         assert files.tokenizer.decode(trained_tokens) == f"{ADD}<|im_end|>5<|im_end|>"
 
@@ -156,8 +156,8 @@ async def test_episode_out_of_budget_can_be_excluded(play_with_tools):
     assert table(group) == [("", 0, 0), ("", 1, 0.5), ("", 0, -0.5)]
 
 
-async def test_tools_that_a_chat_sets_as_it_starts_are_offered(roomy):
-    roomy.write_code(f"""{CODE_WITH_TOOLS}
+async def test_tools_that_a_chat_sets_as_it_starts_are_offered(long_context_project):
+    long_context_project.write_code(f"""{CODE_WITH_TOOLS}
 import asyncrl
 class reward(asyncrl.ChatEnv):
     async def start(self):
@@ -167,7 +167,7 @@ class reward(asyncrl.ChatEnv):
         return asyncrl.ChatStep(reply.text == "5")
 """)
     replies = [ADD, "5"]
-    group = await play(roomy, lambda episode, turn, prompt: replies[turn])
+    group = await play(long_context_project, lambda episode, turn, prompt: replies[turn])
     assert group.episodes[0].reward == 1
 
 
@@ -183,7 +183,7 @@ class reward(asyncrl.ChatEnv):
         ("", ['tools=["python"]', "kind=tictactoe"], "env.letters.tools"),
     ],
 )
-async def test_fault_in_a_tool_is_named_before_anything_runs(roomy, code, keys, named):
-    roomy.write_code(f"{CODE_WITH_TOOLS}\n{code}")
+async def test_fault_in_a_tool_is_named_before_anything_runs(long_context_project, code, keys, named):
+    long_context_project.write_code(f"{CODE_WITH_TOOLS}\n{code}")
     with pytest.raises(UserError, match=re.escape(named)):
-        await play(roomy, None, *env_keys(*keys))
+        await play(long_context_project, None, *env_keys(*keys))

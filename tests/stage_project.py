@@ -14,7 +14,7 @@ TRAINING = "batch_size = 4\nlora.rank = 4\noptimizer.learning_rate = 0.01\nlearn
 DATAGEN_STAGES = ("feedback", "constitutional")
 
 
-class Staging:
+class StageProject:
     """A folder with the data, the configs and the runs of stages. A run is named for its stage by default."""
 
     def __init__(self, folder, model):

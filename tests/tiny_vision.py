@@ -117,7 +117,7 @@ FAMILIES = {
 }
 
 
-def save_seeing_model(folder, family="idefics3"):
+def save_vision_model(folder, family="idefics3"):
     """Saves a random vision-language model with its tokenizer and processor, and returns the folder."""
     tokenizer = tiny.make_tokenizer(None)
     tokenizer.add_tokens(TOKENS, special_tokens=True)
@@ -169,21 +169,21 @@ def _model_config(family, tokenizer):
     return transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))  # A config changes what it is given.
 
 
-def picture(seed, size=(24, 16)):
+def noise_image(seed, size=(24, 16)):
     """Returns the bytes of a PNG file of noise."""
     width, height = size
     pixels = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
-    return saved(Image.fromarray(pixels))
+    return image_bytes(Image.fromarray(pixels))
 
 
-def saved(image, format="PNG", **options):
+def image_bytes(image, format="PNG", **options):
     """Returns the bytes of an image's file."""
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
 
 
-def asking(*parts):
+def user_message(*parts):
     """Returns a user's message. A part is text if it is a string, and an image if it is bytes."""
     content = []
     for part in parts:

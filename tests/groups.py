@@ -1,3 +1,0 @@
-"""This module has moved to benchmarks/harness/."""
-
-from benchmarks.harness.groups import *  # noqa: F403
