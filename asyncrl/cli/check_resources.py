@@ -13,7 +13,7 @@ from asyncrl.config.services import SGLang
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.inspection import require_servable
-from asyncrl.models.base import pick_device, pick_dtype
+from asyncrl.models.device import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.monitoring.terminal import say

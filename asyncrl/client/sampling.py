@@ -100,7 +100,7 @@ class SamplingClient(SelfFuture):
         return self._files.tokenizer
 
     async def _prompt_logprobs(self, prompt: ModelInput, engine: Engine, version: int) -> list[float | None]:
-        prompt = await self._files.images.measuring(prompt)
+        prompt = await self._files.images.measure_async(prompt)
         logprobs = [None, *await engine.logprobs(prompt, version)]
         # An image's tokens are negative.
         return [logprob if token >= 0 else None for token, logprob in zip(prompt.to_ints(), logprobs, strict=True)]

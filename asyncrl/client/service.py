@@ -17,7 +17,7 @@ from asyncrl.config.schema import Lora
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.models.adapter_spec import AdapterSpec
-from asyncrl.models.base import claim_device, pick_dtype
+from asyncrl.models.device import claim_device, pick_dtype
 from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError

@@ -10,7 +10,7 @@ from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.engines.sglang import SGLangEngine
-from asyncrl.models.base import claim_device, pick_device
+from asyncrl.models.device import claim_device, pick_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 

@@ -12,7 +12,7 @@ from asyncrl.config.schema import Lora
 from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
 from asyncrl.engines.choice import open_engine
-from asyncrl.models.base import pick_device, pick_dtype
+from asyncrl.models.device import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import first_cause
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams

@@ -68,7 +68,7 @@ class CookbookGroup(CustomRolloutGroup):
             turn = turns_by_task[task]
             turns_by_task[task] += 1
             episode = list(turns_by_task).index(task)
-            observation = await budget.images.measuring(as_model_input(prompt))
+            observation = await budget.images.measure_async(as_model_input(prompt))
             completion = await policy(episode, turn, observation, stop, max_tokens)
             return _SampledAction(
                 list(completion.tokens),

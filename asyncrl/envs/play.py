@@ -84,7 +84,7 @@ async def _play_episode(env: Env, episode: int, policy: Policy, budget: Budget) 
     while True:
         if not isinstance(observation, ModelInput):
             raise UserError(f"an observation is {observation!r:.80}. Use ModelInput.from_ints(tokens).")
-        observation = await budget.images.measuring(observation)
+        observation = await budget.images.measure_async(observation)
         max_tokens = budget.next_max_tokens(transitions, observation)
         if not max_tokens:
             transitions[-1] = await _finish_out_of_budget(env, transitions[-1])

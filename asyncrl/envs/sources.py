@@ -47,7 +47,7 @@ class Source:
         row = self.problems.row(index)
         if isinstance(self.problems, DataFile | Followed):
             folder = self.problems.file_of(index).parent
-            row = loaded(row, folder, self.env.settings.image_fields, self.env.renderer.images.sees)
+            row = loaded(row, folder, self.env.settings.image_fields, self.env.renderer.images.is_supported)
         return json.dumps(row)
 
     def where(self, index: int) -> str:

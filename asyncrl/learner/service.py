@@ -17,7 +17,7 @@ from asyncrl.learner.loop import LearnerLoop
 from asyncrl.learner.resume import resume
 from asyncrl.learner.router import answer_with_pause
 from asyncrl.models.adapter_spec import AdapterSpec
-from asyncrl.models.base import pick_device
+from asyncrl.models.device import pick_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.summary import print_summary
 from asyncrl.protocol.group import Group

@@ -1,4 +1,4 @@
-"""A loaded model in two halves, body and head, so that logits are computed only where they are needed."""
+"""The loaded base model, split into a body and a head so that logits are computed only where they are needed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,105 +10,92 @@ import transformers
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from asyncrl.config.services import Placed
 from asyncrl.models import cpu_half_weights
+from asyncrl.models.cpu_half_weights import HalfLinear
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.vision import Seen, VisionEncoder
+from asyncrl.models.vision import ImageInputs, VisionEncoder
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
 
 
-def pick_device(settings: Placed) -> torch.device:
-    if settings.device == "cpu" or (settings.device == "auto" and not settings.gpus and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    gpus, count = settings.gpus or [0], torch.cuda.device_count()
-    if max(gpus) >= count:
-        raise UserError(f'There is no GPU {max(gpus)} here: torch sees {count}. Set device = "auto", and mend gpus.')
-    return torch.device("cuda", gpus[0])
-
-
-def claim_device(settings: Placed) -> torch.device:
-    """Also holds this process to its share of the GPU's memory."""
-    device = pick_device(settings)
-    if device.type == "cuda" and settings.memory_fraction:
-        torch.cuda.set_per_process_memory_fraction(settings.memory_fraction, device)
-    return device
-
-
-def pick_dtype(setting: str, device: torch.device) -> str:
-    """Most CPUs only emulate bfloat16, several times slower than float32."""
-    if setting != "auto":
-        return setting
-    return "bfloat16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 else "float32"
-
-
 def language_model(model: Any, files: ModelFiles) -> Any:
-    """Without its head, or a vision tower."""
-    return model.get_decoder() if files.images.sees else model.base_model
+    """Returns the model without its output layer or its vision tower."""
+    return model.get_decoder() if files.images.is_supported else model.base_model
 
 
 class BaseModel:
-    """The base model, frozen and with dropout off."""
+    """The base model, frozen and with dropout off.
+
+    `place` moves the loaded model to the device in a way of its own, such as by sharding it.
+    """
 
     def __init__(
         self, files: ModelFiles, dtype: str, device: torch.device, place: Callable[[Any], None] | None = None
     ) -> None:
-        """`place` takes the loaded model to the device in a way of its own."""
-        self.device = device
-        if device.type == "cuda":  # cuDNN's attention makes a plan for each new shape, and nearly all of ours are new
+        if device.type == "cuda":  # cuDNN's attention makes a plan for each new shape, and nearly all of ours are new.
             torch.backends.cuda.enable_cudnn_sdp(False)
+        self.device = device
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = files.vocab_size
         self._config = files.config.get_text_config()
-        config = self._config
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._cap = getattr(config, "final_logit_softcapping", None)
-        may_narrow = (device.type, dtype, place) == ("cpu", "float32", None)
-        stored = cpu_half_weights.stored_dtype(files.weights_folder) if may_narrow else None
-        if not (stored and cpu_half_weights.widen(model := self._load(files, stored))):
+        multiplier = getattr(self._config, "logit_scale", None) or 1
+        divisor = getattr(self._config, "logits_scaling", None) or 1
+        self._logit_scale = multiplier / divisor
+        self._logit_cap = getattr(self._config, "final_logit_softcapping", None)
+
+        may_stay_half = device.type == "cpu" and dtype == "float32" and place is None
+        model = self._load_with_half_weights(files) if may_stay_half else None
+        if model is None:
             model = self._load(files, self.dtype)
         self.model: Any = model.eval().requires_grad_(False)
-        place(model) if place else model.to(device)
+        if place:
+            place(model)
+        else:
+            model.to(device)
+
         self.body: Any = language_model(model, files)
         self.vision = VisionEncoder(model.base_model, self.body, files.images, self.dtype, device)
-        self._unembed = self.model.get_output_embeddings()
-        with torch.no_grad():
-            tokens = self.trial_tokens(8)[None]
-            whole = self.model(input_ids=tokens, use_cache=False).logits
-            self.width = (hidden := self.hidden(tokens)).shape[-1]
-            if not self.agree(self.head(hidden), whole):
-                raise UserError(f'Model "{files.name}" computes its logits in a way that asyncrl cannot reproduce.')
+        self._output_layer = self.model.get_output_embeddings()
+        self.hidden_size: int = self._output_layer.in_features
+        self._require_same_logits(files)
 
-    def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
-        softcapped = getattr(self._config, "attn_logit_softcapping", None)  # which the fused attention lacks
-        model, report = files.loader.from_pretrained(
-            files.weights_folder,
-            dtype=dtype,
-            attn_implementation="eager" if softcapped else None,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(f'Model "{files.name}" has no weights for {missing[0]}. Is it a causal language model?')
-        return model
-
-    def pack_for_sampling(self) -> None:
-        for layer in (*self.body.modules(), self._unembed):
-            if isinstance(layer, cpu_half_weights.NarrowLinear):
-                layer.pack()
-        return_freed_memory()
-
-    def hidden(self, tokens_B_T: Tensor, seen: Seen | None = None, **inputs: Any) -> Tensor:
-        inputs |= (
-            self.vision.inputs(tokens_B_T, seen, inputs.get("position_ids")) if seen else {"input_ids": tokens_B_T}
-        )
+    def hidden(self, tokens_B_T: Tensor, images: ImageInputs | None = None, **inputs: Any) -> Tensor:
+        """Runs the body, and returns its last hidden states. `inputs` are passed on to transformers."""
+        if images:
+            inputs |= self.vision.inputs(tokens_B_T, images, inputs.get("position_ids"))
+        else:
+            inputs["input_ids"] = tokens_B_T
         hidden_B_T_H: Tensor = self.body(use_cache=False, **inputs).last_hidden_state
         return hidden_B_T_H
 
+    def head(self, hidden: Tensor) -> Tensor:
+        """Returns float32 logits, after the scaling or capping that some families add."""
+        logits: Tensor = self._output_layer(hidden).float()
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
+        if self._logit_cap:
+            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
+        return logits
+
+    def logit_grads(self, tokens_N: Tensor, logits_N: Tensor) -> Tensor:
+        """Returns the gradient of each token's logit, whose value is given, with respect to the hidden state."""
+        layer = self._output_layer
+        weight_V_H = layer.stored if isinstance(layer, HalfLinear) else layer.weight
+        grads_N_H: Tensor = weight_V_H[tokens_N].float() * self._logit_scale
+        if self._logit_cap:
+            grads_N_H = grads_N_H * (1 - (logits_N[:, None] / self._logit_cap) ** 2)
+        return grads_N_H
+
+    def pack_for_sampling(self) -> None:
+        """Lays out 16-bit matrices for faster sampling on a CPU. After this, no gradient flows through them."""
+        for layer in (*self.body.modules(), self._output_layer):
+            if isinstance(layer, HalfLinear):
+                layer.pack()
+        return_freed_memory()
+
     @contextmanager
-    def recomputing(self) -> Iterator[None]:
-        """A forward pass in here keeps only each layer's input, and its backward pass computes the layer again.
+    def gradient_checkpointing(self) -> Iterator[None]:
+        """Makes a forward pass keep only each layer's input. The backward pass then computes the layer again.
 
         transformers does this itself only in training mode, which would switch dropout on.
         """
@@ -121,44 +108,58 @@ class BaseModel:
             for layer in layers:
                 del layer.forward
 
-    def head(self, hidden: Tensor) -> Tensor:
-        """Float32 logits, after the scaling or capping that some families add."""
-        logits: Tensor = self._unembed(hidden).float()
-        if self._scale != 1:
-            logits = logits * self._scale
-        if self._cap:
-            logits = torch.tanh(logits / self._cap) * self._cap
-        return logits
-
-    def logit_slopes(self, tokens_N: Tensor, logits_N: Tensor) -> Tensor:
-        """The derivative of each token's logit, which has the given value, by the hidden state."""
-        matrix = (
-            self._unembed.stored if isinstance(self._unembed, cpu_half_weights.NarrowLinear) else self._unembed.weight
-        )
-        slopes_N_H: Tensor = matrix[tokens_N].float() * self._scale
-        return slopes_N_H * (1 - (logits_N[:, None] / self._cap) ** 2) if self._cap else slopes_N_H
-
     @cached_property
     def windows(self) -> list[int | None] | None:
-        """Each layer's sliding window, if it has one. None for a model that mixes tokens in any other way."""
+        """Each layer's sliding window, if it has one. It is None for a model that mixes tokens in any other way."""
         window = getattr(self._config, "sliding_window", None) or None
-        kinds = getattr(self._config, "layer_types", None)
+        layer_types = getattr(self._config, "layer_types", None)
         # Recurrent layers come with a short convolution, also in families that list no layer types.
-        convolves = any(isinstance(layer, torch.nn.Conv1d) for layer in self.model.get_decoder().modules())
-        if convolves or not self.body.is_backend_compatible():
+        has_convolution = any(isinstance(layer, torch.nn.Conv1d) for layer in self.model.get_decoder().modules())
+        if has_convolution or not self.body.is_backend_compatible():
             return None
-        if kinds is None:
+        if layer_types is None:
             return [window] * self._config.num_hidden_layers
-        if not set(kinds) <= {"full_attention", "sliding_attention"}:
+        if not set(layer_types) <= {"full_attention", "sliding_attention"}:
             return None
-        return [window if kind == "sliding_attention" else None for kind in kinds]
+        return [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
 
     def trial_tokens(self, count: int) -> Tensor:
-        """Arbitrary but fixed tokens, on which a fast path is compared with the model's own forward pass."""
+        """Returns arbitrary but fixed tokens, on which a fast path is compared with the model's own forward pass."""
         generator = torch.Generator().manual_seed(0)
         return torch.randint(min(self.vocab_size, 1000), (count,), generator=generator).to(self.device)
 
     def agree(self, ours: Tensor, theirs: Tensor) -> bool:
-        """Whether two results differ by no more than the dtype's rounding."""
+        """Returns whether two results differ by no more than the dtype's rounding."""
         tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
-        return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+        difference = ours.float() - theirs.float()
+        return bool(difference.norm() <= tolerance * theirs.float().norm())
+
+    def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
+        has_soft_cap = getattr(self._config, "attn_logit_softcapping", None)  # The fused attention has no soft cap.
+        model, report = files.loader.from_pretrained(
+            files.weights_folder,
+            dtype=dtype,
+            attn_implementation="eager" if has_soft_cap else None,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f'Model "{files.name}" has no weights for {missing[0]}. Is it a causal language model?')
+        return model
+
+    def _load_with_half_weights(self, files: ModelFiles) -> Any | None:
+        """Loads a float32 model whose matrices stay in 16 bits. Returns None if that would change its results."""
+        stored_dtype = cpu_half_weights.stored_dtype(files.weights_folder)
+        if stored_dtype is None:
+            return None
+        model = self._load(files, stored_dtype)
+        return model if cpu_half_weights.compute_in_float32(model) else None
+
+    @torch.no_grad()
+    def _require_same_logits(self, files: ModelFiles) -> None:
+        """Refuses a model for which `head` after `hidden` is not its own forward pass."""
+        tokens_1_T = self.trial_tokens(8)[None]
+        expected = self.model(input_ids=tokens_1_T, use_cache=False).logits
+        if not self.agree(self.head(self.hidden(tokens_1_T)), expected):
+            raise UserError(f'Model "{files.name}" computes its logits in a way that asyncrl cannot reproduce.')

@@ -1,4 +1,4 @@
-"""A conversation as a reward model reads it, in training and when it is served."""
+"""Tokenises a conversation for a reward model, in the same way when it is trained and when it is served."""
 
 from collections.abc import Sequence
 
@@ -10,23 +10,27 @@ from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message
 
 
-class ChatReader:
+class ChatTokenizer:
     def __init__(self, files: PretrainedFiles) -> None:
-        self._tokenizer, self._controls = files.tokenizer, ControlTokens(files.tokenizer)
-        self._padding = getattr(files.config.get_text_config(), "pad_token_id", None)
+        self._tokenizer = files.tokenizer
+        self._control_tokens = ControlTokens(files.tokenizer)
+        self._pad_token = getattr(files.config.get_text_config(), "pad_token_id", None)
 
     def tokens(self, messages: Sequence[Message]) -> list[int]:
-        guarded = [message | {"content": self._controls.guard(message["content"])} for message in messages]
+        """Returns the conversation's tokens. Without a chat template, a blank line parts the messages."""
+        guarded = [message | {"content": self._control_tokens.guard(message["content"])} for message in messages]
         if not self._tokenizer.chat_template:
-            return self._controls.encode("\n\n".join(message["content"] for message in guarded), True)
+            text = "\n\n".join(message["content"] for message in guarded)
+            return self._control_tokens.encode(text, add_special_tokens=True)
         try:
-            return self._controls.encode(self._tokenizer.apply_chat_template(guarded, tokenize=False))
+            text = self._tokenizer.apply_chat_template(guarded, tokenize=False)
         except jinja2.TemplateError as error:
             raise ProblemError(f"the reward model's chat template refuses these messages: {error}") from None
+        return self._control_tokens.encode(text)
 
-    def up_to_its_score(self, tokens: list[int]) -> list[int]:
-        """transformers reads a score at the last token that is not the padding, which may also be the end token."""
+    def without_trailing_padding(self, tokens: list[int]) -> list[int]:
+        """Cuts the tokens where transformers reads the score. The pad token may also be the end token."""
         end = len(tokens)
-        while end > 1 and tokens[end - 1] == self._padding:
+        while end > 1 and tokens[end - 1] == self._pad_token:
             end -= 1
         return tokens[:end]

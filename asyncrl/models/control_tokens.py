@@ -1,4 +1,4 @@
-"""Keeping text from being read as the tokens that give a conversation its structure."""
+"""Keeps a user's text from being read as the tokens that give a conversation its structure."""
 
 import re
 import secrets
@@ -6,23 +6,37 @@ from collections.abc import Collection
 from typing import Any
 
 _BREAK = f"BREAK{secrets.token_hex(8)}"
+_MATCHES_NOTHING = "(?!)"
 
 
 class ControlTokens:
-    """The special tokens, and the other added tokens that the template writes: DeepSeek's roles are not special."""
+    """A tokenizer's special tokens, and the other added tokens that its template writes, such as DeepSeek's roles."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, template = tokenizer, str(tokenizer.chat_template or "")
+        self._tokenizer = tokenizer
+        template = str(tokenizer.chat_template or "")
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         names = [token.content for token in added if token.special or token.content in template]
-        self._starts = re.compile(f"(?=({'|'.join(map(re.escape, names)) or '(?!)'})).", re.DOTALL)
+        any_name = "|".join(map(re.escape, names)) or _MATCHES_NOTHING
+        self._first_character = re.compile(f"(?=({any_name})).", re.DOTALL)
 
     def guard(self, text: str, allowed: Collection[str] = ()) -> str:
-        """Marks a break after the first character of each, which passes through a template and `encode` removes."""
-        text = text.encode(errors="replace").decode()  # a tokenizer refuses half a surrogate pair
-        return self._starts.sub(lambda match: match[0] + _BREAK * (match[1] not in allowed), text)
+        """Puts a mark after the first character of each control token in the text, except those that are allowed.
+
+        The mark passes through a chat template. `encode` splits the text there, so the control token never forms.
+        """
+
+        def mark(match: re.Match[str]) -> str:
+            character, name = match.group(0, 1)
+            return character if name in allowed else character + _BREAK
+
+        text = text.encode(errors="replace").decode()  # A tokenizer refuses half a surrogate pair.
+        return self._first_character.sub(mark, text)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Tokenises text that may have marks from `guard`, and removes them."""
         first, *rest = text.split(_BREAK)
         tokens: list[int] = self._tokenizer.encode(first, add_special_tokens=add_special_tokens)
-        return tokens + [token for piece in rest for token in self._tokenizer.encode(piece, add_special_tokens=False)]
+        for piece in rest:
+            tokens += self._tokenizer.encode(piece, add_special_tokens=False)
+        return tokens

@@ -1,7 +1,8 @@
-"""Computing in float32 on a CPU with matrices that stay in the 16 bits that they were published in.
+"""Computes in float32 on a CPU, with matrices that stay in the 16 bits that they were published in.
 
-The results are those of the widened model, in half of its memory. Widening a slab at a time costs nothing, because
-the product then finds the slab in the processor's cache.
+The results are those of the float32 model, in half of its memory. A matrix is converted one slab of rows at a time.
+That costs nothing, because the product then finds the slab in the processor's cache.
+A suffix names a tensor's axes: T is for tokens, I for input features, and O for output features.
 """
 
 import logging
@@ -16,94 +17,114 @@ from torch import Tensor, nn
 
 log = logging.getLogger(__name__)
 
-_SLAB = 1 << 20  # numbers
-_scratch = threading.local()  # fresh room for each slab would be cold, and would fragment the heap
+_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_SLAB_NUMBERS = 1 << 20
+_scratch = threading.local()  # A new buffer for each slab would be cold, and would fragment the heap.
 
 
 def stored_dtype(folder: Path) -> torch.dtype | None:
-    """The 16-bit type of all the weights, if they have one."""
-    names = set()
+    """Returns the 16-bit dtype of all the weights in the folder, or None if they do not share one."""
+    dtypes = set()
     for path in folder.glob("*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
-            names |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(names.pop()) if len(names) == 1 else None
+            dtypes |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    return _HALF_DTYPES.get(dtypes.pop()) if len(dtypes) == 1 else None
 
 
-def widen(model: Any) -> bool:
-    """Make a model that was loaded in 16 bits compute in float32. It fails if loading rounded any constant."""
+def compute_in_float32(model: Any) -> bool:
+    """Makes a model that was loaded in 16 bits compute in float32. Returns False if loading rounded any constant."""
     if any(buffer.is_floating_point() and buffer.dtype != torch.float32 for buffer in model.buffers()):
         return False
+    half_classes: dict[type, type] = {nn.Linear: HalfLinear, nn.Embedding: HalfEmbedding}
     for layer in model.modules():
-        if kind := {nn.Linear: NarrowLinear, nn.Embedding: NarrowEmbedding}.get(type(layer)):
+        if type(layer) in half_classes:
             layer.stored = layer._parameters.pop("weight").detach()
-            layer.__class__ = kind
-    model.float().config.dtype = torch.float32
+            layer.__class__ = half_classes[type(layer)]
+    model.float()
+    model.config.dtype = torch.float32
     return True
 
 
-class _Narrow:
+class _HalfWeight:
     stored: Tensor
 
     @property
     def weight(self) -> Tensor:
-        """For code that goes round `forward`."""
+        """A float32 copy, for code that reads the weight without calling `forward`."""
         return self.stored.float()
 
 
-class NarrowEmbedding(_Narrow, nn.Embedding):  # type: ignore[override]
+class HalfEmbedding(_HalfWeight, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return nn.functional.embedding(input, self.stored).float()
 
 
-class NarrowLinear(_Narrow, nn.Linear):  # type: ignore[override]
+class HalfLinear(_HalfWeight, nn.Linear):  # type: ignore[override]
     _packed: Any = None
 
     def forward(self, input: Tensor) -> Tensor:
         if self._packed is not None:
             return torch.ops.quantized.linear_dynamic_fp16(input, self._packed)  # type: ignore[no-any-return]
-        output: Tensor = _Product.apply(input, self.stored)
+        output: Tensor = _HalfProduct.apply(input, self.stored)
         return output if self.bias is None else output + self.bias
 
     def pack(self) -> None:
-        """For sampling alone: it ends gradients. With a few rows a product is bound by reading the matrix.
+        """Hands the matrix to FBGEMM, which is up to twice as fast for sampling but computes no gradient.
 
-        FBGEMM reads it as float16, laid out in advance, and sums in float32: up to twice as fast. A bfloat16 number
-        is a float16 too unless it is huge or tiny, and a matrix in which that matters stays as it is.
+        With few rows, a product's time goes into reading the matrix. FBGEMM reads it as float16, laid out in advance,
+        and sums in float32. A bfloat16 number is also a float16 unless it is huge or tiny, and a matrix in which that
+        matters stays as it is.
         """
-        slabs, tolerance = _slabs(self.stored), torch.finfo(torch.float32).eps
-        if all(tolerance * slab.norm() >= slab.sub_(slab.half()).norm() for _, slab in slabs):
-            try:
-                self._packed = torch.ops.quantized.linear_prepack_fp16(self.weight, self.bias)
-            except (AttributeError, RuntimeError):  # only x86 builds of torch have it
-                log.debug("FBGEMM is not available.", exc_info=True)
+        if not all(_fits_float16(slab) for _, slab in _slabs(self.stored)):
+            return
+        try:
+            self._packed = torch.ops.quantized.linear_prepack_fp16(self.weight, self.bias)
+        except (AttributeError, RuntimeError):  # Only x86 builds of torch have it.
+            log.debug("FBGEMM is not available.", exc_info=True)
 
 
-class _Product(torch.autograd.Function):
-    """x Wᵀ, whose backward pass keeps no widened copy of W."""
+class _HalfProduct(torch.autograd.Function):
+    """Computes x Wᵀ, and keeps no float32 copy of W for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, stored_O_I: Tensor) -> Tensor:
-        ctx.stored_O_I, outputs = stored_O_I, inputs.new_empty(*inputs.shape[:-1], len(stored_O_I))
-        inputs_T_I, outputs_T_O = inputs.reshape(-1, inputs.shape[-1]), outputs.view(-1, len(stored_O_I))
+        ctx.stored_O_I = stored_O_I
+        output_size, input_size = stored_O_I.shape
+        outputs = inputs.new_empty(*inputs.shape[:-1], output_size)
+        inputs_T_I = inputs.reshape(-1, input_size)
+        outputs_T_O = outputs.view(-1, output_size)
         for rows, slab in _slabs(stored_O_I):
             torch.mm(inputs_T_I, slab.T, out=outputs_T_O[:, rows])
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        (gradient,), (outputs, inputs) = gradients, ctx.stored_O_I.shape
-        gradient_T_O, result = gradient.reshape(-1, outputs), gradient.new_empty(*gradient.shape[:-1], inputs)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        (output_grad,) = grads
+        output_size, input_size = ctx.stored_O_I.shape
+        input_grad = output_grad.new_empty(*output_grad.shape[:-1], input_size)
+        output_grad_T_O = output_grad.reshape(-1, output_size)
+        input_grad_T_I = input_grad.view(-1, input_size)
         for rows, slab in _slabs(ctx.stored_O_I):
-            result.view(-1, inputs).addmm_(gradient_T_O[:, rows], slab, beta=1 if rows.start else 0)
-        return result, None
+            beta = 0 if rows.start == 0 else 1  # The first product overwrites the uninitialised result.
+            input_grad_T_I.addmm_(output_grad_T_O[:, rows], slab, beta=beta)
+        return input_grad, None
+
+
+def _fits_float16(slab: Tensor) -> bool:
+    """Returns whether rounding to float16 changes the slab less than float32's own rounding. It overwrites the slab."""
+    tolerance = torch.finfo(torch.float32).eps * slab.norm()
+    error = slab.sub_(slab.half()).norm()
+    return bool(error <= tolerance)
 
 
 def _slabs(stored_O_I: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each is good until the next."""
-    if len(getattr(_scratch, "room", ())) < _SLAB:
+    """Yields the matrix's rows in float32, some at a time. Each slab overwrites the one before it."""
+    if len(getattr(_scratch, "buffer", ())) < _SLAB_NUMBERS:
         with torch.inference_mode(False):
-            _scratch.room = torch.empty(_SLAB)
-    height = _SLAB // stored_O_I.shape[1]
+            _scratch.buffer = torch.empty(_SLAB_NUMBERS)
+    height = _SLAB_NUMBERS // stored_O_I.shape[1]
     for start in range(0, len(stored_O_I), height):
-        slab = stored_O_I[rows := slice(start, start + height)]
-        yield rows, _scratch.room[: slab.numel()].view(slab.shape).copy_(slab)
+        rows = slice(start, start + height)
+        half_slab = stored_O_I[rows]
+        slab = _scratch.buffer[: half_slab.numel()].view(half_slab.shape)
+        yield rows, slab.copy_(half_slab)

@@ -123,7 +123,7 @@ class ModelFiles(PretrainedFiles):
         """
         processor_settings = []
         for name in PROCESSOR_FILES:
-            if self.images.sees and (self.folder / name).exists():
+            if self.images.is_supported and (self.folder / name).exists():
                 text = (self.folder / name).read_text("utf-8", "replace")
                 processor_settings.append("".join(text.split()))
         vocabulary = sorted(self.tokenizer.get_vocab().items())

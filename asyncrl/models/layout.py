@@ -37,9 +37,9 @@ class ModelLayout:
         """The decoder's path within a vision-language model. It is empty for a text model."""
 
         for path, module in model.named_modules():
-            if files.images.sees and module is decoder:
+            if files.images.is_supported and module is decoder:
                 self.language_model_path = path
-            if files.images.sees and module not in decoder_modules:
+            if files.images.is_supported and module not in decoder_modules:
                 continue
             if isinstance(module, torch.nn.Linear | Conv1D) and module is not output_layer:
                 self.linear[path] = _shape_of(module)

@@ -32,7 +32,7 @@ class Conversation:
 
     async def add_messages_async(self, messages: str | Sequence[Message]) -> ModelInput:
         """Calls `add_messages`, in a thread if there may be images to decode."""
-        if self._renderer.images.sees:
+        if self._renderer.images.is_supported:
             return await asyncio.to_thread(self.add_messages, messages)
         return self.add_messages(messages)
 

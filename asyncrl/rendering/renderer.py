@@ -57,7 +57,7 @@ class Renderer:
         self._tools: Sequence[Message] = ()
         self._control_tokens = ControlTokens(tokenizer)
         self._template = ChatTemplate(tokenizer, dict(template_args or {}))
-        if self.images.sees and not self._template.accepts([PROBE_QUESTION]):
+        if self.images.is_supported and not self._template.accepts([PROBE_QUESTION]):
             self._template = replace(self._template, needs_content_parts=True)
         self._probe_prompt = self.build_generation_prompt([PROBE_QUESTION])
         self._end_of_turn = self._find_end_of_turn()

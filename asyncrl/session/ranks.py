@@ -23,7 +23,7 @@ import torch.distributed as dist
 from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Training
 from asyncrl.config.services import Learner
-from asyncrl.models.base import claim_device
+from asyncrl.models.device import claim_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say, start_logging
 from asyncrl.runtime.child import ChildProcess

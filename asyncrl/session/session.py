@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from asyncrl.config.schema import Training
-from asyncrl.models.base import pick_dtype
+from asyncrl.models.device import pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.catalogue import LEARNER
 from asyncrl.monitoring.endpoints import DEFAULT_METRICS_PORT, serving

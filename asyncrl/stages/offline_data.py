@@ -127,7 +127,7 @@ def groups_from_file(file: DataFile, config: OfflineConfig, files: ModelFiles, s
         folder = file.file_of(index).parent
         try:
             rows = _one_row_per_reply(file.row(index), config)
-            rows = [loaded(row, folder, config.image_fields, files.images.sees) for row in rows]
+            rows = [loaded(row, folder, config.image_fields, files.images.is_supported) for row in rows]
             replies = [_tokenize_reply(row, config, renderer, max_length) for row in rows]
         except ProblemError as error:
             skips.add(file.where(index), error)

@@ -136,7 +136,7 @@ class _ExampleFile(Generic[T]):
         self, config: SupervisedConfig, files: ModelFiles, key: str, make_example: Callable[[Row], Example[T]]
     ) -> None:
         self._config = config
-        self._accepts_images = files.images.sees
+        self._accepts_images = files.images.is_supported
         self._make_example = make_example
         self.file = open_data(getattr(config, key), key)
         self.rows: list[_UsableRow] = []

@@ -14,7 +14,7 @@ from asyncrl.data import preferences
 from asyncrl.data.chats import chats, parse_score
 from asyncrl.data.rows import RATING_FIELDS, first_name, normalize_row
 from asyncrl.images.messages import images_of
-from asyncrl.models.chats import ChatReader
+from asyncrl.models.chats import ChatTokenizer
 from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.reasoning import split_reasoning
 from asyncrl.runtime.errors import ProblemError, UserError
@@ -31,7 +31,7 @@ _ROWS_TO_INFER_FORMAT = 1000
 def plan(config: RewardModelConfig, files: ModelFiles, known: Sequence[Attribute] = ()) -> Plan:
     """Returns the plan. `known` are the attributes of a head that is trained further, which keep their scales."""
     _require_classifier(files)
-    reader = ChatReader(files)
+    reader = ChatTokenizer(files)
     max_length = max_sequence_length(config, files)
     names = [name.lower() for name in config.attributes] or _infer_rating_fields(config)
     if not names:
@@ -87,18 +87,18 @@ def _collect_ratings(train: LazyBatches[list[Datum]], names: Sequence[str]) -> d
     return {name: np.array(values) for name, values in ratings.items()}
 
 
-def _make_comparison(reader: ChatReader, max_length: int, row: Row) -> Example[list[Datum]]:
+def _make_comparison(reader: ChatTokenizer, max_length: int, row: Row) -> Example[list[Datum]]:
     """Returns one datum for each distinct reply, with the reply's rank among its inputs."""
     ranking = preferences.ranking(row)
     sequences = [_tokenize(reader, [*ranking.prompt, *reply], len(ranking.prompt)) for reply in ranking.replies]
     data = []
     for index, rank in distinct_ranks(sequences, ranking.ranks, max_length).items():
-        tokens = reader.up_to_its_score(sequences[index][:max_length])
+        tokens = reader.without_trailing_padding(sequences[index][:max_length])
         data.append(_make_datum(tokens, attribute_index=0, rank=rank))
     return Example(ranking.messages, data, is_truncated=any(len(tokens) > max_length for tokens in sequences))
 
 
-def _make_rated_example(reader: ChatReader, max_length: int, names: Sequence[str], row: Row) -> Example[list[Datum]]:
+def _make_rated_example(reader: ChatTokenizer, max_length: int, names: Sequence[str], row: Row) -> Example[list[Datum]]:
     """Returns one datum for each rating. They have the same tokens, which packing computes only once."""
     ratings = {index: parse_score(row[name]) for index, name in enumerate(names) if name in row}
     if not ratings:
@@ -110,12 +110,12 @@ def _make_rated_example(reader: ChatReader, max_length: int, names: Sequence[str
         with_empty_reply = reader.tokens([*messages[:-1], {"role": "assistant", "content": ""}])
         if len(with_empty_reply) >= max_length:
             raise PromptTooLong(max_length)
-    tokens = reader.up_to_its_score(tokens[:max_length])
+    tokens = reader.without_trailing_padding(tokens[:max_length])
     data = [_make_datum(tokens, attribute_index=index, ratings=rating) for index, rating in ratings.items()]
     return Example(messages, data, is_truncated)
 
 
-def _tokenize(reader: ChatReader, messages: Sequence[Message], first_reply: int) -> list[int]:
+def _tokenize(reader: ChatTokenizer, messages: Sequence[Message], first_reply: int) -> list[int]:
     """Returns the chat's tokens up to its last reply. Reasoning is left out, because no judge is shown it."""
     if images_of(messages):
         raise ProblemError("it has an image, and a reward model reads only text.")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from asyncrl.images.chunks import ImageChunk, images_in
-from asyncrl.models.attention import Block, Chain, adopt_trees, tree_hidden
+from asyncrl.models.attention import Block, Chain, enable_tree_attention, tree_hidden
 from asyncrl.models.base import BaseModel
-from asyncrl.models.vision import Seen
+from asyncrl.models.vision import ImageInputs
 from asyncrl.training.packing import Indices, Microbatch, Packer, pack_rows, pack_trees
 from asyncrl.types import Datum
 
@@ -35,7 +35,7 @@ def choose_packing(model: BaseModel) -> Packer:
         last_nodes = [tree.nodes[0][-1], tree.nodes[1][-1]]
         return _run_body(model, tree, None)[last_nodes]
 
-    if adopt_trees(model, last_hidden_states):
+    if enable_tree_attention(model, last_hidden_states):
         return pack_trees
     log.info("A prefix tree's mask is not valid for this architecture, so each sequence is trained on its own row.")
     return pack_rows
@@ -47,7 +47,7 @@ def hidden_states(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum
     return hidden_T_H[torch.tensor(nodes, dtype=torch.long, device=model.device)]
 
 
-def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> Seen | None:
+def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> ImageInputs | None:
     """Returns the microbatch's images and how they shift each node's position, or None if it has only text."""
     if microbatch.tokens_B_T.min() >= 0:  # An image's tokens are negative.
         return None
@@ -58,10 +58,10 @@ def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum
         images += images_in(tokens)
         shifts_B_T.flat[nodes] = model.vision.shifts(tokens)[:-1]
     distinct_images = list(dict.fromkeys(images))
-    return Seen(distinct_images, shifts_B_T)
+    return ImageInputs(distinct_images, shifts_B_T)
 
 
-def _run_body(model: BaseModel, microbatch: Microbatch, images: Seen | None) -> Tensor:
+def _run_body(model: BaseModel, microbatch: Microbatch, images: ImageInputs | None) -> Tensor:
     """Returns the last hidden state of every node."""
     tokens_B_T = torch.tensor(microbatch.tokens_B_T, device=model.device)
     if microbatch.positions_T is None or microbatch.subtree_ends_T is None:

@@ -135,7 +135,7 @@ def _score_chunk(
 
     # The logprob of any other target in the row differs from the anchor's only as their two logits do.
     anchors_N = anchors_R[rows_N]
-    target_logit_grads_N_H = model.logit_slopes(targets_N, logits_R_V[rows_N, targets_N])
-    anchor_logit_grads_N_H = model.logit_slopes(anchors_N, logits_R_V[rows_N, anchors_N])
+    target_logit_grads_N_H = model.logit_grads(targets_N, logits_R_V[rows_N, targets_N])
+    anchor_logit_grads_N_H = model.logit_grads(anchors_N, logits_R_V[rows_N, anchors_N])
     grads_N_H = target_logit_grads_N_H - anchor_logit_grads_N_H - anchor_nll_grads_R_H[rows_N]
     return _ChunkScores(logprobs_N, entropy_N, grads_N_H / temperatures_R[rows_N, None])

@@ -96,7 +96,7 @@ class Trainer:
 
         self._score = token_logprobs
         if attributes:
-            head_A_H = torch.zeros(len(attributes), self._base_model.width, device=device)
+            head_A_H = torch.zeros(len(attributes), self._base_model.hidden_size, device=device)
             self.parameters[HEAD] = torch.nn.Parameter(head_A_H)
             self._score = partial(reward_head_outputs, self.parameters[HEAD])
         self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=True)
@@ -237,7 +237,7 @@ class Trainer:
             for microbatch in regular:
                 yield microbatch, compute(microbatch)
         for microbatch in oversized:
-            with self._base_model.recomputing():
+            with self._base_model.gradient_checkpointing():
                 result = compute(microbatch)
             yield microbatch, result
         for _ in range(dummy_passes):

@@ -108,9 +108,9 @@ def test_same_tokens_with_other_images_share_nothing_from_the_image_on(vision_fi
 
 def test_encoded_images_are_kept_within_a_bound(vision_files, monkeypatch):
     trainer, data = tiny.make_trainer(files := vision_files("qwen3_vl")), data_of(files)
-    monkeypatch.setattr(vision, "_KEPT_BYTES", 1)
+    monkeypatch.setattr(vision, "_CACHE_BYTES", 1)
     found = trainer.forward(data)
-    assert len(trainer._base_model.vision._kept) == 1
+    assert len(trainer._base_model.vision._cache) == 1
     monkeypatch.undo()
     assert [each.tolist() for each in found] == [each.tolist() for each in trainer.forward(data)]
 

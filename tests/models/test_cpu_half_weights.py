@@ -24,6 +24,14 @@ def published(folder, architecture="llama", dtype=torch.bfloat16, change=lambda 
     return ModelFiles(str(folder))
 
 
+def error_after_packing(files):
+    model = BaseModel(files, "float32", CPU)
+    model.pack_for_sampling()
+    tokens = torch.tensor([TOKENS])
+    expected = reference_model(files)(tokens).logits.detach()
+    return relative_error(model.head(model.hidden(tokens)), expected)
+
+
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
@@ -34,7 +42,7 @@ def published(folder, architecture="llama", dtype=torch.bfloat16, change=lambda 
 async def test_model_stored_in_16_bits_is_trained_and_sampled_as_in_float32(
     tmp_path, architecture, settings, monkeypatch
 ):
-    monkeypatch.setattr(cpu_half_weights, "_SLAB", 700)
+    monkeypatch.setattr(cpu_half_weights, "_SLAB_NUMBERS", 700)
     files = published(tmp_path, architecture, **settings)
     trainer = make_trainer(files)
     trainer.forward_backward(DATA, LOSS, 1)
@@ -46,18 +54,16 @@ async def test_model_stored_in_16_bits_is_trained_and_sampled_as_in_float32(
         assert gap(model, TOKENS, await engine.sample(PROMPT, SamplingParams(8, seed=0))) < 1e-4
     # Gemma scales its embeddings by a constant that loading in 16 bits would round.
     head = trainer._base_model.model.get_output_embeddings()
-    assert isinstance(head, cpu_half_weights.NarrowLinear) == (architecture != "softcapped")
+    assert isinstance(head, cpu_half_weights.HalfLinear) == (architecture != "softcapped")
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 def test_matrix_that_float16_cannot_hold_is_not_rounded_for_sampling(tmp_path, scale):
     files = published(tmp_path, change=lambda model: model.lm_head.weight.mul_(scale))
-    network, tokens = BaseModel(files, "float32", CPU), torch.tensor([TOKENS])
-    network.pack_for_sampling()
-    assert relative_error(network.head(network.hidden(tokens)), reference_model(files)(tokens).logits.detach()) < 1e-5
+    assert error_after_packing(files) < 1e-5
 
 
-def test_model_with_some_float32_weights_is_not_narrowed(tmp_path):
+def test_model_with_some_float32_weights_has_no_stored_dtype(tmp_path):
     published(tmp_path, change=lambda model: model.model.norm.float())
     assert cpu_half_weights.stored_dtype(tmp_path) is None
 
@@ -67,6 +73,4 @@ def test_sampling_goes_on_where_torch_has_no_fbgemm(tmp_path, monkeypatch):
         raise RuntimeError("Didn't find engine for operation quantized::linear_prepack_fp16")
 
     monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", lacking)
-    network, tokens = BaseModel(files := published(tmp_path), "float32", CPU), torch.tensor([TOKENS])
-    network.pack_for_sampling()
-    assert relative_error(network.head(network.hidden(tokens)), reference_model(files)(tokens).logits.detach()) < 1e-5
+    assert error_after_packing(published(tmp_path)) < 1e-5

@@ -19,7 +19,7 @@ from asyncrl.cli.running import reserve_stdout
 from asyncrl.config import Config, load_config
 from asyncrl.envs.environment import Environment
 from asyncrl.envs.sources import Source, longest_prompt
-from asyncrl.models.base import pick_device, pick_dtype
+from asyncrl.models.device import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import printable
 from asyncrl.runtime.errors import UserError, suggestion

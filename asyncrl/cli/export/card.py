@@ -62,7 +62,7 @@ def model_card(
 def _task_of(files: ModelFiles, attributes: Sequence[Attribute]) -> _Task:
     if attributes:
         return _REWARD
-    return _VISION if files.images.sees else _TEXT
+    return _VISION if files.images.is_supported else _TEXT
 
 
 def _comparable_evaluations(evaluations: Mapping[int, Any], step: int) -> tuple[Evaluation, Evaluation]:

@@ -93,7 +93,7 @@ def _write_weights(scratch: Path, stored: StoredAdapter, files: ModelFiles, merg
 
 def _copy_processor(files: ModelFiles, target: Path) -> None:
     """Copies a vision model's processor files, with the run's `image_args` among the image processor's settings."""
-    if not files.images.sees:
+    if not files.images.is_supported:
         return
     for name in PROCESSOR_FILES:
         source = files.folder / name

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.engines.embedded.kv_pool import KVPool, Query
-from asyncrl.models.attention import adopt_trees
+from asyncrl.models.attention import enable_tree_attention
 from asyncrl.models.base import BaseModel
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import BASE_VERSION
@@ -165,7 +165,7 @@ class PlainCache:
     def _forward(self, tokens: Sequence[int], state: Any) -> tuple[Tensor, Any]:
         """Returns the last token's hidden state, and the model's cache after it."""
         tokens_1_T = torch.tensor([tokens], device=self._model.device)
-        images = self._model.vision.of(tokens)
+        images = self._model.vision.for_sequence(tokens)
         if images is None:
             inputs: dict[str, Any] = {"input_ids": tokens_1_T}
         elif images.shifts_B_T.any():
@@ -186,7 +186,7 @@ def choose_cache(model: BaseModel) -> Cache:
         last_hidden, _ = trial.extend({"first": first[-1:], "second": second[-1:]}, BASE_VERSION)
         return last_hidden
 
-    if adopt_trees(model, prefill_and_decode):
+    if enable_tree_attention(model, prefill_and_decode):
         return TreeCache(model)
     log.warning("This architecture cannot share a cache between sequences, so they are sampled one by one: slowly.")
     return PlainCache(model)

@@ -84,7 +84,7 @@ class EmbeddedEngine:
         if version is not None and version not in self._versions:
             raise LookupError(f"version {version} is not loaded")
         with self._idle_clock.busy():
-            prompt = await self._files.images.measuring(prompt)
+            prompt = await self._files.images.measure_async(prompt)
             generation = Generation(prompt, params, version, self._files, self.context)
             await self._encode_images(generation.prompt)
             completion = asyncio.Future[Completion]()
@@ -93,7 +93,7 @@ class EmbeddedEngine:
             return await completion
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
-        tokens = await self._files.images.measuring(tokens)
+        tokens = await self._files.images.measure_async(tokens)
         token_ids = tokens.to_ints()
         # No completion follows, so the tokens may fill the whole context.
         if fault := self._files.prompt_error(token_ids, self.context + 1):
@@ -148,7 +148,7 @@ class EmbeddedEngine:
     def _compute_logprobs(self, tokens: list[int], weights: LoraWeights) -> list[float]:
         tokens_T = torch.tensor(tokens, device=self._base_model.device)
         with self._lora.using(weights):
-            images = self._base_model.vision.of(tokens)
+            images = self._base_model.vision.for_sequence(tokens)
             hidden_T_H = self._base_model.hidden(tokens_T[None], images)[0, :-1]
         targets_T = tokens_T[1:].clamp(min=0)  # An image's tokens are negative.
         logprobs: list[float] = []

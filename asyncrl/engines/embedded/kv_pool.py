@@ -16,7 +16,7 @@ from torch import Tensor
 from asyncrl.images.chunks import images_in
 from asyncrl.models.attention import Block, tree_hidden
 from asyncrl.models.base import BaseModel
-from asyncrl.models.vision import Seen
+from asyncrl.models.vision import ImageInputs
 
 # Within an attention block every query is scored against every key, even those of other sequences. That waste costs a
 # GPU less than launching more kernels would.
@@ -49,7 +49,7 @@ class KVPool:
 
         images = images_in(query.token for query in queries)
         shifts_1_Q = np.array([[query.shift for query in queries]])
-        image_inputs = Seen(images, shifts_1_Q) if images or shifts_1_Q.any() else None
+        image_inputs = ImageInputs(images, shifts_1_Q) if images or shifts_1_Q.any() else None
 
         store = partial(self._store, pool_size, slots_Q)
         return tree_hidden(self._model, tokens_Q, positions_Q, blocks, image_inputs, store)

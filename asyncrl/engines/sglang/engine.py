@@ -104,7 +104,7 @@ class SGLangEngine:
         if version not in (None, BASE_VERSION, *self._adapters.slots.wanted):
             raise LookupError(f"version {version} is not loaded")
         with self._idle_clock.busy():
-            prompt = await self._files.images.measuring(prompt)
+            prompt = await self._files.images.measure_async(prompt)
             generation = Generation(prompt, params, version, self._files, self.context)
             server_prompt = await self._prompts.of(prompt)
             async with self._sequence_slots:
@@ -114,7 +114,7 @@ class SGLangEngine:
         return generation.completion()
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
-        tokens = await self._files.images.measuring(tokens)
+        tokens = await self._files.images.measure_async(tokens)
         token_ids = tokens.to_ints()
         if fault := self._files.prompt_error(token_ids, self.context):
             raise ProblemError(fault)

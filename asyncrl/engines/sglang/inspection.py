@@ -54,7 +54,7 @@ class ServerInfo:
 def require_servable(files: ModelFiles, lora: Lora) -> None:
     """Raises `UserError` if no SGLang server could apply such an adapter to this model."""
     model_type = files.config.model_type
-    if files.images.sees and not model_type.startswith(_VISION_FAMILIES):
+    if files.images.is_supported and not model_type.startswith(_VISION_FAMILIES):
         raise UserError(f'SGLang cannot adapt a {model_type} model. Set rollout.engine = "torch".')
     spec = AdapterSpec(files, lora)
     for target in spec.targets:

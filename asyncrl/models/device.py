@@ -1,0 +1,35 @@
+"""Chooses the device and the dtype that a model runs in."""
+
+import torch
+
+from asyncrl.config.services import Placed
+from asyncrl.runtime.errors import UserError
+
+
+def pick_device(settings: Placed) -> torch.device:
+    """Returns the CPU or the first of `settings.gpus`. It refuses a GPU that this machine lacks."""
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    if settings.device == "auto" and not settings.gpus and not torch.cuda.is_available():
+        return torch.device("cpu")
+    gpus = settings.gpus or [0]
+    count = torch.cuda.device_count()
+    if max(gpus) >= count:
+        raise UserError(f'There is no GPU {max(gpus)} here: torch sees {count}. Set device = "auto", and mend gpus.')
+    return torch.device("cuda", gpus[0])
+
+
+def claim_device(settings: Placed) -> torch.device:
+    """Picks the device, and holds this process to its share of a GPU's memory."""
+    device = pick_device(settings)
+    if device.type == "cuda" and settings.memory_fraction:
+        torch.cuda.set_per_process_memory_fraction(settings.memory_fraction, device)
+    return device
+
+
+def pick_dtype(setting: str, device: torch.device) -> str:
+    """Resolves "auto". A CPU gets float32, because most only emulate bfloat16, several times slower."""
+    if setting != "auto":
+        return setting
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return "bfloat16" if has_bfloat16 else "float32"
