@@ -1,1 +1,1 @@
-"""A base model: its files (`files`), and the network that the learner and the embedded engine run (`network`)."""
+"""A base model: its files, its layers, the adapter that fits it, and its forward pass."""

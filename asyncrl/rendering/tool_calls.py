@@ -1,6 +1,6 @@
 """Parses the tool calls in a reply.
 
-There is one parser for each syntax that models use. To support another, write its parser and add it to `READERS`:
+There is one parser for each syntax that models use. To support another, write its parser and add it to `PARSERS`:
 `ToolCallFormat.of` finds the one that fits a model's chat template. A parser never raises.
 """
 
@@ -74,7 +74,7 @@ def key_tags(text: str) -> list[Call]:
     return _xml_calls(text, r"\s*([\w.-]+)", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>")
 
 
-READERS: tuple[ToolCallParser, ...] = (tagged_json, bare_json, mistral, deepseek, function_tags, key_tags)
+PARSERS: tuple[ToolCallParser, ...] = (tagged_json, bare_json, mistral, deepseek, function_tags, key_tags)
 
 
 def _between(opening: str, closing: str, text: str) -> list[str]:

@@ -12,7 +12,7 @@ from itertools import groupby, product
 from typing import Any, Self
 
 from asyncrl.rendering.template import MARKED_REPLY, PROBE_QUESTION, ChatTemplate
-from asyncrl.rendering.tool_calls import READERS, Call, ToolCallParser, tagged_json
+from asyncrl.rendering.tool_calls import PARSERS, Call, ToolCallParser, tagged_json
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message
 
@@ -65,7 +65,7 @@ class ToolCallFormat:
             with suppress(ProblemError):
                 message = _call_message(empty_content, [_PROBE_CALL], arguments_as_text)
                 call_text = _render_reply(template, message)
-                parsers = [parse for parse in READERS if parse(call_text) == [_PROBE_CALL]]
+                parsers = [parse for parse in PARSERS if parse(call_text) == [_PROBE_CALL]]
                 if parsers:
                     return cls(
                         read=parsers[0],

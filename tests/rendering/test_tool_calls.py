@@ -48,5 +48,5 @@ PIECES += [*'{}[]:,"; 1', "null", "<function=f>", *wide("<|tool~call~begin|> <|t
 
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
 def test_no_reply_breaks_a_parser(text):
-    for read in tool_calls.READERS:
+    for read in tool_calls.PARSERS:
         assert all(call.fault or isinstance(call.arguments, dict) for call in read(text))

@@ -17,7 +17,7 @@ from asyncrl.images.messages import MARK
 from asyncrl.images.reading import as_url, open_image
 from asyncrl.protocol.group import Episode, Group, Picture, Turn
 from asyncrl.rendering.reasoning import split_reasoning
-from asyncrl.rendering.tool_calls import READERS
+from asyncrl.rendering.tool_calls import PARSERS
 from asyncrl.runtime.errors import shortened
 from asyncrl.store.entry import Entry
 from asyncrl.store.folder import RunFolder
@@ -105,7 +105,7 @@ def _turns(episode: Episode, wholes: Sequence[Ints], before: Ints, decode: Calla
 
 def _reply(turn: Turn, opens_thinking: bool) -> dict[str, Any]:
     answer, reasoning = split_reasoning(turn.text, opens_thinking)
-    readings = ([call for call in read(answer) if not call.fault] for read in READERS)
+    readings = ([call for call in read(answer) if not call.fault] for read in PARSERS)
     calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in max(readings, key=len)]
     return {
         "reasoning": shortened(reasoning or "", _LONGEST_TEXT),
