@@ -36,8 +36,8 @@ from asyncrl.images.chunks import shown
 from asyncrl.images.rows import abridged
 from asyncrl.learner.service import preflight
 from asyncrl.models.files import ModelFiles
-from asyncrl.monitoring.sinks import missing_sinks
 from asyncrl.monitoring.terminal import say
+from asyncrl.monitoring.trackers import missing_trackers
 from asyncrl.runtime.errors import UserError, first_cause, shortened
 from asyncrl.session.start import find_start, with_start_lora
 from asyncrl.types import BASE_VERSION, Completion
@@ -104,7 +104,7 @@ async def check(config: Config) -> None:
         longest_sequence = max(longest_sequence, sequence)
     show_engine(config, files)
     show_memory(config, files, longest_sequence)
-    for warning in missing_sinks(config).values():
+    for warning in missing_trackers(config).values():
         say(f"warning: {warning}", "yellow")
 
     reservations = []

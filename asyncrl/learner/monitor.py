@@ -158,7 +158,7 @@ class LearnerMonitor(RunMonitor):
         fullness = [self._workers.connected[worker].heartbeat.full for worker in self._workers.ready]
         if fullness or lacks_data:
             full = fmean(fullness) if fullness else 0.0
-            self._estimator.note(seconds, TimeShares(float(is_waiting), float(lacks_data), full))
+            self._estimator.record(seconds, TimeShares(float(is_waiting), float(lacks_data), full))
 
     def _set_gauges(self) -> None:
         bottleneck = self._bottleneck if self.state == "running" else None

@@ -1,1 +1,1 @@
-"""What a person sees of a run."""
+"""Reports on a run: terminal output, status, Prometheus metrics, health checks and experiment trackers."""

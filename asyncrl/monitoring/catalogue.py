@@ -1,8 +1,8 @@
-"""Every Prometheus metric, without its prefix. docs/metrics.md is generated from this."""
+"""Declares every Prometheus metric, without its `asyncrl_` prefix. docs/metrics.md is generated from this module."""
 
-from asyncrl.monitoring.meters import TOKENS, MetricSpec
+from asyncrl.monitoring.prometheus import TOKEN_BUCKETS, MetricSpec
 
-_ENV = ("env",)
+_BY_ENV = ("env",)
 _HEALTHY = MetricSpec("gauge", "1 while /healthz passes.")
 
 LEARNER = {
@@ -11,10 +11,10 @@ LEARNER = {
     "planned_steps": MetricSpec("gauge", "The step at which the run ends, if it has one."),
     "step_seconds": MetricSpec("gauge", "The mean time of the last 20 steps."),
     "last_step_timestamp_seconds": MetricSpec("gauge", "When the last step ended, or else the learner started."),
-    "reward": MetricSpec("gauge", "Mean reward, in the last step that had the environment.", _ENV),
+    "reward": MetricSpec("gauge", "Mean reward, in the last step that had the environment.", _BY_ENV),
     "env_metric": MetricSpec("gauge", "An environment's own metrics, likewise: the first 200.", ("env", "name")),
-    "eval_reward": MetricSpec("gauge", "Mean reward in the last evaluation.", _ENV),
-    "eval_reward_error": MetricSpec("gauge", "Its standard error.", _ENV),
+    "eval_reward": MetricSpec("gauge", "Mean reward in the last evaluation.", _BY_ENV),
+    "eval_reward_error": MetricSpec("gauge", "Its standard error.", _BY_ENV),
     "eval_loss": MetricSpec("gauge", "The loss in a stage's last evaluation."),
     "eval_accuracy": MetricSpec("gauge", "The accuracy there, for DPO and reward models."),
     "eval_step": MetricSpec("gauge", "The step whose weights that evaluation measured."),
@@ -34,9 +34,9 @@ LEARNER = {
     "groups_total": MetricSpec("counter", "Problems that have met their fate.", ("env", "fate")),
     "setbacks_total": MetricSpec("counter", "Attempts that came to nothing: error, stale or lost.", ("env", "kind")),
     "reply_tokens": MetricSpec(
-        "histogram", "Lengths of the steps' replies. The sum's rate is tokens a second.", _ENV, TOKENS
+        "histogram", "Lengths of the steps' replies. The sum's rate is tokens a second.", _BY_ENV, TOKEN_BUCKETS
     ),
-    "truncated_replies_total": MetricSpec("counter", "Those of the replies that were cut.", _ENV),
+    "truncated_replies_total": MetricSpec("counter", "Those of the replies that were cut.", _BY_ENV),
     "computed_tokens_total": MetricSpec("counter", "Tokens in the learner's passes, after packing."),
     "skipped_updates_total": MetricSpec("counter", "Updates that were left out because they were not finite."),
     "groups_in_flight": MetricSpec("gauge", "Problems that are unleased, leased, queued or training.", ("state",)),
@@ -55,10 +55,20 @@ LEARNER = {
     "checkpoint_timestamp_seconds": MetricSpec("gauge", "When it was written, or else the learner started."),
 }
 
-GAUGED = {"step": "step", "grad_norm": "gradient_norm", "clip_share": "clip_ratio", "lag": "lag_steps"}
-"""The gauge that shows each field of a step's line."""
-GAUGED |= {"effective_samples": "effective_sample_ratio"}
-GAUGED |= {name: name for name in ("loss", "entropy", "kl", "sampler_kl", "learning_rate", "logprob_gap")}
+GAUGE_BY_STEP_FIELD = {
+    "step": "step",
+    "grad_norm": "gradient_norm",
+    "clip_share": "clip_ratio",
+    "lag": "lag_steps",
+    "effective_samples": "effective_sample_ratio",
+    "loss": "loss",
+    "entropy": "entropy",
+    "kl": "kl",
+    "sampler_kl": "sampler_kl",
+    "learning_rate": "learning_rate",
+    "logprob_gap": "logprob_gap",
+}
+"""Maps a field of a step's line in metrics.jsonl to the learner's gauge that shows it."""
 
 WORKER = {
     "healthy": _HEALTHY,
@@ -70,9 +80,9 @@ WORKER = {
     "engine_requests": MetricSpec("gauge", "Replies that are being sampled, or wait to be."),
     "engine_request_seconds": MetricSpec("histogram", "Time for one reply, its wait included."),
     "engine_errors_total": MetricSpec("counter", "Calls to the engine that failed, also those that were made again."),
-    "grading_seconds": MetricSpec("histogram", "Time from a group's last reply until it was scored.", _ENV),
+    "grading_seconds": MetricSpec("histogram", "Time from a group's last reply until it was scored.", _BY_ENV),
     "grading_errors_total": MetricSpec(
-        "counter", "Attempts that failed or timed out, in the environment or its grader.", _ENV
+        "counter", "Attempts that failed or timed out, in the environment or its grader.", _BY_ENV
     ),
     "weights_update_seconds": MetricSpec("histogram", "Time to fetch a version and load it into the engine."),
     "weights_received_bytes_total": MetricSpec("counter", "Deltas and snapshots received."),

@@ -1,5 +1,6 @@
-"""A run at a glance: the record that a learner keeps up to date, and that record in words."""
+"""Defines a run's status, which a learner keeps up to date in status.json, and puts it into words."""
 
+from collections.abc import Mapping
 from typing import Literal, get_args
 
 from pydantic import BaseModel
@@ -8,25 +9,38 @@ from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.monitoring.progress import duration
 from asyncrl.types import Fate
 
-_OVERDUE_SECONDS, _SILENT_SECONDS = 30, 5
+# Groups are overdue once none has come back for this many seconds or this many steps, whichever is longer.
+_OVERDUE_SECONDS = 30
+_OVERDUE_STEPS = 3
+_SILENT_SECONDS = 5
 
 State = Literal["loading", "running", "finished", "stopped", "killed"]
 
 
 class WorkerStatus(BaseModel):
+    """Describes one connected worker, as the learner sees it."""
+
     name: str
     ready: bool
-    leases: int
-    version: int
-    full: float
-    silent_seconds: float
+    leases: int  # The number of problems that it holds.
+    version: int  # Its newest policy version.
+    full: float  # The share of its recent time in which it could not have done more.
+    silent_seconds: float  # The time since its last message.
 
     @property
     def is_silent(self) -> bool:
         return self.silent_seconds > _SILENT_SECONDS
 
+    def line(self) -> str:
+        """Returns the worker's line in the output of `asyncrl status`."""
+        activity = f"{self.leases} problems, version {self.version}, full {self.full:.0%}" if self.ready else "starting"
+        silence = f", silent for {self.silent_seconds:.0f} s" if self.is_silent else ""
+        return f"  {self.name}  {activity}{silence}"
+
 
 class Status(BaseModel):
+    """Describes a run at one moment. Its fields are public: `asyncrl status --json` prints them."""
+
     stage: str = "rl"
     state: State
     time: float
@@ -45,12 +59,12 @@ class Status(BaseModel):
     in_flight: dict[str, int] = {}
     workers: list[WorkerStatus] = []
     workers_wanted: int | None = None
-    learner_wait: float | None = None
-    rollout_full: float | None = None
+    learner_wait: float | None = None  # The share of the time in which the learner waited for groups.
+    rollout_full: float | None = None  # The share of the time in which the workers were full.
     bottleneck: Bottleneck | None = None
-    no_signal: bool = False  # in any of the latest groups
-    seconds_without_group: float = 0.0  # while some were leased
-    fault: str | None = None
+    no_signal: bool = False  # None of the latest groups had rewards that differ.
+    seconds_without_group: float = 0.0  # This counts only while some problems are leased.
+    fault: str | None = None  # Why the run is unhealthy, if it is.
 
     @property
     def is_live(self) -> bool:
@@ -58,69 +72,99 @@ class Status(BaseModel):
 
     @property
     def advice(self) -> str:
+        """Names an RL run's bottleneck and says what to do about it. It is empty for any other stage."""
         if self.stage != "rl":
             return ""
-        waits = f"{self.learner_wait or 0:.0%} of the time"
-        lead = f"The bottleneck {'is' if self.is_live else 'was'} the"
-        silent = [each.name for each in self.workers if each.leases and each.is_silent]
+        opening = "The bottleneck is the" if self.is_live else "The bottleneck was the"
+        wait_share = f"{self.learner_wait or 0:.0%} of the time"
+        silent_workers = [worker.name for worker in self.workers if worker.leases and worker.is_silent]
         match self.bottleneck:
-            case "max_lag" if silent and self.is_live:
-                return (
-                    f"{silent[0]} holds problems and is silent. Unless it is heard again, they go to other workers "
-                    "after learner.lease_timeout."
-                )
+            case None if self.fault:
+                return "No bottleneck can be named while it is unhealthy."
             case None:
-                return "No bottleneck can be named" + (" while it is unhealthy." if self.fault else " yet.")
-            case "workers" if self.is_live and not any(worker.ready for worker in self.workers):
-                return f"{lead} workers: none is ready. Start one."
+                return "No bottleneck can be named yet."
+            case "workers" if self.is_live and self._ready_workers == 0:
+                return f"{opening} workers: none is ready. Start one."
             case "workers":
-                return f"{lead} workers: full, with the learner waiting {waits}. Add workers."
+                return f"{opening} workers: full, with the learner waiting {wait_share}. Add workers."
             case "learner":
-                return f"{lead} learner, waiting only {waits}. Give it faster hardware, not more workers."
+                return f"{opening} learner, waiting only {wait_share}. Give it faster hardware, not more workers."
             case "data" if self.no_signal:
-                return f"{lead} data: no group has signal, so no step fills. Check the reward, and add no workers."
+                return f"{opening} data: no group has signal, so no step fills. Check the reward, and add no workers."
             case "data":
-                return f"{lead} data: too few problems to hand out. Add rows, not workers."
-            case "max_lag" if self.seconds_without_group > max(_OVERDUE_SECONDS, 3 * (self.step_seconds or 0)):
+                return f"{opening} data: too few problems to hand out. Add rows, not workers."
+            case "max_lag" if self.is_live and silent_workers:
+                return (
+                    f"{silent_workers[0]} holds problems and is silent. Unless it is heard again, they go to other "
+                    "workers after learner.lease_timeout."
+                )
+            case "max_lag" if self._groups_are_overdue:
                 return (
                     f"No group has come back for {duration(self.seconds_without_group)}, and the workers are not busy. "
                     "An environment or its grader is slow, failing or hung. If it is only slow, raise max_lag."
                 )
             case "max_lag":
                 return (
-                    f"{lead} max_lag cap: too few problems in flight to fill the workers, with the learner waiting "
-                    f"{waits}. Raise max_lag or groups_per_step. More workers would add nothing."
+                    f"{opening} max_lag cap: too few problems in flight to fill the workers, with the learner waiting "
+                    f"{wait_share}. Raise max_lag or groups_per_step. More workers would add nothing."
                 )
 
     def facts(self) -> dict[str, str]:
-        total = f" of {self.planned_steps}" if self.planned_steps else ""
-        progress = f"step {self.step}{total}, after {duration(self.elapsed)}"
-        if self.is_live and self.planned_steps and self.step_seconds and self.bottleneck != "data":
-            progress += f", about {duration(max(0, self.planned_steps - self.step) * self.step_seconds)} left"
+        """Returns the rows of the status table, by their labels. A row with nothing to say is left out."""
         is_rl = self.stage == "rl"
         rows = {
-            "State": self.state + (f", but unhealthy: {self.fault}" if self.fault else ""),
-            "Progress": progress,
-            "Reward": self._figures(self.reward, self.eval_reward) * is_rl,
-            "Loss": self._figures(self.loss, self.eval_loss) * (not is_rl),
-            "Accuracy": self._figures(None, self.eval_accuracy),
-            "Warning": "the latest groups' rewards were all equal, so nothing is learnt" * self.no_signal,
-            "Problems": ", ".join(f"{self.fates.get(fate, 0)} {fate}" for fate in get_args(Fate)) * is_rl,
-            "In flight": ", ".join(f"{count} {state}" for state, count in self.in_flight.items()),
-            "Checkpoint": f"step {self.checkpoint_step}" if self.checkpoint_step else "none yet",
-            "Workers": f"{sum(worker.ready for worker in self.workers)} ready" * (self.is_live and is_rl),
+            "State": f"{self.state}, but unhealthy: {self.fault}" if self.fault else self.state,
+            "Progress": self._format_progress(),
         }
-        return {name: text for name, text in rows.items() if text}
+        if is_rl:
+            rows["Reward"] = self._format_results(self.reward, self.eval_reward)
+        else:
+            rows["Loss"] = self._format_results(self.loss, self.eval_loss)
+        rows["Accuracy"] = self._format_results(None, self.eval_accuracy)
+        if self.no_signal:
+            rows["Warning"] = "the latest groups' rewards were all equal, so nothing is learnt"
+        if is_rl:
+            rows["Problems"] = format_fates(self.fates)
+        rows["In flight"] = ", ".join(f"{count} {state}" for state, count in self.in_flight.items())
+        rows["Checkpoint"] = f"step {self.checkpoint_step}" if self.checkpoint_step else "none yet"
+        if is_rl and self.is_live:
+            rows["Workers"] = f"{self._ready_workers} ready"
+        return {label: text for label, text in rows.items() if text}
 
     def lines(self) -> list[str]:
-        lines = [f"{name:<12}{text}" for name, text in self.facts().items()]
-        for each in self.workers:
-            doing = (
-                f"{each.leases} problems, version {each.version}, full {each.full:.0%}" if each.ready else "starting"
-            )
-            lines.append(f"  {each.name}  {doing}" + f", silent for {each.silent_seconds:.0f} s" * each.is_silent)
-        return [*lines, "", self.advice] if self.advice else lines
+        """Returns what `asyncrl status` prints: the table, a line for each worker, and the advice."""
+        lines = [f"{label:<12}{text}" for label, text in self.facts().items()]
+        lines += [worker.line() for worker in self.workers]
+        if self.advice:
+            lines += ["", self.advice]
+        return lines
 
-    def _figures(self, trained: float | None, held_out: float | None) -> str:
-        parts = [] if trained is None else [f"{trained:.3f} in the last step"]
-        return ", ".join(parts if held_out is None else [*parts, f"{held_out:.3f} held out at step {self.eval_step}"])
+    @property
+    def _ready_workers(self) -> int:
+        return sum(worker.ready for worker in self.workers)
+
+    @property
+    def _groups_are_overdue(self) -> bool:
+        limit = max(_OVERDUE_SECONDS, _OVERDUE_STEPS * (self.step_seconds or 0))
+        return self.seconds_without_group > limit
+
+    def _format_progress(self) -> str:
+        of_total = f" of {self.planned_steps}" if self.planned_steps else ""
+        text = f"step {self.step}{of_total}, after {duration(self.elapsed)}"
+        if self.is_live and self.planned_steps and self.step_seconds and self.bottleneck != "data":
+            steps_left = max(0, self.planned_steps - self.step)
+            text += f", about {duration(steps_left * self.step_seconds)} left"
+        return text
+
+    def _format_results(self, in_training: float | None, held_out: float | None) -> str:
+        parts = []
+        if in_training is not None:
+            parts.append(f"{in_training:.3f} in the last step")
+        if held_out is not None:
+            parts.append(f"{held_out:.3f} held out at step {self.eval_step}")
+        return ", ".join(parts)
+
+
+def format_fates(counts: Mapping[str, int] | Mapping[Fate, int]) -> str:
+    """Lists how many problems ended with each fate, including the fates that none had."""
+    return ", ".join(f"{counts.get(fate, 0)} {fate}" for fate in get_args(Fate))

@@ -111,7 +111,7 @@ class RunJoiner:
 
         # An environment's imports and set-up may block the event loop for as long as they like.
         self._watchdog.allow(math.inf)
-        self._monitor.health.rest()
+        self._monitor.health.pause()
         if not environments.match(config, welcome):
             await self._leases.cancel_playing()
             await environments.reload(config, files, welcome)

@@ -11,7 +11,7 @@ from asyncrl.engines import Engine
 from asyncrl.monitoring.catalogue import WORKER
 from asyncrl.monitoring.endpoints import serving
 from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.meters import PrometheusMetrics
+from asyncrl.monitoring.prometheus import PrometheusMetrics
 from asyncrl.protocol.messages import MetricsPort
 
 _TICK_SECONDS = 0.05
@@ -88,7 +88,7 @@ class WorkerMonitor:
             self._record_engine(activity.engine)
             self.health.beat("a reply or a group to end" if activity.groups_playing else None)
         else:
-            self.health.rest()
+            self.health.pause()
 
     def _record_engine(self, engine: Engine) -> None:
         """Adds what the engine's running totals have gained since the last tick."""

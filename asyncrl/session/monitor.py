@@ -10,12 +10,12 @@ from statistics import fmean
 from typing import Any
 
 from asyncrl.config.schema import Training
-from asyncrl.monitoring.catalogue import GAUGED
+from asyncrl.monitoring.catalogue import GAUGE_BY_STEP_FIELD
 from asyncrl.monitoring.health import Health
 from asyncrl.monitoring.metrics_sink import MetricsSink
 from asyncrl.monitoring.progress import Progress
-from asyncrl.monitoring.sinks import tracking
 from asyncrl.monitoring.status import State, Status
+from asyncrl.monitoring.trackers import tracking
 from asyncrl.runtime.tasks import run_in_thread
 from asyncrl.session.resume import ResumePoint
 from asyncrl.store.best import eval_score
@@ -89,7 +89,7 @@ class RunMonitor:
         if line["skipped_updates"]:
             log.warning("Step %d: the loss or its gradient was not finite, so the update was left out.", self._step)
 
-        for field, gauge in GAUGED.items():
+        for field, gauge in GAUGE_BY_STEP_FIELD.items():
             self._metrics.set(gauge, line.get(field))
         self._metrics.set("step_seconds", self.step_seconds)
         self._metrics.set("last_step_timestamp_seconds", time.time())

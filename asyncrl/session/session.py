@@ -17,7 +17,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.catalogue import LEARNER
 from asyncrl.monitoring.endpoints import DEFAULT_METRICS_PORT, serving
 from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.meters import PrometheusMetrics
+from asyncrl.monitoring.prometheus import PrometheusMetrics
 from asyncrl.runtime.errors import first_cause
 from asyncrl.runtime.tasks import first_of, run_in_thread
 from asyncrl.session.disk_full import DiskFullWaiter

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncrl.monitoring.bottleneck import TimeShares
 from asyncrl.monitoring.status import State, Status
@@ -13,7 +13,7 @@ from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 
 STATUS_SECONDS = 1.0
-_FRESH_SECONDS = 10
+_STALE_SECONDS = 10  # A running learner whose status is older than this is reported as unhealthy.
 _BOTTLENECK_STEPS = 100  # A stopped run's bottleneck is judged by this many of its last steps.
 
 
@@ -45,7 +45,7 @@ def read_status(folder: RunFolder, is_running: bool) -> Status:
         return _status_from_ledger(folder, reported, is_running)
 
     age = time.time() - reported.time
-    if age > _FRESH_SECONDS:
+    if age > _STALE_SECONDS:
         reported.fault = f"its learner has not written its status for {age:.0f} s. It is blocked, or its disk is full."
         reported.bottleneck = None
     return reported
@@ -79,28 +79,36 @@ def _infer_state(reported: Status | None, step: int, is_running: bool) -> State:
 
 def _bottleneck_fields(lines: list[dict[str, Any]]) -> dict[str, Any]:
     """Returns the fields of `Status` about the bottleneck, from these steps' metrics weighted by their durations."""
-    timed: list[tuple[float, dict[str, Any]]]
-    if len(lines) == 1:
-        timed = [(1, lines[0])]
-    else:
-        timed = [(line["elapsed"] - previous["elapsed"], line) for previous, line in pairwise(lines)]
-    timed = [(seconds, line) for seconds, line in timed if seconds > 0 and line.get("bottleneck")]
-    if not timed:
+    steps = [step for step in _with_durations(lines) if step.seconds > 0 and step.line.get("bottleneck")]
+    if not steps:
         return {}
-    total_seconds = sum(seconds for seconds, _ in timed)
-
-    def share(field: str, steps: list[tuple[float, dict[str, Any]]]) -> float:
-        return float(sum(seconds * (line[field] or 0) for seconds, line in steps) / total_seconds)
-
-    short_of_data = [(seconds, line) for seconds, line in timed if line["bottleneck"] == "data"]
+    total_seconds = sum(step.seconds for step in steps)
+    short_of_data = [step for step in steps if step.line["bottleneck"] == "data"]
     shares = TimeShares(
-        waiting=share("learner_wait", timed),
-        without_data=share("learner_wait", short_of_data),
-        full=share("rollout_full", timed),
+        waiting=_seconds_spent("learner_wait", steps) / total_seconds,
+        without_data=_seconds_spent("learner_wait", short_of_data) / total_seconds,
+        full=_seconds_spent("rollout_full", steps) / total_seconds,
     )
-    could_use_more = any(line["bottleneck"] == "workers" for _, line in timed)
+    could_use_more = any(step.line["bottleneck"] == "workers" for step in steps)
     return {
         "bottleneck": shares.bottleneck(could_use_more),
         "learner_wait": shares.waiting,
         "rollout_full": shares.full,
     }
+
+
+class _TimedStep(NamedTuple):
+    seconds: float
+    line: dict[str, Any]
+
+
+def _with_durations(lines: list[dict[str, Any]]) -> list[_TimedStep]:
+    """Times each step from the end of the one before, which leaves out the first. A lone step counts as one second."""
+    if len(lines) == 1:
+        return [_TimedStep(1.0, lines[0])]
+    return [_TimedStep(line["elapsed"] - previous["elapsed"], line) for previous, line in pairwise(lines)]
+
+
+def _seconds_spent(share_field: str, steps: list[_TimedStep]) -> float:
+    """Converts a field that is a share of a step's time into seconds, and sums it over the steps."""
+    return sum(step.seconds * (step.line[share_field] or 0) for step in steps)
