@@ -145,7 +145,8 @@ class Status(BaseModel):
 
     @property
     def _groups_are_overdue(self) -> bool:
-        limit = max(_OVERDUE_SECONDS, _OVERDUE_STEPS * (self.step_seconds or 0))
+        step_seconds = self.step_seconds or 0
+        limit = max(_OVERDUE_SECONDS, _OVERDUE_STEPS * step_seconds)
         return self.seconds_without_group > limit
 
     def _format_progress(self) -> str:

@@ -111,4 +111,4 @@ def _with_durations(lines: list[dict[str, Any]]) -> list[_TimedStep]:
 
 def _seconds_spent(share_field: str, steps: list[_TimedStep]) -> float:
     """Converts a field that is a share of a step's time into seconds, and sums it over the steps."""
-    return sum(step.seconds * (step.line[share_field] or 0) for step in steps)
+    return sum(step.seconds * step.line[share_field] for step in steps if step.line[share_field] is not None)
