@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -9,79 +8,129 @@ from asyncrl.config.validation import validate
 from asyncrl.runtime.errors import UserError
 
 
-def test_paths_in_a_file_are_relative_to_it_and_overrides_to_the_current_folder(project, tmp_path_factory, monkeypatch):
-    monkeypatch.chdir(here := tmp_path_factory.mktemp("elsewhere"))
-    config = project.load("env.letters.eval_data=held.jsonl")
+@pytest.fixture
+def current_folder(tmp_path_factory, monkeypatch):
+    """Changes into a folder outside the project."""
+    folder = tmp_path_factory.mktemp("elsewhere")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.mark.usefixtures("current_folder")
+def test_paths_in_a_file_are_relative_to_that_file(project):
+    config = project.load()
     assert Path(config.run_dir) == project.run
     assert Path(config.env["letters"].data) == project.folder / "train.jsonl"
-    assert Path(config.env["letters"].eval_data) == here / "held.jsonl"
-    assert project.load("rollout.sglang.command=env/python -m x").rollout.sglang.command == f"{here}/env/python -m x"
-    assert Path(load_config("arithmetic").run_dir) == here / "runs/arithmetic"
 
 
-def test_overrides_are_toml_or_else_text_and_an_empty_one_unsets(project):
-    config = project.load(
-        "steps=", "optimizer.learning_rate=1e-4", "loss.name=ppo", 'sampling.stop=["x"]', "run_dir=01"
-    )
-    assert (config.steps, config.optimizer.learning_rate, config.loss.name) == (None, 1e-4, "ppo")
-    assert (config.sampling.stop, Path(config.run_dir).name) == (["x"], "01")
+def test_only_the_paths_in_overrides_are_relative_to_the_current_folder(project, current_folder):
+    config = project.load("env.letters.eval_data=held.jsonl", "rollout.sglang.command=env/python -m x")
+    assert Path(config.env["letters"].eval_data) == current_folder / "held.jsonl"
+    assert config.rollout.sglang.command == f"{current_folder}/env/python -m x"
+    assert Path(config.env["letters"].data) == project.folder / "train.jsonl"
+
+
+def test_recipe_puts_its_run_in_the_current_folder(current_folder):
+    assert Path(load_config("arithmetic").run_dir) == current_folder / "runs/arithmetic"
+
+
+def test_override_is_read_as_toml(project):
+    config = project.load("optimizer.learning_rate=1e-4", 'sampling.stop=["x"]')
+    assert config.optimizer.learning_rate == 1e-4
+    assert config.sampling.stop == ["x"]
+
+
+def test_override_that_is_not_toml_is_read_as_text(project):
+    config = project.load("loss.name=ppo", "run_dir=01")
+    assert config.loss.name == "ppo"
+    assert Path(config.run_dir).name == "01"
+
+
+def test_empty_override_unsets_the_setting(project):
+    assert project.load("steps=").steps is None
 
 
 def test_environment_overrides_only_the_sampling_keys_that_it_sets(project):
-    config = project.load("env.letters.sampling.temperature=0.5")
-    for each in (config, validate(Config, config.resolved())):
-        assert (each.sampling_for("letters").temperature, each.sampling_for("letters").max_tokens) == (0.5, 6)
+    loaded = project.load("env.letters.sampling.temperature=0.5")
+    reloaded = validate(Config, loaded.resolved())
+    for config in (loaded, reloaded):
+        sampling = config.sampling_for("letters")
+        assert sampling.temperature == 0.5
+        assert sampling.max_tokens == 6
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_saved_by_a_windows_editor_reads_the_same(project, encoding):
     expected = project.load()
-    project.config.write_bytes(project.config.read_text().replace("\n", "\r\n").encode(encoding))
+    windows_text = project.config.read_text().replace("\n", "\r\n")
+    project.config.write_bytes(windows_text.encode(encoding))
     assert project.load() == expected
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
+    ("unknown_key", "suggestion"),
     [
-        ("stepz=3", 'Unknown key "stepz". Did you mean "steps"?'),
-        ("optimizer.lr=1", 'Did you mean "learning_rate"?'),
-        ("learning_rate=1", 'Did you mean "optimizer.learning_rate"?'),
-        ("lora.steps=1", 'Did you mean "steps", above the first [table]?'),
-        ("steps=many", 'steps = "many": it should be a valid integer'),
-        ("steps=true", "does not take true or false"),
-        ("optimizer.learning_rate=nan", "finite"),
-        ("group_size=1", "greater than or equal to 2"),
-        ("sampling.top_p=0.9", "biases the gradient"),
-        ("env.letters.sampling.top_k=5", "biases the gradient"),
-        ("sampling.temperature=0", "greater than 0"),
-        ("learner.listen=localhost:80", "tcp://HOST:PORT"),
-        ("optimizer.minibatches=3", "more than groups_per_step"),
-        ("lora.use_rslora=true", "multiply lora.alpha by the square root"),
-        ("lora.alpha_pattern={q_proj = 1}", "SGLang scales every layer by alpha / rank"),
-        ("rollout.url=127.0.0.1:30000", "http://HOST:PORT"),
-        ("rollout.sglang.args=--api-key=secret", "sets --api-key itself"),
-        ("rollout.sglang.args=--x 'open", "No closing quotation"),
-        ("rollout.sglang.segment=4", 'Did you mean "segment_tokens"?'),
-        ("lora=4", "lora must be a table"),
-        ("steps", "key=value"),
-        ("model=", "model is not set"),
-        ("env=", "There is no environment"),
+        ("stepz", '"steps"?'),
+        ("optimizer.lr", '"learning_rate"?'),
+        ("learning_rate", '"optimizer.learning_rate"?'),
+        ("lora.steps", '"steps", above the first [table]?'),
+        ("rollout.sglang.segment", '"segment_tokens"?'),
     ],
 )
-def test_fault_is_named_with_its_fix(project, override, message):
-    with pytest.raises(UserError, match=re.escape(message)):
+def test_unknown_key_is_refused_with_a_suggestion(project, unknown_key, suggestion):
+    with pytest.raises(UserError) as error:
+        project.load(f"{unknown_key}=1")
+    assert f'Unknown key "{unknown_key}"' in str(error.value)
+    assert f"Did you mean {suggestion}" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "setting", "reason"),
+    [
+        ("steps=many", 'steps = "many"', "valid integer"),
+        ("steps=true", "steps", "does not take true or false"),
+        ("optimizer.learning_rate=nan", "optimizer.learning_rate", "finite"),
+        ("group_size=1", "group_size", "greater than or equal to 2"),
+        ("sampling.top_p=0.9", "top_p", "biases the gradient"),
+        ("env.letters.sampling.top_k=5", "top_k", "biases the gradient"),
+        ("sampling.temperature=0", "sampling.temperature", "greater than 0"),
+        ("learner.listen=localhost:80", "learner.listen", "tcp://HOST:PORT"),
+        ("optimizer.minibatches=3", "optimizer.minibatches", "more than groups_per_step"),
+        ("lora.use_rslora=true", "use_rslora", "multiply lora.alpha by the square root"),
+        ("lora.alpha_pattern={q_proj = 1}", "alpha_pattern", "SGLang scales every layer by alpha / rank"),
+        ("rollout.url=127.0.0.1:30000", "rollout.url", "http://HOST:PORT"),
+        ("rollout.sglang.args=--api-key=secret", "rollout.sglang.args", "sets --api-key itself"),
+        ("rollout.sglang.args=--x 'open", "rollout.sglang.args", "No closing quotation"),
+        ("lora=4", "lora", "lora must be a table"),
+        ("steps", "steps", "key=value"),
+        ("model=", "model", "model is not set"),
+        ("env=", "[env.", "There is no environment"),
+    ],
+)
+def test_invalid_value_is_refused_with_its_setting_and_the_reason(project, override, setting, reason):
+    with pytest.raises(UserError) as error:
         project.load(override)
+    assert setting in str(error.value)
+    assert reason in str(error.value)
 
 
-def test_missing_or_broken_file_is_named(tmp_path):
+def test_missing_file_is_refused_with_a_list_of_the_recipes():
     with pytest.raises(UserError, match=r"no config file or recipe .*arithmetic"):
         load_config("nowhere.toml")
-    (tmp_path / "bad.toml").write_text("steps = = 3")
+
+
+def test_invalid_toml_is_refused_with_its_line(tmp_path):
+    file = tmp_path / "bad.toml"
+    file.write_text("steps = = 3")
     with pytest.raises(UserError, match=r"not valid TOML.*line 1"):
-        load_config(str(tmp_path / "bad.toml"))
+        load_config(str(file))
 
 
-def test_worker_may_override_only_its_own_table():
-    assert override_rollout(Rollout(max_groups=3), ["rollout.patience=5"]) == Rollout(max_groups=3, patience=5)
+def test_worker_may_override_its_own_table():
+    overridden = override_rollout(Rollout(max_groups=3), ["rollout.patience=5"])
+    assert overridden == Rollout(max_groups=3, patience=5)
+
+
+def test_worker_may_not_override_another_table():
     with pytest.raises(UserError, match=r"Give .* to the learner"):
         override_rollout(Rollout(), ["sampling.temperature=2"])

@@ -7,23 +7,51 @@ from hypothesis import strategies as st
 from asyncrl.weights import delta
 from asyncrl.weights.adapter import Adapter
 
+OLD = Adapter(b"old weights")
+NEW = Adapter(b"new weights")
 
-@given(st.integers(1, 50).flatmap(lambda size: st.tuples(*[st.binary(min_size=size, max_size=size)] * 2)))
-def test_snapshot_and_delta_are_lossless(pair):
-    old, new = map(Adapter, pair)
-    assert delta.decode(delta.encode(new), new.checksum) == new
-    assert delta.decode(delta.encode(new, old), new.checksum, old) == new
+
+@st.composite
+def adapters_of_equal_size(draw):
+    size = draw(st.integers(1, 50))
+    contents = st.binary(min_size=size, max_size=size)
+    return Adapter(draw(contents)), Adapter(draw(contents))
+
+
+def bfloat16_adapter(weights):
+    return Adapter(safetensors.torch.save({"w": weights.bfloat16()}))
+
+
+@given(st.binary(min_size=1, max_size=50))
+def test_snapshot_is_lossless(data):
+    adapter = Adapter(data)
+    payload = delta.encode(adapter)
+    assert delta.decode(payload, adapter.checksum) == adapter
+
+
+@given(adapters_of_equal_size())
+def test_delta_is_lossless(adapters):
+    old, new = adapters
+    payload = delta.encode(new, old)
+    assert delta.decode(payload, new.checksum, old) == new
 
 
 def test_small_update_gives_a_small_delta():
-    weights = torch.randn(100_000, generator=torch.Generator().manual_seed(0)) / 20
-    old, new = (Adapter(safetensors.torch.save({"w": w.bfloat16()})) for w in (weights, weights + 1e-4))
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randn(100_000, generator=generator) / 20
+    old = bfloat16_adapter(weights)
+    new = bfloat16_adapter(weights + 1e-4)
     assert len(delta.encode(new, old)) < len(new.data) / 3
 
 
-def test_wrong_base_or_damage_is_detected():
-    old, new = Adapter(b"old weights"), Adapter(b"new weights")
-    payload = delta.encode(new, old)
-    for bad, base in ((payload, new), (payload, None), (payload, Adapter(b"x")), (payload[:-2], old), (b"junk", old)):
-        with pytest.raises(delta.CorruptWeights):
-            delta.decode(bad, new.checksum, base)
+@pytest.mark.parametrize("base", [NEW, None, Adapter(b"x")], ids=["other weights", "no base", "other size"])
+def test_wrong_base_is_detected(base):
+    payload = delta.encode(NEW, OLD)
+    with pytest.raises(delta.CorruptWeights):
+        delta.decode(payload, NEW.checksum, base)
+
+
+@pytest.mark.parametrize("payload", [delta.encode(NEW, OLD)[:-2], b"junk"], ids=["truncated", "junk"])
+def test_damaged_payload_is_detected(payload):
+    with pytest.raises(delta.CorruptWeights):
+        delta.decode(payload, NEW.checksum, OLD)
