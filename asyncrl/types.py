@@ -259,20 +259,24 @@ class Datum:
         return type(self)(self.model_input, {**self.loss_fn_inputs, **inputs}, self.temperature)
 
 
+NO_ROW = "null"
+"""Stands in a `Problem` whose row is not in memory."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """One row of an environment in one epoch, which is the unit of work that a worker leases.
 
-    An evaluation's problem is `pinned` to the policy version that it measures.
+    An evaluation's problem has an `eval_version`, which is the policy version that must sample it.
     """
 
     env: str
     epoch: int
     index: int
     row: str  # The row is kept as JSON.
-    pinned: int | None = None
+    eval_version: int | None = None
 
     @property
     def id(self) -> str:
-        epoch = self.epoch if self.pinned is None else f"eval@{self.pinned}"
+        epoch = self.epoch if self.eval_version is None else f"eval@{self.eval_version}"
         return f"{self.env}/{epoch}/{self.index}"

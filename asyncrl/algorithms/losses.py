@@ -1,7 +1,8 @@
 """The policy losses. Each returns one term a token, and the trainer divides their sum by the caller's denominator.
 
 In the formulas, p is the learner's logprob, q is the sampler's, r = exp(p - q) is their ratio, and A is the advantage.
-The clip thresholds are bounds on the ratio, not epsilons.
+The clip thresholds are bounds on the ratio, not epsilons. The suffix _N marks a tensor with one entry for each token,
+and _S one with an entry for each sequence.
 
 To add a loss, write one function under `@_register()`. Its name becomes a value of `loss.name`, and its parameters
 after `tokens` become its options in the [loss] table, which are validated against their annotations.
@@ -39,7 +40,11 @@ def make_loss(settings: schema.Loss) -> LossFunction:
 
 
 def _register(*, per_sequence: bool = False, proximal: bool = False) -> Callable[[_TermsFunction], _TermsFunction]:
-    """Returns a decorator that adds a function to `LOSSES` under its own name."""
+    """Returns a decorator that adds a function to `LOSSES` under its own name.
+
+    With `per_sequence` the terms' sum is divided by the number of sequences, and not of tokens. With `proximal` the
+    loss is also given the learner's logprobs from before the step.
+    """
 
     def add(terms: _TermsFunction) -> _TermsFunction:
         LOSSES[terms.__name__] = LossFunction(terms.__name__, terms, per_sequence=per_sequence, proximal=proximal)

@@ -53,7 +53,10 @@ def _split_by_turn(advantages: Floats | float, turns: Sequence[Turn]) -> list[Fl
 def _build_sequence(
     tokens: Ints, images: Sequence[ImageChunk], trained: Sequence[tuple[Turn, Floats]], temperature: float
 ) -> TrainSequence:
-    """Position i holds the input token i and everything about its target, token i + 1."""
+    """Builds one sequence from the turns that are trained in it.
+
+    Position i holds the input token i and everything about its target, token i + 1.
+    """
     positions = len(tokens) - 1
     mask = np.zeros(positions, np.float32)
     logprobs = np.zeros(positions, np.float32)

@@ -55,7 +55,7 @@ class SequenceLogprobs(NamedTuple):
 class UpdateResult:
     fates_P: list[Fate]
     metrics: dict[str, float | None]
-    before: list[SequenceLogprobs]
+    pre_step_logprobs: list[SequenceLogprobs]
     """Covers the first minibatch, which is the only one that is computed before the weights change."""
 
 
@@ -89,16 +89,17 @@ def update(
         data_D, kl = add_kl_penalty(data_D, trainer.forward(data_D, reference), settings.loss.kl_coef)
 
     minibatches = _split_into_minibatches(group_index_D, settings.optimizer.minibatches)
-    denominator = _batch_size(sequences_P, loss) / len(minibatches)
-    steps = _optimize(trainer, data_D, minibatches * settings.optimizer.passes, loss, denominator, settings)
+    denominator = _loss_denominator(sequences_P, loss) / len(minibatches)
+    schedule = minibatches * settings.optimizer.passes
+    steps = _optimize(trainer, data_D, schedule, loss, denominator, settings)
 
     first = steps[0]
-    before = []
+    pre_step_logprobs = []
     for index, logprobs in zip(first.minibatch, first.backward.logprobs_D, strict=True):
-        before.append(SequenceLogprobs(group_index_D[index], sequences_D[index], logprobs))
+        pre_step_logprobs.append(SequenceLogprobs(group_index_D[index], sequences_D[index], logprobs))
     trained_tokens = _count_tokens(sequences_D) * settings.optimizer.passes
     metrics = _metrics(steps, data_D, trained_tokens, kl)
-    return UpdateResult(_fates(len(groups_P), group_index_D, steps), metrics, before)
+    return UpdateResult(_fates(len(groups_P), group_index_D, steps), metrics, pre_step_logprobs)
 
 
 def has_advantages(sequences: Sequence[TrainSequence]) -> bool:
@@ -121,7 +122,7 @@ def _split_into_minibatches(group_index_D: Sequence[int], most: int) -> list[lis
     return minibatches
 
 
-def _batch_size(sequences_P: Sequence[Sequence[TrainSequence]], loss: LossFunction) -> int:
+def _loss_denominator(sequences_P: Sequence[Sequence[TrainSequence]], loss: LossFunction) -> int:
     """Counts what the loss is averaged over. Groups without signal count too, so skipping them changes no gradient."""
     if loss.per_sequence:
         return sum(len(sequences) for sequences in sequences_P)
@@ -153,7 +154,10 @@ def _optimize(
 
 
 def _fates(group_count: int, group_index_D: Sequence[int], steps: Sequence[_OptimizerStep]) -> list[Fate]:
-    """A group that was computed has failed, unless at least one optimiser step on it was applied."""
+    """Returns what became of each group.
+
+    A group that was computed has failed, unless at least one optimiser step on it was applied.
+    """
     fates_P: list[Fate] = ["no_signal"] * group_count
     for group_index in group_index_D:
         fates_P[group_index] = "failed"

@@ -1,4 +1,4 @@
-"""An engine outside a run."""
+"""Runs an engine outside a training run."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ class EngineConfig:
 async def running_engine(
     settings: EngineSettings, files: ModelFiles, context: int = 1, level: int = logging.INFO
 ) -> AsyncIterator[Engine]:
-    """If the engine fails, so does the block. `level` is that of its news in the log."""
+    """Runs an engine during the block, which fails if the engine does. `level` is the log level of its messages."""
     engine = await asyncio.to_thread(open_engine, settings, files, secrets.token_hex(4), partial(log.log, level, "%s"))
     try:
         async with asyncio.TaskGroup() as tasks:

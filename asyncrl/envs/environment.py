@@ -68,7 +68,7 @@ class Environment:
         if self._reward_function is None:
             self._reject_reward_function_settings()
         # A group holds one of these slots while it is rolled out.
-        self.turns = asyncio.Semaphore(self.settings.concurrency or config.rollout.max_groups)
+        self.group_semaphore = asyncio.Semaphore(self.settings.concurrency or config.rollout.max_groups)
         # Only an RLDatasetBuilder has data sets. The key is whether the data set is the held-out one.
         self._datasets: dict[bool, FlatDataset] = {}
 
@@ -101,7 +101,7 @@ class Environment:
     @property
     def is_full(self) -> bool:
         """Whether a new group, or a call of an auxiliary model or of the reward function, would have to wait."""
-        if self.turns.locked() or self._aux_models.is_full:
+        if self.group_semaphore.locked() or self._aux_models.is_full:
             return True
         return self._reward_function is not None and self._reward_function.is_full
 
@@ -134,10 +134,10 @@ class Environment:
             return None
         raise UserError(f"env.{self.name}.data is not set. Name a file with a problem in each row.")
 
-    def builder(self, index: int, row_json: str, held_out: bool, draw: str = "") -> EnvGroupBuilder:
+    def builder(self, index: int, row_json: str, held_out: bool, seed_salt: str = "") -> EnvGroupBuilder:
         """Returns the builder of one problem's group.
 
-        `draw` differs each time that a training problem is rolled out, and is part of a game's random seed.
+        `seed_salt` differs each time that a training problem is rolled out, and is part of a game's random seed.
         """
         if self._datasets:
             return self._datasets[held_out].builder(index)
@@ -150,7 +150,7 @@ class Environment:
             builder: EnvGroupBuilder = construct(row)
             return builder
         if self.code.is_a(Game):
-            seed = f"held out/{index}" if held_out else f"{self._config.seed}/{index}/{draw}"
+            seed = f"held out/{index}" if held_out else f"{self._config.seed}/{index}/{seed_salt}"
             players = self._aux_models.players
             return GameGroup(row, group_size, construct, self.code, players, self.renderer, held_out, seed)
         if self._reward_function is not None:

@@ -25,21 +25,21 @@ def shaped(group: TrajectoryGroup, settings: EnvConfig, max_tokens: int) -> Traj
         if settings.truncation == "penalty":
             terms["overlong"] = _overlong_penalty(trajectory, max_tokens)
             final_reward += terms["overlong"]
-        elif settings.truncation == "zero" and is_cut(trajectory):
+        elif settings.truncation == "zero" and is_truncated_episode(trajectory):
             final_reward = -sum(step.reward for step in steps)  # This makes the episode's total reward 0.
         rewards_G.append(final_reward)
         metrics_G.append(metrics | terms)
     return replace(group, final_rewards_G=rewards_G, metrics_G=metrics_G)
 
 
-def is_cut(trajectory: Trajectory) -> bool:
+def is_truncated_episode(trajectory: Trajectory) -> bool:
     """Returns whether the episode ran out of budget, or any of its completions hit the token limit."""
     return trajectory.out_of_budget or any(step.ac.stop_reason == "length" for step in trajectory.transitions)
 
 
 def _overlong_penalty(trajectory: Trajectory, max_tokens: int) -> float:
     """Returns a penalty that falls linearly from 0 to -1 as the longest completion approaches `max_tokens`."""
-    if is_cut(trajectory):
+    if is_truncated_episode(trajectory):
         fraction = 1.0
     else:
         longest = max((len(step.ac.tokens) for step in trajectory.transitions), default=0)

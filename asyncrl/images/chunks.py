@@ -64,7 +64,7 @@ def images_in(tokens: Iterable[int]) -> list[ImageChunk]:
     return list(dict.fromkeys(token.image for token in tokens if isinstance(token, ImageToken)))
 
 
-def numbered(tokens: Sequence[int], indices: dict[ImageChunk, int]) -> Sequence[int]:
+def with_image_indices(tokens: Sequence[int], indices: dict[ImageChunk, int]) -> Sequence[int]:
     """Returns the tokens as they are sent and stored, where every token of the image with index k is -(k + 1).
 
     An image that is not yet in `indices` is added to it, with the next index.

@@ -99,7 +99,7 @@ def _refuse_overlooked_image(row: dict[str, Any], fields: Sequence[str]) -> None
         )
 
 
-def carried(row_json: str) -> dict[str, bytes]:
+def embedded_images(row_json: str) -> dict[str, bytes]:
     """Returns the bytes of each image that is embedded in the row, by their SHA-256."""
     images = [_url_bytes(url) for url in _DATA_URL.finditer(row_json)]
     return {hashlib.sha256(data).hexdigest(): data for data in images}

@@ -19,6 +19,7 @@ from asyncrl.runtime.tasks import run_in_thread
 from asyncrl.store.entry import Entry
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
+from asyncrl.types import NO_ROW
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,10 @@ class _QueuedGroup:
 
 
 class RolloutBuffer:
-    """A batch is always read from the ledger, so a step that is replayed after a crash takes the same path."""
+    """Queues the accepted groups, and hands them to the step loop in batches.
+
+    A batch is always read from the ledger, so a step that is replayed after a crash takes the same path.
+    """
 
     def __init__(
         self,
@@ -79,7 +83,7 @@ class RolloutBuffer:
             return
         self._ledger.submit(Ledger.add_group, problem.id, worker, group)
         self._scheduler.enqueue(pending)
-        pending.problem = replace(problem, row="null")  # a row may hold large images
+        pending.problem = replace(problem, row=NO_ROW)  # a row may hold large images
         self._queued[problem.id] = _QueuedGroup(pending, worker, time.monotonic())
 
     def requeue_groups(self, worker: str) -> None:
@@ -126,14 +130,14 @@ class RolloutBuffer:
     async def take_batch(self, settings: StepSettings) -> Batch:
         """Records the next step and returns its batch. A step from before a restart keeps its recorded settings."""
         step = self._scheduler.published_step + 1
-        moments: list[float] = []
+        timestamps: list[float] = []
         if not self._has_unpublished_step:
             problem_ids = self._scheduler.take_batch()
             self._ledger.submit(Ledger.record_step, step, problem_ids, settings.model_dump_json())
             for problem_id in problem_ids:
                 queued = self._queued.pop(problem_id)
                 if queued.pending.leased_at is not None and queued.arrived_at is not None:
-                    moments += [queued.pending.leased_at, queued.arrived_at]
+                    timestamps += [queued.pending.leased_at, queued.arrived_at]
 
         entries, recorded_settings = await self._ledger.call(Ledger.recorded_step, step)
         groups, tokens_by_version = await run_in_thread(_decode, entries)
@@ -144,8 +148,8 @@ class RolloutBuffer:
             settings=StepSettings.model_validate_json(recorded_settings),
             tokens_by_version=tokens_by_version,
             versions=await self._ledger.call(Ledger.versions, list(tokens_by_version)),
-            sampling_began=min(moments, default=None),
-            sampling_ended=max(moments, default=None),
+            sampling_began=min(timestamps, default=None),
+            sampling_ended=max(timestamps, default=None),
         )
 
     def step_published(self) -> None:

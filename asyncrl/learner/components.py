@@ -69,7 +69,7 @@ async def build_components(
     buffer = RolloutBuffer(config, scheduler, sampler, ledger, metrics)
     dispatcher = Dispatcher(config, sources, scheduler, sampler, buffer, evaluations, ledger, metrics)
     await buffer.restore()
-    await dispatcher.open_problems(capacity=0)  # a worker may bring a finished group while the model is loading
+    await dispatcher.open_problems(eval_capacity=0)  # a worker may bring a finished group while the model is loading
 
     # To and from the workers.
     versions = VersionStore()

@@ -26,6 +26,8 @@ _MAX_REASON_LENGTH = 20_000
 
 
 class Dispatcher:
+    """Applies `LeaseScheduler`'s decisions to the ledger and the buffer. It knows nothing of sockets."""
+
     def __init__(
         self,
         config: Config,
@@ -49,12 +51,12 @@ class Dispatcher:
 
     # Problems going out
 
-    async def open_problems(self, capacity: int) -> None:
-        """Fills the free slots with training problems, and opens held-out ones up to the workers' `capacity`."""
+    async def open_problems(self, eval_capacity: int) -> None:
+        """Fills the free slots with training problems, and opens held-out ones up to `eval_capacity`."""
         async with self._sampler.lock:
             while True:
-                if not self._failures.is_long:
-                    self._draw(capacity)
+                if not self._failures.is_at_limit:
+                    self._draw(eval_capacity)
                 unloaded = [pending for pending in self._scheduler.open.values() if not pending.is_loaded]
                 if not unloaded:
                     return
@@ -62,7 +64,7 @@ class Dispatcher:
 
     def grant(self, capacities: Mapping[str, int], now: float) -> list[tuple[str, PendingProblem]]:
         """Returns the new leases, each with its worker. There are none while an environment keeps failing."""
-        if self._failures.is_long:
+        if self._failures.is_at_limit:
             return []
         return self._scheduler.grant(capacities, now)
 
@@ -73,9 +75,9 @@ class Dispatcher:
     async def stop_if_broken(self) -> None:
         """Raises if an environment only fails, or the data has run out with failures and without a single step."""
         streak = self._failures.longest
-        nothing_came = bool(streak) and self._scheduler.published_step == 0 and self._buffer.is_drained
-        keeps_failing = self._failures.is_long and not self._scheduler.has_leases
-        if nothing_came or keeps_failing:
+        ended_without_a_step = bool(streak) and self._scheduler.published_step == 0 and self._buffer.is_drained
+        keeps_failing = self._failures.is_at_limit and not self._scheduler.has_leases
+        if ended_without_a_step or keeps_failing:
             # The fault was the environment's, so these problems get another turn in the next run.
             await self._ledger.call(Ledger.reopen, [attempt.problem_id for attempt in streak])
             raise UserError(
@@ -86,14 +88,17 @@ class Dispatcher:
     # Results coming back
 
     def receive(self, worker: str, problem_id: str, attempt: int, outcome: ValidGroup | Failure) -> None:
-        """The first group that is fresh enough wins, whichever attempt it is from."""
+        """Accepts a result, or has its problem retried.
+
+        The first group that is fresh enough wins, whichever attempt it is from.
+        """
         pending = self._scheduler.open.get(problem_id)
         if pending is None:
             return
         if isinstance(outcome, ValidGroup) and not self._is_stale(pending, outcome):
             self._accept(worker, pending, outcome)
             return
-        # A result may come twice, or late. It counts as a setback only if it is of the attempt that is out.
+        # A result may come twice, or late. It counts as a setback only if it is of the current attempt.
         if attempt != pending.attempt or pending.worker not in (worker, None):
             return
         if isinstance(outcome, ValidGroup):
@@ -102,11 +107,11 @@ class Dispatcher:
         else:
             self._record_error(pending, outcome.reason[-_MAX_REASON_LENGTH:], outcome.retry)
 
-    def _draw(self, capacity: int) -> None:
+    def _draw(self, eval_capacity: int) -> None:
         for pending in self._sampler.draw(self._scheduler.free_slots):
             self._scheduler.add(pending)
         open_for_evaluation = len(self._scheduler.open) - self._scheduler.open_for_training
-        for problem in self._evaluations.draw(capacity - open_for_evaluation):
+        for problem in self._evaluations.draw(eval_capacity - open_for_evaluation):
             self._scheduler.add(PendingProblem(problem))
 
     async def _load(self, unloaded: Sequence[PendingProblem]) -> None:
@@ -125,7 +130,10 @@ class Dispatcher:
                 self._record_error(pending, str(row), retry=False)
 
     def _read_row(self, problem: Problem) -> str | ProblemError:
-        """A row is read again after a restart, so that one which the user has mended is taken as it now is."""
+        """Returns the problem's row as JSON, or the reason why it cannot be used.
+
+        A row is read again after a restart, in case the user has mended it.
+        """
         source = self._source(problem)
         if problem.index not in source.indices:
             return ProblemError("it is no longer in the data.")
@@ -151,7 +159,7 @@ class Dispatcher:
     def _record_error(self, pending: PendingProblem, reason: str, retry: bool) -> None:
         problem = pending.problem
         source = self._source(problem)
-        # A row that is gone, or a bad one among rows that keep coming, says nothing about the environment.
+        # A deleted row, or a malformed row in streamed (`follow`) data, does not count toward the failure streak.
         is_bad_followed_row = not retry and not source.held_out and source.env.settings.follow
         extends_streak = problem.index in source.indices and not is_bad_followed_row
         self._failures.record_failure(problem, source.where(problem.index), reason, extends_streak)
@@ -174,5 +182,5 @@ class Dispatcher:
         return self._scheduler.open.get(pending.problem.id) is pending
 
     def _source(self, problem: Problem) -> Source:
-        sources = self._sources.train if problem.pinned is None else self._sources.held_out
+        sources = self._sources.train if problem.eval_version is None else self._sources.held_out
         return sources[problem.env]

@@ -17,7 +17,7 @@ from asyncrl.envs.sources import Source
 from asyncrl.monitoring.accumulator import EvalAccumulator
 from asyncrl.protocol.group import Group
 from asyncrl.runtime.errors import ProblemError
-from asyncrl.types import Problem
+from asyncrl.types import NO_ROW, Problem
 
 _CHECKSUMMED_ROWS = 2000
 _MODEL_SETTINGS = {"model", "args", "max_tokens", "temperature"}
@@ -98,11 +98,11 @@ class Evaluations:
     def _problems(self, version: int) -> Iterator[Problem]:
         for env, size in self._sizes.items():
             for index in range(size):
-                yield Problem(env, epoch=0, index=index, row="null", pinned=version)
+                yield Problem(env, epoch=0, index=index, row=NO_ROW, eval_version=version)
 
     def _evaluation_of(self, problem: Problem) -> Evaluation:
-        assert problem.pinned is not None
-        return self.running[problem.pinned]
+        assert problem.eval_version is not None
+        return self.running[problem.eval_version]
 
 
 def evaluation_checksum(config: Config, held_out: Mapping[str, Source]) -> int:

@@ -33,7 +33,7 @@ class FailureStreaks:
         return max(self._streaks.values(), key=len, default=[])
 
     @property
-    def is_long(self) -> bool:
+    def is_at_limit(self) -> bool:
         return len(self.longest) >= self._limit
 
     def record_success(self, problem: Problem) -> None:

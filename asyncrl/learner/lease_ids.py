@@ -4,7 +4,10 @@ import hmac
 
 
 class LeaseIds:
-    """A lease id is a problem id with an HMAC for one worker. So it can be checked after a restart, with no record."""
+    """Signs and checks lease ids.
+
+    A lease id is a problem id with an HMAC for one worker. So it can be checked after a restart, with no record.
+    """
 
     def __init__(self, secret: str) -> None:
         self._secret = secret.encode()

@@ -20,6 +20,8 @@ _NO_WORKER_WARNING_SECONDS = 60
 
 
 class Leaser:
+    """Drives the `Dispatcher`, and sends the leases that it grants over the socket."""
+
     def __init__(
         self,
         socket: LearnerSocket,
@@ -69,7 +71,7 @@ class Leaser:
                 self._send_lease(worker, pending)
 
     async def _lease_out(self) -> None:
-        await self._dispatcher.open_problems(capacity=sum(self._workers.ready.values()))
+        await self._dispatcher.open_problems(eval_capacity=sum(self._workers.ready.values()))
         await self._dispatcher.stop_if_broken()
         now = time.monotonic()
         for worker, pending in self._dispatcher.grant(self._workers.ready, now):
@@ -88,13 +90,16 @@ class Leaser:
             epoch=problem.epoch,
             index=problem.index,
             row=problem.row,
-            version=problem.pinned or latest.number,
+            version=problem.eval_version or latest.number,
             pinned=not pending.is_training,
         )
         self._socket.send(worker, lease)
 
     def _discount_own_stall(self, now: float) -> None:
-        """Time in which the learner itself stood still does not count as a worker's silence."""
+        """Extends all deadlines if the learner was stalled.
+
+        Time in which the learner itself stood still does not count as a worker's silence.
+        """
         stall = now - self._last_round - messages.HEARTBEAT_SECONDS
         self._last_round = now
         if stall > messages.HEARTBEAT_SECONDS:

@@ -15,6 +15,8 @@ from asyncrl.types import Problem
 
 
 class LearnerLoop:
+    """Takes one training step after another. Leases and results are handled beside it, by other tasks."""
+
     def __init__(self, components: Components, run: TrainingRun) -> None:
         self._config = components.config
         self._planned_steps = components.planned_steps
@@ -81,7 +83,7 @@ class LearnerLoop:
             await self._changed.wait()
 
     async def _publish_first_versions(self) -> None:
-        """Publishes the weights of any interrupted evaluations, and then the current ones, which so are the latest."""
+        """Publishes the weights of any interrupted evaluations, and the current weights last, as the latest version."""
         run = self._run
         adapter = await run.snapshot()
         run.writer.save_adapter(adapter)

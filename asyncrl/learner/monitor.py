@@ -188,7 +188,10 @@ class LearnerMonitor(RunMonitor):
         ]
 
     def _link_totals(self) -> dict[str, int]:
-        """The socket outlasts a full disk and this monitor does not, so the socket keeps these totals itself."""
+        """Returns the socket's counters.
+
+        The socket outlasts a full disk and this monitor does not, so the socket keeps these totals itself.
+        """
         return {"rejected": self._socket.rejected, "disconnects": self._socket.connections.ended}
 
     def _warn_of_judge_failures(self, env: str, share: float) -> None:

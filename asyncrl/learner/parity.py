@@ -33,7 +33,10 @@ class LogprobMismatch:
         self._gaps: dict[str, list[float]] = {}
 
     def add(self, worker: str, sequence: TrainSequence, logprobs: Floats, versions: Collection[int]) -> None:
-        """`logprobs` are the learner's, and `versions` are those that have the weights which computed them."""
+        """Records the gaps of one sequence.
+
+        `logprobs` are the learner's, and `versions` are those that have the weights which computed them.
+        """
         is_comparable = np.isin(sequence.context_versions, list(versions))
         gaps = np.abs(logprobs - sequence.datum.loss_fn_inputs["logprobs"])[is_comparable]
         self._gaps.setdefault(worker, []).extend(gaps[np.isfinite(gaps)].tolist())
@@ -88,7 +91,7 @@ class ParityChecker:
             same_weights = [
                 number for number, version in batch.versions.items() if version.checksum == before.trainer_checksum
             ]
-            for group_index, sequence, logprobs in result.before:
+            for group_index, sequence, logprobs in result.pre_step_logprobs:
                 mismatch.add(batch.entries[group_index].worker or "", sequence, logprobs, same_weights)
         for worker, reason in mismatch.faulty_workers(self._config.dtype).items():
             self._workers.evict(worker, reason)

@@ -68,7 +68,10 @@ class Probes:
         return pending.probe if pending.answer is None else None
 
     def receive(self, worker: str, version: int, answer: Group | None) -> None:
-        """No answer means that the version was no longer to be had. The worker is then probed anew."""
+        """Takes a worker's answer to its probe.
+
+        No answer means that the version was no longer to be had. The worker is then probed anew.
+        """
         pending = self._pending.get(worker)
         if pending is None or pending.probe.version != version or pending.answer is not None:
             return

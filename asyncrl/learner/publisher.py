@@ -15,7 +15,10 @@ from asyncrl.weights.adapter import Adapter
 
 
 class Publisher:
-    """Creating a version takes time and tells nobody. Publishing it takes none, so it can go with another change."""
+    """Creates and publishes policy versions.
+
+    `create_version` does the slow work. `publish` never awaits, so its caller can free a batch's slots atomically.
+    """
 
     def __init__(
         self,

@@ -17,10 +17,13 @@ from asyncrl.learner.workers import WorkerPool
 from asyncrl.protocol.messages import Ack, Failure, ProbeResult, Result
 from asyncrl.protocol.sockets import LearnerSocket
 from asyncrl.store.ledger_thread import LedgerThread
+from asyncrl.types import NO_ROW
 
 
 class ResultReceiver:
-    """The queue holds at most one result for each of a worker's leases, and one probe's answer. That bounds it.
+    """Queues the workers' results, and validates, stores and acknowledges them one at a time.
+
+    The queue holds at most one result for each of a worker's leases, and one probe's answer. That bounds it.
 
     A result that finds its place taken is dropped, which is safe: a worker resends until it is acknowledged.
     """
@@ -81,16 +84,16 @@ class ResultReceiver:
     async def _receive_result(self, worker: str, problem_id: str, result: Result, ack: Ack) -> None:
         pending = self._scheduler.open.get(problem_id)
         if pending is not None and not pending.is_loaded:  # the lease is from before a restart or an eviction
-            await self._dispatcher.open_problems(capacity=0)
+            await self._dispatcher.open_problems(eval_capacity=0)  # This reads its row.
         if pending is not None:
-            outcome = await self._validate(worker, result, pending.problem.row, pending.problem.pinned)
+            outcome = await self._validate(worker, result, pending.problem.row, pending.problem.eval_version)
             if worker in self._workers.evicted:
                 return
             self._dispatcher.receive(worker, problem_id, result.attempt, outcome)
         await self._acknowledge(worker, ack)
 
     async def _validate(self, worker: str, result: Result, row_json: str, pinned: int | None) -> ValidGroup | Failure:
-        """An invalid group counts as a failed attempt."""
+        """Returns the checked group, or a failed attempt if the group is invalid."""
         if isinstance(result.outcome, Failure):
             return result.outcome
         try:
@@ -108,7 +111,7 @@ class ResultReceiver:
             if result.group is not None:
                 if not could_answer_a_probe(result.group):
                     raise InvalidGroup("other replies than were asked for")
-                await self._validator.validate(result.group, "null", result.version)
+                await self._validator.validate(result.group, NO_ROW, result.version)
         except InvalidGroup as fault:
             self._workers.evict(worker, f"it answered a probe with {fault}. Check that it has the same model.")
         else:

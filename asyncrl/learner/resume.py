@@ -31,7 +31,10 @@ def resume(ledger: Ledger, session: TrainingSession[Config], sources: Sources) -
 
 
 def _require_same_follow(config: Config, ledger: Ledger) -> None:
-    """A followed row is known by its text and any other by its position, so `follow` cannot change."""
+    """Refuses a change of `follow`.
+
+    A followed row is known by its text and any other by its position, so `follow` cannot change.
+    """
     for name, env in config.env.items():
         first_value = ledger.fact(f"env.{name}.follow", env.follow)
         if first_value != env.follow:

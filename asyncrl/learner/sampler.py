@@ -15,7 +15,7 @@ from asyncrl.protocol.messages import HEARTBEAT_SECONDS
 from asyncrl.runtime.tasks import run_in_thread
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
-from asyncrl.types import Problem
+from asyncrl.types import NO_ROW, Problem
 
 FOLLOW_SECONDS = 1.0
 
@@ -58,7 +58,7 @@ class ProblemSampler:
                 drawn.append(self._left_open.popleft())
             else:
                 env, epoch, index = self._mix.take()
-                drawn.append(PendingProblem(Problem(env, epoch, index, row="null")))
+                drawn.append(PendingProblem(Problem(env, epoch, index, row=NO_ROW)))
         return drawn
 
     def record_result(self, problem: Problem, group: Group) -> None:

@@ -35,7 +35,7 @@ class PendingProblem:
 
     @property
     def is_training(self) -> bool:
-        return self.problem.pinned is None
+        return self.problem.eval_version is None
 
     @property
     def is_leased(self) -> bool:
@@ -47,7 +47,10 @@ class PendingProblem:
 
 
 class LeaseScheduler:
-    """A problem is open until it has a group, then queued, and then in a step until that step is published."""
+    """Holds the state of every problem in flight, and decides which worker gets which.
+
+    A problem is open until it has a group, then queued, and then in a step until that step is published.
+    """
 
     def __init__(
         self, groups_per_step: int, max_lag: int, lease_timeout: float, step: int, last_step: int | None
@@ -149,7 +152,8 @@ class LeaseScheduler:
     def not_renewed(self, worker: str, since: float) -> list[PendingProblem]:
         """Returns the worker's leases that were last granted or renewed before `since`."""
         held = [pending for pending in self.open.values() if pending.worker == worker and pending.is_loaded]
-        return [pending for pending in held if (pending.deadline or 0) < since + self._lease_timeout]
+        deadline_if_renewed = since + self._lease_timeout
+        return [pending for pending in held if (pending.deadline or 0) < deadline_if_renewed]
 
     def extend_leases(self, seconds: float) -> None:
         for pending in self.open.values():

@@ -41,7 +41,9 @@ DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"
 
 
 async def run_learner(config: Config, stop: asyncio.Event, on_listening: Callable[[str], None]) -> None:
-    """When `stop` is set, the learner ends its step, saves and returns. Its workers wait for it to come back.
+    """Runs the learner until the run is finished.
+
+    When `stop` is set, the learner ends its step, saves and returns. Its workers wait for it to come back.
 
     `on_listening` is given the learner's address once workers can join.
     """
@@ -140,7 +142,7 @@ class LearnerService:
         print_summary(folder.path, ledger.step_metrics(0), ledger.evaluations(), ledger.fates(), best, example)
 
     def _example_prompt_and_reply(self) -> tuple[str | None, str] | None:
-        """The prompt is None unless it is plain text."""
+        """Returns a prompt and a reply from the last step. The prompt is None unless it is plain text."""
         if self._example is None:
             return None
         problem, group = self._example

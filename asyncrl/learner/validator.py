@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncrl.images.rows import carried
+from asyncrl.images.rows import embedded_images
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group
 from asyncrl.runtime.errors import ProblemError
@@ -17,7 +17,10 @@ from asyncrl.store.ledger_thread import LedgerThread
 
 
 class InvalidGroup(Exception):
-    """Its message completes the sentence "the worker sent a group with ..."."""
+    """A group cannot be trained on.
+
+    Its message completes the sentence "the worker sent a group with ...".
+    """
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class ValidGroup:
 
 
 class GroupValidator:
+    """Checks a group's token ids, lengths, policy versions, images and temperature. It runs no model."""
+
     def __init__(self, files: ModelFiles, ledger: LedgerThread) -> None:
         self._files = files
         self._ledger = ledger
@@ -56,11 +61,11 @@ class GroupValidator:
                 raise InvalidGroup("a token outside the vocabulary")
 
     def _with_checked_images(self, group: Group, row_json: str) -> Group:
-        group = group.with_images(carried(row_json))
+        group = group.with_images(embedded_images(row_json))
         for picture in group.images:
             image = picture.chunk
             if image.digest != picture.digest:
-                raise InvalidGroup("an image that is not the row's, as that now is")
+                raise InvalidGroup("an image that differs from the row's current one")
             try:
                 self._files.images.measured(image)
             except ProblemError as error:

@@ -19,7 +19,10 @@ class _Payload(NamedTuple):
 
 
 class WeightServer:
-    """A payload outlives its version while it is being fetched, so that a worker on a slow link still catches up."""
+    """Serves policy versions to the workers.
+
+    A payload outlives its version while it is being fetched, so that a worker on a slow link still catches up.
+    """
 
     def __init__(self, versions: VersionStore, metrics: MetricsSink) -> None:
         self._versions = versions

@@ -14,7 +14,7 @@ LEARNER = {
     "reward": MetricSpec("gauge", "Mean reward, in the last step that had the environment.", _BY_ENV),
     "env_metric": MetricSpec("gauge", "An environment's own metrics, likewise: the first 200.", ("env", "name")),
     "eval_reward": MetricSpec("gauge", "Mean reward in the last evaluation.", _BY_ENV),
-    "eval_reward_error": MetricSpec("gauge", "Its standard error.", _BY_ENV),
+    "eval_reward_error": MetricSpec("gauge", "The standard error of `eval_reward`.", _BY_ENV),
     "eval_loss": MetricSpec("gauge", "The loss in a stage's last evaluation."),
     "eval_accuracy": MetricSpec("gauge", "The accuracy there, for DPO and reward models."),
     "eval_step": MetricSpec("gauge", "The step whose weights that evaluation measured."),
@@ -31,7 +31,7 @@ LEARNER = {
     "lag_steps": MetricSpec("gauge", "Mean steps between sampling a token and training on it."),
     "logprob_gap": MetricSpec("gauge", "How far sampler and learner last disagreed, in nats a token."),
     "logprob_gap_limit": MetricSpec("gauge", "The gap at which a worker is refused."),
-    "groups_total": MetricSpec("counter", "Problems that have met their fate.", ("env", "fate")),
+    "groups_total": MetricSpec("counter", "Problems that are done, by what became of them.", ("env", "fate")),
     "setbacks_total": MetricSpec("counter", "Attempts that came to nothing: error, stale or lost.", ("env", "kind")),
     "reply_tokens": MetricSpec(
         "histogram", "Lengths of the steps' replies. The sum's rate is tokens a second.", _BY_ENV, TOKEN_BUCKETS
@@ -45,7 +45,7 @@ LEARNER = {
     "bottleneck": MetricSpec("gauge", "1 for what holds the run back: workers, learner, data or max_lag.", ("cause",)),
     "workers": MetricSpec("gauge", "Workers that are ready, or starting.", ("state",)),
     "workers_wanted": MetricSpec("gauge", "How many workers the run could use: the signal to scale on."),
-    "refused_workers_total": MetricSpec("counter", "Workers that were put out because their samples were wrong."),
+    "refused_workers_total": MetricSpec("counter", "Workers that were evicted because their samples were wrong."),
     "rejected_messages_total": MetricSpec(
         "counter", "Messages that were malformed, or for a lease that was not given."
     ),

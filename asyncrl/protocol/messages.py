@@ -139,6 +139,10 @@ class Lease(Record):
     version: PositiveInt
     pinned: bool
 
+    @property
+    def is_eval(self) -> bool:
+        return self.pinned
+
 
 class Ack(Record):
     """Says that a result is on disk, or is no longer needed."""

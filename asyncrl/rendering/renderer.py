@@ -79,7 +79,7 @@ class Renderer:
         return cls(files.tokenizer, template_args, system_prompt, stop, history, files.images)
 
     @cached_property
-    def dialect(self) -> ToolCallFormat:
+    def tool_format(self) -> ToolCallFormat:
         return ToolCallFormat.of(self._template)
 
     def with_tools(self, schemas: Sequence[Message]) -> Self:
@@ -87,7 +87,7 @@ class Renderer:
         if not schemas:
             return self
         renderer = copy.copy(self)
-        renderer.dialect = self.dialect  # The template is probed once, for all copies.
+        renderer.tool_format = self.tool_format  # The template is probed once, for all copies.
         renderer._tools = schemas
         return renderer
 
@@ -270,7 +270,7 @@ class Renderer:
             message = _with_image_markers(flattened(message))
             prepared.append(self._escape_control_tokens(message))
         if self._tools or any(message["role"] == "tool" or message.get("tool_calls") for message in prepared):
-            return self.dialect.template_inputs(prepared, self._tools)
+            return self.tool_format.template_inputs(prepared, self._tools)
         return prepared, ()
 
     def _escape_control_tokens(self, message: Message) -> Message:

@@ -1,7 +1,8 @@
 """Parses the tool calls in a reply.
 
 There is one parser for each syntax that models use. To support another, write its parser and add it to `PARSERS`:
-`ToolCallFormat.of` finds the one that fits a model's chat template. A parser never raises.
+`ToolCallFormat.of` takes the first that can read what a model's chat template writes. A parser never raises, and
+returns an empty list for a reply without a call.
 """
 
 import json

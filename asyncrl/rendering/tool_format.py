@@ -1,6 +1,6 @@
 """How one model is offered tools, calls them, and is given their results.
 
-Nothing is looked up by the model's name. Its chat template renders a probe call, and the parser that reads that call
+Nothing is looked up by the model's name. Its chat template renders an example call, and the parser that reads that call
 back is the model's. If no parser does, tools, calls and results are all written as plain text in ordinary messages.
 """
 
@@ -16,13 +16,13 @@ from asyncrl.rendering.tool_calls import PARSERS, Call, ToolCallParser, tagged_j
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message
 
-_PROBE_CALL = Call("tool_name", {"argument": "value"})
-_PROBE_DESCRIPTION = "A probe."
-_PROBE_SCHEMA = {
+_EXAMPLE_CALL = Call("tool_name", {"argument": "value"})
+_EXAMPLE_DESCRIPTION = "A probe."
+_EXAMPLE_SCHEMA = {
     "type": "function",
     "function": {
-        "name": _PROBE_CALL.name,
-        "description": _PROBE_DESCRIPTION,
+        "name": _EXAMPLE_CALL.name,
+        "description": _EXAMPLE_DESCRIPTION,
         "parameters": {
             "type": "object",
             "properties": {"argument": {"type": "string", "description": "Any."}},
@@ -41,7 +41,7 @@ def result_message(name: str, content: str | list[Any], number: int = 0) -> Mess
 class ToolCallFormat:
     """What a model's chat template can do with tools, and the parser for the model's calls."""
 
-    read: ToolCallParser
+    parse: ToolCallParser
     example_call: str
     has_system_role: bool
     is_native: bool = False
@@ -55,24 +55,24 @@ class ToolCallFormat:
 
     @classmethod
     def of(cls, template: ChatTemplate) -> Self:
-        """Finds the format by probing the template."""
+        """Finds the format by having the template render an example."""
         has_system_role = template.accepts([{"role": "system", "content": "A system's."}, PROBE_QUESTION])
-        plain_format = cls(tagged_json, _plain_call(_PROBE_CALL), has_system_role)
-        with_result = [PROBE_QUESTION, MARKED_REPLY, result_message(_PROBE_CALL.name, "A result.")]
+        plain_format = cls(tagged_json, _plain_call(_EXAMPLE_CALL), has_system_role)
+        with_result = [PROBE_QUESTION, MARKED_REPLY, result_message(_EXAMPLE_CALL.name, "A result.")]
         if not (template.tokenizer.chat_template and template.accepts(with_result)):
             return plain_format
         for empty_content, arguments_as_text in product(("", None), (False, True)):
             with suppress(ProblemError):
-                message = _call_message(empty_content, [_PROBE_CALL], arguments_as_text)
+                message = _call_message(empty_content, [_EXAMPLE_CALL], arguments_as_text)
                 call_text = _render_reply(template, message)
-                parsers = [parse for parse in PARSERS if parse(call_text) == [_PROBE_CALL]]
+                parsers = [parse for parse in PARSERS if parse(call_text) == [_EXAMPLE_CALL]]
                 if parsers:
                     return cls(
-                        read=parsers[0],
+                        parse=parsers[0],
                         example_call=call_text,
                         has_system_role=has_system_role,
                         is_native=True,
-                        lists_tools=_PROBE_DESCRIPTION in template.render([PROBE_QUESTION], [_PROBE_SCHEMA]),
+                        lists_tools=_EXAMPLE_DESCRIPTION in template.render([PROBE_QUESTION], [_EXAMPLE_SCHEMA]),
                         empty_content=empty_content,
                         arguments_as_text=arguments_as_text,
                     )
@@ -130,7 +130,7 @@ def _parse_openai_calls(tool_calls: Any) -> list[Call]:
 
 def _render_reply(template: ChatTemplate, message: Message) -> str:
     """Returns what the template writes for an assistant's message, without the text around every reply."""
-    tools = [_PROBE_SCHEMA]
+    tools = [_EXAMPLE_SCHEMA]
     before, after = template.split_at_reply([PROBE_QUESTION, MARKED_REPLY], tools, add_generation_prompt=False)
     before = before.rstrip()
     text = template.render([PROBE_QUESTION, message], tools, add_generation_prompt=False)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain, repeat
 
-from asyncrl.images.rows import carried
+from asyncrl.images.rows import embedded_images
 from asyncrl.protocol.codec import BadMessage
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import Clock, Failure, Result
@@ -28,7 +28,9 @@ class ResultSender:
         """Returns once the outcome is acknowledged. A group that is too large for a message is sent as a failure."""
         lease = held.lease
         if isinstance(outcome, Group) and outcome.images:
-            outcome = outcome.without_images(carried(lease.row))  # The learner has the images of the lease's row.
+            outcome = outcome.without_images(
+                embedded_images(lease.row)
+            )  # The learner has the images of the lease's row.
         waits = chain(_RESEND_SECONDS, repeat(_RESEND_SECONDS[-1]))
         while not held.acknowledged.is_set():
             # The ordinary constructor would validate the group, which is the learner's job.

@@ -57,7 +57,7 @@ class GroupRunner:
         env = self.environments.get(lease.env)
         if env is None:
             return Failure(reason="the worker does not have this environment.", retry=True)
-        async with env.turns:
+        async with env.group_semaphore:
             outcome = await self._attempt_with_timeout(env, lease)
         errors = 1 if isinstance(outcome, Failure) else 0  # Adding 0 makes the environment's series exist.
         self.metrics.add("grading_errors_total", errors, env.name)
@@ -89,7 +89,7 @@ class GroupRunner:
             return Failure(reason=env.explain(error), retry=not problem_is_at_fault)
 
     async def _sample_group(self, env: Environment, lease: Lease, version: int | None) -> Group:
-        temperature = self.config.eval.temperature if lease.pinned else env.sampling.temperature
+        temperature = self.config.eval.temperature if lease.is_eval else env.sampling.temperature
         max_tokens = env.sampling.max_tokens
         last_completion_at = time.monotonic()
 
@@ -109,7 +109,8 @@ class GroupRunner:
             return completion
 
         with blame_blocking_on(env.name):
-            builder = env.builder(lease.index, lease.row, lease.pinned, f"{lease.epoch}/{lease.attempt}")
+            seed_salt = f"{lease.epoch}/{lease.attempt}"
+            builder = env.builder(lease.index, lease.row, lease.is_eval, seed_salt)
             played, roles_G = await play_group(builder, policy, env.budget(self.engine.context))
         self.metrics.observe("grading_seconds", time.monotonic() - last_completion_at, env.name)
         return to_group(
@@ -125,7 +126,7 @@ class GroupRunner:
 
 def _sampling_seed(run_seed: int, lease: Lease, episode: int, turn: int) -> int:
     """Returns one completion's seed, which depends neither on the worker nor on what else is being sampled."""
-    epoch = "held out" if lease.pinned else lease.epoch
+    epoch = "held out" if lease.is_eval else lease.epoch
     name = f"{run_seed}/{lease.env}/{epoch}/{lease.index}/{lease.attempt}/{episode}/{turn}"
     digest = hashlib.sha256(name.encode()).digest()
     return int.from_bytes(digest[:7])

@@ -11,8 +11,8 @@ from statistics import fmean
 
 import numpy as np
 
-from asyncrl.envs.shaping import is_cut
-from asyncrl.images.chunks import ImageChunk, numbered
+from asyncrl.envs.shaping import is_truncated_episode
+from asyncrl.images.chunks import ImageChunk, with_image_indices
 from asyncrl.protocol.group import (
     FLOAT32,
     INT32,
@@ -49,7 +49,7 @@ def to_group(
         played.trajectories_G, played.get_total_rewards(), roles_G, played.metrics_G, strict=True
     ):
         metrics = _mean_step_metrics(trajectory) | final_metrics
-        excluded = trajectory.excluded or (exclude_truncated and is_cut(trajectory))
+        excluded = trajectory.excluded or (exclude_truncated and is_truncated_episode(trajectory))
         episode = Episode.model_construct(
             turns=[encoder.encode(transition) for transition in trajectory.transitions],
             reward=float(reward),
@@ -80,7 +80,7 @@ class _TurnEncoder:
 
     def encode(self, transition: Transition) -> Turn:
         completion = transition.ac
-        prompt_ids = numbered(transition.ob.to_ints(), self.image_numbers)
+        prompt_ids = with_image_indices(transition.ob.to_ints(), self.image_numbers)
         prompt = np.array(prompt_ids, INT32)
         tokens = np.array(completion.tokens, INT32)
         kept = common_prefix(self._previous, prompt)

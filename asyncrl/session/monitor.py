@@ -30,7 +30,10 @@ _RECENT_STEPS = 20
 
 
 class RunMonitor:
-    """A stage uses this as it is. The RL learner extends it with its workers and its problems."""
+    """Reports the steps and evaluations of a run.
+
+    A stage uses this as it is. The RL learner extends it with its workers and its problems.
+    """
 
     def __init__(
         self, config: Training, resumed: ResumePoint, progress: Progress, metrics: MetricsSink, health: Health

@@ -37,7 +37,7 @@ class ResumePoint:
 
     @classmethod
     def read(cls, ledger: Ledger, step: int, checkpoint: bytes | None) -> Self:
-        """The ledger must have been rewound to `step`."""
+        """Reads where the run stands. The ledger must have been rewound to `step`."""
         run_id = ledger.fact("run", secrets.token_hex(8))
         results = last_results(ledger)
         last_evaluation = ledger.evaluations().get(results.get("eval_step", -1))
@@ -109,7 +109,10 @@ def _flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _describe_changes(changes: Mapping[str, list[Any]]) -> str:
-    """An environment that was added or removed is named once, without its settings."""
+    """Puts the changed settings into words.
+
+    An environment that was added or removed is named once, without its settings.
+    """
     phrases = []
     whole_tables = []
     for key, (before, after) in changes.items():

@@ -50,6 +50,8 @@ class _LoadedModel(NamedTuple):
 
 
 class TrainingSession(Generic[C]):
+    """Claims the run folder, loads the trainer, runs a step loop, and waits out a full disk."""
+
     def __init__(
         self, config: C, files: ModelFiles, start: StoredAdapter | None, ranks: RankGroup | None, stop: asyncio.Event
     ) -> None:

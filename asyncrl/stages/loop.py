@@ -111,7 +111,10 @@ class StageLoop:
             raise
 
     async def _evaluate_if_due(self, adapter: Adapter) -> None:
-        """An evaluation that is stopped records nothing, and is done again when the run resumes."""
+        """Evaluates the current weights, if this step is due for it.
+
+        An evaluation that is stopped records nothing, and is done again when the run resumes.
+        """
         run = self._run
         step = self._position.step
         held_out = self._plan.held_out

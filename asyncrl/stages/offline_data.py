@@ -13,7 +13,7 @@ from asyncrl.config.stages import OfflineConfig
 from asyncrl.data.chats import chats, parse_score
 from asyncrl.data.datafile import DataFile
 from asyncrl.data.rows import REWARD_FIELDS, first_value, normalize_row
-from asyncrl.images.chunks import ImageChunk, numbered
+from asyncrl.images.chunks import ImageChunk, with_image_indices
 from asyncrl.images.rows import loaded, unabridged
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Episode, Group, Picture, Turn
@@ -177,7 +177,7 @@ def _tokenize_reply(row: Row, config: OfflineConfig, renderer: Renderer, max_len
     images: dict[ImageChunk, int] = {}
     turn = Turn(
         kept=0,
-        observed=np.array(numbered(tokens[:prompt_length], images), np.int32),
+        observed=np.array(with_image_indices(tokens[:prompt_length], images), np.int32),
         tokens=reply,
         logprobs=np.zeros(len(reply), np.float32),
         versions=np.full(len(reply), BASE_VERSION, np.int32),

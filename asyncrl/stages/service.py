@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 
 
 async def run_stage(config: StageConfig, stop: asyncio.Event) -> None:
-    """When `stop` is set, the stage ends its step, saves and returns."""
+    """Runs a stage until it is finished.
+
+    When `stop` is set, the stage ends its step, saves and returns.
+    """
     async with as_rank_zero(config.learner, stop) as ranks:
         config, files, start = preflight(config)
         session = TrainingSession(config, files, start, ranks, stop)

@@ -52,6 +52,9 @@ def to_store(group: Group) -> bytes:
 
 
 def from_store(data: bytes) -> Group:
-    """The group was validated before it was stored, and zstd checks that its bytes are the same."""
+    """Reads a stored group without validating it.
+
+    The group was validated before it was stored, and zstd checks that its bytes are the same.
+    """
     fields = msgpack.unpackb(zstandard.decompress(data))
     return Group.from_stored(fields)

@@ -19,7 +19,10 @@ T = TypeVar("T")
 
 
 class LedgerThread:
-    """Each method takes a function whose first parameter is the `Ledger`, such as `Ledger.add_version`."""
+    """Owns the ledger, and runs the calls on it in order.
+
+    Each method takes a function whose first parameter is the `Ledger`, such as `Ledger.add_version`.
+    """
 
     def __init__(self, ledger: Ledger, executor: Executor) -> None:
         self._ledger = ledger
@@ -29,7 +32,10 @@ class LedgerThread:
     @classmethod
     @asynccontextmanager
     async def open(cls, path: Path) -> AsyncIterator[Self]:
-        """On leaving, every call that was queued has run."""
+        """Opens the ledger in a new thread.
+
+        On leaving, every call that was queued has run.
+        """
         with Ledger.open(path) as ledger, ThreadPoolExecutor(1, "ledger") as executor:
             thread = cls(ledger, executor)
             yield thread

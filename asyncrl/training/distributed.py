@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from asyncrl.config.schema import Lora, Optimizer
-from asyncrl.images.chunks import ImageChunk, numbered, restored
+from asyncrl.images.chunks import ImageChunk, restored, with_image_indices
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.training.backend import BackwardResult
@@ -222,7 +222,7 @@ def _encode_data(data: Sequence[Datum]) -> list[Any]:
     image_numbers: dict[ImageChunk, int] = {}
     sequences = []
     for datum in data:
-        tokens = numbered(datum.model_input.to_ints(), image_numbers)
+        tokens = with_image_indices(datum.model_input.to_ints(), image_numbers)
         sequences.append([np.array(tokens), dict(datum.loss_fn_inputs), datum.temperature])
     image_fields = [astuple(image) for image in image_numbers]
     return [sequences, image_fields]

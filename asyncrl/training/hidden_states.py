@@ -32,7 +32,7 @@ def choose_packing(model: BaseModel) -> Packer:
 
     def last_hidden_states(first: list[int], second: list[int]) -> Tensor:
         (tree,) = pack_trees([first, second], budget=64)
-        last_nodes = [tree.nodes[0][-1], tree.nodes[1][-1]]
+        last_nodes = [tree.nodes_by_datum[0][-1], tree.nodes_by_datum[1][-1]]
         return _run_body(model, tree, None)[last_nodes]
 
     if enable_tree_attention(model, last_hidden_states):
@@ -53,7 +53,7 @@ def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum
         return None
     images: list[ImageChunk] = []
     shifts_B_T = np.zeros_like(microbatch.tokens_B_T)
-    for index, nodes in microbatch.nodes.items():
+    for index, nodes in microbatch.nodes_by_datum.items():
         tokens = data[index].model_input.to_ints()
         images += images_in(tokens)
         shifts_B_T.flat[nodes] = model.vision.shifts(tokens)[:-1]

@@ -101,7 +101,7 @@ def _scored_nodes(microbatch: Microbatch, data: Sequence[Datum]) -> _ScoredNodes
     nodes = []
     targets = []
     temperatures = []
-    for index, path in microbatch.nodes.items():
+    for index, path in microbatch.nodes_by_datum.items():
         datum = data[index]
         positions = scored_positions(datum)
         nodes.append(path[positions])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ScoredTokens:
-    """The scored tokens of some whole sequences, end to end. Every tensor has one entry for each token."""
+    """The tokens that the loss mask selects in whole sequences, end to end, with one entry each in every tensor."""
 
     logprobs: Tensor
     """The learner's logprobs, which carry the gradient. For a reward model these are its head's outputs."""

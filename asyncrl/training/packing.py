@@ -27,7 +27,7 @@ class Microbatch:
     """The tokens of one forward pass. Only a tree that branches has positions and subtree ends."""
 
     tokens_B_T: Indices
-    nodes: dict[int, Indices]
+    nodes_by_datum: dict[int, Indices]
     """For each sequence, by its index in the batch, the node that holds each of its tokens."""
     positions_T: Indices | None = None
     """Each node's position within its sequences."""
@@ -100,8 +100,8 @@ def pack_rankings(
 
     def pack_together(indices: list[int]) -> Microbatch:
         (microbatch,) = packer([sequences[index] for index in indices], sys.maxsize)
-        nodes_by_batch_index = {indices[local]: nodes for local, nodes in microbatch.nodes.items()}
-        return replace(microbatch, nodes=nodes_by_batch_index)
+        nodes_by_batch_index = {indices[local]: nodes for local, nodes in microbatch.nodes_by_datum.items()}
+        return replace(microbatch, nodes_by_datum=nodes_by_batch_index)
 
     rankings: dict[Hashable, list[int]] = {}
     for index, ranking_id in enumerate(ranking_ids):

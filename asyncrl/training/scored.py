@@ -46,7 +46,7 @@ def scatter_logprobs(
     """Writes a microbatch's logprobs into `logprobs_D`, at the scored positions of its sequences."""
     values_N = logprobs_N.cpu().numpy()
     start = 0
-    for index in microbatch.nodes:
+    for index in microbatch.nodes_by_datum:
         positions = scored_positions(data[index])
         logprobs_D[index][positions] = values_N[start : start + len(positions)]
         start += len(positions)

@@ -174,7 +174,7 @@ class Trainer:
 
         def compute(microbatch: Microbatch) -> _MicrobatchResult:
             logprobs_N, entropy_N = self._score(self._base_model, microbatch, data)
-            microbatch_data = [data[index] for index in microbatch.nodes]
+            microbatch_data = [data[index] for index in microbatch.nodes_by_datum]
             terms = loss.terms(with_loss_inputs(logprobs_N, microbatch_data))
             value = terms.loss.sum() / denominator
             gradients = self._gradients_of(value)
@@ -213,7 +213,7 @@ class Trainer:
         else:
             microbatches = self._packer(sequences, self._token_budget)
         scored_indices = {index for index, datum in enumerate(data) if len(scored_positions(datum)) > 0}
-        return [microbatch for microbatch in microbatches if not scored_indices.isdisjoint(microbatch.nodes)]
+        return [microbatch for microbatch in microbatches if not scored_indices.isdisjoint(microbatch.nodes_by_datum)]
 
     def _map_microbatches(
         self, compute: Callable[[Microbatch], T], data: Sequence[Datum], backward: bool

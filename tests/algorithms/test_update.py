@@ -92,5 +92,7 @@ def test_tool_output_is_not_in_the_denominator(files, tool_tokens):
     trainer = make_trainer(files)
     group = Group(episodes=[episode(1.0), episode(0.0)], temperature=1.0)
     outcome = update(trainer, [group], settings({"name": "dro", "beta": 2}), trainer.snapshot())
-    squares = sum(((p + 5)[trace.datum.loss_fn_inputs["mask"] > 0] ** 2).sum() for _, trace, p in outcome.before)
+    squares = sum(
+        ((p + 5)[trace.datum.loss_fn_inputs["mask"] > 0] ** 2).sum() for _, trace, p in outcome.pre_step_logprobs
+    )
     assert outcome.metrics["loss"] == pytest.approx(squares / 6, rel=1e-4)  # the two advantages cancel

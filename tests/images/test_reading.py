@@ -10,7 +10,7 @@ from PIL import Image, ImageCms
 
 from asyncrl import open_image
 from asyncrl.images import reading
-from asyncrl.images.chunks import ImageChunk, numbered, restored
+from asyncrl.images.chunks import ImageChunk, restored, with_image_indices
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import EncodedTextChunk, ModelInput
 from tests.tiny_vision import image_bytes, noise_image
@@ -112,7 +112,7 @@ def test_images_survive_a_list_of_tokens_and_the_wires_numbers():
     prompt = ModelInput((EncodedTextChunk((1, 2)), a, a, b, EncodedTextChunk((0,))))
     tokens, numbers = prompt.to_ints(), {}
     assert ModelInput.from_ints(tokens) == prompt
-    assert (travelling := numbered(tokens, numbers)) == [1, 2, -1, -1, -1, -1, -1, -1, -2, -2, 0]
+    assert (travelling := with_image_indices(tokens, numbers)) == [1, 2, -1, -1, -1, -1, -1, -1, -2, -2, 0]
     assert ModelInput.from_ints(restored(travelling, list(numbers))) == prompt
     assert ModelInput.from_ints(restored(travelling[:6], list(numbers))).to_ints() == tokens[:6]
     with pytest.raises(ProblemError, match="begin within an image"):

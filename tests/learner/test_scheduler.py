@@ -6,8 +6,8 @@ def scheduler_for(groups_per_step, max_lag=0, step=0, last_step=None):
     return LeaseScheduler(groups_per_step, max_lag, lease_timeout=10, step=step, last_step=last_step)
 
 
-def pending(index=0, pinned=None, is_loaded=True, deadline=None):
-    return PendingProblem(Problem("env", 0, index, "{}", pinned), is_loaded=is_loaded, deadline=deadline)
+def pending(index=0, eval_version=None, is_loaded=True, deadline=None):
+    return PendingProblem(Problem("env", 0, index, "{}", eval_version), is_loaded=is_loaded, deadline=deadline)
 
 
 def test_no_more_is_leased_than_the_last_steps_need():
@@ -16,7 +16,7 @@ def test_no_more_is_leased_than_the_last_steps_need():
 
 def test_evaluation_takes_no_slot_and_goes_first():
     scheduler = scheduler_for(1)
-    held_out = pending(pinned=1)
+    held_out = pending(eval_version=1)
     scheduler.add(pending())
     scheduler.add(held_out)
     assert scheduler.in_flight["unleased"] == 1

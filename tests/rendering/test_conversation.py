@@ -57,7 +57,7 @@ def test_call_is_read_and_its_result_follows_the_sampled_tokens_as_the_template_
     before = chat.tokens
     reply = chat.say(style.call, "Use add.")
     assert reply.reasoning == "Use add."
-    assert chat.renderer.dialect.read(reply.text) == [Call("add", {"a": 2, "b": 3})]
+    assert chat.renderer.tool_format.parse(reply.text) == [Call("add", {"a": 2, "b": 3})]
     chat.add_messages([result_message("add", "5")])
     assert chat.tokens == before + chat.said + chat.tokenizer.encode(style.result)
     assert chat.say("It is 5.", reasoning=None).text == "It is 5."  # R1's thinking is not open after a result
@@ -67,7 +67,7 @@ def test_call_is_read_and_its_result_follows_the_sampled_tokens_as_the_template_
 def test_call_that_is_only_thought_about_is_not_made(style):
     chat = Chat(style, SCHEMAS)
     chat.add_messages("2 + 3?")
-    assert chat.renderer.dialect.read(chat.say("5", reasoning=style.call).text) == []
+    assert chat.renderer.tool_format.parse(chat.say("5", reasoning=style.call).text) == []
 
 
 @every_style
@@ -118,7 +118,7 @@ def test_llamas_own_end_of_a_call_is_not_followed_by_a_second():
     chat = Chat(LLAMA3, SCHEMAS, stop=LLAMA3.tokenizer().encode("<|eom_id|>"))
     chat.add_messages("2 + 3?")
     reply = chat.say(f"<|python_tag|>{LLAMA3.call}", None, "<|eom_id|>")
-    assert chat.renderer.dialect.read(reply.text) == [Call("add", {"a": 2, "b": 3})]
+    assert chat.renderer.tool_format.parse(reply.text) == [Call("add", {"a": 2, "b": 3})]
     assert chat.add_messages([result_message("add", "5")]).endswith(f"}}<|eom_id|>{LLAMA3.result}")
 
 

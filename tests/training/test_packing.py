@@ -11,7 +11,7 @@ SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_si
 
 def assert_holds_its_sequences(microbatch, sequences):
     tokens = microbatch.tokens_B_T.flatten()
-    for index, nodes in microbatch.nodes.items():
+    for index, nodes in microbatch.nodes_by_datum.items():
         assert tokens[nodes].tolist() == sequences[index]
 
 
@@ -20,9 +20,9 @@ def assert_holds_its_sequences(microbatch, sequences):
 def test_every_sequence_is_packed_once_and_within_the_budget(packer, sequences, budget):
     packed_indices = []
     for microbatch in packer(sequences, budget):
-        packed_indices += microbatch.nodes
+        packed_indices += microbatch.nodes_by_datum
         assert_holds_its_sequences(microbatch, sequences)
-        longest = max(len(sequences[index]) for index in microbatch.nodes)
+        longest = max(len(sequences[index]) for index in microbatch.nodes_by_datum)
         if longest <= budget:
             assert microbatch.size <= budget
         else:
@@ -38,7 +38,7 @@ def test_a_tree_has_each_prefix_once_and_a_node_sees_exactly_its_own(sequences):
 
     subtree_ends = [tree.size] * tree.size if tree.subtree_ends_T is None else tree.subtree_ends_T
     positions = range(tree.size) if tree.positions_T is None else tree.positions_T
-    for path in tree.nodes.values():
+    for path in tree.nodes_by_datum.values():
         for position, node in enumerate(path):
             visible = [other for other in range(tree.size) if other <= node < subtree_ends[other]]
             assert visible == path[: position + 1].tolist()
@@ -55,7 +55,7 @@ def test_ranking_stays_in_one_microbatch_and_a_tree_holds_its_prompt_once(packer
     ranking_ids = [0, 0, 1, 1, 2, 2, 3, 3]
     sequences = [[ranking] * 10 + [50 + index] * (index + 1) for index, ranking in enumerate(ranking_ids)]
     microbatches = list(pack_rankings(packer, sequences, ranking_ids, 20))
-    assert [sorted(microbatch.nodes) for microbatch in microbatches] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert [sorted(microbatch.nodes_by_datum) for microbatch in microbatches] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert microbatches[0].size == first_size
     for microbatch in microbatches:
         assert_holds_its_sequences(microbatch, sequences)

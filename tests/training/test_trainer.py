@@ -104,7 +104,7 @@ def test_window_that_the_config_names_and_the_model_ignores_is_not_applied(tmp_p
 
 def test_gradient_is_the_same_bit_for_bit_in_one_thread_and_in_two(files, monkeypatch):
     def gradient_with(threads):
-        monkeypatch.setattr(trainer_module, "lanes", lambda device: threads)
+        monkeypatch.setattr(trainer_module, "microbatch_threads", lambda device: threads)
         trainer = make_trainer(files, pack_tokens=12)
         trainer.forward_backward(DATA * 2, LOSS, 10)
         return gradient(trainer.parameters)
