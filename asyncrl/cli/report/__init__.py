@@ -1,1 +1,1 @@
-"""Reading a run, live or finished."""
+"""Reads a live or finished run, for `asyncrl report` and `asyncrl rollouts`."""

@@ -1,67 +1,185 @@
-// Curves and the timeline, as SVG.
+// Draws the charts and the timeline as SVG, from the data that curves.py makes.
 
-function scale(values, from, to, whole) {
-  let low = Math.min(...values), high = Math.max(...values);
-  if (low === high) [low, high] = [low - (Math.abs(low) || 1) / 2, high + (Math.abs(high) || 1) / 2];
-  const rough = (high - low) / Math.max(whole ? 6 : 4, Math.abs(to - from) / 100), power = 10 ** Math.floor(Math.log10(rough));
-  const gap = Math.max(whole ? 1 : 0, power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999));
-  if (!whole) [low, high] = [Math.floor(low / gap) * gap, Math.ceil(high / gap) * gap];
-  const place = (value) => from + ((value - low) / (high - low)) * (to - from);
-  const first = Math.ceil(low / gap - 1e-9), count = Math.floor(high / gap + 1e-9) - first + 1;
-  place.ticks = Array.from({ length: count }, (_, n) => Number(((first + n) * gap).toPrecision(8)));
-  return place;
-}
+const CHART = { width: 300, height: 150, left: 42, right: 286, top: 8, bottom: 132 };
+const TIMELINE = { width: 1200, left: 60, right: 1180, rowHeight: 11, steps: 20 };
+const SERIES_COLOURS = 6; // page.css defines the classes s0 to s5.
+const MAX_POINTS_WITH_DOTS = 20;
+const PIXELS_PER_TICK = 100;
+const EPSILON = 1e-9;
 
-const compact = (tick) => (String(tick).length > 6 ? tick.toExponential() : String(tick));
+// Returns an axis that spreads the values between two pixels: its `ticks`, and `at(value)`, which gives a pixel.
+// An axis with whole ticks ends at its extreme values. Any other is extended to the next tick at each end.
+function makeAxis(values, fromPixel, toPixel, { wholeTicks }) {
+  let low = Math.min(...values);
+  let high = Math.max(...values);
+  if (low === high) {
+    const margin = (Math.abs(low) || 1) / 2;
+    low -= margin;
+    high += margin;
+  }
 
-function chart({ title, series }) {
-  const [width, height, left, bottom] = [300, 150, 42, 132], all = series.flatMap((each) => each.points);
-  const x = scale(all.map((point) => point[0]), left, width - 14, true);
-  const y = scale(all.flatMap((point) => point.slice(2)), bottom, 8, false);
-  const through = (points, column) => points.map((point) => `${x(point[0])},${y(point[column])}`).join(" ");
-  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title },
-    y.ticks.map((tick) => svg("line", { x1: left, x2: width - 14, y1: y(tick), y2: y(tick) })),
-    y.ticks.map((tick) => svg("text", { x: left - 5, y: y(tick) + 3, "text-anchor": "end" }, compact(tick))),
-    x.ticks.map((tick) => svg("text", { x: x(tick), y: height - 4, "text-anchor": "middle" }, String(tick))),
-    series.map(({ points }, n) => svg("g", { class: `s${n % 6}` },
-      svg("polygon", { points: `${through(points, 2)} ${through([...points].reverse(), 3)}` }),
-      svg("polyline", { points: through(points, 1) }),
-      points.length <= 20 && points.map((point) => svg("circle", { cx: x(point[0]), cy: y(point[1]), r: 2 })))));
-  const legend = html("div", { class: "legend" });
-  const read = (pick) => legend.replaceChildren(...series.map(({ name, points }, n) => {
-    const [step, value] = pick(points);
-    return html("span", { class: `key s${n % 6}` }, `${name} ${short(value)} at ${step}`);
-  }));
-  picture.addEventListener("pointermove", (event) => {
-    const box = picture.getBoundingClientRect(), at = ((event.clientX - box.left) / box.width) * width;
-    read((points) => points.reduce((a, b) => (Math.abs(x(a[0]) - at) <= Math.abs(x(b[0]) - at) ? a : b)));
+  const minIntervals = wholeTicks ? 6 : 4;
+  const intervals = Math.max(minIntervals, Math.abs(toPixel - fromPixel) / PIXELS_PER_TICK);
+  let spacing = roundSpacing((high - low) / intervals);
+  if (wholeTicks) {
+    spacing = Math.max(1, spacing);
+  } else {
+    low = Math.floor(low / spacing) * spacing;
+    high = Math.ceil(high / spacing) * spacing;
+  }
+
+  const firstTick = Math.ceil(low / spacing - EPSILON);
+  const lastTick = Math.floor(high / spacing + EPSILON);
+  const ticks = Array.from({ length: lastTick - firstTick + 1 }, (_, index) => {
+    const tick = (firstTick + index) * spacing;
+    return Number(tick.toPrecision(8)); // This turns 0.30000000000000004 into 0.3.
   });
-  picture.addEventListener("pointerleave", () => read((points) => points.at(-1)));
-  read((points) => points.at(-1));
-  return html("figure", {}, html("figcaption", {}, title), legend, picture);
+  const at = (value) => fromPixel + ((value - low) / (high - low)) * (toPixel - fromPixel);
+  return { ticks, at };
 }
 
-const TIMELINE_STEPS = 20;
+// Rounds the spacing of ticks up to 1, 2 or 5 times a power of ten.
+function roundSpacing(spacing) {
+  const power = 10 ** Math.floor(Math.log10(spacing));
+  const candidates = [1, 2, 5, 10].map((factor) => factor * power);
+  return candidates.find((candidate) => candidate >= spacing * 0.999);
+}
 
+function formatTick(tick) {
+  const text = String(tick);
+  return text.length > 6 ? tick.toExponential() : text;
+}
+
+// Returns one series with its colour's class, and with names for the columns of its points.
+function toCurve({ name, points }, index) {
+  return {
+    name,
+    colour: `s${index % SERIES_COLOURS}`,
+    points: points.map(([step, mean, min, max]) => ({ step, mean, min, max })),
+  };
+}
+
+// Returns a chart's grid lines and the labels of both axes.
+function drawGrid(x, y) {
+  const lines = y.ticks.map((tick) => svg("line", { x1: CHART.left, x2: CHART.right, y1: y.at(tick), y2: y.at(tick) }));
+  const valueLabels = y.ticks.map((tick) =>
+    svg("text", { x: CHART.left - 5, y: y.at(tick) + 3, "text-anchor": "end" }, formatTick(tick)),
+  );
+  const stepLabels = x.ticks.map((tick) =>
+    svg("text", { x: x.at(tick), y: CHART.height - 4, "text-anchor": "middle" }, String(tick)),
+  );
+  return [...lines, ...valueLabels, ...stepLabels];
+}
+
+// Returns a line through the means, over a band from the minima to the maxima. A short curve also gets dots.
+function drawCurve({ colour, points }, x, y) {
+  const coordinates = (column) => points.map((point) => `${x.at(point.step)},${y.at(point[column])}`);
+  const outline = [...coordinates("min"), ...coordinates("max").reverse()];
+  const band = svg("polygon", { points: outline.join(" ") });
+  const line = svg("polyline", { points: coordinates("mean").join(" ") });
+  const drawing = svg("g", { class: colour }, band, line);
+  if (points.length <= MAX_POINTS_WITH_DOTS) {
+    for (const point of points) {
+      drawing.append(svg("circle", { cx: x.at(point.step), cy: y.at(point.mean), r: 2 }));
+    }
+  }
+  return drawing;
+}
+
+function nearestPoint(points, x, pixel) {
+  const distance = (point) => Math.abs(x.at(point.step) - pixel);
+  return points.reduce((nearest, point) => (distance(point) < distance(nearest) ? point : nearest));
+}
+
+// Returns a chart whose legend shows each curve's value under the pointer, or else its last value.
+function drawChart({ title, series }) {
+  const curves = series.map(toCurve);
+  const allPoints = curves.flatMap((curve) => curve.points);
+  const steps = allPoints.map((point) => point.step);
+  const values = allPoints.flatMap((point) => [point.min, point.max]);
+  const x = makeAxis(steps, CHART.left, CHART.right, { wholeTicks: true });
+  const y = makeAxis(values, CHART.bottom, CHART.top, { wholeTicks: false });
+
+  const plot = svg("svg", { viewBox: `0 0 ${CHART.width} ${CHART.height}`, role: "img", "aria-label": title });
+  plot.append(...drawGrid(x, y));
+  plot.append(...curves.map((curve) => drawCurve(curve, x, y)));
+
+  const legend = html("div", { class: "legend" });
+  function showValues(pickPoint) {
+    const keys = curves.map(({ name, colour, points }) => {
+      const point = pickPoint(points);
+      return html("span", { class: `key ${colour}` }, `${name} ${formatNumber(point.mean)} at ${point.step}`);
+    });
+    legend.replaceChildren(...keys);
+  }
+  function showLastValues() {
+    showValues((points) => points.at(-1));
+  }
+  plot.addEventListener("pointermove", (event) => {
+    const box = plot.getBoundingClientRect();
+    const pixel = ((event.clientX - box.left) / box.width) * CHART.width;
+    showValues((points) => nearestPoint(points, x, pixel));
+  });
+  plot.addEventListener("pointerleave", showLastValues);
+  showLastValues();
+
+  return html("figure", {}, html("figcaption", {}, title), legend, plot);
+}
+
+// Returns one step's label, and its bars for sampling and for training. A bar with no start time is left out.
+function drawTimelineRow(row, index, x) {
+  const [step, samplingBegan, samplingEnded, trainingBegan, trainingEnded] = row;
+  const top = index * TIMELINE.rowHeight;
+  const bars = [
+    { colour: "s0", began: samplingBegan, ended: samplingEnded },
+    { colour: "s1", began: trainingBegan, ended: trainingEnded },
+  ];
+  const elements = [svg("text", { x: 0, y: top + 10 }, `step ${step}`)];
+  for (const { colour, began, ended } of bars) {
+    if (began === null) continue;
+    const width = Math.max(1, x.at(ended) - x.at(began));
+    const shape = { class: colour, x: x.at(began), y: top + 2, width, height: TIMELINE.rowHeight - 3, rx: 2 };
+    const tooltip = svg("title", {}, `step ${step}: ${formatNumber(ended - began)} s`);
+    elements.push(svg("rect", shape, tooltip));
+  }
+  return elements;
+}
+
+// Draws the steps that begin at the slider's position.
 function drawTimeline() {
-  const first = Number(byId("from").value), rows = run.timeline.slice(first, first + TIMELINE_STEPS);
-  const [width, pitch] = [1200, 11], bottom = rows.length * pitch + 4;
-  const x = scale(rows.flatMap((row) => row.slice(1)).filter((time) => time !== null), 60, width - 20, true);
-  const bar = (kind, n, step, began, ended) => began !== null && svg("rect",
-    { class: kind, x: x(began), y: n * pitch + 2, width: Math.max(1, x(ended) - x(began)), height: pitch - 3, rx: 2 },
-    svg("title", {}, `step ${step}: ${short(ended - began)} s`));
-  byId("timeline").replaceChildren(svg("svg", { viewBox: `0 0 ${width} ${bottom + 14}`, role: "img" },
-    x.ticks.map((tick) => svg("line", { x1: x(tick), x2: x(tick), y1: 0, y2: bottom })),
-    x.ticks.map((tick) => svg("text", { x: x(tick), y: bottom + 11, "text-anchor": "middle" }, `${tick} s`)),
-    rows.flatMap(([step, leased, arrived, began, ended], n) => [
-      svg("text", { x: 0, y: n * pitch + 10 }, `step ${step}`),
-      bar("s0", n, step, leased, arrived),
-      bar("s1", n, step, began, ended),
-    ])));
+  const first = Number(byId("from").value);
+  const rows = run.timeline.slice(first, first + TIMELINE.steps);
+  const times = rows.flatMap((row) => row.slice(1)).filter((time) => time !== null);
+  const x = makeAxis(times, TIMELINE.left, TIMELINE.right, { wholeTicks: true });
+  const bottom = rows.length * TIMELINE.rowHeight + 4;
+
+  const lines = x.ticks.map((tick) => svg("line", { x1: x.at(tick), x2: x.at(tick), y1: 0, y2: bottom }));
+  const labels = x.ticks.map((tick) =>
+    svg("text", { x: x.at(tick), y: bottom + 11, "text-anchor": "middle" }, `${tick} s`),
+  );
+  const steps = rows.flatMap((row, index) => drawTimelineRow(row, index, x));
+  const plot = svg("svg", { viewBox: `0 0 ${TIMELINE.width} ${bottom + 14}`, role: "img" }, lines, labels, steps);
+  byId("timeline").replaceChildren(plot);
 }
 
-byId("charts").append(...(run.charts.length ? run.charts.map(chart) : ["No step has been taken yet."]));
-byId("overlap").hidden = !run.timeline.length;
-byId("from").max = Math.max(0, run.timeline.length - TIMELINE_STEPS);
-byId("from").addEventListener("input", drawTimeline);
-if (run.timeline.length) drawTimeline();
+function showCharts() {
+  if (run.charts.length === 0) {
+    byId("charts").append("No step has been taken yet.");
+    return;
+  }
+  byId("charts").append(...run.charts.map(drawChart));
+}
+
+function showTimeline() {
+  if (run.timeline.length === 0) {
+    byId("overlap").hidden = true;
+    return;
+  }
+  const slider = byId("from");
+  slider.max = Math.max(0, run.timeline.length - TIMELINE.steps);
+  slider.addEventListener("input", drawTimeline);
+  drawTimeline();
+}
+
+showCharts();
+showTimeline();

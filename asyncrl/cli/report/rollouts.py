@@ -1,4 +1,4 @@
-"""`asyncrl rollouts`."""
+"""Reads a run's problems, with their rewards and completions, for `asyncrl rollouts`."""
 
 import json
 from collections.abc import Iterator
@@ -10,12 +10,14 @@ from asyncrl.store.ledger import Ledger
 
 
 def rollouts(run: Path) -> Iterator[dict[str, Any]]:
-    """Each problem that has met its fate, in the order that they were drawn."""
-    with Ledger.open(RunFolder.existing(run).ledger) as ledger:
+    """Yields a record for each problem whose fate is decided, in the order in which the problems were drawn."""
+    folder = RunFolder.existing(run)
+    with Ledger.open(folder.ledger) as ledger:
         for entry in ledger.entries():
             if entry.fate is None:
                 continue
-            episodes = group.episodes if (group := entry.group) else []
+            group = entry.group
+            episodes = group.episodes if group else []
             yield {
                 "id": entry.problem.id,
                 "env": entry.problem.env,

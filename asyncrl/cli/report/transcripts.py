@@ -1,9 +1,12 @@
-"""Stored groups, laid out to be read. They are decoded from their tokens, so they show what the model saw."""
+"""Turns a stored group into the data that transcripts.js shows.
+
+Prompts are decoded from their stored tokens, so they show what the model saw.
+"""
 
 import io
 import json
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, zip_longest
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -21,113 +24,185 @@ from asyncrl.rendering.tool_calls import PARSERS
 from asyncrl.runtime.errors import shortened
 from asyncrl.store.entry import Entry
 from asyncrl.store.folder import RunFolder
-from asyncrl.store.ledger import Kept, Ledger
+from asyncrl.store.ledger import Ledger
 from asyncrl.types import Ints, common_prefix
 
-_LONGEST_TEXT, _MOST_EPISODES, _MOST_IMAGES, _THUMBNAIL = 12_000, 64, 64, (256, 256)
+_MAX_TEXT_CHARACTERS = 12_000
+_MAX_ROW_CHARACTERS = 2000
+_MAX_CALL_CHARACTERS = 1000
+_MAX_LOG_CHARACTERS = 1000
+_MAX_EPISODES = 64
+_MAX_IMAGES = 64
+_MAX_CALLS = 20
+_THUMBNAIL_SIZE = (256, 256)
+_PROMPT_END_TOKENS = 16  # So many of a prompt's last tokens are searched for an opening <think>.
+
+Decoder = Callable[[Ints], str]
 
 
-def decoder(folder: RunFolder) -> Callable[[Ints], str]:
-    """Image k stands in the text as its number between two marks."""
+def load_decoder(folder: RunFolder) -> Decoder:
+    """Returns a function that decodes stored tokens with the run's tokenizer.
+
+    In its text, an image appears as its index between two `MARK` characters.
+    """
     try:
-        tokenizer = Tokenizer.from_str(zstandard.decompress(folder.tokenizer.read_bytes()).decode())
-    except Exception:  # the library raises no narrower kind
-        return lambda tokens: f"[{len(tokens)} tokens: the run's folder has no tokenizer]" * bool(len(tokens))
+        tokenizer_json = zstandard.decompress(folder.tokenizer.read_bytes())
+        tokenizer = Tokenizer.from_str(tokenizer_json.decode())
+    except Exception:  # The tokenizers library raises no narrower type.
+        return _decode_without_tokenizer
 
     def decode(tokens: Ints) -> str:
-        runs = groupby(tokens.tolist(), key=lambda token: min(token, 0))
-        pieces = (f"{MARK}{-1 - k}{MARK}" if k else tokenizer.decode(list(run), False) for k, run in runs)
-        return shortened("".join(pieces), _LONGEST_TEXT)
+        pieces = []
+        for image_index, span in groupby(tokens.tolist(), key=_image_index):
+            if image_index is None:
+                pieces.append(tokenizer.decode(list(span), skip_special_tokens=False))
+            else:
+                pieces.append(f"{MARK}{image_index}{MARK}")
+        return shortened("".join(pieces), _MAX_TEXT_CHARACTERS)
 
     return decode
 
 
-def spread(kept: Sequence[Kept]) -> Iterator[int]:
-    """Problems' numbers, in an order whose every beginning covers each environment, its failures, and the whole run."""
-    kinds: dict[tuple[str, bool], list[int]] = {}
-    for number, env, _, has_failed in sorted(kept, key=lambda each: each.step, reverse=True):
-        kinds.setdefault((env, has_failed), []).append(number)
-    orders = [_ever_finer(numbers) for numbers in kinds.values()]
-    return (number for turn in zip_longest(*orders) for number in turn if number is not None)
-
-
-def transcript(entry: Entry, step: int, ledger: Ledger, decode: Callable[[Ints], str]) -> dict[str, Any]:
-    row = shortened(json.dumps(json.loads(entry.problem.row), ensure_ascii=False), 2000)
-    found: dict[str, Any] = {
+def transcript(entry: Entry, step: int, ledger: Ledger, decode: Decoder) -> dict[str, Any]:
+    """Returns a problem with its episodes, or with the reason why it has none."""
+    row = json.dumps(json.loads(entry.problem.row), ensure_ascii=False)
+    problem = {
         "id": entry.problem.id,
         "env": entry.problem.env,
         "step": step,
         "fate": entry.fate,
-        "row": row,
+        "row": shortened(row, _MAX_ROW_CHARACTERS),
     }
-    if (group := entry.group) is None:
-        return found | {"reason": shortened(entry.reason or "", _LONGEST_TEXT), "prompt": "", "episodes": []}
-    settings = Advantage(**json.loads(ledger.step_settings(entry.step or 0)).get("advantage", {}))
-    prompt, episodes = _laid_out(group, advantages(group, settings), decode)
-    mean = float(np.mean([episode.reward for episode in group.episodes]))
-    hidden = len(group.episodes) - len(episodes)
-    found |= {"images": [_thumbnail(picture) for picture in group.images[:_MOST_IMAGES]]} if group.images else {}
-    return found | {"reason": entry.reason, "prompt": prompt, "episodes": episodes, "reward": mean, "hidden": hidden}
+    group = entry.group
+    if group is None:
+        reason = shortened(entry.reason or "", _MAX_TEXT_CHARACTERS)
+        return {**problem, "reason": reason, "prompt": "", "episodes": []}
+
+    # The advantages use the settings of the step that trained on the group, because a resumed run may have others.
+    step_settings = json.loads(ledger.step_settings(entry.step or 0))
+    advantage_settings = Advantage(**step_settings.get("advantage", {}))
+    advantages_G = advantages(group, advantage_settings)
+    return {**problem, "reason": entry.reason, **_describe_group(group, advantages_G, decode)}
 
 
-def _laid_out(group: Group, advantages_G: Sequence[float], decode: Callable[[Ints], str]) -> tuple[str, list[Any]]:
-    """An opening that all the episodes have is shown once."""
+def _describe_group(group: Group, advantages_G: Sequence[float], decode: Decoder) -> dict[str, Any]:
+    """Returns the group's episodes, images and mean reward. A prompt that all episodes share is shown once."""
+    episodes = group.episodes[:_MAX_EPISODES]
     sequences = group.unfold()
-    shown = [(episode, [next(sequences) for _ in episode.turns]) for episode in group.episodes[:_MOST_EPISODES]]
-    openings = [wholes[0][: -len(episode.turns[0].tokens)] for episode, wholes in shown if wholes]
-    is_shared = openings and all(np.array_equal(openings[0], each) for each in openings)
-    shared = openings[0] if is_shared else np.zeros(0, np.int32)
-    return decode(shared), [
-        {
-            "role": episode.role,
-            "reward": episode.reward,
-            "advantage": advantage,
-            "notes": _notes(episode),
-            "turns": list(_turns(episode, wholes, shared, decode)),
-        }
-        for (episode, wholes), advantage in zip(shown, advantages_G, strict=False)
-    ]
+    sequences_by_episode = []
+    first_prompts = []
+    for episode in episodes:
+        episode_sequences = [next(sequences) for _ in episode.turns]
+        sequences_by_episode.append(episode_sequences)
+        if episode.turns:
+            first_prompts.append(_prompt_of(episode.turns[0], episode_sequences[0]))
+    shared_prompt = _shared_prompt(first_prompts)
 
-
-def _turns(episode: Episode, wholes: Sequence[Ints], before: Ints, decode: Callable[[Ints], str]) -> Iterator[Any]:
-    for turn, whole in zip(episode.turns, wholes, strict=True):
-        prompt = whole[: -len(turn.tokens)]
-        is_fork = common_prefix(before, prompt) < len(before)
-        opens_thinking = decode(prompt[-16:]).rstrip().endswith("<think>")
-        told = decode(prompt if is_fork else prompt[len(before) :])
-        yield {
-            key: value
-            for key, value in {"told": told, "fork": is_fork, **_reply(turn, opens_thinking)}.items()
-            if value
-        }
-        before = whole
-
-
-def _reply(turn: Turn, opens_thinking: bool) -> dict[str, Any]:
-    answer, reasoning = split_reasoning(turn.text, opens_thinking)
-    readings = ([call for call in read(answer) if not call.fault] for read in PARSERS)
-    calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in max(readings, key=len)]
+    described = []
+    for episode, episode_sequences, advantage in zip(episodes, sequences_by_episode, advantages_G, strict=False):
+        described.append(
+            {
+                "role": episode.role,
+                "reward": episode.reward,
+                "advantage": advantage,
+                "notes": _notes(episode),
+                "turns": _describe_turns(episode.turns, episode_sequences, shared_prompt, decode),
+            }
+        )
+    rewards_G = [episode.reward for episode in group.episodes]
     return {
-        "reasoning": shortened(reasoning or "", _LONGEST_TEXT),
-        "text": shortened(answer, _LONGEST_TEXT),
-        "calls": [shortened(call, 1000) for call in calls[:20]],
-        "cut": turn.truncated,
+        "prompt": decode(shared_prompt),
+        "images": [_thumbnail_url(picture) for picture in group.images[:_MAX_IMAGES]],
+        "episodes": described,
+        "hidden_episodes": len(group.episodes) - len(episodes),
+        "reward": float(np.mean(rewards_G)),
     }
 
 
-def _thumbnail(picture: Picture) -> str:
-    (image := open_image(picture.data)).thumbnail(_THUMBNAIL)
-    image.save(file := io.BytesIO(), "JPEG", quality=80)
-    return as_url(ImageChunk(file.getvalue(), "jpeg"))
+def _describe_turns(
+    turns: Sequence[Turn], sequences: Sequence[Ints], shared_prompt: Ints, decode: Decoder
+) -> list[dict[str, Any]]:
+    """Returns each turn's reply, and the part of its prompt that has not been shown yet.
+
+    `sequences` has each turn's whole prompt and completion. A prompt that does not extend the history is shown whole.
+    """
+    described = []
+    history = shared_prompt
+    for turn, sequence in zip(turns, sequences, strict=True):
+        prompt = _prompt_of(turn, sequence)
+        is_new_prompt = common_prefix(history, prompt) < len(history)
+        unseen_tokens = prompt if is_new_prompt else prompt[len(history) :]
+        prompt_end = decode(prompt[-_PROMPT_END_TOKENS:])
+        opens_thinking = prompt_end.rstrip().endswith("<think>")
+        answer, reasoning = split_reasoning(turn.text, opens_thinking)
+        fields = {
+            "prompt": decode(unseen_tokens),
+            "is_new_prompt": is_new_prompt,
+            "reasoning": shortened(reasoning or "", _MAX_TEXT_CHARACTERS),
+            "text": shortened(answer, _MAX_TEXT_CHARACTERS),
+            "calls": _tool_calls(answer),
+            "truncated": turn.truncated,
+        }
+        described.append({name: value for name, value in fields.items() if value})  # Empty fields only cost bytes.
+        history = sequence
+    return described
+
+
+def _prompt_of(turn: Turn, sequence: Ints) -> Ints:
+    """Returns the turn's sequence without its completion."""
+    return sequence[: -len(turn.tokens)]
+
+
+def _shared_prompt(prompts: Sequence[Ints]) -> Ints:
+    """Returns the prompt if all are the same, and otherwise no tokens."""
+    if prompts and all(np.array_equal(prompts[0], prompt) for prompt in prompts):
+        return prompts[0]
+    return np.zeros(0, np.int32)
+
+
+def _tool_calls(answer: str) -> list[str]:
+    """Returns the answer's valid tool calls as `name(arguments)`, read in the format that finds the most."""
+    calls_by_format = []
+    for parse in PARSERS:
+        calls_by_format.append([call for call in parse(answer) if not call.fault])
+    calls = max(calls_by_format, key=len)
+
+    texts = []
+    for call in calls[:_MAX_CALLS]:
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        texts.append(shortened(f"{call.name}({arguments})", _MAX_CALL_CHARACTERS))
+    return texts
 
 
 def _notes(episode: Episode) -> list[str]:
-    flags = ["excluded"] * episode.excluded + ["out of budget"] * episode.out_of_budget
-    logs = [f"{name} {shortened(text, 1000)}" for name, text in episode.logs.items()]
-    return [*flags, *logs, *(f"{name} {value:.3g}" for name, value in episode.metrics.items())]
+    """Returns the episode's flags, logs and metrics as short texts."""
+    notes = []
+    if episode.excluded:
+        notes.append("excluded")
+    if episode.out_of_budget:
+        notes.append("out of budget")
+    for name, text in episode.logs.items():
+        notes.append(f"{name} {shortened(text, _MAX_LOG_CHARACTERS)}")
+    for name, value in episode.metrics.items():
+        notes.append(f"{name} {value:.3g}")
+    return notes
 
 
-def _ever_finer(numbers: Sequence[int]) -> list[int]:
-    """The two ends, and then by the reversed bits of the place: the middle, the quarters, the eighths."""
-    places = sorted(range(len(numbers)), key=lambda place: (0 < place < len(numbers) - 1, f"{place:032b}"[::-1]))
-    return [numbers[place] for place in places]
+def _thumbnail_url(picture: Picture) -> str:
+    """Returns a small JPEG of the picture as a data URL."""
+    image = open_image(picture.data)
+    image.thumbnail(_THUMBNAIL_SIZE)
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=80)
+    return as_url(ImageChunk(jpeg.getvalue(), "jpeg"))
+
+
+def _image_index(token: int) -> int | None:
+    """Returns the index of the image that a stored token belongs to, or None for text. Image k is -(k + 1)."""
+    return -token - 1 if token < 0 else None
+
+
+def _decode_without_tokenizer(tokens: Ints) -> str:
+    if len(tokens) == 0:
+        return ""
+    return f"[{len(tokens)} tokens: the run's folder has no tokenizer]"
