@@ -1,3 +1,5 @@
+"""Runs `feedback` and `constitutional`, and gives what they write to the stages that train on it."""
+
 import csv
 import json
 import re
@@ -12,10 +14,12 @@ from asyncrl.stages.reading import open_data
 from tests.envs.judges.standin import serving
 from tests.stage_project import CHATS, StageProject
 
-PROMPTS = [{"prompt": f"={n}+1"} for n in range(5)] + [
-    {"messages": [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]}
-]
-SHORT = "sampling.max_tokens=6"
+MESSAGES = [{"role": "system", "content": "S"}, {"role": "user", "content": "U"}]
+# A spreadsheet would take the first five prompts for formulas.
+PROMPTS = [*({"prompt": f"={n}+1"} for n in range(5)), {"messages": MESSAGES}]
+VERDICTS = ["A", "b", "tie", "", "?", "B"]
+UNLABELLED_PAIRS = [{"prompt": f"Say {n}.", "reply_a": "a" * n, "reply_b": "bb"} for n in (1, 2, 3, 4)]
+SHORT_REPLIES = "sampling.max_tokens=6"
 
 
 @pytest.fixture
@@ -23,125 +27,196 @@ def stage_project(tmp_path, long_context_model):
     return StageProject(tmp_path, long_context_model)
 
 
+def first_message(body):
+    return body["messages"][0]["content"]
+
+
 def prefers_the_longer(body):
-    a, b = re.findall(r"(?s)<reply-[AB]-\w+>\n(.*?)\n</reply", body["messages"][0]["content"])
-    return "Verdict: " + ("A" if len(a) > len(b) else "B" if len(b) > len(a) else "tie")
+    a, b = re.findall(r"(?s)<reply-[AB]-\w+>\n(.*?)\n</reply", first_message(body))
+    if len(a) == len(b):
+        return "Verdict: tie"
+    return "Verdict: A" if len(a) > len(b) else "Verdict: B"
 
 
-async def test_sheet_is_filled_in_read_back_and_never_written_over(stage_project, caplog):
+def judge_at(server):
+    return [f"judge.url={server.url}", "judge.model=big"]
+
+
+@pytest.fixture
+async def filled_sheet(stage_project):
+    """The path of a sheet of sampled pairs, with `VERDICTS` filled in."""
     stage_project.write(PROMPTS)
-    await stage_project.make("feedback", SHORT)
-    with (path := stage_project.folder / "feedback/sheet.csv").open(encoding="utf-8-sig", newline="") as file:
+    await stage_project.make("feedback", SHORT_REPLIES)
+    path = stage_project.folder / "feedback/sheet.csv"
+    with path.open(encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
+    filled_rows = [[*row[:3], verdict] for row, verdict in zip(rows, VERDICTS, strict=True)]
     with path.open("w", newline="") as file:
-        csv.writer(file).writerows(
-            [header, *([*row[:3], said] for row, said in zip(rows, ["A", "b", "tie", "", "?", "B"], strict=True))]
-        )
-    data = open_data(str(path), "data")
-    read = [preferences.ranking(normalize_row(data.row(index))) for index in (0, 1, 2, 5)]
-    assert [tuple(each.ranks) for each in read] == [(0, 1), (1, 0), (0, 0), (1, 0)]
-    assert (read[0].prompt[0]["content"], read[3].prompt) == ("=0+1", PROMPTS[5]["messages"])
-    sampled = [line["result"] for line in stage_project.lines("feedback/journal.jsonl")]
-    assert all([reply[0]["content"] for reply in each.replies] in sampled for each in read)
-    assert (await stage_project.run("dpo", f"data={path}"))[0]["rows"] == 4
+        csv.writer(file).writerows([header, *filled_rows])
+    return path
+
+
+def test_filled_sheet_reads_back_as_rankings_of_the_sampled_replies(stage_project, filled_sheet):
+    data = open_data(str(filled_sheet), "data")
+    rows = [normalize_row(data.row(index)) for index in (0, 1, 2, 5)]
+    rankings = [preferences.ranking(row) for row in rows]
+
+    assert [tuple(ranking.ranks) for ranking in rankings] == [(0, 1), (1, 0), (0, 0), (1, 0)]
+    assert rankings[0].prompt[0]["content"] == "=0+1"
+    assert rankings[3].prompt == MESSAGES
+    sampled_pairs = [line["result"] for line in stage_project.lines("feedback/journal.jsonl")]
+    for ranking in rankings:
+        assert [reply[0]["content"] for reply in ranking.replies] in sampled_pairs
+
+
+async def test_dpo_trains_on_a_sheets_rows_that_have_a_verdict(stage_project, filled_sheet, caplog):
+    lines = await stage_project.run("dpo", f"data={filled_sheet}")
+    assert lines[0]["rows"] == 4
     assert "no verdict" in caplog.text
-    filled = path.read_bytes()
-    await stage_project.make("feedback", SHORT)
-    assert (path.read_bytes(), path.with_name("sheet-2.csv").exists()) == (filled, True)
 
 
-async def test_judge_labels_pairs_and_is_asked_again_only_where_it_failed(stage_project):
-    stage_project.write({"prompt": f"Say {n}.", "reply_a": "a" * n, "reply_b": "bb"} for n in (1, 2, 3, 4))
-    is_down = True
+async def test_filled_sheet_is_never_overwritten(stage_project, filled_sheet):
+    content = filled_sheet.read_bytes()
+    await stage_project.make("feedback", SHORT_REPLIES)
+    assert filled_sheet.read_bytes() == content
+    assert filled_sheet.with_name("sheet-2.csv").exists()
+
+
+async def test_judge_labels_pairs_that_a_reward_model_trains_on(stage_project):
+    stage_project.write(UNLABELLED_PAIRS)
+    async with serving(prefers_the_longer) as server:
+        await stage_project.make("feedback", *judge_at(server))
+
+    pairs = stage_project.lines("feedback/pairs.jsonl")
+    assert [pair["chosen"] for pair in pairs] == ["bb", "aa", "aaa", "aaaa"]
+    assert [pair["tie"] for pair in pairs] == [False, True, False, False]
+    assert {(pair["labels"], pair["judge"]) for pair in pairs} == {("model-labelled", "big")}
+    lines = await stage_project.run("reward-model", f"data={stage_project.folder / 'feedback/pairs.jsonl'}")
+    assert lines[0]["rows"] == 4
+
+
+async def test_judge_is_asked_again_only_where_it_failed(stage_project):
+    stage_project.write(UNLABELLED_PAIRS)
+    is_failing = True
 
     def answer(body):
-        return (
-            web.Response(status=400)
-            if is_down and "Say 4." in body["messages"][0]["content"]
-            else prefers_the_longer(body)
-        )
+        if is_failing and "Say 4." in first_message(body):
+            return web.Response(status=400)
+        return prefers_the_longer(body)
 
     async with serving(answer) as server:
-        await stage_project.make("feedback", judge := f"judge.url={server.url}", "judge.model=big")
+        await stage_project.make("feedback", *judge_at(server))
         assert len(stage_project.lines("feedback/pairs.jsonl")) == 3
-        is_down = server.bodies.clear()
-        await stage_project.make("feedback", judge, "judge.model=big", "judge.concurrency=1")
-        assert not (aside := stage_project.folder / "feedback/set-aside").exists()
+        is_failing = False
+        server.bodies.clear()
+        await stage_project.make("feedback", *judge_at(server), "judge.concurrency=1")
+
+    assert len(server.bodies) == 2  # The one pair is judged in both orders.
+    assert [pair["chosen"] for pair in stage_project.lines("feedback/pairs.jsonl")] == ["bb", "aa", "aaa", "aaaa"]
+    assert not (stage_project.folder / "feedback/set-aside").exists()
+
+
+async def test_edited_output_is_set_aside_and_written_again_without_the_judge(stage_project):
+    stage_project.write(UNLABELLED_PAIRS)
+    async with serving(prefers_the_longer) as server:
+        await stage_project.make("feedback", *judge_at(server))
+        pairs = stage_project.lines("feedback/pairs.jsonl")
         stage_project.write(["edited"], "feedback/pairs.jsonl")
-        await stage_project.make("feedback", judge, "judge.model=big")
-    assert (aside / "pairs.jsonl").read_text() == "edited\n"
-    pairs = stage_project.lines("feedback/pairs.jsonl")
-    assert len(server.bodies) == 2
-    assert [(row["chosen"], row["tie"]) for row in pairs] == [
-        ("bb", False),
-        ("aa", True),
-        ("aaa", False),
-        ("aaaa", False),
-    ]
-    assert {(row["labels"], row["judge"]) for row in pairs} == {("model-labelled", "big")}
-    assert (await stage_project.run("reward-model", f"data={stage_project.folder / 'feedback/pairs.jsonl'}"))[0][
-        "rows"
-    ] == 4
+        server.bodies.clear()
+        await stage_project.make("feedback", *judge_at(server))
+
+    assert (stage_project.folder / "feedback/set-aside/pairs.jsonl").read_text() == "edited\n"
+    assert stage_project.lines("feedback/pairs.jsonl") == pairs
+    assert server.bodies == []
 
 
 async def test_pairs_are_sampled_from_the_adapter_and_judged_by_the_base_model(stage_project):
+    async def chosen_replies(adapter):
+        await stage_project.make("feedback", SHORT_REPLIES, "judge.model=base", f"adapter={adapter}")
+        return {pair["chosen"] for pair in stage_project.lines("feedback/pairs.jsonl")}
+
     stage_project.write(CHATS[:3])
     await stage_project.run("sft", "steps=2")
-    found = []
-    for start in ("", stage_project.folder / "sft"):
-        await stage_project.make("feedback", SHORT, "judge.model=base", f"adapter={start}")
-        found.append({row["chosen"] for row in stage_project.lines("feedback/pairs.jsonl")})
-    assert (len(found[0]), found[0] & found[1]) == (3, set())
+    from_base = await chosen_replies("")
+    from_adapter = await chosen_replies(stage_project.folder / "sft")
+    assert len(from_base) == 3
+    assert from_base.isdisjoint(from_adapter)
 
 
 async def test_comments_become_ratings_that_a_reward_model_trains_on(stage_project):
-    stage_project.write(row | {"comment": "Lovely" if n % 2 else "Awful"} for n, row in enumerate(CHATS[:4]))
-    async with serving(lambda body: "Score: 5" if "Lovely" in body["messages"][0]["content"] else "Score: 2") as server:
+    def rate(body):
+        return "Score: 5" if "Lovely" in first_message(body) else "Score: 2"
+
+    comments = ["Awful", "Lovely", "Awful", "Lovely"]
+    stage_project.write(chat | {"comment": comment} for chat, comment in zip(CHATS, comments, strict=False))
+    async with serving(rate) as server:
         await stage_project.make("feedback", f"judge.url={server.url}")
+
     assert [row["rating"] for row in stage_project.lines("feedback/ratings.jsonl")] == [0.25, 1, 0.25, 1]
     lines = await stage_project.run("reward-model", f"data={stage_project.folder / 'feedback/ratings.jsonl'}")
-    assert (lines[0]["loss"], lines[0]["error"]) == pytest.approx((1, 0.375))
+    assert lines[0]["loss"] == pytest.approx(1)
+    assert lines[0]["error"] == pytest.approx(0.375)
 
 
-async def test_constitutional_writes_what_sft_and_dpo_read(stage_project):
+def appends_a_plus(body):
+    """Answers as a critic that finds every reply too rude, and revises it by adding "+"."""
+    contents = [message["content"] for message in body["messages"]]
+    is_asked_to_revise = contents[-2] == "Too rude." and "again" in contents[-1]
+    if not is_asked_to_revise:
+        return "Too rude."
+    reply = contents[-4]
+    return f"{reply}+"
+
+
+async def revise_twice(stage_project, critic):
+    """Runs `constitutional` on `PROMPTS`, with two principles and two rounds."""
     stage_project.write(PROMPTS)
-    (file := stage_project.folder / "principles.md").write_text("# Ours\n\n- Be kind,\n  always.\n- Be brief.\n")
+    principles = stage_project.folder / "principles.md"
+    principles.write_text("# Ours\n\n- Be kind,\n  always.\n- Be brief.\n")
+    settings = (SHORT_REPLIES, f"principles={principles}", f"critic.url={critic.url}", "rounds=2")
+    await stage_project.make("constitutional", *settings)
 
-    def critic(body):
-        *_, said, asked = (message["content"] for message in body["messages"])
-        return f"{body['messages'][-4]['content']}+" if said == "Too rude." and "again" in asked else "Too rude."
 
-    async with serving(critic) as server:
-        for _ in ("run", "resume"):
-            await stage_project.make(
-                "constitutional", SHORT, f"principles={file}", f"critic.url={server.url}", "rounds=2"
-            )
-    assert len(server.bodies) == 6 * 2 * 2
-    for pair, trail in zip(
-        *map(stage_project.lines, ("constitutional/pairs.jsonl", "constitutional/critiques.jsonl")), strict=True
-    ):
-        assert (pair["chosen"], pair["labels"]) == (pair["rejected"] + "++", "model-labelled")
-        assert {each["principle"] for each in trail["revisions"]} == {"Be kind, always.", "Be brief."}
-    for stage, name in (("sft", "sft"), ("dpo", "pairs")):
-        assert (
-            await stage_project.plan(stage, f"data={stage_project.folder}/constitutional/{name}.jsonl")
-        ).train.count == 6
+async def test_constitutional_revises_each_reply_by_each_principle(stage_project):
+    async with serving(appends_a_plus) as critic:
+        await revise_twice(stage_project, critic)
+
+    pairs = stage_project.lines("constitutional/pairs.jsonl")
+    critiques = stage_project.lines("constitutional/critiques.jsonl")
+    for pair, critique in zip(pairs, critiques, strict=True):
+        assert pair["chosen"] == pair["rejected"] + "++"
+        assert pair["labels"] == "model-labelled"
+        assert {revision["principle"] for revision in critique["revisions"]} == {"Be kind, always.", "Be brief."}
+
+
+async def test_constitutional_writes_what_sft_and_dpo_read_and_a_rerun_asks_nothing_again(stage_project):
+    async with serving(appends_a_plus) as critic:
+        await revise_twice(stage_project, critic)
+        await revise_twice(stage_project, critic)
+
+    assert len(critic.bodies) == len(PROMPTS) * 2 * 2  # Each of two rounds has a critique and a revision.
+    for stage, name in (("sft", "sft.jsonl"), ("dpo", "pairs.jsonl")):
+        plan = await stage_project.plan(stage, f"data={stage_project.folder / 'constitutional' / name}")
+        assert plan.train.count == len(PROMPTS)
 
 
 async def test_critic_that_refuses_its_key_stops_the_command(stage_project):
     stage_project.write(PROMPTS)
-    async with serving(lambda body: web.Response(status=401)) as server:
-        with pytest.raises(UserError, match=r"Check critic\.secret"):
-            await stage_project.make("constitutional", SHORT, "principles=['Be kind.']", f"critic.url={server.url}")
+    async with serving(lambda body: web.Response(status=401)) as critic:
+        with pytest.raises(UserError, match=r"critic\.secret"):
+            await stage_project.make(
+                "constitutional", SHORT_REPLIES, "principles=['Be kind.']", f"critic.url={critic.url}"
+            )
 
 
 @pytest.mark.parametrize(
     "text",
     ["One.\r\n\r\nTwo.\r\n", "1. One.\n2) Two.", "Intro.\n\n- One.\n- Two.\n\nThe end.", json.dumps(["One.", "Two."])],
+    ids=["paragraphs", "numbers", "bullets", "json"],
 )
-def test_file_of_principles_drives_a_judge_in_rl(project, text):
+def test_rl_judge_reads_its_principles_from_a_file(project, text):
     (project.folder / "rules.txt").write_text(text)
-    project.config.write_text(
-        project.config.read_text() + '[env.letters.judge]\nmodel = "base"\nprinciples = "rules.txt"'
-    )
-    assert project.load().resolved()["env"]["letters"]["judge"]["principles"] == ["One.", "Two."]
+    judge_table = '[env.letters.judge]\nmodel = "base"\nprinciples = "rules.txt"'
+    project.config.write_text(project.config.read_text() + judge_table)
+    judge = project.load().resolved()["env"]["letters"]["judge"]
+    assert judge["principles"] == ["One.", "Two."]
