@@ -16,11 +16,12 @@ from asyncrl.cli.report.page import write_report
 from asyncrl.cli.sample import sample
 from asyncrl.learner.leaser import Leaser
 from asyncrl.learner.receiver import ResultReceiver
-from asyncrl.learner.validator import GroupValidator
+from asyncrl.learner.validator import GroupValidator, InvalidGroup
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Group, Picture
 from asyncrl.rollout.worker import run_worker
 from asyncrl.store.ledger import Ledger
+from asyncrl.store.ledger_thread import LedgerThread
 from asyncrl.types import Problem
 from benchmarks.harness.groups import make_group, make_turn
 from benchmarks.harness.runs import Project, loaded_as_its_card_says
@@ -203,15 +204,16 @@ def test_image_is_kept_until_its_last_group_is_trimmed(tmp_path, picture):
 
 
 @pytest.fixture
-def ledger(tmp_path):
-    with Ledger.open(tmp_path / "ledger.sqlite") as ledger:
-        ledger.add_version(0, "")
+async def ledger(tmp_path):
+    async with LedgerThread.open(tmp_path / "ledger.sqlite") as ledger:
+        await ledger.call(Ledger.add_version, 0, "")
         yield ledger
 
 
-def test_group_whose_image_could_not_be_trained_on_is_rejected(ledger, vision_files, picture):
+async def test_group_whose_image_could_not_be_trained_on_is_rejected(ledger, vision_files, picture):
     validator = GroupValidator(vision_files(), ledger)
-    assert validator.fault_in(group_showing(picture), None) is None
+    valid = await validator.validate(group_showing(picture), "{}", None)
+    assert valid.group.images == [picture]
 
     damaged = asyncrl.ImageChunk(picture.data[:300], "png", picture.tokens)
     bad_pictures = [
@@ -221,11 +223,13 @@ def test_group_whose_image_could_not_be_trained_on_is_rejected(ledger, vision_fi
         Picture.of(damaged),
     ]
     for bad_picture in bad_pictures:
-        assert "an image" in validator.fault_in(group_showing(bad_picture), None)
+        with pytest.raises(InvalidGroup, match="an image"):
+            await validator.validate(group_showing(bad_picture), "{}", None)
 
 
-def test_group_with_an_image_is_rejected_for_a_text_model(ledger, files, picture):
-    assert "only text" in GroupValidator(files, ledger).fault_in(group_showing(picture), None)
+async def test_group_with_an_image_is_rejected_for_a_text_model(ledger, files, picture):
+    with pytest.raises(InvalidGroup, match="only text"):
+        await GroupValidator(files, ledger).validate(group_showing(picture), "{}", None)
 
 
 @pytest.fixture(scope="module")
