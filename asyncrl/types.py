@@ -1,7 +1,7 @@
 """The plain data types that every package shares. Most of them mirror Tinker's types of the same name."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import groupby
 from typing import Any, Literal, Self, TypeAlias
@@ -14,6 +14,9 @@ from asyncrl.images.chunks import image_of
 from asyncrl.runtime.errors import ProblemError, UserError
 
 Ints: TypeAlias = NDArray[np.int32]
+Routes: TypeAlias = NDArray[np.int16]
+"""The experts that tokens were sent to. Its axes are the tokens, the layers with experts, and a token's experts."""
+UNKNOWN_EXPERT = -1
 Floats: TypeAlias = NDArray[np.float32]
 
 Row: TypeAlias = dict[str, Any]
@@ -161,6 +164,11 @@ class Completion:
     versions: list[int]
     stop_reason: StopReason
     watched: Sequence[float] = ()  # These are the logprobs that a `LogprobQuery` asked for.
+    routes: Routes | None = field(default=None, compare=False, repr=False)
+    """For a mixture of experts, the routes of the last tokens that went through the model.
+
+    Those are the prompt's tokens and the reply's, without the last one sampled. An engine gives the routes of them all.
+    """
 
 
 Sampler: TypeAlias = Callable[[ModelInput, SamplingParams], Awaitable[Completion]]
@@ -249,6 +257,8 @@ class Datum:
     model_input: ModelInput
     loss_fn_inputs: Mapping[str, Any]
     temperature: float = 1.0
+    routes: Routes | None = field(default=None, compare=False, repr=False)
+    """For routing replay, the experts that the sampler sent each token of `model_input` to."""
 
     def __post_init__(self) -> None:
         arrays = {name: TensorData(values) for name, values in self.loss_fn_inputs.items()}
@@ -256,7 +266,7 @@ class Datum:
 
     def with_inputs(self, **inputs: Any) -> Self:
         """Returns a copy with these loss inputs added or replaced."""
-        return type(self)(self.model_input, {**self.loss_fn_inputs, **inputs}, self.temperature)
+        return replace(self, loss_fn_inputs={**self.loss_fn_inputs, **inputs})
 
 
 NO_ROW = "null"

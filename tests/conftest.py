@@ -11,6 +11,7 @@ import benchmarks.harness.preload  # noqa: F401 - It comes first because it impo
 import torch
 
 from asyncrl.models.files import ModelFiles
+from benchmarks.harness.families import save_family_model
 from benchmarks.harness.runs import Project
 from benchmarks.harness.tiny import save_model
 from tests.stage_project import StageProject
@@ -72,5 +73,16 @@ def vision_files(tmp_path_factory):
     def build(family="idefics3"):
         folder = save_vision_model(tmp_path_factory.mktemp(family), family)
         return ModelFiles(str(folder))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def family_files(tmp_path_factory):
+    """A function that returns the files of a tiny model of a given family."""
+
+    @functools.cache
+    def build(family):
+        return ModelFiles(str(save_family_model(tmp_path_factory.mktemp(family), family)))
 
     return build

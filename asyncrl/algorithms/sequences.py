@@ -5,13 +5,13 @@ begins. Each sampled token is trained once, in the context that it was sampled i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from asyncrl.images.chunks import ImageChunk, restored
 from asyncrl.protocol.group import Group, Turn
-from asyncrl.types import Datum, Floats, Ints, ModelInput
+from asyncrl.types import Datum, Floats, Ints, ModelInput, Routes
 
 MIXED = -1
 """Stands for a context that was computed under more than one policy version."""
@@ -28,6 +28,7 @@ def build_sequences(group: Group, advantages_G: Sequence[Floats | float]) -> lis
     """Returns the group's sequences. An episode's advantages are one for each sampled token, or one for them all."""
     sequences = []
     tokens_by_turn = group.unfold()
+    routes_by_turn = group.unfold_routes()
     images = [picture.chunk for picture in group.images]
     for episode, advantages in zip(group.episodes, advantages_G, strict=True):
         advantages_by_turn = _split_by_turn(advantages, episode.turns)
@@ -36,12 +37,25 @@ def build_sequences(group: Group, advantages_G: Sequence[Floats | float]) -> lis
             episode.turns, advantages_by_turn, episode.ends_sequence, strict=True
         ):
             tokens = next(tokens_by_turn)
+            routes = next(routes_by_turn)
             if not (turn.masked or episode.excluded):
                 trained.append((turn, turn_advantages))
             if ends_sequence and trained:
-                sequences.append(_build_sequence(tokens, images, trained, group.temperature))
+                sequence = _build_sequence(tokens, images, trained, group.temperature)
+                sequences.append(sequence if routes is None else _with_routes(sequence, routes, episode.turns))
                 trained = []
     return sequences
+
+
+def _with_routes(sequence: TrainSequence, routes: Routes, turns: Sequence[Turn]) -> TrainSequence:
+    """Adds the routes to a sequence of the episode that has these turns.
+
+    An episode's history keeps the routes that it first had. An engine computes it again under a newer version, perhaps
+    with other experts, so only the episode's first version can have computed a context exactly as it is replayed.
+    """
+    is_first_version = sequence.context_versions == turns[0].versions[0]
+    context_versions = np.where(is_first_version, sequence.context_versions, MIXED)
+    return TrainSequence(replace(sequence.datum, routes=routes), context_versions)
 
 
 def _split_by_turn(advantages: Floats | float, turns: Sequence[Turn]) -> list[Floats]:

@@ -6,7 +6,7 @@ The suffix _P marks a list with one entry for each problem of the batch, and _D 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from asyncrl.algorithms.algorithm import make_algorithm
@@ -86,7 +86,9 @@ def update(
     data_D = [sequence.datum for sequence in sequences_D]
     kl = None
     if settings.loss.kl_coef:
-        data_D, kl = add_kl_penalty(data_D, trainer.forward(data_D, reference), settings.loss.kl_coef)
+        # The reference policy chooses its own experts, or else a drift of the routes would go unpenalised.
+        reference_logprobs_D = trainer.forward([replace(datum, routes=None) for datum in data_D], reference)
+        data_D, kl = add_kl_penalty(data_D, reference_logprobs_D, settings.loss.kl_coef)
 
     minibatches = _split_into_minibatches(group_index_D, settings.optimizer.minibatches)
     denominator = _loss_denominator(sequences_P, loss) / len(minibatches)
@@ -183,4 +185,6 @@ def _metrics(
         "kl": kl,
         **off_policy_metrics([data_D[index] for index in first.minibatch], first.backward.logprobs_D),
     }
+    if replayed_routes := sum(step.backward.replayed_routes for step in steps):
+        metrics["route_mismatch"] = sum(step.backward.changed_routes for step in steps) / replayed_routes
     return finite_or_none(metrics)

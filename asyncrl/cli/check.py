@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from asyncrl.cli.check_model import show_adapter
 from asyncrl.cli.check_output import (
     SHOWN_CHARACTERS,
     quoted,
@@ -102,6 +103,7 @@ async def check(config: Config) -> None:
         longest_prompt = max(map(len, findings.prompts.values()), default=1)
         sequence = min(files.context, longest_prompt + source.env.sampling.max_tokens)
         longest_sequence = max(longest_sequence, sequence)
+    show_adapter(config, files)
     show_engine(config, files)
     show_memory(config, files, longest_sequence)
     for warning in missing_trackers(config).values():

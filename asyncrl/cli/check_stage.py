@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from asyncrl.algorithms.sequences import build_sequences
+from asyncrl.cli.check_model import show_adapter
 from asyncrl.cli.check_output import SHOWN_CHARACTERS, quoted, show_encodings, show_model, verdict_on_rows
 from asyncrl.config.stages import StageConfig
 from asyncrl.data import preferences
@@ -60,6 +61,7 @@ async def check_stage(config: StageConfig) -> None:
     """Reads all of a stage's data, and prints its size and the first sequences that would be trained on."""
     config, files, start = preflight(config)
     show_model(config.model, files)
+    show_adapter(config, files)
     plan = await make_plan(config, files, start, is_trial=True)
     held_out = plan.held_out.count if plan.held_out else "none"
     steps = DataPosition().last_step(config, plan.train)

@@ -162,6 +162,9 @@ class Rollout(Service):
     """The most problems that one worker holds at once, up to 2048."""
     max_sequences: PositiveInt = 128
     """The most replies that a worker's engine decodes at once. Lower it to save memory."""
+    routing_replay: bool | None = None
+    """Whether a worker sends the experts that a mixture chose for each token, so that the learner
+    [uses the same](models.md#routing-replay). It does unless this is `false`."""
     patience: PositiveFloat = 3600.0
     """A worker exits after this many seconds without a message from the learner."""
     block_timeout: Annotated[float, Field(ge=1)] = 30.0

@@ -4,7 +4,7 @@ import random
 
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import ProblemError
-from asyncrl.types import Completion, LogprobQuery, ModelInput, SamplingParams, StopReason
+from asyncrl.types import Completion, LogprobQuery, ModelInput, Routes, SamplingParams, StopReason
 
 
 class Generation:
@@ -46,9 +46,9 @@ class Generation:
         elif self.tokens_left == 0:
             self.stop_reason = "length"
 
-    def completion(self) -> Completion:
+    def completion(self, routes: Routes | None = None) -> Completion:
         stop_reason = self.stop_reason or "length"
-        return Completion(self.tokens, self._logprobs, self._versions, stop_reason, self.watched_logprobs)
+        return Completion(self.tokens, self._logprobs, self._versions, stop_reason, self.watched_logprobs, routes)
 
     def _has_just_written(self, text: str) -> bool:
         # A token holds at least one byte. One more token is decoded, because some tokenizers drop a leading space.

@@ -13,7 +13,7 @@ from asyncrl.learner.weight_server import WeightServer
 from asyncrl.learner.workers import WorkerPool, WorkerState
 from asyncrl.monitoring.status import Status
 from asyncrl.protocol import messages
-from asyncrl.protocol.group import Record
+from asyncrl.protocol.record import Record
 from asyncrl.protocol.sockets import LearnerSocket
 
 log = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncrl.images.rows import embedded_images
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.layout import layout_of
 from asyncrl.protocol.group import Group
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.runtime.tasks import run_in_thread
@@ -31,7 +32,7 @@ class ValidGroup:
 
 
 class GroupValidator:
-    """Checks a group's token ids, lengths, policy versions, images and temperature. It runs no model."""
+    """Checks a group's token ids, lengths, policy versions, routes, images and temperature. It runs no model."""
 
     def __init__(self, files: ModelFiles, ledger: LedgerThread) -> None:
         self._files = files
@@ -40,6 +41,8 @@ class GroupValidator:
     async def validate(self, group: Group, row_json: str, pinned_version: int | None) -> ValidGroup:
         """Raises `InvalidGroup`. The result has the images of the row, which a worker does not send back."""
         self._check_tokens(group)
+        if any(turn.routes for turn in group.turns):
+            await run_in_thread(self._check_routes, group)
         numbers = np.unique(group.versions).tolist()
         versions = await self._ledger.call(Ledger.versions, numbers)
         is_unknown = len(versions) < len(numbers)
@@ -59,6 +62,15 @@ class GroupValidator:
             largest_token = max(turn.observed.max(initial=0), turn.tokens.max())
             if largest_token >= self._files.vocab_size:
                 raise InvalidGroup("a token outside the vocabulary")
+
+    def _check_routes(self, group: Group) -> None:
+        shape = layout_of(self._files).route_shape
+        for packed in (turn.routes for turn in group.turns if turn.routes):
+            if shape is None or (packed.layers, packed.top_k) != (shape.layers, shape.top_k):
+                raise InvalidGroup("routes of another model")
+            routes = packed.unpack()
+            if routes.min(initial=0) < 0 or routes.max(initial=0) >= shape.experts:
+                raise InvalidGroup("a route to an expert that the model lacks")
 
     def _with_checked_images(self, group: Group, row_json: str) -> Group:
         group = group.with_images(embedded_images(row_json))

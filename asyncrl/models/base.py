@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from asyncrl.models import cpu_half_weights
 from asyncrl.models.cpu_half_weights import HalfLinear
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.layout import decoder_of, layout_of
+from asyncrl.models.mixture import Mixture
+from asyncrl.models.routing import Routing
 from asyncrl.models.vision import ImageInputs, VisionEncoder
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
@@ -20,7 +23,9 @@ from asyncrl.runtime.heap import return_freed_memory
 
 def language_model(model: Any, files: ModelFiles) -> Any:
     """Returns the model without its output layer or its vision tower."""
-    return model.get_decoder() if files.images.is_supported else model.base_model
+    if files.images.is_supported or model.base_model is model:  # Llama 4 names a base model that it does not have.
+        return decoder_of(model)
+    return model.base_model
 
 
 class BaseModel:
@@ -37,6 +42,10 @@ class BaseModel:
         self.device = device
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = files.vocab_size
+        self.family = files.family
+        self.layout = layout_of(files)
+        self.uses_trees = False
+        """Whether `enable_trees` has switched the model to prefix trees."""
         self._config = files.config.get_text_config()
         multiplier = getattr(self._config, "logit_scale", None) or 1
         divisor = getattr(self._config, "logits_scaling", None) or 1
@@ -48,19 +57,24 @@ class BaseModel:
         if model is None:
             model = self._load(files, self.dtype)
         self.model: Any = model.eval().requires_grad_(False)
-        if place:
-            place(model)
-        else:
-            model.to(device)
-
         self.body: Any = language_model(model, files)
-        self.vision = VisionEncoder(model.base_model, self.body, files.images, self.dtype, device)
         self._output_layer = self.model.get_output_embeddings()
         self.hidden_size: int = self._output_layer.in_features
+        self.mixture = Mixture(model, self.body, self.layout, self.family.experts)
+        if place is None:
+            model.to(device)
+        self.mixture.enable_fast_paths(self.hidden_size, self.agree)
+        if place is not None:
+            place(model)
+        self.vision = VisionEncoder(model.base_model, self.body, files.images, self.dtype, device)
         self._require_same_logits(files)
 
-    def hidden(self, tokens_B_T: Tensor, images: ImageInputs | None = None, **inputs: Any) -> Tensor:
+    def hidden(
+        self, tokens_B_T: Tensor, images: ImageInputs | None = None, routing: Routing | None = None, **inputs: Any
+    ) -> Tensor:
         """Runs the body, and returns its last hidden states. `inputs` are passed on to transformers."""
+        if routing and self.mixture.replays_routes:
+            inputs["routing"] = routing
         if images:
             inputs |= self.vision.inputs(tokens_B_T, images, inputs.get("position_ids"))
         else:
@@ -100,28 +114,14 @@ class BaseModel:
         transformers does this itself only in training mode, which would switch dropout on.
         """
         layers = [layer for layer in self.body.modules() if isinstance(layer, transformers.GradientCheckpointingLayer)]
+        forwards = [layer.forward for layer in layers]
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
             yield
         finally:
-            for layer in layers:
-                del layer.forward
-
-    @cached_property
-    def windows(self) -> list[int | None] | None:
-        """Each layer's sliding window, if it has one. It is None for a model that mixes tokens in any other way."""
-        window = getattr(self._config, "sliding_window", None) or None
-        layer_types = getattr(self._config, "layer_types", None)
-        # Recurrent layers come with a short convolution, also in families that list no layer types.
-        has_convolution = any(isinstance(layer, torch.nn.Conv1d) for layer in self.model.get_decoder().modules())
-        if has_convolution or not self.body.is_backend_compatible():
-            return None
-        if layer_types is None:
-            return [window] * self._config.num_hidden_layers
-        if not set(layer_types) <= {"full_attention", "sliding_attention"}:
-            return None
-        return [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
+            for layer, forward in zip(layers, forwards, strict=True):
+                layer.forward = forward
 
     def trial_tokens(self, count: int) -> Tensor:
         """Returns arbitrary but fixed tokens, on which a fast path is compared with the model's own forward pass."""

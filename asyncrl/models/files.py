@@ -12,6 +12,7 @@ import transformers
 from asyncrl.config.schema import Common
 from asyncrl.images.chunks import IMAGE_TOKENS_BELOW, ImageToken
 from asyncrl.models import hub
+from asyncrl.models.family import family_of
 from asyncrl.models.image_reader import ImageReader
 from asyncrl.runtime.errors import UserError, first_line
 
@@ -74,11 +75,16 @@ class ModelFiles(PretrainedFiles):
         vision_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), None)
         if self.config.is_encoder_decoder or not (causal_class or vision_class):
             raise UserError(f'"{name}" is a {self.config.model_type} model. Set model to a causal language model.')
+        self.family = family_of(self.config)
+        has_vision_tower = vision_class is not None and hasattr(self.config, "vision_config")
+        self.has_text_only_class = has_vision_tower and causal_class not in (None, vision_class)
+        """Whether transformers can also load its language model alone, under other layer names, as for Qwen3.5."""
+        # An adapter has to load on the class that the model is published as. An unknown family may need its text class.
+        loads_vision_class = causal_class is None or (self.has_text_only_class and self.family.name != "")
         self.loader: Any = (
-            transformers.AutoModelForCausalLM if causal_class else transformers.AutoModelForImageTextToText
+            transformers.AutoModelForImageTextToText if loads_vision_class else transformers.AutoModelForCausalLM
         )
-        loads_vision_class = vision_class is not None and causal_class in (None, vision_class)
-        reads_images = loads_vision_class and hasattr(self.config, "vision_config")
+        reads_images = has_vision_tower and (loads_vision_class or not self.has_text_only_class)
         self.images = ImageReader(name, self.folder if reads_images else None, image_args)
         self.vocab_size: int = self.config.get_text_config().vocab_size
 
@@ -123,7 +129,7 @@ class ModelFiles(PretrainedFiles):
         """
         processor_settings = []
         for name in PROCESSOR_FILES:
-            if self.images.is_supported and (self.folder / name).exists():
+            if self.images.is_supported and not self.has_text_only_class and (self.folder / name).exists():
                 text = (self.folder / name).read_text("utf-8", "replace")
                 processor_settings.append("".join(text.split()))
         vocabulary = sorted(self.tokenizer.get_vocab().items())

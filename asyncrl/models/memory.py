@@ -1,6 +1,7 @@
 """Estimates the memory that a model needs from its shape alone. It leaves out the runtime itself, a gigabyte or two."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from asyncrl.config.schema import Lora
 from asyncrl.models.adapter_spec import AdapterSpec
@@ -8,6 +9,7 @@ from asyncrl.models.files import ModelFiles
 
 # Training keeps four float32 numbers for each adapter parameter: its value, its gradient and Adam's two moments.
 _OPTIMIZER_BYTES = 16
+_TYPES_WITHOUT_CACHE = ("linear_attention", "conv", "moe", "mlp")
 
 
 @dataclass(frozen=True)
@@ -28,21 +30,35 @@ def sizes(files: ModelFiles, lora: Lora, dtype: str) -> Sizes:
     config = files.config.get_text_config()
     itemsize = 4 if dtype == "float32" else 2
     layers = config.num_hidden_layers
-    adapter_parameters = lora.rank * sum(shape.inputs + shape.outputs for shape in spec.layers.values())
-
-    heads = getattr(config, "num_attention_heads", None) or 1
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
 
     # An adapted layer keeps its input, and the activation or norm after a layer keeps about its output.
     kept_inputs = sum(shape.inputs + lora.rank for shape in spec.layers.values())
     kept_outputs = sum(shape.outputs for shape in spec.layout.linear.values())
+    for matrices in spec.layout.experts.values():
+        kept_inputs += spec.layout.experts_per_token * sum(matrix.inputs for matrix in matrices.values())
+        kept_outputs += spec.layout.experts_per_token * sum(matrix.outputs for matrix in matrices.values())
     activations = itemsize * kept_inputs + int(1.5 * itemsize * kept_outputs)
     return Sizes(
         weights=itemsize * spec.layout.parameters,
-        adapter=itemsize * adapter_parameters,
-        optimizer=_OPTIMIZER_BYTES * adapter_parameters,
-        cache=itemsize * 2 * layers * kv_heads * head_size,
+        adapter=itemsize * spec.parameters,
+        optimizer=_OPTIMIZER_BYTES * spec.parameters,
+        cache=itemsize * _cached_numbers(config),
         activations=activations,
         recomputed=itemsize * layers * config.hidden_size + 2 * activations // layers,
     )
+
+
+def _cached_numbers(config: Any) -> int:
+    """Returns how many numbers the keys and values of one token take, over all attention layers."""
+    layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    total = 0
+    for index, layer_type in enumerate(layer_types):
+        if layer_type not in _TYPES_WITHOUT_CACHE:
+            layer = config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+            heads = getattr(layer, "num_attention_heads", None) or 1
+            kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+            head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+            key_size = getattr(layer, "qk_head_dim", None) or head_size
+            value_size = getattr(layer, "v_head_dim", None) or head_size
+            total += kv_heads * (key_size + value_size)
+    return total

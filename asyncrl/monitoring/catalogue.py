@@ -31,6 +31,9 @@ LEARNER = {
     "lag_steps": MetricSpec("gauge", "Mean steps between sampling a token and training on it."),
     "logprob_gap": MetricSpec("gauge", "How far sampler and learner last disagreed, in nats a token."),
     "logprob_gap_limit": MetricSpec("gauge", "The gap at which a worker is refused."),
+    "route_mismatch_ratio": MetricSpec(
+        "gauge", "The share of replayed choices of experts in which the learner's own choice differed."
+    ),
     "groups_total": MetricSpec("counter", "Problems that are done, by what became of them.", ("env", "fate")),
     "setbacks_total": MetricSpec("counter", "Attempts that came to nothing: error, stale or lost.", ("env", "kind")),
     "reply_tokens": MetricSpec(
@@ -67,6 +70,7 @@ GAUGE_BY_STEP_FIELD = {
     "sampler_kl": "sampler_kl",
     "learning_rate": "learning_rate",
     "logprob_gap": "logprob_gap",
+    "route_mismatch": "route_mismatch_ratio",
 }
 """Maps a field of a step's line in metrics.jsonl to the learner's gauge that shows it."""
 

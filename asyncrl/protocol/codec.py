@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgpack
 from pydantic import ValidationError
 
-from asyncrl.protocol.group import Record
+from asyncrl.protocol.record import Record
 from asyncrl.runtime.errors import first_line
 
 PROTOCOL_VERSION = 1

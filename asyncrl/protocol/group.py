@@ -10,10 +10,12 @@ from itertools import pairwise
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PlainSerializer, PlainValidator, model_validator
+from pydantic import Field, NonNegativeInt, PlainSerializer, PlainValidator, model_validator
 
 from asyncrl.images.chunks import ImageChunk
-from asyncrl.types import Floats, Ints
+from asyncrl.protocol.record import Record
+from asyncrl.protocol.routes import PackedRoutes, whole_routes
+from asyncrl.types import Floats, Ints, Routes
 
 MAX_UNFOLDED_TOKENS = 1 << 25
 MAX_IMAGES = 4096
@@ -25,12 +27,6 @@ MAX_LOGPROB = 1e-3  # Rounding can lift a logprob just above zero.
 INT32 = "<i4"
 FLOAT32 = "<f4"
 _MAX_INT32 = 2**31 - 1
-
-
-class Record(BaseModel):
-    """The base of every message and of its parts. Unknown fields are ignored, so that a later release may add some."""
-
-    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
 
 def _array_within(dtype: str, low: float, high: float) -> PlainValidator:
@@ -91,6 +87,8 @@ class Turn(Record):
     truncated: bool
     text: str
     masked: bool = False  # The completion is not trained on.
+    routes: PackedRoutes | None = None
+    """For a mixture of experts, the routes of the last tokens that were computed. `whole_routes` has the rule."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -98,6 +96,8 @@ class Turn(Record):
             raise ValueError("a reply needs tokens, and a logprob and a version for each")
         if self.kept + len(self.observed) == 0:
             raise ValueError("a reply needs a prompt")
+        if self.routes and self.routes.tokens >= self.length:
+            raise ValueError("a turn has routes for more tokens than were computed")
         return self
 
     @classmethod
@@ -108,7 +108,8 @@ class Turn(Record):
             "logprobs": np.frombuffer(fields["logprobs"], FLOAT32),
             "versions": np.frombuffer(fields["versions"], INT32),
         }
-        return cls.model_construct(**{**fields, **arrays})
+        routes = PackedRoutes.model_construct(**fields["routes"]) if fields.get("routes") else None
+        return cls.model_construct(**{**fields, **arrays, "routes": routes})
 
     @property
     def length(self) -> int:
@@ -237,3 +238,10 @@ class Group(Record):
         for turn in self.turns:
             tokens = np.concatenate([tokens[: turn.kept], turn.observed, turn.tokens])
             yield tokens
+
+    def unfold_routes(self) -> Iterator[Routes | None]:
+        """Yields the routes of each turn's whole prompt and completion, without the completion's last token."""
+        routes = None
+        for turn in self.turns:
+            routes = whole_routes(routes, turn.kept, turn.routes.unpack() if turn.routes else None, turn.length - 1)
+            yield routes

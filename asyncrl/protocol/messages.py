@@ -8,7 +8,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from asyncrl.protocol.codec import MAX_LENGTH
-from asyncrl.protocol.group import Group, Name, Picture, Record, Tokens
+from asyncrl.protocol.group import Group, Name, Picture, Tokens
+from asyncrl.protocol.record import Record
 
 HEARTBEAT_SECONDS = 1.0
 CHUNK_BYTES = 4 << 20

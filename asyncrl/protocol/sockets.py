@@ -21,8 +21,8 @@ from zmq.utils.monitor import parse_monitor_message
 
 from asyncrl.protocol import codec, messages
 from asyncrl.protocol.connections import Connections
-from asyncrl.protocol.group import Record
 from asyncrl.protocol.keys import Authenticator, WorkerKey
+from asyncrl.protocol.record import Record
 from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

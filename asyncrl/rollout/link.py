@@ -3,8 +3,8 @@
 import logging
 import time
 
-from asyncrl.protocol.group import Record
 from asyncrl.protocol.messages import Heartbeat, Hello, Paused, Rejoin, Welcome
+from asyncrl.protocol.record import Record
 from asyncrl.protocol.sockets import WorkerSocket
 from asyncrl.runtime.errors import UserError
 

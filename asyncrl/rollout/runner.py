@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import time
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from asyncrl.config import Config
@@ -15,6 +15,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.metrics_sink import MetricsSink
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.messages import Failure, Lease
+from asyncrl.rollout.routes import RouteTrimmer
 from asyncrl.rollout.serialization import to_group
 from asyncrl.rollout.watchdog import blame_blocking_on
 from asyncrl.runtime.errors import ProblemError, first_cause
@@ -92,6 +93,8 @@ class GroupRunner:
         temperature = self.config.eval.temperature if lease.is_eval else env.sampling.temperature
         max_tokens = env.sampling.max_tokens
         last_completion_at = time.monotonic()
+        sends_routes = self.config.rollout.routing_replay is not False and not lease.is_eval
+        route_trimmer = RouteTrimmer()
 
         async def policy(
             episode: int, turn: int, observation: ModelInput, stop: StopCondition, token_limit: int | None = None
@@ -106,7 +109,9 @@ class GroupRunner:
             with blame_blocking_on(None):
                 completion = await self.engine.sample(observation, params, version)
             last_completion_at = time.monotonic()
-            return completion
+            if not sends_routes:
+                return replace(completion, routes=None)
+            return route_trimmer.trim(episode, observation, completion)
 
         with blame_blocking_on(env.name):
             seed_salt = f"{lease.epoch}/{lease.attempt}"

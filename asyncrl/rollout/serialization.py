@@ -26,6 +26,7 @@ from asyncrl.protocol.group import (
     Picture,
     Turn,
 )
+from asyncrl.rollout.routes import RouteEncoder
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Metrics, Trajectory, TrajectoryGroup, Transition, common_prefix
 
@@ -77,6 +78,7 @@ class _TurnEncoder:
         self.image_numbers: dict[ImageChunk, int] = {}
         self._decode = decode
         self._previous = np.zeros(0, INT32)
+        self._routes = RouteEncoder()
 
     def encode(self, transition: Transition) -> Turn:
         completion = transition.ac
@@ -94,6 +96,7 @@ class _TurnEncoder:
             truncated=completion.stop_reason == "length",
             text=self._decode(completion.tokens),
             masked=bool(transition.masked),
+            routes=self._routes.encode(completion.routes, kept, length=len(self._previous) - 1),
         )
 
 

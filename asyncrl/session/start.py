@@ -70,8 +70,8 @@ def with_start_lora(start: StoredAdapter | None, config: C, files: ModelFiles) -
         value = getattr(lora, key)
         if value != getattr(requested, key):
             raise UserError(f"adapter has lora.{key} = {json.dumps(value)}. Set the same, or leave it out: lora.{key}=")
-    if lora.targets == spec.all_targets:
-        lora = lora.model_copy(update={"targets": []})  # the default, which stands for all of them
+    if lora.targets == spec.default_targets:
+        lora = lora.model_copy(update={"targets": []})  # the default, which stands for these
     return config.model_copy(update={"lora": lora})
 
 

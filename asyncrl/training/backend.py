@@ -20,6 +20,10 @@ class BackwardResult:
     clipped: int
     computed_tokens: int
     """Tokens that went through the model. Padding counts, and a shared prefix counts once."""
+    replayed_routes: int = 0
+    """The choices of experts, one for each computed token and layer, that were the sampler's."""
+    changed_routes: int = 0
+    """Those of them in which the learner's router would have chosen another set."""
 
 
 class TrainerBackend(Protocol):

@@ -113,6 +113,8 @@ class DistributedTrainer:
             entropy=sum(result.entropy for result in results),
             clipped=sum(result.clipped for result in results),
             computed_tokens=sum(result.computed_tokens for result in results),
+            replayed_routes=sum(result.replayed_routes for result in results),
+            changed_routes=sum(result.changed_routes for result in results),
         )
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
@@ -223,7 +225,7 @@ def _encode_data(data: Sequence[Datum]) -> list[Any]:
     sequences = []
     for datum in data:
         tokens = with_image_indices(datum.model_input.to_ints(), image_numbers)
-        sequences.append([np.array(tokens), dict(datum.loss_fn_inputs), datum.temperature])
+        sequences.append([np.array(tokens), dict(datum.loss_fn_inputs), datum.temperature, datum.routes])
     image_fields = [astuple(image) for image in image_numbers]
     return [sequences, image_fields]
 
@@ -232,9 +234,9 @@ def _decode_data(encoded: Sequence[Any]) -> list[Datum]:
     sequences, image_fields = encoded
     images = [ImageChunk(*fields) for fields in image_fields]
     data = []
-    for numbered_tokens, loss_fn_inputs, temperature in sequences:
+    for numbered_tokens, loss_fn_inputs, temperature, routes in sequences:
         tokens = restored(numbered_tokens.tolist(), images)
-        data.append(Datum(ModelInput.from_ints(tokens), loss_fn_inputs, temperature))
+        data.append(Datum(ModelInput.from_ints(tokens), loss_fn_inputs, temperature, routes))
     return data
 
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from asyncrl.models.base import BaseModel
-from asyncrl.training.hidden_states import hidden_states
+from asyncrl.models.routing import Routing
+from asyncrl.training.hidden_states import hidden_states, replayed_routing
 from asyncrl.training.packing import Microbatch
 from asyncrl.training.scored import scored_positions
 from asyncrl.types import Datum
@@ -28,6 +29,7 @@ class TokenScores(NamedTuple):
 
     logprobs_N: Tensor
     entropy_N: Tensor
+    routing: Routing
 
 
 class _ScoredNodes(NamedTuple):
@@ -52,7 +54,8 @@ def token_logprobs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datu
     # Tokens that follow the same node at the same temperature share one row of logits.
     keys_N_2 = np.column_stack([scored.nodes_N, scored.temperatures_N])
     keys_R_2, row_indices = np.unique(keys_N_2, axis=0, return_inverse=True)
-    hidden_R_H = hidden_states(model, microbatch, data, keys_R_2[:, 0])
+    routing = replayed_routing(model, microbatch, data)
+    hidden_R_H = hidden_states(model, microbatch, data, keys_R_2[:, 0], routing)
     temperatures_R = torch.tensor(keys_R_2[:, 1], dtype=torch.float32, device=device)
     targets_N = torch.tensor(scored.targets_N, dtype=torch.long, device=device)
     rows_N = torch.tensor(row_indices.reshape(-1), device=device)
@@ -79,12 +82,12 @@ def token_logprobs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datu
         if grads_N_H is not None and chunk.grads_N_H is not None:
             grads_N_H[in_chunk_N] = chunk.grads_N_H
     if grads_N_H is None:
-        return TokenScores(logprobs_N, entropy_N)
+        return TokenScores(logprobs_N, entropy_N, routing)
 
     # Adding this zero connects each logprob to its hidden state in the autograd graph, with the gradient from above.
     hidden_N_H = hidden_R_H.float()[rows_N]
     zero_with_grad_N = ((hidden_N_H - hidden_N_H.detach()) * grads_N_H).sum(1)
-    return TokenScores(logprobs_N + zero_with_grad_N, entropy_N)
+    return TokenScores(logprobs_N + zero_with_grad_N, entropy_N, routing)
 
 
 def reward_head_outputs(
@@ -92,9 +95,10 @@ def reward_head_outputs(
 ) -> TokenScores:
     """Returns a reward head's outputs in place of logprobs, with zero entropy. A target is an attribute's index."""
     scored = _scored_nodes(microbatch, data)
-    hidden_N_H = hidden_states(model, microbatch, data, scored.nodes_N).float()
+    routing = replayed_routing(model, microbatch, data)
+    hidden_N_H = hidden_states(model, microbatch, data, scored.nodes_N, routing).float()
     rewards_N = (hidden_N_H * head_A_H[scored.targets_N.tolist()]).sum(1)
-    return TokenScores(rewards_N, torch.zeros_like(rewards_N))
+    return TokenScores(rewards_N, torch.zeros_like(rewards_N), routing)
 
 
 def _scored_nodes(microbatch: Microbatch, data: Sequence[Datum]) -> _ScoredNodes:

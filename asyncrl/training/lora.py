@@ -1,7 +1,6 @@
-"""Adds the LoRA layers of an `AdapterSpec` to a model, through peft."""
+"""Adds the LoRA layers of an `AdapterSpec` to a model."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.models.adapter_spec import AdapterSpec
+from asyncrl.models.base import BaseModel
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.weights.adapter import Attribute
@@ -24,11 +24,13 @@ class LoraLayers:
     parameters: dict[str, torch.nn.Parameter]
     """The float32 parameters, under the names that a PEFT folder gives them."""
     config: peft.LoraConfig
+    spec: AdapterSpec
 
     def config_json(self, files: ModelFiles, attributes: Sequence[Attribute]) -> str:
         """Returns the text of adapter_config.json. With `attributes` it describes a reward model."""
         notes: dict[str, Any] = {"model": files.fingerprint}
-        fields = self.config.to_dict()
+        fields = self.config.to_dict() | self.spec.peft_expert_fields()
+        fields["target_modules"] = self.spec.peft_modules()  # peft shortens a long list in its own config.
         fields["base_model_name_or_path"] = files.name
         fields["revision"] = files.commit
         fields["inference_mode"] = True
@@ -41,12 +43,17 @@ class LoraLayers:
 
 
 def add_lora(model: Any, spec: AdapterSpec, seed: int) -> LoraLayers:
-    """Adds the spec's LoRA layers to `model` in place, with initial values that depend only on `seed`.
-
-    peft interprets target names by rules of its own. In some mixtures of experts, for example, it takes "down_proj"
-    to mean the fused experts too. So what it built is checked against the spec.
-    """
-    config = _peft_config(spec)
+    """Adds the spec's linear LoRA layers to `model` in place, with initial values that depend only on `seed`."""
+    alpha = spec.lora.alpha
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=spec.lora.rank,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        target_modules=spec.peft_modules(),
+        fan_in_fan_out=spec.layout.transposed,
+    )
+    if not spec.layers:
+        return LoraLayers({}, config, spec)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
@@ -59,40 +66,29 @@ def add_lora(model: Any, spec: AdapterSpec, seed: int) -> LoraLayers:
         for name, parameter in peft_model.named_parameters()
         if parameter.requires_grad
     }
-    if mismatch := spec.first_mismatch(parameters):
-        raise UserError(
-            f"For this model, peft adapts other weights than the linear layers in lora.targets ({mismatch}), so the "
-            f"adapter could not be sampled from or exported. Set lora.targets to fewer of {json.dumps(spec.targets)}. "
-            "In a mixture of experts, keep only the attention layers."
-        )
-
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.Linear):
             layer.forward = partial(_lora_forward, layer)
-    return LoraLayers(parameters, config)
+    return LoraLayers(parameters, config, spec)
 
 
-def _peft_config(spec: AdapterSpec) -> peft.LoraConfig:
-    alpha = spec.lora.alpha
-    return peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=spec.lora.rank,
-        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
-        target_modules=_target_modules(spec),
-        fan_in_fan_out=spec.layout.transposed,
-    )
+def add_expert_lora(model: BaseModel, spec: AdapterSpec, seed: int) -> dict[str, torch.nn.Parameter]:
+    """Gives the spec's experts their adapters, and returns the float32 parameters by name.
 
-
-def _target_modules(spec: AdapterSpec) -> list[str] | str:
-    """Returns the spec's targets as peft takes them.
-
-    A vision tower has layers with the same short names as the language model's, so a pattern has to leave it out.
+    They start as peft's would. peft's own layer is not used, since it builds every expert's matrix in each pass.
     """
-    if not spec.layout.language_model_path:
-        return spec.targets
-    prefix = re.escape(spec.layout.language_model_path)
-    names = "|".join(spec.targets)
-    return rf"{prefix}\.(.*\.)?({names})"
+    generator = torch.Generator().manual_seed(seed)
+    parameters = {}
+    for adapter in spec.experts:
+        shape_a = adapter.shapes[adapter.name_a]
+        bound = shape_a[1] ** -0.5
+        weight_a = torch.empty(shape_a).uniform_(-bound, bound, generator=generator)
+        weight_b = torch.zeros(adapter.shapes[adapter.name_b])
+        parameters[adapter.name_a] = torch.nn.Parameter(weight_a.to(model.device))
+        parameters[adapter.name_b] = torch.nn.Parameter(weight_b.to(model.device))
+    for path, layer in model.mixture.layers.items():
+        layer.lora = partial(spec.expert_lora, path, parameters, model.dtype)
+    return parameters
 
 
 def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:

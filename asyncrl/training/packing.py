@@ -123,6 +123,12 @@ def pack_rankings(
         yield pack_together(pending)
 
 
+def with_tokens(microbatch: Microbatch, sequences: Sequence[list[int]]) -> Microbatch:
+    """Returns the microbatch with these sequences' tokens, in place of the numbers by which they were packed."""
+    tokens = _scatter_tokens(sequences, microbatch.nodes_by_datum, microbatch.size)
+    return replace(microbatch, tokens_B_T=tokens.reshape(microbatch.tokens_B_T.shape))
+
+
 def split_among_ranks(sequences: Sequence[list[int]], ranking_ids: Sequence[Hashable], ranks: int) -> list[list[int]]:
     """Returns the indices of each rank's sequences, such that all ranks get about as many tree nodes.
 

@@ -17,6 +17,7 @@ from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.base import BaseModel, language_model
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
+from asyncrl.models.routing import Routing, route_keys
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
 from asyncrl.training.backend import BackwardResult
@@ -24,14 +25,14 @@ from asyncrl.training.budget import microbatch_threads, token_budget
 from asyncrl.training.data import ranking_ids, weighted_datum
 from asyncrl.training.hidden_states import choose_packing
 from asyncrl.training.logprobs import reward_head_outputs, token_logprobs
-from asyncrl.training.lora import LoraLayers, add_lora
+from asyncrl.training.lora import LoraLayers, add_expert_lora, add_lora
 from asyncrl.training.loss import LossFunction
-from asyncrl.training.packing import Microbatch, pack_rankings
+from asyncrl.training.packing import Microbatch, pack_rankings, with_tokens
 from asyncrl.training.rank_group import RankGroup
 from asyncrl.training.scored import scatter_logprobs, scored_positions, with_loss_inputs, zero_logprobs
 from asyncrl.training.sharding import shard
 from asyncrl.training.state import load_state, save_state
-from asyncrl.types import Datum, Floats
+from asyncrl.types import Datum, Floats, Routes
 from asyncrl.weights.adapter import HEAD, Adapter, Attribute
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class _MicrobatchResult(NamedTuple):
     loss: float
     entropy: float
     clipped: int
+    routing: Routing
     gradients: Sequence[Tensor | None]
 
 
@@ -86,7 +88,9 @@ class Trainer:
         self._packer = choose_packing(self._base_model)
         if lora_layers is None:
             lora_layers = add_lora(self._base_model.model, spec, seed)
-        self.parameters = dict(lora_layers.parameters)
+        self.parameters = lora_layers.parameters | add_expert_lora(self._base_model, spec, seed)
+        if mismatch := spec.first_mismatch(self.parameters):  # peft interprets target names by rules of its own.
+            raise UserError(f"peft adapts other weights than lora.targets names ({mismatch}). Choose other targets.")
         self.peft_config = lora_layers.config_json(files, attributes)
 
         shards = self._shard_group.size if self._shard_group else 1
@@ -173,19 +177,22 @@ class Trainer:
         """Returns the result and the gradients by parameter name. It leaves the parameters' `grad` alone."""
 
         def compute(microbatch: Microbatch) -> _MicrobatchResult:
-            logprobs_N, entropy_N = self._score(self._base_model, microbatch, data)
+            logprobs_N, entropy_N, routing = self._score(self._base_model, microbatch, data)
             microbatch_data = [data[index] for index in microbatch.nodes_by_datum]
             terms = loss.terms(with_loss_inputs(logprobs_N, microbatch_data))
             value = terms.loss.sum() / denominator
             gradients = self._gradients_of(value)
             clipped = 0 if terms.clipped is None else int(terms.clipped.sum())
-            return _MicrobatchResult(logprobs_N.detach(), value.item(), entropy_N.sum().item(), clipped, gradients)
+            entropy = entropy_N.sum().item()
+            return _MicrobatchResult(logprobs_N.detach(), value.item(), entropy, clipped, routing, gradients)
 
         logprobs_D = zero_logprobs(data)
         total_loss = 0.0
         entropy = 0.0
         clipped = 0
         computed_tokens = 0
+        replayed_routes = 0
+        changed_routes = 0
         gradient_sums: dict[str, Tensor] = {}
         for microbatch, result in self._map_microbatches(compute, data, backward=True):
             scatter_logprobs(result.logprobs_N, microbatch, data, logprobs_D)
@@ -193,6 +200,9 @@ class Trainer:
             entropy += result.entropy
             clipped += result.clipped
             computed_tokens += microbatch.size
+            replayed, changed = result.routing.count_changes()
+            replayed_routes += replayed
+            changed_routes += changed
             for name, gradient in zip(self.parameters, result.gradients, strict=True):
                 if gradient is None:
                     continue
@@ -200,7 +210,10 @@ class Trainer:
                     gradient_sums[name].add_(gradient)
                 else:
                     gradient_sums[name] = gradient.contiguous()
-        return BackwardResult(total_loss, logprobs_D, entropy, clipped, computed_tokens), gradient_sums
+        totals = BackwardResult(
+            total_loss, logprobs_D, entropy, clipped, computed_tokens, replayed_routes, changed_routes
+        )
+        return totals, gradient_sums
 
     def _gradients_of(self, value: Tensor) -> Sequence[Tensor | None]:
         return torch.autograd.grad(value, list(self.parameters.values()), allow_unused=True)
@@ -208,10 +221,12 @@ class Trainer:
     def _microbatches(self, data: Sequence[Datum]) -> list[Microbatch]:
         """Packs the data within the token budget, and leaves out any microbatch that has no scored token."""
         sequences = [datum.model_input.to_ints() for datum in data]
+        keys = [_sharing_keys(tokens, datum.routes) for tokens, datum in zip(sequences, data, strict=True)]
         if rankings := ranking_ids(data):
-            microbatches = pack_rankings(self._packer, sequences, rankings, self._token_budget)
+            packed = pack_rankings(self._packer, keys, rankings, self._token_budget)
         else:
-            microbatches = self._packer(sequences, self._token_budget)
+            packed = self._packer(keys, self._token_budget)
+        microbatches = [with_tokens(microbatch, sequences) for microbatch in packed]
         scored_indices = {index for index, datum in enumerate(data) if len(scored_positions(datum)) > 0}
         return [microbatch for microbatch in microbatches if not scored_indices.isdisjoint(microbatch.nodes_by_datum)]
 
@@ -302,6 +317,13 @@ class Trainer:
         finally:
             for name, parameter in self.parameters.items():
                 parameter.data = current[name]
+
+
+def _sharing_keys(tokens: list[int], routes: Routes | None) -> list[int]:
+    """Returns the numbers by which a sequence is packed. Sequences share a node only if its experts agree too."""
+    if routes is None:
+        return tokens
+    return [token + key for token, key in zip(tokens, route_keys(routes), strict=True)]
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -19,7 +19,7 @@ from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Lora
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.models.files import ModelFiles
-from asyncrl.models.layout import ModelLayout
+from asyncrl.models.layout import layout_of
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import ModelInput, SamplingParams
 from benchmarks.harness.groups import make_datum
@@ -48,7 +48,7 @@ def forward_operations(files: ModelFiles, prompts: list[Tokens], replies: list[T
         tokens = tuple(prompt + reply)
         prefixes.update(tokens[:end] for end in range(1, len(tokens)))
         scored_prefixes.update(tokens[:end] for end in range(len(prompt), len(tokens)))
-    body_weights = sum(inputs * outputs for inputs, outputs in ModelLayout(files).linear.values())
+    body_weights = sum(inputs * outputs for inputs, outputs in layout_of(files).linear.values())
     head_weights = files.vocab_size * files.config.hidden_size
     return 2 * (len(prefixes) * body_weights + len(scored_prefixes) * head_weights)
 

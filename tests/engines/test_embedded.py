@@ -37,9 +37,9 @@ def pass_sizes(monkeypatch):
     sizes = []
     forward = KVPool.forward
 
-    def recording_forward(self, pool_size, queries):
+    def recording_forward(self, pool_size, queries, recurrence):
         sizes.append(len(queries))
-        return forward(self, pool_size, queries)
+        return forward(self, pool_size, queries, recurrence)
 
     monkeypatch.setattr(KVPool, "forward", recording_forward)
     return sizes

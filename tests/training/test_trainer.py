@@ -8,10 +8,11 @@ import torch
 
 from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Optimizer
+from asyncrl.models import whole_trees
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.runtime.errors import UserError
-from asyncrl.training import hidden_states, logprobs, state
+from asyncrl.training import logprobs, state
 from asyncrl.training import trainer as trainer_module
 from asyncrl.training.loss import LossFunction, LossTerms
 from benchmarks.harness.groups import make_datum
@@ -27,7 +28,7 @@ from tests.training.batch import (
     relative_error,
 )
 
-TREE_ARCHITECTURES = ("llama", "qwen3", "gpt2", "sliding")
+TREE_ARCHITECTURES = ("llama", "qwen3", "gpt2", "sliding", "recurrent")
 
 
 def bytes_saved_for_backward(trainer, data):
@@ -49,9 +50,9 @@ def bytes_saved_for_backward(trainer, data):
 def test_packed_pass_equals_plain_peft_on_one_sequence_at_a_time(
     architecture, min_chain, model_files, device, monkeypatch
 ):
-    monkeypatch.setattr(hidden_states, "MIN_CHAIN", min_chain)
-    monkeypatch.setattr(hidden_states, "CPU_BLOCK", 5)
-    monkeypatch.setattr(hidden_states, "GPU_BLOCK", 5)
+    monkeypatch.setattr(whole_trees, "MIN_CHAIN", min_chain)
+    monkeypatch.setattr(whole_trees, "CPU_BLOCK", 5)
+    monkeypatch.setattr(whole_trees, "GPU_BLOCK", 5)
     files = model_files(architecture)
     trainer = make_trainer(files, device=device)
     result = trainer.forward_backward(DATA, LOSS, 10)

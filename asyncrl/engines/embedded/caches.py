@@ -8,17 +8,20 @@ import inspect
 import logging
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from asyncrl.engines.embedded.kv_pool import KVPool, Query
-from asyncrl.models.attention import enable_tree_attention
+from asyncrl.engines.embedded.state_pool import StatePool
 from asyncrl.models.base import BaseModel
+from asyncrl.models.recurrence import NO_PARENT, Recurrence
+from asyncrl.models.tree_pass import enable_trees
 from asyncrl.runtime.errors import UserError
-from asyncrl.types import BASE_VERSION
+from asyncrl.types import BASE_VERSION, Routes
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,9 @@ class Cache(Protocol):
         Identical sequences share a row. Only the first call for a sequence may contain images.
         """
 
+    def routes(self, sequence: Hashable) -> Routes | None:
+        """Returns the experts that each of a sequence's tokens was sent to, if they are known."""
+
     def release(self, sequence: Hashable) -> None:
         """Forgets a sequence that has ended."""
 
@@ -53,10 +59,15 @@ class TreeCache:
 
     A node that no sequence uses is idle. It stays until its slot is needed, so an episode's next turn finds its
     history. A child is always evicted before its parent, because the parent's slot is part of the child's key.
+
+    With recurrent layers a sequence can go on only from a node whose state is in the `StatePool`. Cached nodes after
+    the last such node are computed again.
     """
 
     def __init__(self, model: BaseModel) -> None:
         self._pool = KVPool(model)
+        self._states = StatePool(model.device) if model.layout.recurrent else None
+        self._device = model.device
         self._vision = model.vision
         self._paths: dict[Hashable, array[int]] = {}  # The slots of each sequence's tokens.
         self._next_shifts: dict[Hashable, int] = {}  # The `Query.shift` of each sequence's next token.
@@ -74,9 +85,16 @@ class TreeCache:
         last_hidden = hidden_Q_H[[query_index[slot] for slot in row_of]]
         return last_hidden, [row_of[slot] for slot in last_slots]
 
+    def routes(self, sequence: Hashable) -> Routes | None:
+        return self._pool.routes(self._paths[sequence])
+
     def release(self, sequence: Hashable) -> None:
         self._next_shifts.pop(sequence, None)
-        for slot in reversed(self._paths.pop(sequence, ())):  # Children become idle, and are evicted, first.
+        path = self._paths.pop(sequence, array("q"))
+        if path and self._states is not None:
+            self._states.checkpoint(path[-1])  # The episode's next turn goes on from here.
+            self._states.unpin(path[-1])
+        for slot in reversed(path):  # Children become idle, and are evicted, first.
             self._ref_counts[slot] -= 1
             if self._ref_counts[slot] == 0:
                 self._idle_slots[slot] = None
@@ -86,29 +104,44 @@ class TreeCache:
         queries: dict[int, Query] = {}
         for sequence, new_tokens in tokens.items():
             path = self._paths.setdefault(sequence, array("q"))
-            last_position = len(path) + len(new_tokens) - 1
+            old_length = len(path)
             if path:
                 shifts = [self._next_shifts[sequence]] * len(new_tokens)
             else:
                 shifts = self._vision.shifts(new_tokens).tolist()
                 self._next_shifts[sequence] = shifts.pop()
-            for position, (token, shift) in enumerate(zip(new_tokens, shifts, strict=True), len(path)):
-                parent = path[-1] if path else _ROOT
-                node = (parent, token, version)
-                is_new = node not in self._slot_of
-                slot = self._allocate(node) if is_new else self._slot_of[node]
-                if is_new or position == last_position:  # Hidden states are not cached, so the last is always computed.
-                    queries.setdefault(slot, Query(token, position, path, shift))
-                self._idle_slots.pop(slot, None)
-                self._ref_counts[slot] += 1
-                path.append(slot)
+            cached_length = self._extend_path(path, new_tokens, version)
+            start = min(cached_length, len(path) - 1)  # Hidden states are not cached, so the last is always computed.
+            if self._states is not None:
+                start = _plan_states(self._states, path, old_length, start, queries)
+            for position in range(start, len(path)):
+                index = position - old_length
+                queries.setdefault(path[position], Query(new_tokens[index], position, path, shifts[index]))
         return queries
+
+    def _extend_path(self, path: "array[int]", tokens: Sequence[int], version: int) -> int:
+        """Appends the tokens' slots to a path. Returns how many of the path's nodes were in the tree before."""
+        cached_length = len(path)
+        for token in tokens:
+            parent = path[-1] if path else _ROOT
+            node = (parent, token, version)
+            if node in self._slot_of:
+                slot = self._slot_of[node]
+                cached_length += 1
+            else:
+                slot = self._allocate(node)
+            self._idle_slots.pop(slot, None)
+            self._ref_counts[slot] += 1
+            path.append(slot)
+        return cached_length
 
     def _allocate(self, node: _Node) -> int:
         """Returns a slot for a new node: the oldest idle one if it may be evicted, or else a new one."""
         slot = next(iter(self._idle_slots), None)
         if slot is not None and self._may_evict(slot, node):
             del self._slot_of[self._node_in[slot]]
+            if self._states is not None:
+                self._states.forget(slot)
         else:
             slot = len(self._ref_counts)
             self._ref_counts.append(0)
@@ -126,8 +159,47 @@ class TreeCache:
         hidden_chunks = []
         for start in range(0, len(queries), _PREFILL_CHUNK_TOKENS):
             chunk = queries[start : start + _PREFILL_CHUNK_TOKENS]
-            hidden_chunks.append(self._pool.forward(pool_size, chunk))
+            recurrence = self._recurrence(chunk, later=queries[start + len(chunk) :])
+            hidden_chunks.append(self._pool.forward(pool_size, chunk, recurrence))
+        if self._states is not None:
+            self._states.trim()
         return torch.cat(hidden_chunks)
+
+    def _recurrence(self, chunk: list[Query], later: list[Query]) -> Recurrence | None:
+        """Describes a chunk to the recurrent layers. They save the states that are wanted, or that `later` needs."""
+        if self._states is None:
+            return None
+        needed_later = {query.parent_slot for query in later}
+        index_of: dict[int | None, int] = {}
+        parents = []
+        slots_before_roots = []
+        saved_slots = {}
+        for index, query in enumerate(chunk):
+            parents.append(index_of.get(query.parent_slot, NO_PARENT))
+            if parents[-1] == NO_PARENT:
+                slots_before_roots.append(query.parent_slot)
+            index_of[query.slot] = index
+            if self._states.is_wanted(query.slot) or query.slot in needed_later:
+                saved_slots[index] = query.slot
+        return Recurrence(np.array(parents), self._device, self._states.store_for(slots_before_roots, saved_slots))
+
+
+def _plan_states(states: StatePool, path: Sequence[int], old_length: int, start: int, queued: Container[int]) -> int:
+    """Marks the states of a path that are to be kept. Returns the position from which it has to be computed.
+
+    `start` is the first position without keys and values, and `queued` has the slots that this step computes anyway.
+    """
+    states.pin(path[-1])
+    if old_length:
+        states.unpin(path[old_length - 1])
+        return start
+    if start:
+        states.checkpoint(path[start - 1])  # Prompts part here, as after a system prompt, so more may.
+    if len(path) > 1:
+        states.checkpoint(path[-2])  # The group's other episodes may come later, and need only the last token.
+    while start and path[start - 1] not in states and path[start - 1] not in queued:
+        start -= 1
+    return start
 
 
 class PlainCache:
@@ -159,6 +231,9 @@ class PlainCache:
             rows.append(row)
         return torch.stack(last_hidden), rows
 
+    def routes(self, sequence: Hashable) -> None:
+        return None
+
     def release(self, sequence: Hashable) -> None:
         self._states.pop(sequence, None)
 
@@ -186,7 +261,7 @@ def choose_cache(model: BaseModel) -> Cache:
         last_hidden, _ = trial.extend({"first": first[-1:], "second": second[-1:]}, BASE_VERSION)
         return last_hidden
 
-    if enable_tree_attention(model, prefill_and_decode):
+    if enable_trees(model, prefill_and_decode):
         return TreeCache(model)
     log.warning("This architecture cannot share a cache between sequences, so they are sampled one by one: slowly.")
     return PlainCache(model)

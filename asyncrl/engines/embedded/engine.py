@@ -22,6 +22,7 @@ from asyncrl.images.chunks import images_in
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.base import BaseModel
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.whole_trees import hidden_of_rows
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
@@ -48,7 +49,7 @@ class EmbeddedEngine:
         self._base_model.pack_for_sampling()
         self._cache = choose_cache(self._base_model)
         self._lora = LoraSwitch(self._base_model, AdapterSpec(files, lora) if lora else None)
-        self._versions: dict[int, LoraWeights] = {BASE_VERSION: {}}
+        self._versions: dict[int, LoraWeights] = {BASE_VERSION: LoraWeights()}
 
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # Oldest first.
         self._has_requests = asyncio.Event()
@@ -126,7 +127,7 @@ class EmbeddedEngine:
         """Answers the requests that have ended, and frees the cache of those and of cancelled ones."""
         for generation, completion in list(self._requests.items()):
             if generation.stop_reason and not completion.done():
-                completion.set_result(generation.completion())
+                completion.set_result(generation.completion(self._cache.routes(generation)))
             if completion.done():
                 self._cache.release(generation)
                 del self._requests[generation]
@@ -149,7 +150,7 @@ class EmbeddedEngine:
         tokens_T = torch.tensor(tokens, device=self._base_model.device)
         with self._lora.using(weights):
             images = self._base_model.vision.for_sequence(tokens)
-            hidden_T_H = self._base_model.hidden(tokens_T[None], images)[0, :-1]
+            hidden_T_H = hidden_of_rows(self._base_model, tokens_T[None], images)[:-1]
         targets_T = tokens_T[1:].clamp(min=0)  # An image's tokens are negative.
         logprobs: list[float] = []
         chunks = zip(hidden_T_H.split(_LOGITS_CHUNK_TOKENS), targets_T.split(_LOGITS_CHUNK_TOKENS), strict=True)

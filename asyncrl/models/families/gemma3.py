@@ -1,0 +1,5 @@
+"""Gemma 3, most of whose layers have a sliding window."""
+
+from asyncrl.models.family import ModelFamily
+
+FAMILY = ModelFamily()

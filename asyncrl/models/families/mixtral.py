@@ -1,0 +1,6 @@
+"""Mixtral."""
+
+from asyncrl.models.family import Experts, ModelFamily
+from asyncrl.models.router_weights import softmax_over_chosen
+
+FAMILY = ModelFamily(experts=Experts(router="gate", weights=softmax_over_chosen))

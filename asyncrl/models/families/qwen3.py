@@ -1,0 +1,5 @@
+"""Qwen3's dense models."""
+
+from asyncrl.models.family import ModelFamily
+
+FAMILY = ModelFamily()
