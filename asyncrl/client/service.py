@@ -18,7 +18,7 @@ from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.device import claim_device, pick_dtype
-from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
+from asyncrl.models.files import PROCESSOR_FILES, ModelFiles, read_generation_end_tokens
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError
 from asyncrl.store.choosing import choose
@@ -154,7 +154,8 @@ def get_renderer(
     folder = Path(tokenizer.name_or_path).absolute()  # `get_tokenizer` leaves the model's folder there.
     has_processor = any((folder / file).exists() for file in PROCESSOR_FILES)
     images = ModelFiles(str(folder), None, image_args).images if has_processor or image_args else None
-    return Renderer(tokenizer, template_args, images=images)
+    end_tokens = [token for token in read_generation_end_tokens(folder) if token is not None]
+    return Renderer(tokenizer, template_args, stop=end_tokens, images=images)
 
 
 def _resolve_model_name(model: str) -> str:

@@ -142,7 +142,25 @@ def parse_messages(value: Any) -> list[Message]:
     return as_messages([_parse_message(message) for message in value])
 
 
+def with_thinking_parts_moved(message: Message) -> Message:
+    """Moves content parts of the type "thinking", as Mistral and Tinker write reasoning, to `reasoning_content`."""
+    content = message.get("content")
+    if not isinstance(content, list) or not _is_list_of_objects(content):
+        return message
+    thoughts = [part.get("thinking") or "" for part in content if part.get("type") == "thinking"]
+    if not thoughts:
+        return message
+    reasoning = ""
+    for thought in thoughts:
+        if _is_list_of_objects(thought):  # Mistral's API nests text parts here.
+            thought = "".join(str(part.get("text", "")) for part in thought)
+        reasoning += str(thought)
+    others = [part for part in content if part.get("type") != "thinking"]
+    return message | {"content": others or "", "reasoning_content": reasoning}
+
+
 def _parse_message(message: dict[str, Any]) -> Message:
+    message = with_thinking_parts_moved(message)
     speaker = str(message.get("role") or message.get("from")).lower()
     role = _ROLE_ALIASES.get(speaker, speaker)
     if role not in _ROLES:

@@ -64,7 +64,7 @@ class RenderedChat(Env):
 
     async def step(self, action: list[int], *, extra: Mapping[str, Any]) -> StepResult:
         reply = self._conversation.add_reply(action, extra["stop_reason"] == "length")
-        calls = self._renderer.tool_format.parse(reply.text) if self._toolbox.schemas else []
+        calls = self._conversation.last_calls
         self._last_reply_was_answer = not calls
         if calls:
             step = ChatStep(messages=await self._toolbox.run_calls(calls))

@@ -12,7 +12,7 @@ from asyncrl.envs.chat import ChatEnv, ChatStep
 from asyncrl.envs.env_code import EnvCode
 from asyncrl.envs.function import RewardFunction
 from asyncrl.envs.scores import as_metrics, as_reward
-from asyncrl.rendering.reasoning import split_reasoning
+from asyncrl.rendering.reasoning import split_reply
 from asyncrl.rendering.renderer import Reply
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Metrics, Row
@@ -43,10 +43,10 @@ class Grader:
         async with self._aux_models.running(provider), code_running:
             yield
 
-    async def __call__(self, completion: str, row: Row, truncated: bool) -> tuple[float, Metrics]:
-        """Returns the completion's reward and metrics."""
-        answer, reasoning = split_reasoning(completion)
-        reply = Reply(answer, reasoning or "", truncated)
+    async def __call__(self, completion: str, row: Row, truncated: bool, prompt: str = "") -> tuple[float, Metrics]:
+        """Returns the completion's reward and metrics. `prompt`, if it is known, may have opened the reasoning."""
+        split = split_reply(completion, prompt)
+        reply = Reply(split.answer, split.reasoning or "", truncated)
         problem = Fields(row)
         if field := self.binding.settings.prompt_field:
             problem["prompt"] = find_field(problem, [field], "prompt_field")

@@ -42,7 +42,7 @@ class PretrainedFiles:
         try:
             self.config: Any = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             self.tokenizer: Any = _load_tokenizer(self.folder)
-            generation_end_tokens = _read_generation_end_tokens(self.folder)
+            generation_end_tokens = read_generation_end_tokens(self.folder)
         except Exception as error:  # transformers raises many kinds for a damaged or foreign folder
             raise UserError(f'Cannot read model "{name}": {first_line(error)}') from None
         max_positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -159,7 +159,7 @@ def _load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def _read_generation_end_tokens(folder: Path) -> list[Any]:
+def read_generation_end_tokens(folder: Path) -> list[Any]:
     """Returns the generation config's end tokens. Its sampling defaults must never apply, so they are not read."""
     file = folder / "generation_config.json"
     if not file.exists():

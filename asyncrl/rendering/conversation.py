@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from asyncrl.data.rows import as_messages, as_prompt
 from asyncrl.images.messages import images_of, is_place
 from asyncrl.rendering.renderer import Renderer, Reply
+from asyncrl.rendering.tool_calls import Call
 from asyncrl.types import Message, ModelInput
 
 
@@ -13,6 +14,8 @@ class Conversation:
     """Builds the prompt for each turn. Calls to `add_messages` and `add_reply` must alternate."""
 
     def __init__(self, renderer: Renderer) -> None:
+        self.last_calls: list[Call] = []
+        """The tool calls in the last reply, if the renderer offers tools."""
         self._renderer = renderer
         self._messages: list[Message] = []
         self._prompt = ModelInput()
@@ -38,10 +41,14 @@ class Conversation:
 
     def add_reply(self, tokens: Sequence[int], is_truncated: bool) -> Reply:
         """Adds the reply that the model sampled, and returns it as text."""
-        message, _ = self._renderer.parse_response(tokens, self._prompt)
+        split, _ = self._renderer.split_response(tokens, self._prompt)
+        tool_format = self._renderer.tool_format
+        self.last_calls = tool_format.parse(split.actions) if self._renderer.tools else []
+        # Where the template allows, the history keeps a call as the text that was sampled, even a malformed one.
+        keeps_text = split.actions == split.answer and not tool_format.needs_calls
         self._last_reply_tokens = tokens
-        self._messages.append(message)
-        return Reply(message["content"], message.get("reasoning_content", ""), is_truncated)
+        self._messages.append(tool_format.reply_message(split, [] if keeps_text else self.last_calls))
+        return Reply(split.answer, split.reasoning or "", is_truncated)
 
     def _with_images_captured(self, message: Message) -> Message:
         """Encodes the message's images at once, because an environment may go on drawing on one that it has shown."""

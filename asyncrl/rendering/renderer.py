@@ -5,18 +5,27 @@ template writes after a reply. That text is found by rendering the conversation 
 """
 
 import copy
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+from asyncrl.data.chats import with_thinking_parts_moved
 from asyncrl.data.rows import REASONING_FIELDS
 from asyncrl.images.chunks import shown
 from asyncrl.images.messages import MARK, flattened, images_of, is_place
 from asyncrl.models.control_tokens import ControlTokens
 from asyncrl.models.image_reader import ImageReader
-from asyncrl.rendering.reasoning import THINK_CLOSE, THINK_OPEN, split_reasoning
+from asyncrl.rendering.end_tokens import EndTokens
+from asyncrl.rendering.reasoning import (
+    PROMPT_END_TOKENS,
+    THINK,
+    SplitReply,
+    TaggedReasoning,
+    reasoning_format_of,
+    split_reply,
+)
+from asyncrl.rendering.response_template import ResponseTemplate
+from asyncrl.rendering.targets import TargetWriter, with_reasoning_fields
 from asyncrl.rendering.template import IMAGE_MARKER, MARKED_REPLY, PROBE_QUESTION, ChatTemplate
 from asyncrl.rendering.tool_format import ToolCallFormat
 from asyncrl.runtime.errors import ProblemError, UserError
@@ -53,17 +62,19 @@ class Renderer:
         self.tokenizer = tokenizer
         self.history = history
         self.images = images or ImageReader(tokenizer.name_or_path)
+        self.tools: Sequence[Message] = ()
         self._system_prompt = system_prompt
-        self._tools: Sequence[Message] = ()
+        self._reasoning_format = reasoning_format_of(tokenizer)
+        self._response_template = ResponseTemplate.of(tokenizer)
         self._control_tokens = ControlTokens(tokenizer)
-        self._template = ChatTemplate(tokenizer, dict(template_args or {}))
-        if self.images.is_supported and not self._template.accepts([PROBE_QUESTION]):
-            self._template = replace(self._template, needs_content_parts=True)
+        self.template = ChatTemplate(tokenizer, dict(template_args or {}))
+        if self.images.is_supported and not self.template.accepts([PROBE_QUESTION]):
+            self.template = replace(self.template, needs_content_parts=True)
+        self.tool_format = ToolCallFormat.of(self.template)
         self._probe_prompt = self.build_generation_prompt([PROBE_QUESTION])
-        self._end_of_turn = self._find_end_of_turn()
-        stops = dict.fromkeys([self._end_of_turn, tokenizer.eos_token_id, *stop])
+        self._end_tokens = EndTokens.of(self.template, self.tool_format, stop)
+        stops = dict.fromkeys([self._end_tokens.answer, tokenizer.eos_token_id, *stop, *self._end_tokens.others])
         self._stops = [token_or_text for token_or_text in stops if token_or_text is not None]
-        self._closing_tokens = self._find_closing_tokens()
 
     @classmethod
     def of(
@@ -78,22 +89,17 @@ class Renderer:
         stop = [*sorted(files.end_tokens), *stop]
         return cls(files.tokenizer, template_args, system_prompt, stop, history, files.images)
 
-    @cached_property
-    def tool_format(self) -> ToolCallFormat:
-        return ToolCallFormat.of(self._template)
-
     def with_tools(self, schemas: Sequence[Message]) -> Self:
         """Returns a renderer whose prompts offer these tools."""
         if not schemas:
             return self
         renderer = copy.copy(self)
-        renderer.tool_format = self.tool_format  # The template is probed once, for all copies.
-        renderer._tools = schemas
+        renderer.tools = schemas
         return renderer
 
     def for_judging(self) -> "Renderer":
         """Returns a renderer without the system prompt and the stops, and with thinking off if the template allows."""
-        return Renderer(self.tokenizer, {**self._template.arguments, "enable_thinking": False}, images=self.images)
+        return Renderer(self.tokenizer, {**self.template.arguments, "enable_thinking": False}, images=self.images)
 
     def get_stop_sequences(self) -> list[str | int]:
         """Returns the tokens and strings that end a reply."""
@@ -110,18 +116,27 @@ class Renderer:
         self, prompt: ModelInput, action: Sequence[int], history: Sequence[Message], messages: Sequence[Message]
     ) -> ModelInput:
         """Returns the next turn's prompt: `prompt`, which rendered `history`, the sampled `action`, and `messages`."""
-        _, text = self._split_at_reply([*history, MARKED_REPLY, *messages])
+        _, text = self.template.split_at_reply(*self._template_inputs([*history, MARKED_REPLY, *messages]))
         suffix = self._control_tokens.encode(text)
-        if action and action[-1] in self._closing_tokens:
-            # The model has closed its turn, so the template's closing token, first or second here, is dropped.
-            for index, token in enumerate(suffix[:2]):
-                if token in (action[-1], self._end_of_turn):
-                    suffix = suffix[index + 1 :]
-                    break
+        if messages and messages[0]["role"] == "tool" and self.tool_format.needs_calls:
+            suffix = self._end_tokens.from_end_of_call(suffix)  # The marker was inside a call.
+        suffix = self._end_tokens.without_second_ending(action, suffix)
         return ModelInput.from_ints([*prompt.to_ints(), *action, *self._insert_images(suffix, messages)])
 
     def parse_response(self, tokens: Sequence[int], prompt: ModelInput | None = None) -> tuple[Message, bool]:
-        """Returns the assistant's message, with any reasoning as `reasoning_content`, and whether it reached a stop."""
+        """Returns the assistant's message, with any reasoning as `reasoning_content`, and whether it reached a stop.
+
+        Calls are given as `tool_calls` if this renderer offers tools, or if the model writes them outside its answer.
+        If one is malformed, the message has `tool_call_errors` instead.
+        """
+        split, has_stopped = self.split_response(tokens, prompt)
+        calls = self.tool_format.parse(split.actions) if self.tools or split.actions != split.answer else []
+        if errors := [call.fault for call in calls if call.fault]:
+            return self.tool_format.reply_message(split, []) | {"tool_call_errors": errors}, has_stopped
+        return self.tool_format.reply_message(split, calls), has_stopped
+
+    def split_response(self, tokens: Sequence[int], prompt: ModelInput | None = None) -> tuple[SplitReply, bool]:
+        """Returns a sampled reply's text in its parts, and whether it reached a stop."""
         has_stopped = len(tokens) > 0 and tokens[-1] in self._stops
         if has_stopped:
             tokens = tokens[:-1]
@@ -129,22 +144,38 @@ class Renderer:
         if stop_positions := [text.index(stop) for stop in self._stops if isinstance(stop, str) and stop in text]:
             text = text[: min(stop_positions)]
             has_stopped = True
-        answer, reasoning = split_reasoning(text, self.opens_thinking(prompt or self._probe_prompt))
-        message: Message = {"role": "assistant", "content": answer}
-        if reasoning is not None:
-            message["reasoning_content"] = reasoning
-        return message, has_stopped
+        prompt = prompt or self._probe_prompt
+        split = split_reply(text, self._end_of(prompt), self._reasoning_format)
+        # Markers that we know come first: many response templates take reasoning that was cut off for the answer.
+        if self._response_template and split.reasoning is None and split.answer == text:
+            split = self._response_template.split(text, shown(prompt.to_ints(), self.tokenizer.decode))
+        return split, has_stopped
 
-    def opens_thinking(self, prompt: ModelInput) -> bool:
-        """Returns whether the prompt ends with <think>. In DeepSeek-R1 it does, except after a tool's result."""
-        ending: str = shown(prompt.to_ints()[-16:], self.tokenizer.decode)
-        return ending.rstrip().endswith(THINK_OPEN)
+    def skip_reasoning(self, prompt: ModelInput) -> str:
+        """Returns the text to put after the prompt so that the model's next token begins its answer."""
+        ending = self._end_of(prompt)
+        return self._reasoning_format.skip(ending) or THINK.skip(ending)
+
+    def with_open_reasoning_marked(self, history: Sequence[Message], cut_reply: Message) -> Message:
+        """Gives a reply that was cut off inside reasoning that the prompt had opened the opening marker that it lacks."""
+        form = self._reasoning_format
+        text = cut_reply["content"]
+        is_split_already = any(cut_reply.get(name) for name in REASONING_FIELDS)
+        if not history or not isinstance(form, TaggedReasoning) or is_split_already:
+            return cut_reply
+        if form.split(text).reasoning is not None or not form.is_opened_by(self._render(history)):
+            return cut_reply
+        return cut_reply | {"content": form.opening + text}
+
+    def _end_of(self, prompt: ModelInput) -> str:
+        ending: str = shown(prompt.to_ints()[-PROMPT_END_TOKENS:], self.tokenizer.decode)
+        return ending
 
     def build_supervised_example(
         self, messages: Sequence[Message], train_on_what: str = "last_assistant_message"
     ) -> tuple[ModelInput, Any]:
         """Returns a whole conversation, and a torch tensor with each token's weight, which is 1 if it is trained on."""
-        messages = [flattened(message) for message in messages]
+        messages = [flattened(with_thinking_parts_moved(message)) for message in messages]
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if str(train_on_what) == "last_assistant_message":
             turns = turns[-1:]
@@ -191,50 +222,26 @@ class Renderer:
         return sequences
 
     def _encode_reply(self, history: Sequence[Message], message: Message) -> list[int]:
-        """Returns the tokens that the model should sample to give this reply.
-
-        The template is not shown the reasoning, so it cannot strip it.
-        """
+        """Returns the tokens that the model should sample to give this reply."""
         if message.get("images"):
             raise ProblemError("a reply holds an image, and the model writes only text.")
-        reasoning, answer_message = _separate_reasoning(message)
-        prompt = self._render(history)
-        before, after = self._split_at_reply([*history, MARKED_REPLY], add_generation_prompt=False)
-        rendered = self._render([*history, answer_message], add_generation_prompt=False)
-        shared_prefix = os.path.commonprefix([before, rendered])  # noqa: RUF071 (they are not paths)
-        text = rendered.removeprefix(shared_prefix)
-        preamble = _reply_preamble(prompt, before, reasoning)
-        if not text.endswith(after):  # This is a tool call, with a closing token of its own.
-            return self._control_tokens.encode(preamble + text.rstrip())
-        tokens = self._control_tokens.encode(preamble + text.removesuffix(after))
-        end_token = self.tokenizer.eos_token_id if self._end_of_turn is None else self._end_of_turn
+        writer = TargetWriter(self._render, self._reasoning_format, self.tool_format)
+        target = writer.write(history, message)
+        tokens = self._control_tokens.encode(target.text)
+        if target.is_closed:
+            return tokens
+        end_token = self._end_tokens.call if target.is_call else self._end_tokens.answer
+        if end_token is None:
+            end_token = self.tokenizer.eos_token_id
         if end_token is None:
             return tokens
         if end_token in tokens:
             raise ProblemError("a reply holds the template's own end token. Give the text without the template.")
         return [*tokens, end_token]
 
-    def _find_end_of_turn(self) -> int | None:
-        """Returns the added token that the template writes after a reply, if it writes one."""
-        _, after = self._template.split_at_reply([PROBE_QUESTION, MARKED_REPLY], add_generation_prompt=False)
-        tokens = self._control_tokens.encode(after.strip())
-        if tokens and tokens[0] in self.tokenizer.added_tokens_decoder:
-            return tokens[0]
-        return None
-
-    def _find_closing_tokens(self) -> set[int | None]:
-        """Returns the stop tokens that close a turn in the template. Llama 3 has a second one, for tool calls."""
-        added_tokens = self.tokenizer.added_tokens_decoder
-        source = str(self.tokenizer.chat_template)
-        closing_tokens = {self._end_of_turn}
-        for stop in self._stops:
-            if not isinstance(stop, str) and stop in added_tokens and added_tokens[stop].content in source:
-                closing_tokens.add(stop)
-        return closing_tokens
-
     def _insert_images(self, tokens: list[int], messages: Sequence[Message]) -> list[int]:
         """Replaces each placeholder that the template wrote by the tokens of the messages' next image."""
-        sources = images_of([flattened(message) for message in messages])
+        sources = images_of([flattened(with_thinking_parts_moved(message)) for message in messages])
         if not sources:
             return tokens
         if any(map(is_place, sources)):
@@ -255,11 +262,7 @@ class Renderer:
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
         messages, tools = self._template_inputs(messages)
-        return self._template.render(messages, tools, add_generation_prompt)
-
-    def _split_at_reply(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> tuple[str, str]:
-        messages, tools = self._template_inputs(messages)
-        return self._template.split_at_reply(messages, tools, add_generation_prompt)
+        return self.template.render(messages, tools, add_generation_prompt)
 
     def _template_inputs(self, messages: Sequence[Message]) -> tuple[list[Message], Sequence[Message]]:
         """Returns the messages and the tools as the template is given them."""
@@ -267,10 +270,12 @@ class Renderer:
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
         prepared = []
         for message in messages:
-            message = _with_image_markers(flattened(message))
+            message = _with_image_markers(flattened(with_thinking_parts_moved(message)))
+            if message["role"] == "assistant":
+                message = with_reasoning_fields(message, self._reasoning_format)
             prepared.append(self._escape_control_tokens(message))
-        if self._tools or any(message["role"] == "tool" or message.get("tool_calls") for message in prepared):
-            return self.tool_format.template_inputs(prepared, self._tools)
+        if self.tools or any(message["role"] == "tool" or message.get("tool_calls") for message in prepared):
+            return self.tool_format.template_inputs(prepared, self.tools)
         return prepared, ()
 
     def _escape_control_tokens(self, message: Message) -> Message:
@@ -283,7 +288,7 @@ class Renderer:
             return message | {key: guard(message[key]) for key in ("name", "content") if key in message}
         if message["role"] in ("system", "assistant") or not self.tokenizer.chat_template:
             return message
-        return message | {"content": guard(message["content"], (THINK_OPEN, THINK_CLOSE))}
+        return message | {"content": guard(message["content"], (THINK.opening, THINK.closing))}
 
 
 def _with_image_markers(message: Message) -> Message:
@@ -293,33 +298,3 @@ def _with_image_markers(message: Message) -> Message:
     marked = {key: value for key, value in message.items() if key != "images"}
     marked["content"] = message["content"].replace(MARK, IMAGE_MARKER)
     return marked
-
-
-def _separate_reasoning(message: Message) -> tuple[str, Message]:
-    """Returns a reply's reasoning with its tags, whether it is inline or in a field, and the message without it."""
-    content = message["content"]
-    answer, _ = split_reasoning(content)
-    reasoning = content.removesuffix(answer)
-    given = [message[name] for name in REASONING_FIELDS if message.get(name)]
-    if given:
-        reasoning = f"{THINK_OPEN}\n{str(given[0]).strip()}\n{THINK_CLOSE}\n\n{reasoning}"
-    answer_message = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
-    answer_message["content"] = answer
-    return reasoning, answer_message
-
-
-def _reply_preamble(prompt: str, before_answer: str, reasoning: str) -> str:
-    """Returns what the model writes between the generation prompt and its answer.
-
-    `before_answer` is the template's text up to the answer of a finished reply. It may go beyond the generation
-    prompt, for example with an empty pair of thinking tags.
-    """
-    if prompt.rstrip().endswith(THINK_OPEN):
-        return reasoning.lstrip().removeprefix(THINK_OPEN).lstrip("\n") or f"\n{THINK_CLOSE}\n\n"
-    preamble = before_answer.removeprefix(prompt) if before_answer.startswith(prompt) else ""
-    if not reasoning:
-        return preamble
-    if prompt.rstrip().endswith(THINK_CLOSE):
-        raise ProblemError("it holds reasoning, and template_args switch thinking off. Remove one.")
-    before_thinking, _, _ = preamble.partition(THINK_OPEN)
-    return before_thinking + reasoning

@@ -1,5 +1,7 @@
 """Applies a model's chat template, from messages to text."""
 
+import os
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -61,11 +63,8 @@ class ChatTemplate:
     def split_at_reply(
         self, messages: Sequence[Message], tools: Sequence[Message] = (), add_generation_prompt: bool = True
     ) -> tuple[str, str]:
-        """Returns the text before and after `MARKED_REPLY`, which must be one of the messages."""
-        before, marker, after = self.render(messages, tools, add_generation_prompt).partition(_REPLY_MARKER)
-        if not marker:
-            raise ProblemError("the model's chat template drops the assistant's replies. Mend the template.")
-        return before, after
+        """Returns the text before and after `MARKED_REPLY`'s content, which one of the messages must hold."""
+        return split_at_marker(self.render(messages, tools, add_generation_prompt))
 
     def accepts(self, messages: Sequence[Message]) -> bool:
         """Returns whether the template writes every one of the messages."""
@@ -73,7 +72,7 @@ class ChatTemplate:
             text = self.render(messages)
         except ProblemError:
             return False
-        return all(message["content"] in text for message in messages)
+        return all((message["content"] or "") in text for message in messages)
 
     def _with_content_parts(self, message: Message) -> Message:
         text = message["content"]
@@ -81,3 +80,19 @@ class ChatTemplate:
             return message
         image_parts = [{"type": "image"}] * text.count(IMAGE_MARKER)
         return message | {"content": in_parts(text, IMAGE_MARKER, image_parts)}
+
+
+def split_at_marker(text: str) -> tuple[str, str]:
+    """Returns the rendered text before and after `MARKED_REPLY`'s content."""
+    before, *rest = text.split(_REPLY_MARKER)
+    if not rest:
+        raise ProblemError("the model's chat template drops the assistant's replies. Mend the template.")
+    return before, rest[-1]
+
+
+def without_shared_start(text: str, other: str) -> str:
+    """Returns the rest of `text` from where it differs from `other`. A marker that both begin alike is kept whole."""
+    shared = os.path.commonprefix([text, other])  # noqa: RUF071 (they are not paths)
+    if shared != other:
+        shared = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
+    return text.removeprefix(shared)

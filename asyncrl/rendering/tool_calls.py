@@ -11,8 +11,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from asyncrl.rendering import harmony
+from asyncrl.rendering.python_calls import parse_python_calls
+
 _JSON = json.JSONDecoder(strict=False)  # Models put raw line breaks inside strings.
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
+# The pieces of Gemma 4's arguments. A string in JSON's own quotes is matched so that nothing in it is rewritten.
+_GEMMA_PIECE = re.compile(
+    r"""<\|"\|>(?P<string>.*?)<\|"\|> | "(?:\\.|[^"\\])*" | (?<=[{,])(?P<key>[^][{},:"<]+): | (?P<none>\bNone\b)""",
+    re.DOTALL | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,89 @@ def key_tags(text: str) -> list[Call]:
     return _xml_calls(text, r"\s*([\w.-]+)", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>")
 
 
-PARSERS: tuple[ToolCallParser, ...] = (tagged_json, bare_json, mistral, deepseek, function_tags, key_tags)
+def nemotron(text: str) -> list[Call]:
+    """Parses the JSON in <TOOLCALL> tags of Nemotron-H and Nemotron Nano 2."""
+    return [call for body in _between("<TOOLCALL>", "</TOOLCALL>", text) for call in _json_calls(body)]
+
+
+def gpt_oss(text: str) -> list[Call]:
+    """Parses gpt-oss's syntax, in which a call is a message to the tool."""
+    messages = [message for message in harmony.parse_messages(text) if message.is_call]
+    return [_make_call(message.recipient.removeprefix("functions."), message.body) for message in messages]
+
+
+def gemma(text: str) -> list[Call]:
+    """Parses Gemma 4's call:NAME{KEY:VALUE}, in which keys are bare and a token of its own quotes the strings."""
+    calls = []
+    for body in _between("<|tool_call>", "<tool_call|>", text):
+        name, brace, arguments = body.strip().removeprefix("call:").partition("{")
+        calls.append(_make_call(name, _GEMMA_PIECE.sub(_gemma_piece_as_json, brace + arguments)))
+    return calls
+
+
+def lfm2(text: str) -> list[Call]:
+    """Parses LFM2's syntax: a Python list of calls between two tokens, or JSON if the prompt asks for that."""
+    calls = []
+    for body in _between("<|tool_call_start|>", "<|tool_call_end|>", text):
+        is_json = re.match(r"[\s\[]*\{", body)
+        calls += _json_calls(body) if is_json else _python_calls(body)
+    return calls
+
+
+def olmo(text: str) -> list[Call]:
+    """Parses Olmo 3's syntax: Python calls in <function_calls> tags, one on each line."""
+    return [call for body in _between("<function_calls>", "</function_calls>", text) for call in _python_calls(body)]
+
+
+def llama4(text: str) -> list[Call]:
+    """Parses Llama 4's two syntaxes: the reply is a Python list of calls, or JSON. Either may follow a token."""
+    _, tag, body = text.rpartition("<|python_start|>")
+    inside, _, after = body.partition("<|python_end|>")
+    body = after if after.strip().startswith(("{", "[")) else inside
+    if re.match(r"\s*\[\s*[\w.]+\(\s*(\w+\s*=(?!=)|\))", body):  # An answer such as [sqrt(2), 1] is no call.
+        return _python_calls(body)
+    return _json_calls(body) if tag else bare_json(body)
+
+
+PARSERS: tuple[ToolCallParser, ...] = (
+    tagged_json,
+    bare_json,
+    mistral,
+    deepseek,
+    function_tags,
+    key_tags,
+    nemotron,
+    gpt_oss,
+    gemma,
+    lfm2,
+    olmo,
+    llama4,
+)
+
+
+def glm4(text: str) -> list[Call]:
+    """Parses GLM-4's syntax: the tool's name, where an answer has an empty line, and then JSON.
+
+    It has no marker, so it is not in `PARSERS`, which are also tried on replies from unknown models.
+    """
+    matches = [re.fullmatch(r"([\w.-]+) *\n\s*(\{.*)", message, re.DOTALL) for message in text.split("<|assistant|>")]
+    return [_make_call(match[1], match[2]) for match in matches if match]
+
+
+def _gemma_piece_as_json(piece: re.Match[str]) -> str:
+    if piece["string"] is not None:
+        return json.dumps(piece["string"])
+    if piece["key"]:
+        return json.dumps(piece["key"].strip()) + ":"
+    return "null" if piece["none"] else piece[0]
+
+
+def _python_calls(body: str) -> list[Call]:
+    try:
+        calls = [Call(name, arguments) for name, arguments in parse_python_calls(body)]
+    except ValueError as error:
+        return [Call(fault=f"the call is not of the form name(argument=value): {error}.")]
+    return calls or [Call(fault="the call is empty.")]
 
 
 def _between(opening: str, closing: str, text: str) -> list[str]:
@@ -102,7 +192,7 @@ def _json_calls(body: str) -> list[Call]:
     try:
         for value in _json_values(body):
             items = value if isinstance(value, list) else [value]
-            calls += [_call_from_json(item) for item in items]
+            calls += [call_from_json(item) for item in items]
     except (ValueError, RecursionError) as error:
         return [Call(fault=f"the call is not valid JSON ({error}).")]
     return calls or [Call(fault="the call is empty.")]
@@ -115,7 +205,8 @@ def _json_values(text: str) -> Iterator[Any]:
         text = text[end:]
 
 
-def _call_from_json(value: Any) -> Call:
+def call_from_json(value: Any) -> Call:
+    """Returns the call that an object with a "name" and "arguments" stands for."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return Call(fault='the call has no "name".')
     return _make_call(value["name"], value.get("arguments", value.get("parameters", {})))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from asyncrl.config.env import EnvConfig
 from asyncrl.config.stages import OfflineConfig
 from asyncrl.engines.hosting import EngineProvider
 from asyncrl.envs.grading import Grader, as_typed
+from asyncrl.images.chunks import shown
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Episode, Group
+from asyncrl.rendering.reasoning import PROMPT_END_TOKENS
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import map_bounded
 from asyncrl.stages.offline_data import StoredGroup, groups_from_file, groups_from_run, is_run_folder
@@ -25,7 +27,7 @@ from asyncrl.stages.reading import Skips, open_data
 from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.result_cache import ResultCache, key_of
 from asyncrl.training.backend import TrainerBackend
-from asyncrl.types import Row
+from asyncrl.types import Ints, Row
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)
@@ -68,7 +70,9 @@ async def plan(config: OfflineConfig, files: ModelFiles, cache: ResultCache | No
         try:
             grader = Grader(config.rescore)
             if cache is not None:
-                groups = await _rescore(groups, grader, config.rescore, cache, skips)
+                # A file's replies were not sampled after our prompts, so those say nothing about their reasoning.
+                decode = files.tokenizer.decode if has_logprobs else lambda tokens: ""
+                groups = await _rescore(groups, grader, config.rescore, cache, skips, decode)
         except UserError as error:
             raise UserError(as_typed(str(error), "rescore")) from None
     skipped = skips.report("data", len(groups))
@@ -92,24 +96,33 @@ def _keep_groups_with_signal(groups: list[StoredGroup]) -> list[StoredGroup]:
 
 
 async def _rescore(
-    groups: list[StoredGroup], grader: Grader, settings: EnvConfig, cache: ResultCache, skips: Skips
+    groups: list[StoredGroup],
+    grader: Grader,
+    settings: EnvConfig,
+    cache: ResultCache,
+    skips: Skips,
+    decode: Callable[[list[int]], str],
 ) -> list[StoredGroup]:
     """Replaces the rewards. A group with a reply that cannot be scored is skipped: a grader's failure is not a zero."""
     grader_key = key_of(settings.model_dump(), grader.binding.fingerprint)
 
-    async def rescore_episode(episode: Episode, row: Row) -> Episode:
+    async def rescore_episode(episode: Episode, row: Row, sequences: Iterator[Ints]) -> Episode:
         if len(episode.turns) != 1:
             raise UserError("only an episode of one turn can be scored anew.")
         [turn] = episode.turns
+        prompt = next(sequences)[: -len(turn.tokens)]
+        prompt_end = shown(prompt[-PROMPT_END_TOKENS:].tolist(), decode)
         key = key_of(grader_key, row, turn.text, turn.truncated)
         if key not in cache.results:
-            reward, _ = await grader(turn.text, row, turn.truncated)
+            reward, _ = await grader(turn.text, row, turn.truncated, prompt_end)
             cache.add(key, reward)
         return episode.model_copy(update={"reward": cache.results[key]})
 
     async def rescore_group(group: StoredGroup) -> StoredGroup:
-        pairs = zip(group.decompress().episodes, group.rows, strict=True)
-        return group.with_episodes([await rescore_episode(episode, row) for episode, row in pairs])
+        stored = group.decompress()
+        sequences = stored.unfold()
+        pairs = zip(stored.episodes, group.rows, strict=True)
+        return group.with_episodes([await rescore_episode(episode, row, sequences) for episode, row in pairs])
 
     def skip(group: StoredGroup, error: Exception) -> None:
         if is_disk_full(error):  # The group is not at fault, and the session waits for space.

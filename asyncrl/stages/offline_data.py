@@ -166,11 +166,14 @@ def _tokenize_reply(row: Row, config: OfflineConfig, renderer: Renderer, max_len
     messages = chats(row)[0].messages
     if messages[-1]["role"] != "assistant":
         raise ProblemError("no assistant turn.")
+    is_marked_truncated = str(row.get("truncated")).lower() == "true"
+    if is_marked_truncated:
+        messages = [*messages[:-1], renderer.with_open_reasoning_marked(messages[:-1], messages[-1])]
     [(tokens, mask)] = renderer.build_sft_sequences(messages, [len(messages) - 1])
     prompt_length = mask.index(1)
     if prompt_length >= max_length:
         raise PromptTooLong(max_length)
-    is_truncated = str(row.get("truncated")).lower() == "true" and len(tokens) > prompt_length + 1
+    is_truncated = is_marked_truncated and len(tokens) > prompt_length + 1
     if is_truncated:  # The model did not sample the end token that the renderer added.
         tokens = tokens[:-1]
     reply = np.array(tokens[prompt_length:max_length], np.int32)

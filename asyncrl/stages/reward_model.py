@@ -16,7 +16,7 @@ from asyncrl.data.rows import RATING_FIELDS, first_name, normalize_row
 from asyncrl.images.messages import images_of
 from asyncrl.models.chats import ChatTokenizer
 from asyncrl.models.files import ModelFiles
-from asyncrl.rendering.reasoning import split_reasoning
+from asyncrl.rendering.reasoning import split_reply
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.objectives import PreferenceObjective, RegressionObjective
 from asyncrl.stages.plan import LazyBatches, Plan
@@ -127,7 +127,7 @@ def _tokenize(reader: ChatTokenizer, messages: Sequence[Message], first_reply: i
 def _without_reasoning(message: Message) -> Message:
     if message["role"] != "assistant":
         return message
-    answer, _ = split_reasoning(message["content"])
+    answer = split_reply(message["content"]).answer
     plain: Message = {"role": "assistant", "content": answer}
     if "tool_calls" in message:
         plain["tool_calls"] = message["tool_calls"]

@@ -19,7 +19,7 @@ from asyncrl.images.chunks import ImageChunk
 from asyncrl.images.messages import MARK
 from asyncrl.images.reading import as_url, open_image
 from asyncrl.protocol.group import Episode, Group, Picture, Turn
-from asyncrl.rendering.reasoning import split_reasoning
+from asyncrl.rendering.reasoning import PROMPT_END_TOKENS, split_reply
 from asyncrl.rendering.tool_calls import PARSERS
 from asyncrl.runtime.errors import shortened
 from asyncrl.store.entry import Entry
@@ -35,7 +35,6 @@ _MAX_EPISODES = 64
 _MAX_IMAGES = 64
 _MAX_CALLS = 20
 _THUMBNAIL_SIZE = (256, 256)
-_PROMPT_END_TOKENS = 16  # So many of a prompt's last tokens are searched for an opening <think>.
 
 Decoder = Callable[[Ints], str]
 
@@ -132,15 +131,14 @@ def _describe_turns(
         prompt = _prompt_of(turn, sequence)
         is_new_prompt = common_prefix(history, prompt) < len(history)
         unseen_tokens = prompt if is_new_prompt else prompt[len(history) :]
-        prompt_end = decode(prompt[-_PROMPT_END_TOKENS:])
-        opens_thinking = prompt_end.rstrip().endswith("<think>")
-        answer, reasoning = split_reasoning(turn.text, opens_thinking)
+        prompt_end = decode(prompt[-PROMPT_END_TOKENS:])
+        answer, reasoning, actions = split_reply(turn.text, prompt_end)
         fields = {
             "prompt": decode(unseen_tokens),
             "is_new_prompt": is_new_prompt,
             "reasoning": shortened(reasoning or "", _MAX_TEXT_CHARACTERS),
             "text": shortened(answer, _MAX_TEXT_CHARACTERS),
-            "calls": _tool_calls(answer),
+            "calls": _tool_calls(actions),
             "truncated": turn.truncated,
         }
         described.append({name: value for name, value in fields.items() if value})  # Empty fields only cost bytes.

@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 import aiohttp
 
 from asyncrl.config.env import OtherModel
+from asyncrl.data.chats import with_thinking_parts_moved
+from asyncrl.data.rows import REASONING_FIELDS, first_value
 from asyncrl.envs.aux_models.provider import NoAnswer
 from asyncrl.envs.aux_models.rate_limit import RateLimiter
 from asyncrl.images.messages import MARK, in_parts
 from asyncrl.images.reading import viewed_url
-from asyncrl.rendering.reasoning import split_reasoning
+from asyncrl.rendering.reasoning import split_reply
 from asyncrl.rendering.renderer import Reply
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import Message
@@ -203,8 +205,10 @@ async def _as_api_message(message: Message) -> dict[str, Any]:
 
 def _parse_chat_completion(content: bytes) -> Reply:
     choice = json.loads(content)["choices"][0]
-    text = choice["message"]["content"] or ""
+    message = with_thinking_parts_moved(choice["message"])
+    text = message["content"] or ""
     if isinstance(text, list):
         text = "".join(part.get("text", "") for part in text)
-    answer, reasoning = split_reasoning(text)
-    return Reply(answer, reasoning or "", truncated=choice.get("finish_reason") == "length")
+    split = split_reply(text)
+    reasoning = split.reasoning or first_value(message, REASONING_FIELDS)  # A server may have separated it.
+    return Reply(split.answer, str(reasoning or ""), truncated=choice.get("finish_reason") == "length")

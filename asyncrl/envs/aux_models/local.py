@@ -10,8 +10,6 @@ from asyncrl.rendering.renderer import Renderer, Reply
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import Completion, LogprobQuery, Message, ModelInput, Sampler, SamplingParams, common_prefix
 
-_END_OF_EMPTY_REASONING = "\n</think>\n\n"
-
 
 @dataclass
 class LocalModel:
@@ -51,7 +49,7 @@ class LocalModel:
         if not self.renderer:
             raise NeedsWeights
         prompt = self.renderer.build_generation_prompt(messages)
-        opening = _END_OF_EMPTY_REASONING if self.renderer.opens_thinking(prompt) else ""
+        opening = self.renderer.skip_reasoning(prompt)
         encoded = [self.renderer.tokenizer.encode(opening + choice, add_special_tokens=False) for choice in choices]
         shared = min(common_prefix(encoded[0], tokens) for tokens in encoded)
         deciding_tokens = [tokens[shared] for tokens in encoded if len(tokens) > shared]
