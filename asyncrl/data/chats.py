@@ -152,7 +152,7 @@ def with_thinking_parts_moved(message: Message) -> Message:
         return message
     reasoning = ""
     for thought in thoughts:
-        if _is_list_of_objects(thought):  # Mistral's API nests text parts here.
+        if isinstance(thought, list) and _is_list_of_objects(thought):  # Mistral's API nests text parts here.
             thought = "".join(str(part.get("text", "")) for part in thought)
         reasoning += str(thought)
     others = [part for part in content if part.get("type") != "thinking"]

@@ -50,7 +50,7 @@ class EndTokens:
         source = str(tokenizer.chat_template)
         sampled_closers = {answer, *others}
         for token in (tokenizer.eos_token_id, *stop):
-            if token in added_tokens and added_tokens[token].content in source:
+            if isinstance(token, int) and token in added_tokens and added_tokens[token].content in source:
                 sampled_closers.add(token)
         stops = tuple(token for token in others if token is not None)
         return cls(answer, call, stops, frozenset(sampled_closers), frozenset(template_closers))
@@ -81,7 +81,8 @@ def _find_end_of_call(
         next_role = _first_added_token(template, with_result.removeprefix(rest_of_call).lstrip())
         return end_of_answer if next_role is None else next_role
     tokens: list[int] = template.tokenizer.encode(rest_of_call, add_special_tokens=False)
-    has_own_end = end_of_answer is not None and end_of_answer not in tokens
+    # DeepSeek-R1's template leaves a lone call unclosed, so a missing end token alone shows nothing.
+    has_own_end = tool_format.needs_calls and end_of_answer not in tokens
     if has_own_end and tokens and tokens[-1] in template.tokenizer.added_tokens_decoder:
         return tokens[-1]
     return end_of_answer

@@ -157,7 +157,7 @@ class Renderer:
         return self._reasoning_format.skip(ending) or THINK.skip(ending)
 
     def with_open_reasoning_marked(self, history: Sequence[Message], cut_reply: Message) -> Message:
-        """Gives a reply that was cut off inside reasoning that the prompt had opened the opening marker that it lacks."""
+        """Returns a reply that was cut off, with an opening marker if it ends in reasoning that the prompt began."""
         form = self._reasoning_format
         text = cut_reply["content"]
         is_split_already = any(cut_reply.get(name) for name in REASONING_FIELDS)
@@ -228,7 +228,7 @@ class Renderer:
         writer = TargetWriter(self._render, self._reasoning_format, self.tool_format)
         target = writer.write(history, message)
         tokens = self._control_tokens.encode(target.text)
-        if target.is_closed:
+        if target.has_own_ending and tokens and tokens[-1] in self._stops:
             return tokens
         end_token = self._end_tokens.call if target.is_call else self._end_tokens.answer
         if end_token is None:

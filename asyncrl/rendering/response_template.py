@@ -39,12 +39,13 @@ class ResponseTemplate:
             message = self._parse(text, prompt, fields)
         except _PARSE_ERRORS:
             return SplitReply("", None, text)
+        answer = message.get("content", "")
+        # The parser strips code's indentation, and may put some of the prompt before a reply that has no markers.
+        if not isinstance(answer, str) or answer.strip().endswith(text.strip()):
+            return SplitReply(text, None, text)
         reasoning = first_value(message, REASONING_FIELDS)
         if isinstance(reasoning, list):
             reasoning = "\n\n".join(reasoning)
-        answer = message.get("content", "")
-        if not isinstance(answer, str) or answer.strip() == text.strip():  # The parser strips code's indentation.
-            answer = text.replace(reasoning or "", "")
         calls_are_in_answer = not fields["content"].keys() & {"open", "open_pattern"}
         return SplitReply(answer, reasoning, answer if calls_are_in_answer else text.replace(reasoning or "", ""))
 

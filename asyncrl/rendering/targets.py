@@ -13,11 +13,12 @@ from asyncrl.types import Message
 
 
 class Target(NamedTuple):
-    """The text of a reply. Unless it `is_closed`, an end token must follow it."""
+    """The text of a reply, without the ending that the template gives an answer."""
 
     text: str
     is_call: bool
-    is_closed: bool
+    has_own_ending: bool = False
+    """Whether the template ends it otherwise than an answer, so that the text may include its end token."""
 
 
 def with_reasoning_fields(message: Message, form: ReasoningFormat) -> Message:
@@ -55,18 +56,19 @@ class TargetWriter:
         if self.form is HARMONY:
             if HARMONY.begins(message["content"]) and not message.get("tool_calls"):
                 is_call = bool(self.tool_format.parse(message["content"]))
-                return Target(message["content"], is_call, is_closed=False)
+                return Target(message["content"], is_call)
             history = [PROBE_QUESTION]  # An answer makes its template drop the reasoning of the calls before it.
         message = with_reasoning_fields(message, self.form)
         before, after = split_at_marker(self.render([*history, MARKED_REPLY], False))
         text = self._text(history, message, before)
 
-        calls = self.tool_format.parse(text if message.get("tool_calls") else self.form.split(text).actions)
-        if len(calls) < len(message.get("tool_calls", ())) and not any(call.fault for call in calls):
-            raise ProblemError("the model's chat template drops some of a reply's tool_calls. Give each its own reply.")
+        tool_calls = message.get("tool_calls", [])
+        if len(tool_calls) > 1 and text == self._text(history, message | {"tool_calls": tool_calls[:1]}, before):
+            raise ProblemError("the model's chat template writes only one of a reply's tool_calls. Split the reply.")
+        is_call = bool(tool_calls or self.tool_format.parse(self.form.split(text).actions))
         if text.endswith(after):
-            return Target(text.removesuffix(after), bool(calls), is_closed=False)
-        return Target(text.rstrip(), bool(calls), is_closed=True)
+            return Target(text.removesuffix(after), is_call)
+        return Target(text.rstrip(), is_call, has_own_ending=True)
 
     def _text(self, history: Sequence[Message], message: Message, before_answer: str) -> str:
         """Returns the reply with the template's ending. `before_answer` is the template's text up to an answer."""
@@ -78,9 +80,7 @@ class TargetWriter:
             answer = message["content"]
         bare = {name: value for name, value in message.items() if name not in REASONING_FIELDS} | {"content": answer}
         without_reasoning = self.render([*history, bare], False)
-        # Such a template would drop the text beside a call, or put it after the call's result.
-        has_displaced_text = message.get("tool_calls") and not self.tool_format.writes_text_before_call
-        displaced_text = answer if has_displaced_text else ""
+        displaced_text = answer if message.get("tool_calls") and self._displaces(answer) else ""
 
         if not (has_inline_reasoning or displaced_text):
             whole = without_reasoning
@@ -96,6 +96,11 @@ class TargetWriter:
         tagged += message["content"].removesuffix(answer)
         preamble = _preamble(self.form, prompt, before_answer, tagged)
         return preamble + displaced_text + without_shared_start(without_reasoning, before_answer)
+
+    def _displaces(self, text: str) -> bool:
+        """Returns whether the model may write this text before a call, although the template would not put it there."""
+        tool_format = self.tool_format
+        return not tool_format.writes_text_before_call and bool(tool_format.parse(text + tool_format.example_call))
 
     def _leaves_open(self, prompt: str, whole: str) -> bool:
         """Returns whether the prompt opens the reasoning, and the template then writes the answer inside it."""

@@ -27,10 +27,34 @@ F = Call("f", {"x": "1"})
             [F],
         ),
         (tool_calls.key_tags, "<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>1</arg_value></tool_call>", [F]),
+        (tool_calls.nemotron, '<TOOLCALL>[{"name": "f", "arguments": {"x": "1"}}]</TOOLCALL>', [F]),
+        (
+            tool_calls.gemma,
+            '<|tool_call>call:f{x:<|"|>{a:"b",\nc:None}<|"|>,y:[None,{z w:-1.5}]}<tool_call|>',
+            [Call("f", {"x": '{a:"b",\nc:None}', "y": [None, {"z w": -1.5}]})],
+        ),
+        (
+            tool_calls.lfm2,
+            "<|tool_call_start|>[f(x='a\n), g(', y=[true, None, -1]), g()]<|tool_call_end|>Checking.",
+            [Call("f", {"x": "a\n), g(", "y": [True, None, -1]}), Call("g")],
+        ),
+        (tool_calls.lfm2, '<|tool_call_start|>[{"name": "f", "arguments": {"x": "1"}}]', [F]),
+        (tool_calls.olmo, '<function_calls>f(x="1")\nf(x="""1""")</function_calls>', [F, F]),
+        (tool_calls.llama4, '[f(x="1"), g()]', [F, Call("g")]),
+        (tool_calls.llama4, '<|python_start|>{"name": "f", "parameters": {"x": "1"}}<|python_end|>', [F]),
+        (tool_calls.llama4, "[sqrt(2), 1]", []),
+        (tool_calls.glm4, '\nWait.<|assistant|>f\n{"x": "1"}', [F]),
+        (tool_calls.glm4, '\nResult\n{"x": "1"}', []),
     ],
 )
 def test_each_way_to_write_a_call_is_read(read, text, expected):
     assert read(text) == expected
+
+
+@pytest.mark.parametrize("call", ["f(1)", "f(x=g())", "f(x=1", "f(**{})", "f(x=b'')", "f(x={[]: 1})", "import os"])
+def test_python_that_is_not_a_call_with_named_literals_is_a_fault(call):
+    [parsed] = tool_calls.olmo(f"<function_calls>{call}")
+    assert parsed.fault
 
 
 PIECES = [
@@ -44,6 +68,7 @@ PIECES = [
     "[" * 3000,
 ]
 PIECES += [*'{}[]:,"; 1', "null", "<function=f>", *wide("<|tool~call~begin|> <|tool~sep|> function").split()]
+PIECES += ["<|tool_call>call:f", '<|"|>', "<|tool_call_start|>", "[f(x=", *")'\\\0-", " to=f<|channel|>", "<|message|>"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
