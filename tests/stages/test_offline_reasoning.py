@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from asyncrl.models.files import ModelFiles
-from asyncrl.protocol.group import Episode, Group, Turn, to_store
+from asyncrl.protocol.group import Episode, Group, Turn
 from asyncrl.stages import offline
 from asyncrl.stages.offline_data import StoredGroup
+from asyncrl.store.entry import to_store
 from asyncrl.store.result_cache import ResultCache
 from benchmarks.harness.tiny import CHATML, make_tokenizer, save_model
 
