@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 
 from benchmarks.harness import tiny
+from benchmarks.harness.families import TEXT_CONFIGS
 
 TOKENS = [
     "<image>",
@@ -104,6 +105,15 @@ FAMILIES = {
         {
             "text_config": _QWEN_TEXT | {"head_dim": 64, "rope_parameters": _QWEN_ROPE | {"mrope_interleaved": True}},
             "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+        },
+        {},
+        _QWEN_PIXELS,
+    ),
+    "qwen3_5": Family(
+        _QWEN_PLACEHOLDER,
+        {
+            "text_config": TEXT_CONFIGS["qwen3_5"] | {"hidden_size": 128, "initializer_range": 0.1},
+            "vision_config": _QWEN_VISION | {"num_position_embeddings": 16},
         },
         {},
         _QWEN_PIXELS,

@@ -32,14 +32,14 @@ class Mixture:
         """The expert modules by their paths, in the model's order."""
         self._body = body
         self._family = family
-        self._router_modules = []
+        self.router_modules = []
         self._routers: Routers | None = None
         for path, matrices in layout.experts.items():
             block = model.get_submodule(path.rpartition(".")[0])
             if family:
                 if family.standardize:
                     family.standardize(block)
-                self._router_modules.append(getattr(block, family.router))
+                self.router_modules.append(getattr(block, family.router))
             self.layers[path] = ExpertsLayer(model.get_submodule(path), matrices)
 
     @property
@@ -55,7 +55,7 @@ class Mixture:
         if not self.layers or self._family is None:
             return
         weights = self._family.weights
-        router = self._router_modules[0]
+        router = self.router_modules[0]
         layer = next(iter(self.layers.values()))
         first_matrix = getattr(layer.module, next(iter(layer.matrices)))
         generator = torch.Generator().manual_seed(0)
@@ -81,7 +81,7 @@ class Mixture:
             for each in self.layers.values():
                 each.is_grouped = True
         if _passes(has_same_weights, "there is no routing replay"):
-            self._routers = Routers(self._body, self._router_modules, weights)
+            self._routers = Routers(self._body, self.router_modules, weights)
 
     def fixed_routes(self) -> AbstractContextManager[None]:
         """Returns a context in which no token's experts depend on rounding."""

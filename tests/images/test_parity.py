@@ -19,7 +19,7 @@ from asyncrl.types import EncodedTextChunk, ImageChunk, ModelInput, SamplingPara
 from benchmarks.harness import tiny
 from tests.tiny_vision import noise_image, reference, reference_inputs, reference_logprobs, user_message
 
-FAMILIES = ["idefics3", "smolvlm", "llava", "qwen2_5_vl", "qwen3_vl"]
+FAMILIES = ["idefics3", "smolvlm", "llava", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
 ANSWER = {"role": "assistant", "content": [{"type": "text", "text": "Noise."}]}
 CHATS = [
     [user_message(noise_image(1), "What is it?")],

@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from asyncrl.training.supervised import CROSS_ENTROPY, preference_loss
 from asyncrl.weights.adapter import HEAD, Attribute
 from benchmarks.harness.groups import make_datum
 from benchmarks.harness.tiny import LORA, make_trainer
+from tests.families.test_routing_replay import random_routes
 from tests.images.test_parity import data_of
 from tests.training.batch import DATA, LOSS
 
@@ -66,6 +68,14 @@ def assert_same_step(single, distributed, data, loss=LOSS):
     expected_state = safetensors.torch.load(single.save())
     actual_state = safetensors.torch.load(distributed.save())
     torch.testing.assert_close(actual_state, expected_state, atol=1e-5, rtol=0)
+
+
+def test_hybrid_mixture_with_replayed_routes_is_updated_as_on_one_rank(make_pair, family_files):
+    files = family_files("qwen3_5_moe")
+    single, distributed = make_pair(files)
+    data = [replace(datum, routes=random_routes(files, datum.model_input.length, seed=0)) for datum in DATA]
+    assert_same_step(single, distributed, data)
+    assert distributed.forward_backward(data, LOSS, 1).changed_routes > 0
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "recurrent"])
