@@ -46,7 +46,7 @@ class Mixture:
     def replays_routes(self) -> bool:
         return self._routers is not None
 
-    @torch.no_grad()
+    @torch.enable_grad()
     def enable_fast_paths(self, hidden_size: int, agree: Agree) -> None:
         """Switches on what passes its trial. The first layer with experts stands for them all.
 
@@ -72,10 +72,16 @@ class Mixture:
             lora = {}
             for name, matrix in layer.matrices.items():
                 down = random(matrix.experts, matrix.inputs, 1) / matrix.inputs**0.5
-                lora[name] = padded_lora(down, random(matrix.experts, 1, matrix.outputs), first_matrix.dtype)
+                up = random(matrix.experts, 1, matrix.outputs)
+                lora[name] = padded_lora(down.requires_grad_(), up, first_matrix.dtype)
             hidden_T_H = random(_TRIAL_TOKENS, next(iter(layer.matrices.values())).inputs)
-            inputs = (lora, hidden_T_H, experts_T_K, weights_T_K)
-            return agree(layer.grouped(*inputs), layer.merged(*inputs))
+            first_down = next(iter(lora.values())).down_E_I_R
+            outputs = []
+            grads = []
+            for compute in (layer.grouped, layer.merged):
+                outputs.append(compute(lora, hidden_T_H, experts_T_K, weights_T_K))
+                grads += torch.autograd.grad(outputs[-1].square().sum(), first_down)
+            return agree(*outputs) and agree(*grads)
 
         if _passes(has_same_outputs, "each forward pass adds the adapter to a copy of every expert, which is slow"):
             for each in self.layers.values():

@@ -82,7 +82,7 @@ class Recurrence:
 
         outputs_Q_C = torch.zeros_like(inputs_Q_C, dtype=torch.float32)
         for offset in range(width):
-            outputs_Q_C = outputs_Q_C + all_inputs[windows_Q_W[:, offset]] * kernel_C_W[:, offset].float()
+            outputs_Q_C = outputs_Q_C + _rows(all_inputs, windows_Q_W[:, offset]) * kernel_C_W[:, offset].float()
         if convolution.bias is not None:
             outputs_Q_C = outputs_Q_C + convolution.bias
         return outputs_Q_C.to(inputs_Q_C.dtype)
@@ -94,8 +94,8 @@ class Recurrence:
         padded_inputs = [torch.cat([rows, torch.zeros_like(rows[:1])]) for rows in inputs]
         outputs = []
         for batch in self._schedule.batches:
-            batch_inputs = [rows[batch.tokens_B_T] for rows in padded_inputs]
-            batch_outputs, final_states = scan(states[batch.initial_states_B], *batch_inputs)
+            batch_inputs = [_rows(table, batch.tokens_B_T) for table in padded_inputs]
+            batch_outputs, final_states = scan(_rows(states, batch.initial_states_B), *batch_inputs)
             outputs.append(batch_outputs.flatten(0, 1))
             states = torch.cat([states, final_states.float()])
         if self._store:
@@ -149,6 +149,11 @@ class Recurrence:
 
     def _tensor(self, indices: Indices | list[int]) -> Tensor:
         return torch.tensor(indices, dtype=torch.long, device=self._device)
+
+
+def _rows(table: Tensor, indices: Tensor) -> Tensor:
+    """Returns `table[indices]`. Indexing itself would sum a repeated row's gradients in an order that varies."""
+    return table.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
 
 def _batch_segments(parents_Q: Indices, saved_tokens: Indices) -> Iterator[list[range]]:

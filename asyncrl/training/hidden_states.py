@@ -55,7 +55,7 @@ def hidden_states(
 ) -> Tensor:
     """Runs the microbatch through the model's body, and returns the last hidden state of each of the `nodes`."""
     hidden_T_H = _run_body(model, microbatch, _image_inputs(model, microbatch, data), routing)
-    return hidden_T_H[torch.tensor(nodes, dtype=torch.long, device=model.device)]
+    return hidden_T_H.index_select(0, torch.tensor(nodes, dtype=torch.long, device=model.device))
 
 
 def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> ImageInputs | None:

@@ -85,7 +85,7 @@ def token_logprobs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datu
         return TokenScores(logprobs_N, entropy_N, routing)
 
     # Adding this zero connects each logprob to its hidden state in the autograd graph, with the gradient from above.
-    hidden_N_H = hidden_R_H.float()[rows_N]
+    hidden_N_H = hidden_R_H.float().index_select(0, rows_N)  # Its backward pass sums in a fixed order.
     zero_with_grad_N = ((hidden_N_H - hidden_N_H.detach()) * grads_N_H).sum(1)
     return TokenScores(logprobs_N + zero_with_grad_N, entropy_N, routing)
 

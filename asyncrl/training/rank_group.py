@@ -50,7 +50,7 @@ class RankGroup:
             torch.cuda.set_device(self.device)
 
     def send(self, rank: int, message: Any) -> None:
-        """Sends plain data and one-dimensional numpy arrays to a rank."""
+        """Sends plain data and numpy arrays to a rank."""
         group = self._requests if self.rank == 0 else self._replies
         data = bytearray(msgpack.packb(message, default=_encode_array))
         length = torch.tensor([len(data)])
@@ -124,8 +124,9 @@ def _accept_prefix(store: dist.Store, token: str, rank: int) -> str | None:
 
 
 def _encode_array(array: np.ndarray) -> msgpack.ExtType:
-    return msgpack.ExtType(ord(array.dtype.char), array.tobytes())
+    return msgpack.ExtType(ord(array.dtype.char), msgpack.packb([array.shape, array.tobytes()]))
 
 
 def _decode_array(dtype_code: int, data: bytes) -> np.ndarray:
-    return np.frombuffer(data, chr(dtype_code)).copy()
+    shape, raw = msgpack.unpackb(data)
+    return np.frombuffer(raw, chr(dtype_code)).reshape(shape).copy()
