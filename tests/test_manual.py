@@ -33,7 +33,7 @@ SELF_CONTAINED = ["environments", "data", "tools", "rewards", "algorithms"]
 # These pages are followed in order, in one folder, because the later ones use the quickstart's run.
 WALKTHROUGH = ["quickstart", "config", "metrics", "formats", "api", "runbook", "deploying", "stages", "service"]
 # The commands of these pages need SGLang or a real model, so they are only parsed.
-ONLY_PARSED = ["scaling", "results"]
+ONLY_PARSED = ["models", "scaling", "results"]
 
 
 class Block(NamedTuple):

@@ -103,6 +103,21 @@ def test_window_that_the_config_names_and_the_model_ignores_is_not_applied(tmp_p
     assert actual[-2:] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "recurrent"])
+def test_gradient_repeats_bit_for_bit_when_torch_has_several_threads(model_files, architecture, request):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    trainer = make_trainer(model_files(architecture), pack_tokens=4096)
+    # torch divides only a large operation among its threads. Here many tokens share their node's gradient.
+    data = [make_datum(PROMPT, [30, 31, 2 + index % 250, 2 + index // 250], index % 7 - 3.3) for index in range(1000)]
+    gradients = set()
+    for _ in range(3):
+        trainer.forward_backward(data, LOSS, 10)
+        gradients.add(gradient(trainer.parameters).numpy().tobytes())
+        trainer.drop_gradients()
+    assert len(gradients) == 1
+
+
 def test_gradient_is_the_same_bit_for_bit_in_one_thread_and_in_two(files, monkeypatch):
     def gradient_with(threads):
         monkeypatch.setattr(trainer_module, "microbatch_threads", lambda device: threads)
