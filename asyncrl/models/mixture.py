@@ -77,7 +77,7 @@ class Mixture:
             hidden_T_H = random(_TRIAL_TOKENS, next(iter(layer.matrices.values())).inputs)
             first_down = next(iter(lora.values())).down_E_I_R
             outputs = []
-            grads = []
+            grads: list[Tensor] = []
             for compute in (layer.grouped, layer.merged):
                 outputs.append(compute(lora, hidden_T_H, experts_T_K, weights_T_K))
                 grads += torch.autograd.grad(outputs[-1].square().sum(), first_down)

@@ -153,7 +153,7 @@ class Recurrence:
 
 def _rows(table: Tensor, indices: Tensor) -> Tensor:
     """Returns `table[indices]`. Indexing itself would sum a repeated row's gradients in an order that varies."""
-    return table.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+    return table.index_select(0, indices.flatten()).view(*indices.shape, *table.shape[1:])
 
 
 def _batch_segments(parents_Q: Indices, saved_tokens: Indices) -> Iterator[list[range]]:
