@@ -1,6 +1,7 @@
 """Takes a stopped run back to an earlier checkpoint, for `asyncrl rollback`."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from asyncrl.monitoring.terminal import say
@@ -11,7 +12,7 @@ from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import MetricsFile, write_changes
-from asyncrl.weights.adapter import adapter_of_checkpoint, read_peft_folder, write_peft_folder
+from asyncrl.weights.adapter import Adapter, adapter_of_checkpoint, read_peft_folder, write_peft_folder
 
 _RL_METRICS = ("reward", "eval_reward")
 _STAGE_METRICS = ("loss", "eval_loss", "eval_accuracy")
@@ -45,7 +46,7 @@ def roll_back(run: Path, step: int) -> None:
             others = [str(other) for other in checkpoints.steps() if other != step and other <= last_step]
             choices = f"Choose from: {', '.join(others)}." if others else ""
             raise UserError(f"There is no sound checkpoint of step {step}. {choices}")
-        adapter = adapter_of_checkpoint(state)
+        adapter = _adapter_of(state, folder)
         if step == last_step and read_peft_folder(folder.adapter) == adapter:
             say(f"The run is at step {step} already.")
             return
@@ -65,6 +66,14 @@ def roll_back(run: Path, step: int) -> None:
     if best_step is not None:
         say(f"So is its best adapter. best/ now has step {best_step}, the best of those that still have a checkpoint.")
     say("Start the run again, with any settings changed. The later steps are taken anew.")
+
+
+def _adapter_of(state: bytes, folder: RunFolder) -> Adapter:
+    """Returns a checkpoint's weights under the names that adapter/ has. An earlier release may have used others."""
+    adapter = adapter_of_checkpoint(state)
+    with suppress(UserError, ValueError):  # adapter/ may be missing or damaged, and is about to be replaced.
+        adapter = adapter.with_names(read_peft_folder(folder.adapter).tensor_names())
+    return adapter
 
 
 def _set_aside(folder: RunFolder, step: int, last_step: int) -> Path:
@@ -116,6 +125,6 @@ def _restore_best(folder: RunFolder, ledger: Ledger) -> int | None:
             continue
         if state := checkpoints.read(step):
             peft_config = (folder.adapter / "adapter_config.json").read_text()
-            best.offer(step, metrics, adapter_of_checkpoint(state), peft_config)
+            best.offer(step, metrics, _adapter_of(state, folder), peft_config)
     record = best.record()
     return record["step"] if record else None

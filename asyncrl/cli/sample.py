@@ -13,9 +13,9 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.runtime.tasks import gather
+from asyncrl.session.choosing import of_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.types import SamplingParams
-from asyncrl.weights.adapter import read_peft_folder
 
 
 async def sample(
@@ -37,8 +37,10 @@ async def sample(
             f"{run} is a reward model. Score replies with: asyncrl grade judged FILE judge.classifier={run}"
         )
     sampling, system_prompt = _prompt_settings(config, env)
-    adapter = None if base else read_peft_folder(folder.adapter)
     files = ModelFiles.from_config(config)
+    stored = None if base else of_run(folder, "latest").fitted_to(files)
+    adapter = stored.adapter if stored else None
+    lora = stored.lora(files) if stored else config.lora
 
     renderer = Renderer.of(files, config.template_args, system_prompt, sampling.stop)
     messages = as_prompt([{"role": "user", "content": prompt, "images": images}])
@@ -48,7 +50,7 @@ async def sample(
     trained_with = config.rollout if isinstance(config, Config) else Rollout()
     rollout = Rollout(engine="torch", max_sequences=trained_with.max_sequences)
     async with open_policy(
-        files, adapter, rollout=rollout, lora=config.lora, dtype=config.dtype, log_level=logging.DEBUG
+        files, adapter, rollout=rollout, lora=lora, dtype=config.dtype, log_level=logging.DEBUG
     ) as policy:
         completions = await gather(policy.sample(model_input, params) for _ in range(count))
     return [files.reply_text(completion.tokens) for completion in completions]

@@ -16,12 +16,11 @@ from asyncrl.client.training import TrainingClient
 from asyncrl.config.schema import Lora
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
-from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.device import claim_device, pick_dtype
 from asyncrl.models.files import PROCESSOR_FILES, ModelFiles, read_generation_end_tokens
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError
-from asyncrl.store.choosing import choose
+from asyncrl.session.choosing import choose
 from asyncrl.training.trainer import Trainer
 
 
@@ -62,14 +61,12 @@ class ServiceClient:
         """Loads a model, and returns a client that trains a new adapter for it."""
         files = self._open_model(base_model)
         lora = validate(Lora, {"rank": rank, "alpha": alpha, "targets": targets})
-        # A saved adapter lists every target, so these settings must too in order to compare equal with it.
-        lora = lora.model_copy(update={"targets": AdapterSpec(files, lora).targets})
         return self._open_training_client(files, lora, seed)
 
     def create_training_client_from_state(self, path: str) -> TrainingClient:
         """Returns a client that continues from any PEFT folder or run folder, with a fresh optimizer."""
         files = self._open_base_model_of(path)
-        lora = choose(str(path), None).lora()
+        lora = choose(str(path), None).lora(files)
         client = self._open_training_client(files, lora, seed=None)
         client.load_state(path).result()
         return client

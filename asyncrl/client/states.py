@@ -8,10 +8,11 @@ import safetensors
 from asyncrl.client.engines import Engines
 from asyncrl.client.sampling import SamplingClient
 from asyncrl.config.schema import Lora
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
-from asyncrl.session.start import load_matching_adapter, without_reward_head
+from asyncrl.session.start import load_matching_adapter
 from asyncrl.training.backend import TrainerBackend
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
@@ -31,9 +32,10 @@ def write_state(folder: Path, trainer: TrainerBackend, *, with_optimizer: bool) 
 
 def read_state(path: str, trainer: TrainerBackend, files: ModelFiles, lora: Lora, *, with_optimizer: bool) -> None:
     """Loads the adapter at `path` into a trainer. It must be of the same model, and have the same `lora` settings."""
-    stored = without_reward_head(load_matching_adapter(path, files))
-    if stored.lora() != lora:
-        raise UserError(f"{path} has another shape ({stored.lora()}). Open it with create_training_client_from_state.")
+    stored = load_matching_adapter(path, files).without_reward_head()
+    stored_lora = stored.lora(files)
+    if stored_lora != AdapterSpec(files, lora).explicit_lora:
+        raise UserError(f"{path} has another shape ({stored_lora}). Open it with create_training_client_from_state.")
     if not with_optimizer:
         trainer.start_from(stored.adapter)
         return
@@ -45,7 +47,7 @@ def read_state(path: str, trainer: TrainerBackend, files: ModelFiles, lora: Lora
 
 def open_sampling_client(engines: Engines, files: ModelFiles, path: str) -> SamplingClient:
     """Returns a client that samples from the adapter at `path`."""
-    stored = without_reward_head(load_matching_adapter(path, files))
+    stored = load_matching_adapter(path, files).without_reward_head()
     weights = Future[Adapter]()
     weights.set_result(stored.adapter)
-    return SamplingClient(engines, files, stored.lora(), weights)
+    return SamplingClient(engines, files, stored.lora(files), weights)

@@ -32,7 +32,7 @@ from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import ProblemError, UserError, describe
 from asyncrl.runtime.files import write_atomically
 from asyncrl.runtime.tasks import map_bounded
-from asyncrl.session.start import find_start, without_reward_head
+from asyncrl.session.start import find_start
 from asyncrl.stages.reading import Skips, open_data
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.result_cache import ResultCache, key_of
@@ -124,9 +124,9 @@ class DatagenJob:
                 policy = await stack.enter_async_context(
                     open_policy(
                         self._files,
-                        without_reward_head(start).adapter if start else None,
+                        start.without_reward_head().adapter if start else None,
                         rollout=self._config.rollout,
-                        lora=start.lora() if start else Lora(),
+                        lora=start.lora(self._files) if start else Lora(),
                         dtype=self._config.dtype,
                     )
                 )

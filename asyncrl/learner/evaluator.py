@@ -78,7 +78,8 @@ class Evaluator:
 
     async def _read_weights(self, step: int) -> Adapter | None:
         data = await run_in_thread(self._weights.read, step)
-        return Adapter(data) if data else None
+        # An earlier release may have written them, under the names of another class of the model.
+        return Adapter(data).with_names(self._run.reference.tensor_names()) if data else None
 
     def _remove_weights_except(self, steps: set[int]) -> None:
         for step in set(self._weights.steps()) - steps:

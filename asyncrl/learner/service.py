@@ -64,8 +64,7 @@ async def preflight(config: Config) -> tuple[ModelFiles, Sources]:
         LearnerKey.read(Path(config.learner.key))
     RunFolder(config.run_dir).require_usable()
     files = ModelFiles.from_config(config)
-    if files.is_folder:
-        _ = files.weights_folder  # raises if the weights are missing
+    files.require_trainable()
     AdapterSpec(files, config.lora)  # raises if lora.targets names a layer that the model lacks
     return files, await open_sources(config, files)
 

@@ -93,6 +93,12 @@ class AdapterSpec:
             self.shapes.update(adapter.shapes)
 
     @property
+    def explicit_lora(self) -> Lora:
+        """The table with every default spelt out. Two tables mean the same adapter if these are equal."""
+        expert_ranks = {each.parameter: each.rank for each in self.experts}
+        return self.lora.model_copy(update={"targets": self.targets, "expert_rank": expert_ranks or None})
+
+    @property
     def parameters(self) -> int:
         """The number of the adapter's own parameters."""
         return sum(map(math.prod, self.shapes.values()))

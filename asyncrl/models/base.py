@@ -136,17 +136,7 @@ class BaseModel:
 
     def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
         has_soft_cap = getattr(self._config, "attn_logit_softcapping", None)  # The fused attention has no soft cap.
-        model, report = files.loader.from_pretrained(
-            files.weights_folder,
-            dtype=dtype,
-            attn_implementation="eager" if has_soft_cap else None,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise UserError(f'Model "{files.name}" has no weights for {missing[0]}. Is it a causal language model?')
-        return model
+        return files.load(dtype, attn_implementation="eager" if has_soft_cap else None)
 
     def _load_with_half_weights(self, files: ModelFiles) -> Any | None:
         """Loads a float32 model whose matrices stay in 16 bits. Returns None if that would change its results."""

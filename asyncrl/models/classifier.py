@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from asyncrl.config.services import Placed
 from asyncrl.models.chats import ChatTokenizer
 from asyncrl.models.device import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles, PretrainedFiles
+from asyncrl.models.reward_model import RewardModel
 from asyncrl.runtime.errors import UserError, first_line, suggestion
 from asyncrl.types import Message
 from asyncrl.weights.adapter import Attribute, attributes_of, notes
@@ -58,20 +60,36 @@ class Classifier:
         self._model: Any = None
 
     def load(self) -> None:
+        dtype = getattr(torch, pick_dtype("auto", self._device))
+        if self._adapter_folder and isinstance(self._files, ModelFiles):
+            model: Any = RewardModel(self._files, self._adapter_folder, dtype)
+        else:
+            model = self._load_classifier(dtype)
+        self._model = model.to(self._device).eval()
+
+    def _load_classifier(self, dtype: torch.dtype) -> Any:
         new_head = {"num_labels": self._output_count} if self._adapter_folder else {}
         model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
             self._files.weights_folder,
-            dtype=getattr(torch, pick_dtype("auto", self._device)),
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
             **new_head,
         )
         if self._adapter_folder:
-            model = peft.PeftModel.from_pretrained(model, self._adapter_folder, torch_device="cpu")
-        elif missing := sorted(report["missing_keys"]):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", message=".*missing adapter keys")  # peft would leave those at zero.
+                try:
+                    return peft.PeftModel.from_pretrained(model, self._adapter_folder, torch_device="cpu")
+                except UserWarning:
+                    raise UserError(
+                        f"{self._adapter_folder} does not fit {type(model).__name__}, so its scores would be noise. "
+                        "Merge it with peft, and name that as judge.classifier."
+                    ) from None
+        if missing := sorted(report["missing_keys"]):
             raise UserError(f'"{self._files.name}" has no weights for {missing[0]}, so its scores would be noise.')
-        self._model = model.to(self._device).eval()
+        return model
 
     @torch.inference_mode()
     def score(self, prompt: Sequence[Message], reply: str) -> float:

@@ -14,11 +14,18 @@ from asyncrl.images.chunks import IMAGE_TOKENS_BELOW, ImageToken
 from asyncrl.models import hub
 from asyncrl.models.family import family_of
 from asyncrl.models.image_reader import ImageReader
+from asyncrl.models.quantisation import Quantisation
+from asyncrl.models.weight_files import (
+    UNSHARDED_WEIGHTS,
+    StoredTensor,
+    require_finished_download,
+    shard_names,
+    stored_tensors,
+    weight_files,
+)
 from asyncrl.runtime.errors import UserError, first_line
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_UNSHARDED_WEIGHTS = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
 _UNBOUNDED_CONTEXT = 1 << 20
 _HASHED_BYTES_PER_TENSOR = 1 << 16
 
@@ -36,6 +43,7 @@ class PretrainedFiles:
         self.is_folder = Path(name).is_absolute()
         self.folder = Path(name) if self.is_folder else hub.download_metadata(name, revision)
         self.commit = None if self.is_folder else self.folder.name
+        require_finished_download(self.folder)
         if not (self.folder / "config.json").is_file():
             fault = "has no config.json" if self.folder.is_dir() else "is not a folder"
             raise UserError(f"The model {self.folder} {fault}. Name a hub model, or a folder from save_pretrained.")
@@ -45,6 +53,9 @@ class PretrainedFiles:
             generation_end_tokens = read_generation_end_tokens(self.folder)
         except Exception as error:  # transformers raises many kinds for a damaged or foreign folder
             raise UserError(f'Cannot read model "{name}": {first_line(error)}') from None
+        if self.tokenizer.get_vocab().keys() <= {*self.tokenizer.added_tokens_encoder, "▁"}:
+            # transformers makes up a tokenizer that has only special tokens, and that drops all text.
+            raise UserError(f'Model "{name}" lacks its tokenizer files, such as tokenizer.json. Download them.')
         max_positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         self.context: int = max_positions or _UNBOUNDED_CONTEXT
         end_tokens = {*generation_end_tokens, self.tokenizer.eos_token_id}
@@ -53,17 +64,17 @@ class PretrainedFiles:
     @cached_property
     def weights_folder(self) -> Path:
         """The model's folder, once all of its weights are in it."""
-        if not self.is_folder and not _weight_files(self.folder):
-            hub.download_weights(self.name, self.folder, _shard_names(self.folder))
-            # transformers loads this file wherever it exists, even beside shards.
-            hub.download_weights(self.name, self.folder, [_UNSHARDED_WEIGHTS])
-        if not _weight_files(self.folder):
-            missing = [name for name in _shard_names(self.folder) if not (self.folder / name).exists()]
-            detail = f" ({missing[0]} is missing)" if missing else ""
-            raise UserError(
-                f'Model "{self.name}" lacks its model.safetensors files{detail}. Other formats are not read.'
-            )
+        _ = self.stored_tensors
         return self.folder
+
+    @cached_property
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """The tensors in the weight files, by their names there. It refuses a file that is missing or damaged."""
+        if not self.is_folder and not weight_files(self.folder):
+            hub.download_weights(self.name, self.folder, shard_names(self.folder))
+            # transformers loads this file wherever it exists, even beside shards.
+            hub.download_weights(self.name, self.folder, [UNSHARDED_WEIGHTS])
+        return stored_tensors(self.folder)
 
 
 class ModelFiles(PretrainedFiles):
@@ -92,6 +103,32 @@ class ModelFiles(PretrainedFiles):
     def from_config(cls, config: Common, own_copy: str | None = None) -> Self:
         """Opens a run's model, or the copy of it that this machine has under another name."""
         return cls(own_copy or config.model, config.revision, config.image_args)
+
+    @cached_property
+    def quantisation(self) -> Quantisation:
+        return Quantisation(self.name, self.config)
+
+    def require_trainable(self) -> None:
+        """Refuses damaged weights, and a quantisation that cannot be undone. It downloads nothing."""
+        quantisation = self.quantisation
+        if self.is_folder or weight_files(self.folder):
+            quantisation.require_readable(self.stored_tensors)
+
+    def load(self, dtype: Any, **arguments: Any) -> Any:
+        """Loads the model on the CPU, with plain weights of this dtype. `arguments` go to `from_pretrained`."""
+        self.quantisation.require_readable(self.stored_tensors)
+        model, report = self.loader.from_pretrained(
+            self.weights_folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **self.quantisation.loading_arguments(),
+            **arguments,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f'Model "{self.name}" has no weights for {missing[0]}. Is it a causal language model?')
+        return model
 
     def prompt_error(self, tokens: Sequence[int], context: int) -> str | None:
         """Returns why the model cannot reply to this prompt, or None if it can."""
@@ -141,12 +178,7 @@ class ModelFiles(PretrainedFiles):
 
         Run folders and adapters store it, so what it hashes must never change.
         """
-        tensor_hashes = {}
-        for file in _weight_files(self.weights_folder):
-            try:
-                tensor_hashes.update(_hash_tensor_prefixes(file))
-            except (ValueError, KeyError):
-                raise UserError(f"{file} is damaged. Download or copy it again.") from None
+        tensor_hashes = {name: _hash_prefix(tensor) for name, tensor in self.stored_tensors.items()}
         return _digest([sorted(tensor_hashes.items()), self.tokenizer_fingerprint])
 
 
@@ -172,42 +204,9 @@ def _digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def _shard_names(folder: Path) -> list[str]:
-    """Returns the files that the shard index names, and none if the model has no index."""
-    index = folder / _SHARD_INDEX
-    if not index.exists():
-        return []
-    try:
-        shard_of_tensor = json.loads(index.read_bytes())["weight_map"]
-    except (ValueError, KeyError):
-        raise UserError(f"{index} is damaged. Download or copy it again.") from None
-    return sorted(set(shard_of_tensor.values()))
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """Returns the files that together hold all the weights, or none if the folder has no whole set."""
-    shards = [folder / name for name in _shard_names(folder)]
-    if shards and all(shard.exists() for shard in shards):
-        return shards
-    unsharded = folder / _UNSHARDED_WEIGHTS
-    return [unsharded] if unsharded.exists() else []
-
-
-def _hash_tensor_prefixes(path: Path) -> dict[str, str]:
-    """Returns a hash of the first bytes of each tensor in a safetensors file."""
-    hashes = {}
-    file_size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        header_bytes = file.read(min(header_size, file_size))
-        header = json.loads(header_bytes)
-        header.pop("__metadata__", None)
-        data_start = 8 + header_size
-        for name, tensor in header.items():
-            start, end = tensor["data_offsets"]
-            if data_start + end > file_size:
-                raise ValueError("the file is truncated")
-            file.seek(data_start + start)
-            prefix = file.read(min(end - start, _HASHED_BYTES_PER_TENSOR))
-            hashes[name] = hashlib.sha256(prefix).hexdigest()
-    return hashes
+def _hash_prefix(tensor: StoredTensor) -> str:
+    """Returns a hash of a tensor's first bytes."""
+    with tensor.file.open("rb") as file:
+        file.seek(tensor.start)
+        prefix = file.read(min(tensor.end - tensor.start, _HASHED_BYTES_PER_TENSOR))
+    return hashlib.sha256(prefix).hexdigest()

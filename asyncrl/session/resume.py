@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from asyncrl.config.schema import Training
 from asyncrl.runtime.errors import UserError
+from asyncrl.session.first_release import is_first_release_run, record_defaults
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -67,7 +68,10 @@ def require_same_run(config: Training, stage: str, model_fingerprint: str, ledge
     has_groups = ledger.last_recorded_step() > 0 or any(entry.stored for entry in ledger.unbatched())
     if not has_groups:
         ledger.forget("image_args")  # nothing depends on them yet, and they may be why no group has come
-    fixed = {f"lora.{key}": value for key, value in config.lora.model_dump().items()}
+    record_defaults(ledger)
+    # The first release's table had another meaning, and `with_start_lora` has compared the config with that.
+    lora = {} if is_first_release_run(ledger) else config.lora.model_dump()
+    fixed = {f"lora.{key}": value for key, value in lora.items()}
     fixed["seed"] = config.seed
     fixed["image_args"] = config.resolved()["image_args"]
     for key, value in fixed.items():

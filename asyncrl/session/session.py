@@ -15,6 +15,7 @@ from asyncrl.config.schema import Training
 from asyncrl.models.costs import model_costs
 from asyncrl.models.device import pick_dtype
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.catalogue import LEARNER
 from asyncrl.monitoring.endpoints import DEFAULT_METRICS_PORT, serving
 from asyncrl.monitoring.health import Health
@@ -26,8 +27,6 @@ from asyncrl.session.monitor import RunMonitor
 from asyncrl.session.ranks import open_trainer, rank_device
 from asyncrl.session.resume import ResumePoint
 from asyncrl.session.run import TrainingRun
-from asyncrl.session.start import without_reward_head
-from asyncrl.store.choosing import StoredAdapter
 from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger_thread import LedgerThread
@@ -153,6 +152,6 @@ class TrainingSession(Generic[C]):
         trainer = open_trainer(self.config, self.files, self._device, self._ranks, attributes)
         if self.start:
             has_same_head = bool(attributes) and attributes_of(self.start.peft_config) == list(attributes)
-            start = self.start if has_same_head else without_reward_head(self.start)
+            start = self.start if has_same_head else self.start.without_reward_head()
             trainer.start_from(start.adapter)
         return _LoadedModel(trainer, trainer.snapshot(), trainer.save())

@@ -4,20 +4,19 @@ The run keeps a copy in start/, so that its reference policy outlives the origin
 """
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-import safetensors.torch
-
-from asyncrl.config.schema import Common, Training
+from asyncrl.config.schema import Common, Lora, Training
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.runtime.errors import UserError
-from asyncrl.store.choosing import StoredAdapter, choose
+from asyncrl.session.choosing import choose
+from asyncrl.session.first_release import first_release_lora, is_first_release_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.weights.adapter import HEAD, Adapter, notes, write_peft_folder
+from asyncrl.weights.adapter import notes, write_peft_folder
 
 C = TypeVar("C", bound=Training)
 
@@ -43,36 +42,30 @@ def load_matching_adapter(source: str, files: ModelFiles, run: RunFolder | None 
     """Loads an adapter, and refuses one that was trained on another base model, even of the same shape."""
     stored = choose(source, run)
     _require_same_base(source, stored, files)
-    spec = AdapterSpec(files, stored.lora())
-    spec.tensors(without_reward_head(stored).adapter)  # raises if a tensor does not fit
-    return stored
-
-
-def without_reward_head(stored: StoredAdapter) -> StoredAdapter:
-    try:
-        tensors = safetensors.torch.load(stored.adapter.data)
-    except safetensors.SafetensorError:
-        raise UserError("The adapter's files are damaged. Copy them again.") from None
-    if HEAD not in tensors:
-        return stored
-    del tensors[HEAD]
-    return replace(stored, adapter=Adapter(safetensors.torch.save(tensors, {"format": "pt"})))
+    return stored.fitted_to(files)
 
 
 def with_start_lora(start: StoredAdapter | None, config: C, files: ModelFiles) -> C:
-    """Returns the config with the start adapter's [lora]. Any [lora] key that the user has set must agree with it."""
-    if start is None:
+    """Returns the config with the [lora] that the run has: the start adapter's, or what it was in the first release.
+
+    Workers get this config, so it spells out whatever differs from today's defaults.
+    """
+    began_with = _first_release_table(RunFolder(config.run_dir))
+    if start:
+        lora = start.lora(files)
+        key = _first_disagreement(config.lora, config.lora.model_fields_set, lora, files)
+        if key:
+            value = json.dumps(getattr(lora, key))
+            raise UserError(f"adapter has lora.{key} = {value}. Set the same, or leave it out: lora.{key}=")
+    elif began_with:
+        lora = first_release_lora(files, began_with)
+        key = _first_disagreement(config.lora, set(Lora.model_fields), lora, files)
+        if key:
+            value = json.dumps(getattr(began_with, key))
+            raise UserError(f"{config.run_dir} began with lora.{key} = {value}. Change it back, or set a new run_dir.")
+    else:
         return config
-    lora = start.lora()
-    spec = AdapterSpec(files, config.lora)
-    requested = config.lora.model_copy(update={"targets": spec.targets})
-    for key in config.lora.model_fields_set:
-        value = getattr(lora, key)
-        if value != getattr(requested, key):
-            raise UserError(f"adapter has lora.{key} = {json.dumps(value)}. Set the same, or leave it out: lora.{key}=")
-    if lora.targets == spec.default_targets:
-        lora = lora.model_copy(update={"targets": []})  # the default, which stands for these
-    return config.model_copy(update={"lora": lora})
+    return _with_lora(config, lora, files)
 
 
 def store_start(config: Common, start: StoredAdapter | None, folder: RunFolder, ledger: Ledger) -> None:
@@ -81,11 +74,48 @@ def store_start(config: Common, start: StoredAdapter | None, folder: RunFolder, 
     record = {"path": config.adapter, "checksum": checksum} if start else None
     first = ledger.fact("adapter", record)
     first_checksum = first["checksum"] if first else None
-    if first_checksum != checksum:
+    if first_checksum not in (checksum, start.original_checksum if start else None):
         origin = f"the weights that {first['path']} then held" if first else "no adapter"
         raise UserError(f"{config.run_dir} began from {origin}. Change adapter back, or set a new run_dir.")
     if start and not _has_copy(folder):
         write_peft_folder(folder.start, start.adapter, json.dumps(start.peft_config, indent=2))
+
+
+def _first_release_table(folder: RunFolder) -> Lora | None:
+    """Returns the [lora] that the first release recorded in this folder, or None if it did not begin the run."""
+    if not folder.ledger.exists():
+        return None
+    with Ledger.open(folder.ledger) as ledger:
+        if not is_first_release_run(ledger):
+            return None
+        return Lora(**{key: ledger.known(f"lora.{key}") for key in ("rank", "alpha", "targets")})
+
+
+def _first_disagreement(requested: Lora, keys: set[str], lora: Lora, files: ModelFiles) -> str | None:
+    """Returns the first of `keys` for which `requested` does not mean `lora`, either now or in the first release."""
+    for key in ("rank", "alpha"):
+        if key in keys and getattr(requested, key) != getattr(lora, key):
+            return key
+    if "targets" in keys:
+        only_targets = Lora(rank=lora.rank, alpha=lora.alpha, targets=requested.targets)
+        has_same_targets = AdapterSpec(files, only_targets).targets == lora.targets
+        if not has_same_targets and first_release_lora(files, only_targets) != lora:
+            return "targets"
+    if requested.expert_rank is not None:
+        with_requested_rank = lora.model_copy(update={"expert_rank": requested.expert_rank})
+        if AdapterSpec(files, with_requested_rank).explicit_lora != lora:
+            return "expert_rank"
+    return None
+
+
+def _with_lora(config: C, lora: Lora, files: ModelFiles) -> C:
+    """Returns the config with this explicit table, less the keys for which the default means the same."""
+    shortest = lora
+    for default in ({"expert_rank": None}, {"targets": []}):
+        candidate = shortest.model_copy(update=default)
+        if AdapterSpec(files, candidate).explicit_lora == lora:
+            shortest = candidate
+    return config.model_copy(update={"lora": shortest})
 
 
 def _has_copy(folder: RunFolder) -> bool:

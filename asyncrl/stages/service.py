@@ -8,6 +8,7 @@ from dataclasses import asdict
 from asyncrl.config.stages import DpoConfig, OfflineConfig, RewardModelConfig, SftConfig, StageConfig
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.summary import print_stage_summary
 from asyncrl.runtime.errors import UserError
@@ -22,7 +23,6 @@ from asyncrl.stages import built, dpo, offline, reward_model, sft
 from asyncrl.stages.loop import DataPosition, StageLoop
 from asyncrl.stages.plan import Plan
 from asyncrl.store.best import Best
-from asyncrl.store.choosing import StoredAdapter
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
@@ -48,6 +48,7 @@ def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, StoredAdapt
     """Finds the faults that need neither data nor weights. The returned config has the start adapter's [lora]."""
     RunFolder(config.run_dir).require_usable()
     files = ModelFiles.from_config(config)
+    files.require_trainable()
     start = find_start(config, files)
     config = with_start_lora(start, config, files)
     AdapterSpec(files, config.lora)  # raises if lora.targets names a layer that the model lacks

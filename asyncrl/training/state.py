@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.runtime.errors import UserError
+from asyncrl.weights.adapter import rename_tensors
 
 STATE_FORMAT = 1
 
@@ -36,6 +37,7 @@ def load_state(saved: bytes, parameters: Mapping[str, torch.nn.Parameter], optim
     for key, tensor in tensors.items():
         kind, name = key.split("/")
         by_parameter.setdefault(name, {})[kind] = tensor
+    by_parameter = rename_tensors(by_parameter, parameters)
     if unmatched := by_parameter.keys() ^ parameters.keys():
         raise ValueError(f"the saved state is of another adapter: {min(unmatched)}")
 

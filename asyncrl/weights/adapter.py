@@ -1,16 +1,19 @@
 """One version of a LoRA adapter's weights, and the PEFT folder that stores it."""
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.numpy
 
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
+
+T = TypeVar("T")
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
 
@@ -36,6 +39,40 @@ class Adapter:
     @cached_property
     def checksum(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
+
+    def tensor_names(self) -> list[str]:
+        return [name for name in self._header() if name != "__metadata__"]
+
+    def with_names(self, names: Iterable[str]) -> "Adapter":
+        """Returns the adapter with each tensor under that one of `names` which is the same in another model class."""
+        header = self._header()
+        renamed = rename_tensors(header, names)
+        if renamed.keys() == header.keys():
+            return self
+        text = json.dumps(renamed, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)  # safetensors aligns its data in this way.
+        return Adapter(len(text).to_bytes(8, "little") + text + self.data[self._data_start :])
+
+    @property
+    def _data_start(self) -> int:
+        return 8 + int.from_bytes(self.data[:8], "little")
+
+    def _header(self) -> dict[str, Any]:
+        return dict(json.loads(self.data[8 : self._data_start]))
+
+
+def text_only_name(name: str) -> str:
+    """Returns the name that a layer or tensor of a vision-language model has in the model's text-only class."""
+    return name.replace("language_model.", "", 1)
+
+
+def rename_tensors(by_name: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
+    """Returns the values under those of `names` that match their keys. A key that matches none stays as it is.
+
+    An adapter may have been trained on a model's text-only class, as the first release did with Qwen3.5.
+    """
+    by_text_only_name = {text_only_name(name): name for name in names}
+    return {by_text_only_name.get(text_only_name(name), name): value for name, value in by_name.items()}
 
 
 def write_peft_folder(folder: Path, adapter: Adapter, peft_config: str | None = None) -> None:

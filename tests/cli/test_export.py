@@ -6,7 +6,7 @@ import transformers
 from asyncrl.cli.export.command import export
 from asyncrl.config.schema import Lora
 from asyncrl.runtime.errors import UserError
-from asyncrl.store.choosing import of_run
+from asyncrl.session.choosing import of_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.training.trainer import Trainer
 from asyncrl.types import Datum, ModelInput

@@ -21,11 +21,11 @@ from asyncrl.envs.environment import Environment
 from asyncrl.envs.sources import Source, longest_prompt
 from asyncrl.models.device import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.terminal import printable
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.runtime.tasks import first_of
-from asyncrl.session.start import load_matching_adapter, without_reward_head
-from asyncrl.store.choosing import StoredAdapter
+from asyncrl.session.start import load_matching_adapter
 from asyncrl.store.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ async def _measure(request: EvalRequest) -> dict[str, Any]:
             recorder = _Recorder(name, request, sources, file)
             recorders.append(recorder)
             await sample_problems(
-                config.model_copy(update={"lora": stored.lora()}) if stored else config,
+                config.model_copy(update={"lora": stored.lora(files)}) if stored else config,
                 files,
                 sources,
                 adapter=stored.adapter if stored else None,
@@ -145,7 +145,7 @@ def _load_adapter(name: str, config: Config, files: ModelFiles, run: RunFolder |
         name = str(run.start) if run and run.start.exists() else config.adapter or "base"
     if name == "base":
         return None
-    return without_reward_head(load_matching_adapter(name, files, run))
+    return load_matching_adapter(name, files, run).without_reward_head()
 
 
 def _require_known_envs(request: EvalRequest, config: Config) -> None:

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from asyncrl.cli.export.merge import classifier_class
 from asyncrl.config import Config
 from asyncrl.config.stages import StageConfig
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.progress import held_out_figures
-from asyncrl.store.choosing import StoredAdapter
-from asyncrl.weights.adapter import Attribute, attributes_of
+from asyncrl.weights.adapter import HEAD, Attribute, attributes_of
 
 Evaluation: TypeAlias = Mapping[str, Any]
 
@@ -54,7 +55,7 @@ def model_card(
         _training_summary(config, base, stored.step, merge),
         *results,
         *_usage_notes(config, attributes),
-        _usage_example(config, task, merge, len(attributes)),
+        _usage_example(config, files, task, merge, len(attributes)),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -137,8 +138,13 @@ def _usage_notes(config: Config | StageConfig, attributes: Sequence[Attribute]) 
     return notes
 
 
-def _usage_example(config: Config | StageConfig, task: _Task, merge: bool, label_count: int) -> str:
+def _usage_example(config: Config | StageConfig, files: ModelFiles, task: _Task, merge: bool, label_count: int) -> str:
     """Returns the code that loads the export."""
+    if task == _REWARD and classifier_class(files) is None:
+        return (
+            f"transformers has no sequence classifier for {files.config.model_type}. An output is the last token's "
+            f"final hidden state times a row of `{HEAD}`. asyncrl serves this folder as `judge.classifier`."
+        )
     if merge or task == _VISION:
         library = "transformers"
         model_class = f"AutoModelFor{task.class_suffix}"
@@ -150,12 +156,16 @@ def _usage_example(config: Config | StageConfig, task: _Task, merge: bool, label
         arguments.append(f'dtype="{config.dtype}"')  # Without it, the dtype would be that of the base model's files.
         if label_count:
             arguments.append(f"num_labels={label_count}")
+    imports = []
+    if not merge and (quantisation := files.quantisation.config_class):  # It was trained on dequantised weights.
+        imports.append(quantisation.__name__)
+        arguments.append(f"quantization_config={quantisation.__name__}(dequantize=True)")
     preprocessor = "processor" if task == _VISION else "tokenizer"
     preprocessor_class = f"Auto{preprocessor.title()}"
     lines = [
         "```python",
         f"from {library} import {model_class}",
-        f"from transformers import {preprocessor_class}",
+        f"from transformers import {', '.join([preprocessor_class, *imports])}",
         "",
         f"model = {model_class}.from_pretrained({', '.join(arguments)})",
         f'{preprocessor} = {preprocessor_class}.from_pretrained("THIS_FOLDER")',

@@ -3,24 +3,22 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-import peft
-import torch
-import transformers
-
 from asyncrl.cli.export.card import model_card
+from asyncrl.cli.export.merge import write_merged
 from asyncrl.config import Config
-from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
+from asyncrl.models.hub import STANDARD_METADATA_FILES
+from asyncrl.models.weight_files import SHARD_INDEX
 from asyncrl.runtime.errors import UserError
-from asyncrl.session.start import without_reward_head
-from asyncrl.store.choosing import StoredAdapter, of_run
+from asyncrl.session.choosing import of_run
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.weights.adapter import Attribute, attributes_of, write_peft_folder
+from asyncrl.weights.adapter import attributes_of, write_peft_folder
 
+_GENERATION_CONFIG = "generation_config.json"
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -41,16 +39,22 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
         evaluations = ledger.evaluations()
         if merge and files.fingerprint != ledger.known("model")["fingerprint"]:
             raise UserError(f'"{config.model}" is no longer the model that this run trained. Restore it.')
-    if merge:
-        _require_fit(stored, files)
+    stored = stored.fitted_to(files)
 
     parent = target.absolute().parent
     try:
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}", suffix=".partial", dir=parent) as scratch:
-            staged = _write_weights(Path(scratch), stored, files, merge, dtype)
-            files.tokenizer.save_pretrained(staged)
-            _copy_processor(files, staged)
+            staged = Path(scratch, "export")
+            staged.mkdir()
+            if merge:
+                write_merged(staged, files, stored, dtype)
+            else:
+                write_peft_folder(staged, stored.adapter, json.dumps(stored.peft_config, indent=2))
+            if merge and not attributes_of(stored.peft_config):
+                _copy_files(files, staged, [_GENERATION_CONFIG])
+            _copy_tokenizer(files, staged)
+            _apply_image_args(files, staged)
             readme = staged / "README.md"
             readme.write_text(model_card(config, files, stored, evaluations, merge), "utf-8")
             for weights in staged.glob("*.safetensors"):  # The library makes these readable only by their owner.
@@ -74,59 +78,31 @@ def _is_empty_folder(path: Path) -> bool:
     return path.is_dir() and not any(path.iterdir())
 
 
-def _require_fit(stored: StoredAdapter, files: ModelFiles) -> None:
-    """Raises unless the adapter has exactly the tensors that its settings imply. peft would merge it regardless."""
-    adapter = without_reward_head(stored).adapter
-    AdapterSpec(files, stored.lora()).tensors(adapter)
+def _copy_files(files: ModelFiles, target: Path, names: Iterable[str]) -> None:
+    """Copies those of the named files that the base model has."""
+    for name in names:
+        if (files.folder / name).is_file():
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(files.folder / name, target / name)
 
 
-def _write_weights(scratch: Path, stored: StoredAdapter, files: ModelFiles, merge: bool, dtype: str) -> Path:
-    """Writes the adapter or the merged model to a folder in `scratch`, and returns that folder."""
-    adapter_folder = scratch / "adapter"
-    write_peft_folder(adapter_folder, stored.adapter, json.dumps(stored.peft_config, indent=2))
-    if not merge:
-        return adapter_folder
-    model_folder = scratch / "model"
-    _merge(files, adapter_folder, model_folder, dtype, attributes_of(stored.peft_config))
-    return model_folder
+def _copy_tokenizer(files: ModelFiles, target: Path) -> None:
+    """Copies the tokenizer's and the processor's files. An older transformers cannot read what this one would save."""
+    names = {*STANDARD_METADATA_FILES, *files.tokenizer.vocab_files_names.values()}
+    names -= {"config.json", _GENERATION_CONFIG, SHARD_INDEX}
+    names |= {str(file.relative_to(files.folder)) for file in files.folder.glob("additional_chat_templates/*.jinja")}
+    _copy_files(files, target, names)
 
 
-def _copy_processor(files: ModelFiles, target: Path) -> None:
-    """Copies a vision model's processor files, with the run's `image_args` among the image processor's settings."""
-    if not files.images.is_supported:
-        return
+def _apply_image_args(files: ModelFiles, target: Path) -> None:
+    """Puts the run's `image_args` among the settings of the image processor that was copied."""
     for name in PROCESSOR_FILES:
-        source = files.folder / name
-        if not source.exists():
+        file = target / name
+        if not (files.images.arguments and file.exists()):
             continue
-        settings = json.loads(source.read_bytes())
+        settings = json.loads(file.read_bytes())
         if name == "preprocessor_config.json":
             settings.update(files.images.arguments)
         elif "image_processor" in settings:
             settings["image_processor"].update(files.images.arguments)
-        (target / name).write_text(json.dumps(settings, indent=2))
-
-
-def _merge(files: ModelFiles, adapter: Path, target: Path, dtype: str, attributes: Sequence[Attribute]) -> None:
-    """Adds the adapter to the base model in float32, so that the sum is rounded only once, and saves the result."""
-    model_class = files.loader
-    head_settings = {}
-    if attributes:
-        model_class = transformers.AutoModelForSequenceClassification
-        head_settings = {
-            "id2label": {number: attribute.name for number, attribute in enumerate(attributes)},
-            "problem_type": "regression",
-        }
-    base = model_class.from_pretrained(
-        files.weights_folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, **head_settings
-    )
-    adapted = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
-    merged = adapted.merge_and_unload(safe_merge=True)
-
-    # transformers refuses to save some generation configs that the hub holds, so the base model's file is copied.
-    merged.generation_config = transformers.GenerationConfig()
-    merged.to(getattr(torch, dtype)).save_pretrained(target)
-    generation_config = files.weights_folder / "generation_config.json"
-    (target / generation_config.name).unlink(missing_ok=True)
-    if generation_config.exists() and not attributes:
-        shutil.copyfile(generation_config, target / generation_config.name)
+        file.write_text(json.dumps(settings, indent=2))

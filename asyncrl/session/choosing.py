@@ -1,0 +1,49 @@
+"""Finds and reads the adapter that a user names: one of a run's, or any PEFT folder."""
+
+import json
+from pathlib import Path
+
+from asyncrl.models.stored_adapter import StoredAdapter
+from asyncrl.runtime.errors import UserError
+from asyncrl.store.checkpoints import Checkpoints
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.ledger import Ledger
+from asyncrl.weights.adapter import adapter_of_checkpoint, read_peft_folder
+from asyncrl.weights.peft_config import read_peft_config
+
+
+def choose(name: str, run: RunFolder | None) -> StoredAdapter:
+    """Returns the adapter in a run folder or a PEFT folder. With `run`, `name` may be "latest", "best" or a step."""
+    if run and (name in ("latest", "best") or name.isdecimal()):
+        return of_run(run, name)
+    path = Path(name).expanduser()
+    if RunFolder(path).ledger.exists():
+        return of_run(RunFolder(path), "latest")
+    if not (path / "adapter_config.json").is_file():
+        alternatives = ', or "base", "latest", "best" or a step' if run else ""
+        raise UserError(f"{name} is neither a PEFT folder nor a run's. Name one{alternatives}.")
+    return StoredAdapter(read_peft_folder(path), read_peft_config(path))
+
+
+def of_run(run: RunFolder, name: str) -> StoredAdapter:
+    """Returns one of a run's adapters. `name` is "latest", "best" or the step of a checkpoint."""
+    if name == "latest":
+        with Ledger.open(run.ledger) as ledger:
+            adapter = read_peft_folder(run.adapter)
+            return StoredAdapter(adapter, read_peft_config(run.adapter), ledger.last_finished_step())
+
+    if name == "best":
+        evaluation_file = run.best / "evaluation.json"
+        if not evaluation_file.exists():
+            raise UserError(f"{run.path} has no best adapter, since no evaluation has ended.")
+        adapter = read_peft_folder(run.best)
+        evaluation = json.loads(evaluation_file.read_bytes())
+        return StoredAdapter(adapter, read_peft_config(run.best), evaluation["step"])
+
+    checkpoints = Checkpoints(run.checkpoints)
+    state = checkpoints.read(int(name)) if name.isdecimal() else None
+    if state is None:
+        recent_steps = [str(step) for step in checkpoints.steps()[-20:]]
+        choices = ", ".join(["latest", "best", *recent_steps])
+        raise UserError(f'{run.path} has no weights "{name}". Choose from: {choices}.')
+    return StoredAdapter(adapter_of_checkpoint(state), read_peft_config(run.adapter), int(name))

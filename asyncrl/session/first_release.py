@@ -1,0 +1,51 @@
+"""Keeps the adapter of a run that the first release began, whose `[lora]` table meant something else.
+
+An empty `lora.targets` meant every linear layer of the decoder, routers too, and no experts. But in some mixtures peft
+took "gate_proj", "up_proj" and "down_proj" to mean the experts as well, with twice the rank for the fused matrix.
+"""
+
+import json
+import re
+
+import peft
+import torch
+
+from asyncrl.config.schema import Lora
+from asyncrl.models.files import ModelFiles
+from asyncrl.models.layout import layout_of
+from asyncrl.models.stored_adapter import lora_of
+from asyncrl.runtime.errors import UserError
+from asyncrl.store.ledger import Ledger
+
+_DEFAULTS_FACT = "lora_defaults"
+_FIRST_DEFAULTS = 1
+_CURRENT_DEFAULTS = 2
+
+
+def is_first_release_run(ledger: Ledger) -> bool:
+    return ledger.known("lora.rank") is not None and ledger.known(_DEFAULTS_FACT) != _CURRENT_DEFAULTS
+
+
+def record_defaults(ledger: Ledger) -> None:
+    """Records which release's defaults the run began with. Call it before the run's `[lora]` is first recorded."""
+    ledger.fact(_DEFAULTS_FACT, _FIRST_DEFAULTS if is_first_release_run(ledger) else _CURRENT_DEFAULTS)
+
+
+def first_release_lora(files: ModelFiles, lora: Lora) -> Lora:
+    """Returns the table that now gives the adapter which `lora` gave in the first release."""
+    layout = layout_of(files)
+    targets = sorted(set(lora.targets) or layout.decoder_layer_names)
+    if not layout.experts:
+        return Lora(rank=lora.rank, alpha=lora.alpha, targets=targets)
+
+    modules: list[str] | str = targets
+    if layout.language_model_path:
+        modules = rf"{re.escape(layout.language_model_path)}\.(.*\.)?({'|'.join(targets)})"
+    with torch.device("meta"):
+        config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=modules)
+        try:
+            model = peft.get_peft_model(files.loader.from_config(files.config), config)
+        except ValueError as error:
+            raise UserError(f"lora.targets = {json.dumps(targets)} never trained: {error} Set a new run_dir.") from None
+    names = [name.replace(".default", "") for name, weight in model.named_parameters() if weight.requires_grad]
+    return lora_of(files, model.peft_config["default"].to_dict(), names)
