@@ -124,10 +124,17 @@ class ServiceClient:
     def _open_training_client(self, files: ModelFiles, lora: Lora, seed: int | None) -> TrainingClient:
         if seed is None:
             seed = secrets.randbits(32)
-        trainer = Trainer(files, lora, self._dtype, self._device, seed, self._learner_settings.pack_tokens)
+        open_trainer = partial(
+            Trainer,
+            files,
+            dtype=self._dtype,
+            device=self._device,
+            seed=seed,
+            pack_tokens=self._learner_settings.pack_tokens,
+        )
         # Each client saves in a folder of its own, so that a second run of a script overwrites nothing.
         folder = self._run_dir / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        return TrainingClient(trainer, files, lora, self._engines, folder)
+        return TrainingClient(open_trainer, files, lora, self._engines, folder)
 
 
 def get_tokenizer(model_name: str) -> Any:

@@ -12,6 +12,8 @@ from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
+from asyncrl.session.choosing import choose
+from asyncrl.session.first_release import first_release_lora
 from asyncrl.session.start import load_matching_adapter
 from asyncrl.training.backend import TrainerBackend
 from asyncrl.weights.adapter import Adapter, write_peft_folder
@@ -43,6 +45,17 @@ def read_state(path: str, trainer: TrainerBackend, files: ModelFiles, lora: Lora
         trainer.load(Path(path, _STATE_FILE).expanduser().read_bytes())
     except (OSError, safetensors.SafetensorError):
         raise UserError(f"{path} has no readable optimizer state. Give a path that save_state returned.") from None
+
+
+def first_release_shape(path: str, files: ModelFiles, lora: Lora) -> Lora | None:
+    """Returns the shape of the adapter at `path`, if only the first release gave `lora` that shape."""
+    former = first_release_lora(files, lora)
+    if former is None or former == AdapterSpec(files, lora).explicit_lora:
+        return None
+    try:
+        return former if choose(path, None).lora(files) == former else None
+    except UserError:  # A queued call may have yet to write it. If not, `read_state` says what is wrong.
+        return None
 
 
 def open_sampling_client(engines: Engines, files: ModelFiles, path: str) -> SamplingClient:

@@ -1,5 +1,6 @@
 """The client that trains one adapter."""
 
+import gc
 import math
 import re
 import sys
@@ -16,9 +17,10 @@ from asyncrl.algorithms.losses import LOSSES, make_loss
 from asyncrl.client.engines import Engines
 from asyncrl.client.futures import APIFuture, SelfFuture, async_in_thread, async_inline
 from asyncrl.client.sampling import SamplingClient
-from asyncrl.client.states import open_sampling_client, read_state, write_state
+from asyncrl.client.states import first_release_shape, open_sampling_client, read_state, write_state
 from asyncrl.config import schema
 from asyncrl.config.validation import validate
+from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.training.backend import TrainerBackend
@@ -67,9 +69,15 @@ class TrainingClient(SelfFuture):
     """
 
     def __init__(
-        self, trainer: TrainerBackend, files: ModelFiles, lora: schema.Lora, engines: Engines, folder: Path
+        self,
+        open_trainer: Callable[[schema.Lora], TrainerBackend],
+        files: ModelFiles,
+        lora: schema.Lora,
+        engines: Engines,
+        folder: Path,
     ) -> None:
-        self._trainer = trainer
+        self._open_trainer = open_trainer
+        self._trainer = open_trainer(lora)
         self._files = files
         self._lora = lora
         self._engines = engines
@@ -168,11 +176,11 @@ class TrainingClient(SelfFuture):
 
     def load_state(self, path: str) -> APIFuture[None]:
         """Loads the weights of any adapter with this one's shape, and resets Adam."""
-        return self._submit(lambda: self._load(path, with_optimizer=False))
+        return self._submit_load(path, with_optimizer=False)
 
     def load_state_with_optimizer(self, path: str) -> APIFuture[None]:
         """Loads the weights and Adam's state from a path that `save_state` returned."""
-        return self._submit(lambda: self._load(path, with_optimizer=True))
+        return self._submit_load(path, with_optimizer=True)
 
     def save_weights_and_get_sampling_client(self, name: str | None = None) -> SamplingClient:
         """Returns a client that samples from the weights as the calls so far leave them. A `name` also saves them."""
@@ -183,7 +191,8 @@ class TrainingClient(SelfFuture):
                 saved.result()  # If saving failed, the sampling client's calls raise that error.
             return self._trainer.snapshot()
 
-        return SamplingClient(self._engines, self._files, self._lora, self._submit(snapshot)._future)
+        lora = AdapterSpec(self._files, self._lora).explicit_lora  # Equal adapters then share an engine.
+        return SamplingClient(self._engines, self._files, lora, self._submit(snapshot)._future)
 
     def create_sampling_client(self, model_path: str) -> SamplingClient:
         """Returns a client that samples from a saved adapter of this model."""
@@ -229,9 +238,21 @@ class TrainingClient(SelfFuture):
         write_state(path, self._trainer, with_optimizer=with_optimizer)
         return SaveWeightsResponse(str(path))
 
-    def _load(self, path: str, *, with_optimizer: bool) -> None:
-        read_state(path, self._trainer, self._files, self._lora, with_optimizer=with_optimizer)
-        self._backward_error = None  # Loading has discarded the gradients.
+    def _submit_load(self, path: str, *, with_optimizer: bool) -> APIFuture[None]:
+        """Queues a load. If these settings had another shape when the first release saved `path`, that one is kept."""
+        former_shape = first_release_shape(str(path), self._files, self._lora)
+        lora = former_shape or self._lora
+        self._lora = lora
+
+        def run() -> None:
+            if former_shape:
+                del self._trainer  # This frees its model before the next one is loaded.
+                gc.collect()
+                self._trainer = self._open_trainer(former_shape)
+            read_state(path, self._trainer, self._files, lora, with_optimizer=with_optimizer)
+            self._backward_error = None  # Loading has discarded the gradients.
+
+        return self._submit(run)
 
 
 def _run_unless_interrupted(work: Callable[[], T]) -> T:

@@ -61,7 +61,7 @@ class Quantisation:
 
     def plain_shapes(self, tensors: Mapping[str, StoredTensor]) -> dict[str, tuple[int, ...]]:
         """Returns the name and the shape of each tensor that an unquantised copy of the checkpoint would have."""
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for name, tensor in tensors.items():
             if self.method == "mxfp4" and name.endswith(_MXFP4_BLOCKS):
                 experts, outputs, blocks, block_bytes = tensor.shape
@@ -80,7 +80,8 @@ class Quantisation:
             scales = torch.atleast_2d(read(name + _FP8_SCALES)).float()
             rows, columns = scales.shape
             blocks = read(name).float().unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
-            return (blocks * scales[:, None, :, None]).reshape(tensors[name].shape)
+            weight = blocks * scales[:, None, :, None]
+            return weight.reshape(tensors[name].shape)
         return read(name)
 
     def _require_whole_blocks(self, name: str, weight: StoredTensor, scales: StoredTensor | None) -> None:

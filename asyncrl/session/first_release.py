@@ -4,7 +4,6 @@ An empty `lora.targets` meant every linear layer of the decoder, routers too, an
 took "gate_proj", "up_proj" and "down_proj" to mean the experts as well, with twice the rank for the fused matrix.
 """
 
-import json
 import re
 
 import peft
@@ -14,7 +13,6 @@ from asyncrl.config.schema import Lora
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.layout import layout_of
 from asyncrl.models.stored_adapter import lora_of
-from asyncrl.runtime.errors import UserError
 from asyncrl.store.ledger import Ledger
 
 _DEFAULTS_FACT = "lora_defaults"
@@ -31,10 +29,12 @@ def record_defaults(ledger: Ledger) -> None:
     ledger.fact(_DEFAULTS_FACT, _FIRST_DEFAULTS if is_first_release_run(ledger) else _CURRENT_DEFAULTS)
 
 
-def first_release_lora(files: ModelFiles, lora: Lora) -> Lora:
-    """Returns the table that now gives the adapter which `lora` gave in the first release."""
+def first_release_lora(files: ModelFiles, lora: Lora) -> Lora | None:
+    """Returns the table that now gives the adapter which `lora` gave in the first release, if it gave one."""
     layout = layout_of(files)
     targets = sorted(set(lora.targets) or layout.decoder_layer_names)
+    if lora.expert_rank is not None or not set(targets) <= layout.decoder_layer_names:
+        return None
     if not layout.experts:
         return Lora(rank=lora.rank, alpha=lora.alpha, targets=targets)
 
@@ -45,7 +45,7 @@ def first_release_lora(files: ModelFiles, lora: Lora) -> Lora:
         config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=modules)
         try:
             model = peft.get_peft_model(files.loader.from_config(files.config), config)
-        except ValueError as error:
-            raise UserError(f"lora.targets = {json.dumps(targets)} never trained: {error} Set a new run_dir.") from None
+        except ValueError:  # For example, "up_proj" without "gate_proj" names half of the experts' fused matrix.
+            return None
     names = [name.replace(".default", "") for name, weight in model.named_parameters() if weight.requires_grad]
     return lora_of(files, model.peft_config["default"].to_dict(), names)

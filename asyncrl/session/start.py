@@ -58,7 +58,10 @@ def with_start_lora(start: StoredAdapter | None, config: C, files: ModelFiles) -
             value = json.dumps(getattr(lora, key))
             raise UserError(f"adapter has lora.{key} = {value}. Set the same, or leave it out: lora.{key}=")
     elif began_with:
-        lora = first_release_lora(files, began_with)
+        kept = first_release_lora(files, began_with)
+        if kept is None:
+            raise UserError(f"{config.run_dir} has lora.targets that could never be trained. Set a new run_dir.")
+        lora = kept
         key = _first_disagreement(config.lora, set(Lora.model_fields), lora, files)
         if key:
             value = json.dumps(getattr(began_with, key))
@@ -111,8 +114,8 @@ def _first_disagreement(requested: Lora, keys: set[str], lora: Lora, files: Mode
 def _with_lora(config: C, lora: Lora, files: ModelFiles) -> C:
     """Returns the config with this explicit table, less the keys for which the default means the same."""
     shortest = lora
-    for default in ({"expert_rank": None}, {"targets": []}):
-        candidate = shortest.model_copy(update=default)
+    for key in ("expert_rank", "targets"):
+        candidate = shortest.model_copy(update={key: getattr(Lora(), key)})
         if AdapterSpec(files, candidate).explicit_lora == lora:
             shortest = candidate
     return config.model_copy(update={"lora": shortest})

@@ -51,7 +51,7 @@ _PLAIN_VALUES = {
     # The others, such as PiSSA and OLoRA, subtract the adapter's first value from the base model's weights.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
-_UNSET = (None, False, "", [], {})
+_UNSET: tuple[Any, ...] = (None, False, "", [], {})
 
 
 def read_peft_config(folder: Path) -> dict[str, Any]:

@@ -111,7 +111,7 @@ def _write_shards(target: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
         total_bytes += named[1].nbytes
         return total_bytes // _SHARD_BYTES
 
-    contents = []
+    contents: list[list[str]] = []
     for _, group in groupby(tensors, shard_number):
         shard = dict(group)
         safetensors.torch.save_file(shard, target / f"{len(contents)}.partial", {"format": "pt"})
