@@ -34,7 +34,7 @@ def _used_tools(run: RunFolder, files: ModelFiles) -> bool:
         if any(env.tools for env in config.env.values()):
             return True
         with Ledger.open(run.ledger) as ledger:  # A `ChatEnv` may have tools of its own, and then reports this metric.
-            return any(name.endswith("/tool_calls") for line in ledger.step_metrics() for name in line)
+            return any(name.endswith("/tool_calls") for line in ledger.step_metrics(after=-1) for name in line)
     if isinstance(config, RewardModelConfig):
         return False
     try:
