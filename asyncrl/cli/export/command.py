@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from asyncrl.cli.export.card import model_card
+from asyncrl.cli.export.chat_template import write_chat_template
 from asyncrl.cli.export.merge import write_merged
 from asyncrl.config import Config
 from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
@@ -55,6 +56,7 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
                 _copy_files(files, staged, [_GENERATION_CONFIG])
             _copy_tokenizer(files, staged)
             _apply_image_args(files, staged)
+            write_chat_template(folder, files, staged)
             readme = staged / "README.md"
             readme.write_text(model_card(config, files, stored, evaluations, merge), "utf-8")
             for weights in staged.glob("*.safetensors"):  # The library makes these readable only by their owner.
