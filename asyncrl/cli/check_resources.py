@@ -12,7 +12,8 @@ from asyncrl.config.placement import place
 from asyncrl.config.services import SGLang
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
-from asyncrl.engines.sglang.inspection import require_servable
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
+from asyncrl.engines.sglang.targets import require_servable
 from asyncrl.models.device import pick_device, pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
@@ -64,8 +65,12 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
         config.rollout.max_sequences,
         config.rollout.max_groups * config.group_size,
     )
+    adapter_bytes = size.adapter
+    if config.rollout.engine != "torch":  # SGLang pads the experts' factors to the adapter's largest rank.
+        served = ServedAdapter(files, config.lora, dtype)
+        adapter_bytes = size.adapter * served.parameters // served.spec.parameters
     worker_bytes = {
-        "weights": size.weights + adapter_slots(config) * size.adapter,
+        "weights": size.weights + adapter_slots(config) * adapter_bytes,
         f"cache for {sequences} sequences": sequences * sequence_tokens * size.cache,
     }
 

@@ -38,7 +38,7 @@ def open_engine(
     """
     rollout = config.rollout
     if uses_sglang(rollout):
-        return SGLangEngine(config, files, run, report)
+        return SGLangEngine(config, files, run, report, base_only=base_only)
     device = pick_device(rollout)
     message = f"Sampling with the embedded engine on {device} in {config.dtype}."
     if device.type == "cuda" and rollout.engine == "auto":

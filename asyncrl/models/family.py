@@ -6,8 +6,8 @@ are correct for any architecture. `models/costs.py` tells the user where they ar
 
 import importlib
 import importlib.util
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -47,6 +47,25 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class SGLangLora:
+    """How SGLang's LoRA differs on this family from what it does on a Llama or a Mixtral."""
+
+    is_supported: bool = True
+    """Whether SGLang can apply any adapter to it."""
+    lacks: tuple[str, ...] = ()
+    """The entries of `lora.targets` that SGLang knows by name, but cannot adapt in this family."""
+    text_class_lacks: tuple[str, ...] = ()
+    """Those that it also lacks if the model was saved without its vision tower."""
+    fused: Mapping[str, str] = field(default_factory=dict)
+    """For each layer that SGLang fuses with others, the name of the fused layer."""
+    arrange_outputs: Callable[[Any, str, "Tensor"], Mapping[str, "Tensor"]] | None = None
+    """Takes the text config, a layer's short name and its B matrix, whose last two axes are the outputs and the rank.
+
+    Returns B as SGLang needs it, under the name of each layer that SGLang loads in its place. They all get the same A.
+    """
+
+
+@dataclass(frozen=True)
 class ModelFamily:
     """One architecture. Every field may be left out."""
 
@@ -59,6 +78,7 @@ class ModelFamily:
 
     It is needed only if the layer takes a token's index in its input for its position, which is wrong in a tree.
     """
+    sglang: SGLangLora = SGLangLora()
     name: str = ""
     """The file's name, which `family_of` fills in. It is empty for an unknown family."""
 

@@ -8,6 +8,7 @@ import torch
 from asyncrl.config.services import Rollout
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import command_line
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.runtime.errors import UserError
 
 
@@ -38,14 +39,15 @@ def test_missing_sglang_is_named_with_its_install_command(monkeypatch):
 def test_server_is_started_for_the_run_and_the_users_flags_come_last(project, files):
     config = project.load(
         "dtype=bfloat16",
+        'lora.targets=["q_proj", "v_proj"]',
         "rollout.memory_fraction=0.35",
         "rollout.sglang.command=sglang serve",
         "rollout.sglang.args=--max-device-loras 9",
         "rollout.sglang.tensor_parallel=2",
     )
-    command = command_line(config, files, ["q_proj", "v_proj"])
+    command = command_line(config, files, ServedAdapter(files, config.lora, config.dtype))
     assert " ".join(command) == (
         f"sglang serve --model-path {files.name} --dtype bfloat16 --tp-size 2 --enable-lora --max-lora-rank 4 "
-        "--lora-target-modules q_proj v_proj --max-device-loras 6 --mem-fraction-static 0.35 "
+        "--lora-target-modules q_proj v_proj --max-device-loras 6 --lora-strict-loading --mem-fraction-static 0.35 "
         "--log-level-http warning --max-device-loras 9"
     )

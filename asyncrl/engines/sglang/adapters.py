@@ -12,9 +12,9 @@ from functools import partial
 
 from asyncrl.engines.sglang import upload
 from asyncrl.engines.sglang.client import Refused, Unavailable
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.server import Connection, Server
 from asyncrl.engines.sglang.slots import Slots
-from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.runtime.errors import UserError
 from asyncrl.types import BASE_VERSION
 from asyncrl.weights.adapter import Adapter
@@ -33,10 +33,12 @@ class _Load:
 class Adapters:
     """Loads and unloads adapters on the server, and holds their weights for as long as they may be needed again."""
 
-    def __init__(self, server: Server, spec: AdapterSpec, name_prefix: str, limit: int, call_seconds: float) -> None:
+    def __init__(
+        self, server: Server, served: ServedAdapter | None, name_prefix: str, limit: int, call_seconds: float
+    ) -> None:
         self.slots = Slots(limit)
         self._server = server
-        self._spec = spec
+        self._served = served
         self._name_prefix = name_prefix
         self._call_seconds = call_seconds
         self._weights: dict[int, Adapter] = {}
@@ -46,8 +48,9 @@ class Adapters:
 
     async def add(self, version: int, adapter: Adapter) -> None:
         """Loads a new version. It becomes the latest only when it is on the server, so no request waits for it."""
+        assert self._served, "an engine for the base model takes no adapter"
         # Check the shapes first: SGLang accepts wrong ones, and then crashes on them.
-        await asyncio.to_thread(self._spec.tensors, adapter)
+        await asyncio.to_thread(self._served.spec.tensors, adapter)
 
         async def load(connection: Connection) -> None:
             self._weights[version] = adapter
@@ -127,12 +130,13 @@ class Adapters:
     async def _load(self, connection: Connection, version: int) -> None:
         name = self._name(version)
         adapter = self._weights[version]
+        assert self._served
         if connection.folder:
             route = "/load_lora_adapter"
-            make_body = partial(upload.as_folder, name, adapter, self._spec, connection.folder)
+            make_body = partial(upload.as_folder, name, adapter, self._served, connection.folder)
         else:
             route = "/load_lora_adapter_from_tensors"
-            make_body = partial(upload.as_tensors, name, adapter, self._spec, connection.info.ranks)
+            make_body = partial(upload.as_tensors, name, adapter, self._served, connection.info.ranks)
         self.slots.resident.add(version)  # Before the call, since one that fails here may have succeeded on the server.
         try:
             body = await asyncio.to_thread(make_body)

@@ -6,25 +6,29 @@ completion that is not pinned moves to new weights between segments.
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncrl.config.schema import EngineSettings
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.sglang import responses
 from asyncrl.engines.sglang.adapters import Adapters
-from asyncrl.engines.sglang.flags import adapter_slots
-from asyncrl.engines.sglang.inspection import require_servable
+from asyncrl.engines.sglang.cancellation import Cancellation
+from asyncrl.engines.sglang.flags import adapter_slots, wants_routes
 from asyncrl.engines.sglang.prompts import Prompt, Prompts
+from asyncrl.engines.sglang.routes import NoRoutes, RouteReader, RouteRecord
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.server import Connection, Server
+from asyncrl.engines.sglang.targets import require_servable
 from asyncrl.engines.utilization import IdleClock, saturation
-from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
+
+T = TypeVar("T")
 
 _REQUEST_SECONDS = 3600.0  # This is only a backstop: health checks find a stalled server much sooner.
 
@@ -37,12 +41,29 @@ class _Prefill:
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+@dataclass
+class _Reply:
+    """A completion that is being sampled, with what its segments share."""
+
+    generation: Generation
+    prompt: Prompt
+    routes: RouteRecord
+
+
 class SGLangEngine:
     """An `Engine` that samples from an SGLang server. `open_engine` describes the constructor's arguments."""
 
-    def __init__(self, config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None]) -> None:
-        spec = AdapterSpec(files, config.lora)
-        require_servable(files, config.lora)
+    def __init__(
+        self,
+        config: EngineSettings,
+        files: ModelFiles,
+        run: str,
+        report: Callable[[str], None],
+        *,
+        base_only: bool = False,
+    ) -> None:
+        require_servable(files, None if base_only else config.lora)
+        served = None if base_only else ServedAdapter(files, config.lora, config.dtype)
         rollout = config.rollout
         self.context = files.context
         self.saturation = saturation(rollout.device == "cpu", rollout.max_sequences)
@@ -51,15 +72,19 @@ class SGLangEngine:
         self._report = report
         self._request_seconds = max(_REQUEST_SECONDS, config.longest_timeout)
 
-        self._server = Server(config, files, spec.targets, report)
+        self._server = Server(config, files, served, report)
         name_prefix = f"asyncrl-{run}-{secrets.token_hex(4)}"  # Several workers may share a server.
-        self._adapters = Adapters(self._server, spec, name_prefix, adapter_slots(config), rollout.sglang.stall_timeout)
+        self._adapters = Adapters(
+            self._server, served, name_prefix, adapter_slots(config), rollout.sglang.stall_timeout
+        )
         self._prompts = Prompts(files.images)
 
         self._sequence_slots = asyncio.Semaphore(rollout.max_sequences)
         self._prefills: dict[tuple[int | None, tuple[int, ...]], _Prefill] = {}  # By pinned version and prompt.
-        self._requests: set[asyncio.Task[None]] = set()
+        self._requests: set[asyncio.Task[Any]] = set()
         self._idle_clock = IdleClock()
+        self._route_reader = RouteReader(files) if served and wants_routes(config, files) else None
+        self._has_reported_routes = False
 
     @property
     def retries(self) -> int:
@@ -106,12 +131,12 @@ class SGLangEngine:
         with self._idle_clock.busy():
             prompt = await self._files.images.measure_async(prompt)
             generation = Generation(prompt, params, version, self._files, self.context)
-            server_prompt = await self._prompts.of(prompt)
+            reply = _Reply(generation, await self._prompts.of(prompt), RouteRecord(self._route_reader))
             async with self._sequence_slots:
-                await self._share_prefill(generation, server_prompt)
+                await self._share_prefill(reply)
                 while not generation.stop_reason:
-                    await self._sample_segment(generation, server_prompt, self.segment_tokens or generation.tokens_left)
-        return generation.completion()
+                    await self._sample_segment(reply, self.segment_tokens or generation.tokens_left)
+        return generation.completion(reply.routes.routes(len(generation.prompt) + len(generation.tokens)))
 
     async def logprobs(self, tokens: ModelInput, version: int) -> list[float]:
         tokens = await self._files.images.measure_async(tokens)
@@ -120,22 +145,22 @@ class SGLangEngine:
             raise ProblemError(fault)
         prompt = await self._prompts.of(tokens)
 
-        async def request(connection: Connection) -> list[float]:
+        async def request(cancellation: Cancellation, connection: Connection) -> list[float]:
             options = {"sampling_params": {"max_new_tokens": 1}, "logprob_start_len": 0}
-            answer = await self._generate(connection, version, prompt, [], options)
+            answer = await self._generate(cancellation, connection, version, prompt, [], options)
             logprobs = responses.prompt_logprobs(answer, token_ids)
             self._server.record_reply()
             return logprobs
 
         async with self._sequence_slots:
-            return await self._server.retrying(request)
+            return await self._run_request(request)
 
-    async def _share_prefill(self, generation: Generation, prompt: Prompt) -> None:
+    async def _share_prefill(self, reply: _Reply) -> None:
         """Makes requests for the same prompt wait while the first of them samples one token, which caches the prompt.
 
         Otherwise SGLang would prefill the prompt once for each request that arrives in the same batch.
         """
-        key = (generation.pinned_version, tuple(generation.prompt))
+        key = (reply.generation.pinned_version, tuple(reply.generation.prompt))
         if prefill := self._prefills.get(key):
             prefill.has_waiters = True
             await prefill.done.wait()
@@ -145,31 +170,31 @@ class SGLangEngine:
         try:
             await asyncio.sleep(0)  # A group's episodes all start in one iteration of the event loop.
             if prefill.has_waiters:
-                await self._sample_segment(generation, prompt, 1)
+                await self._sample_segment(reply, 1)
         finally:
             del self._prefills[key]
             prefill.done.set()
 
-    async def _sample_segment(self, generation: Generation, prompt: Prompt, max_tokens: int) -> None:
-        """Adds up to `max_tokens` tokens to the generation, retrying after an outage.
+    async def _sample_segment(self, reply: _Reply, max_tokens: int) -> None:
+        """Adds up to `max_tokens` tokens to the reply."""
+        await self._run_request(partial(self._request_segment, reply, max_tokens))
 
-        If the caller is cancelled, the request runs on: aborting it can leave its adapter stuck on the server.
-        """
-        attempt = partial(self._request_segment, generation, prompt, max_tokens)
-        request = asyncio.create_task(self._server.retrying(attempt))
+    async def _run_request(self, attempt: Callable[[Cancellation, Connection], Awaitable[T]]) -> T:
+        """Returns the result of `attempt`, retrying after an outage. If the caller is cancelled, it is aborted."""
+        cancellation = Cancellation()
+        request = asyncio.create_task(self._server.retrying(partial(attempt, cancellation)))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         try:
-            await asyncio.shield(request)
+            return await asyncio.shield(request)
         except asyncio.CancelledError:
-            generation.stop_reason = "length"  # This keeps the request from being sent again after an outage.
+            cancellation.cancel()
             raise
 
     async def _request_segment(
-        self, generation: Generation, prompt: Prompt, max_tokens: int, connection: Connection
+        self, reply: _Reply, max_tokens: int, cancellation: Cancellation, connection: Connection
     ) -> None:
-        if generation.stop_reason:
-            return
+        generation = reply.generation
         version = self._adapters.slots.latest if generation.pinned_version is None else generation.pinned_version
         sampling_params = {
             "max_new_tokens": min(max_tokens, generation.tokens_left),
@@ -179,27 +204,45 @@ class SGLangEngine:
             "skip_special_tokens": False,
         }
         options: dict[str, Any] = {"sampling_params": sampling_params}
+        options |= reply.routes.request_fields(connection.info.routes_fault)
         needs_watched_logprobs = generation.watched and not generation.tokens
         if needs_watched_logprobs:
             options["token_ids_logprob"] = generation.watched
 
-        answer = await self._generate(connection, version, prompt, generation.tokens, options)
+        answer = await self._generate(cancellation, connection, version, reply.prompt, generation.tokens, options)
         sampled = responses.sampled_tokens(answer)
         if needs_watched_logprobs:
             generation.watched_logprobs = responses.watched_logprobs(answer, generation.watched)
         self._server.record_reply()
+        length = len(generation.prompt) + len(generation.tokens) + len(sampled)
+        try:
+            reply.routes.add(answer, length, connection.info.routes_fault)
+        except NoRoutes as fault:
+            self._report_missing_routes(fault)
         for token, logprob in sampled:
             if generation.stop_reason:  # The server misses a stop string that began in the segment before.
                 break
             generation.append(token, logprob, version)
 
+    def _report_missing_routes(self, fault: NoRoutes) -> None:
+        if not self._has_reported_routes:
+            self._has_reported_routes = True
+            self._report(f"SGLang {fault}. So there is no routing replay, and the learner chooses its own experts.")
+
     async def _generate(
-        self, connection: Connection, version: int, prompt: Prompt, completion: list[int], options: dict[str, Any]
+        self,
+        cancellation: Cancellation,
+        connection: Connection,
+        version: int,
+        prompt: Prompt,
+        completion: list[int],
+        options: dict[str, Any],
     ) -> dict[str, Any]:
         """Calls /generate under one version, for a prompt and its completion so far, and returns the answer."""
+        cancellation.check()  # The version of a cancelled request may have been dropped.
         body = prompt.body(completion) | options | {"return_logprob": True}
         async with self._adapters.using(connection, version) as adapter_name:
             body["lora_path"] = adapter_name
-            answer: dict[str, Any] = await connection.client.call("/generate", body, seconds=self._request_seconds)
+            answer = await cancellation.generate(connection.client, body, self._request_seconds)
         prompt.require_read_as_sent(answer, completion)
         return answer

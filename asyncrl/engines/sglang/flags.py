@@ -3,23 +3,12 @@
 import json
 import shlex
 import sys
-from collections.abc import Sequence
 
 from asyncrl.config.schema import EngineSettings
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
+from asyncrl.engines.sglang.targets import target_flag
 from asyncrl.models.files import ModelFiles
-
-# The layers that --lora-target-modules accepts by name.
-_NAMED_TARGETS = {
-    "q_proj",
-    "k_proj",
-    "v_proj",
-    "o_proj",
-    "gate_proj",
-    "up_proj",
-    "down_proj",
-    "qkv_proj",
-    "gate_up_proj",
-}
+from asyncrl.models.layout import layout_of
 
 
 def adapter_slots(config: EngineSettings) -> int:
@@ -35,8 +24,16 @@ def max_device_loras(config: EngineSettings) -> int:
     return adapter_slots(config) + 1
 
 
-def command_line(config: EngineSettings, files: ModelFiles, targets: Sequence[str]) -> list[str]:
-    """Returns the server's command, without its address and keys. The user's own flags come last, so they win."""
+def wants_routes(config: EngineSettings, files: ModelFiles) -> bool:
+    """Returns whether completions should come with the experts that were chosen for their tokens."""
+    return config.rollout.routing_replay is not False and layout_of(files).route_shape is not None
+
+
+def command_line(config: EngineSettings, files: ModelFiles, served: ServedAdapter | None) -> list[str]:
+    """Returns the server's command, without its address and keys. The user's own flags come last, so they win.
+
+    `served` is None for a server that only samples from the base model.
+    """
     settings = config.rollout.sglang
     command = (
         shlex.split(settings.command) if settings.command else [sys.executable, "-P", "-m", "sglang.launch_server"]
@@ -44,12 +41,15 @@ def command_line(config: EngineSettings, files: ModelFiles, targets: Sequence[st
     command += ["--model-path", str(files.weights_folder)]
     command += ["--dtype", config.dtype]
     command += ["--tp-size", str(settings.tensor_parallel)]
-    command += ["--enable-lora", "--max-lora-rank", str(config.lora.rank)]
-    if set(targets) <= _NAMED_TARGETS:
-        command += ["--lora-target-modules", *targets]
-    else:  # "all" also reserves memory for the embeddings, but it is the only way to ask for layers of other names.
-        command += ["--lora-target-modules", "all"]
-    command += ["--max-device-loras", str(max_device_loras(config))]
+    if served:
+        command += ["--enable-lora", "--max-lora-rank", str(served.rank)]
+        command += ["--lora-target-modules", *target_flag(served.targets, served.spec)]
+        command += ["--max-device-loras", str(max_device_loras(config))]
+        command += ["--lora-strict-loading"]
+        if served.needs_unfused_experts:
+            command += ["--disable-shared-experts-fusion"]
+        if wants_routes(config, files):
+            command += ["--enable-return-routed-experts"]
     if config.rollout.memory_fraction:
         command += ["--mem-fraction-static", str(config.rollout.memory_fraction)]
     if files.images.arguments:

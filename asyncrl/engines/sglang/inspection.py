@@ -1,35 +1,20 @@
-"""Checks that SGLang can serve a run. Each refusal names the flag or the setting to change."""
+"""Checks that a running server can serve a run. Each refusal names the flag or the setting to change."""
 
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from asyncrl.config.schema import EngineSettings, Lora
+from asyncrl.config.schema import EngineSettings
 from asyncrl.engines.sglang.client import Client, Refused
 from asyncrl.engines.sglang.flags import max_device_loras
-from asyncrl.models.adapter_spec import AdapterSpec
+from asyncrl.engines.sglang.routes import routes_fault
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
+from asyncrl.engines.sglang.targets import missing_targets, target_flag
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 
-# SGLang fuses these layers.
-_FUSED_NAMES = {
-    "q_proj": "qkv_proj",
-    "k_proj": "qkv_proj",
-    "v_proj": "qkv_proj",
-    "gate_proj": "gate_up_proj",
-    "up_proj": "gate_up_proj",
-}
-# It ignores, or fails on, an adapter that has one part of a fused layer without these other parts.
-_REQUIRED_PARTNERS = {
-    "q_proj": ["v_proj"],
-    "k_proj": ["q_proj", "v_proj"],
-    "v_proj": ["q_proj"],
-    "up_proj": ["gate_proj"],
-}
-# It runs other vision-language models without LoRA, or through transformers, where it takes no token ids with an image.
-_VISION_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma3n", "gemma4", "llama4")
 _FLAGS_THAT_CHANGE_SAMPLING = ("preferred_sampling_params", "enable_watermark", "skip_tokenizer_init")
 
 _FLAT_TEMPERATURE = 1e4
@@ -45,35 +30,21 @@ class ServerInfo:
     max_sequence_tokens: int
     max_prompt_tokens: int
     ranks: int
+    routes_fault: str | None  # Why it cannot return the experts that it chose, if it cannot.
 
     def has_same_weights(self, other: "ServerInfo") -> bool:
         gaps = [abs(ours - theirs) for ours, theirs in zip(self.fingerprint, other.fingerprint, strict=True)]
         return sum(gaps) / len(gaps) < _SAME_WEIGHTS_GAP
 
 
-def require_servable(files: ModelFiles, lora: Lora) -> None:
-    """Raises `UserError` if no SGLang server could apply such an adapter to this model."""
-    model_type = files.config.model_type
-    if files.images.is_supported and not model_type.startswith(_VISION_FAMILIES):
-        raise UserError(f'SGLang cannot adapt a {model_type} model. Set rollout.engine = "torch".')
-    spec = AdapterSpec(files, lora)
-    for target in spec.targets:
-        for partner in _REQUIRED_PARTNERS.get(target, []):
-            if partner in spec.all_targets and partner not in spec.targets:
-                raise UserError(
-                    f"SGLang cannot adapt {target} without {partner}. Add it to lora.targets, or set "
-                    'rollout.engine = "torch".'
-                )
-
-
 async def inspect_server(
-    client: Client, config: EngineSettings, files: ModelFiles, targets: Collection[str]
+    client: Client, config: EngineSettings, files: ModelFiles, served: ServedAdapter | None
 ) -> ServerInfo:
     """Returns a running server's limits and fingerprint, or raises a `UserError` that lists what is wrong with it."""
     seconds = config.rollout.sglang.stall_timeout
     info = await client.call("/server_info", seconds=seconds)
     info |= await client.call("/model_info", seconds=seconds)
-    faults = list(_settings_faults(info, config, files, targets))
+    faults = list(_settings_faults(info, config, files, served))
     if not faults:
         await _check_admin_key(client, seconds)
         if not await _logprobs_follow_temperature(client, seconds):
@@ -88,11 +59,12 @@ async def inspect_server(
         max_sequence_tokens=info["max_req_len"],
         max_prompt_tokens=info["max_req_input_len"],
         ranks=info["tp_size"] * info["pp_size"],
+        routes_fault=routes_fault(info),
     )
 
 
 def _settings_faults(
-    info: Mapping[str, Any], config: EngineSettings, files: ModelFiles, targets: Collection[str]
+    info: Mapping[str, Any], config: EngineSettings, files: ModelFiles, served: ServedAdapter | None
 ) -> Iterator[str]:
     """Yields what is wrong with the settings that a server reports. Each fault continues "SGLang at URL ..."."""
     if "max_req_len" not in info:
@@ -100,7 +72,8 @@ def _settings_faults(
         return
     if info["model_type"] != files.config.model_type:
         yield f"serves another model ({info['model_path']}). Start it with --model-path {config.model}."
-    yield from _lora_faults(info, config, targets)
+    if served:
+        yield from _lora_faults(info, config, served)
     if config.dtype == "float32" and info["dtype"] not in ("float32", "float"):
         yield 'is less exact than this float32 run. Start it with --dtype float32, or set dtype = "bfloat16".'
     if info["dp_size"] != 1:
@@ -112,20 +85,24 @@ def _settings_faults(
             yield f"would not sample as it is asked to. Start it without --{name.replace('_', '-')}."
 
 
-def _lora_faults(info: Mapping[str, Any], config: EngineSettings, targets: Collection[str]) -> Iterator[str]:
+def _lora_faults(info: Mapping[str, Any], config: EngineSettings, served: ServedAdapter) -> Iterator[str]:
+    needed = target_flag(served.targets, served.spec)
+    targets_flag = f"--lora-target-modules {' '.join(needed)}"
+    if served.needs_unfused_experts and not info.get("disable_shared_experts_fusion"):
+        yield "may leave the shared experts without their adapter. Start it with --disable-shared-experts-fusion."
     if not info["enable_lora"]:
         yield (
-            f"has LoRA off. Start it with --enable-lora --max-lora-rank {config.lora.rank} --lora-target-modules all "
+            f"has LoRA off. Start it with --enable-lora --max-lora-rank {served.rank} {targets_flag} "
             f"--max-device-loras {max_device_loras(config)}."
         )
         return
     max_rank = info["max_lora_rank"]
-    if max_rank and max_rank < config.lora.rank:
-        yield f"takes adapters up to rank {max_rank}. Start it with --max-lora-rank {config.lora.rank}."
-    offered = {_FUSED_NAMES.get(name, name) for name in info["lora_target_modules"] or ["all"]}
-    missing = [name for name in targets if _FUSED_NAMES.get(name, name) not in offered]
-    if missing and "all" not in offered:
-        yield f"cannot adapt {', '.join(missing)}. Start it with --lora-target-modules all."
+    if max_rank and max_rank < served.rank:
+        yield f"takes adapters up to rank {max_rank}. Start it with --max-lora-rank {served.rank}."
+    if missing_targets(needed, info["lora_target_modules"] or ["all"]):
+        yield f"cannot adapt all of {', '.join(served.spec.targets)}. Start it with {targets_flag}."
+    if served.spec.experts and info.get("experts_shared_outer_loras"):
+        yield "takes no adapter with factors for each expert. Start it without --experts-shared-outer-loras."
 
 
 async def _check_admin_key(client: Client, seconds: float) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,7 @@ from asyncrl.engines.sglang.client import Client, NotListening, TimedOut, Unavai
 from asyncrl.engines.sglang.flags import command_line
 from asyncrl.engines.sglang.inspection import ServerInfo, inspect_server
 from asyncrl.engines.sglang.process import ServerProcess, started
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import first_of
@@ -43,13 +44,13 @@ class Server:
     """Supervises the worker's server. Wherever `process` is None, it is a server that someone else runs."""
 
     def __init__(
-        self, config: EngineSettings, files: ModelFiles, targets: Sequence[str], report: Callable[[str], None]
+        self, config: EngineSettings, files: ModelFiles, served: ServedAdapter | None, report: Callable[[str], None]
     ) -> None:
         self.retries = 0
         self._config = config
         self._settings = config.rollout.sglang
         self._files = files
-        self._targets = targets
+        self._served = served
         self._report = report
         self._healthy: Connection | None = None  # None from a failure until the next health check passes.
         self._health_check_passed = asyncio.Event()
@@ -123,7 +124,7 @@ class Server:
                 admin_key = os.environ.get("SGLANG_ADMIN_API_KEY", "").strip()
                 yield Client(session, url.rstrip("/"), api_key, admin_key), None
                 return
-            command = command_line(self._config, self._files, self._targets)
+            command = command_line(self._config, self._files, self._served)
             self._report("Starting SGLang.")
             async with started(command, self._config.rollout.gpus) as process:
                 yield Client(session, f"http://127.0.0.1:{process.port}", process.api_key, process.admin_key), process
@@ -149,7 +150,7 @@ class Server:
         while True:
             try:
                 await client.call("/ready", seconds=min(self._settings.stall_timeout, start_timeout))
-                return await inspect_server(client, self._config, self._files, self._targets)
+                return await inspect_server(client, self._config, self._files, self._served)
             except Unavailable as error:
                 reason = str(error)
             waited = time.monotonic() - began

@@ -8,29 +8,27 @@ import hashlib
 import json
 import pickle  # noqa: TID251 (the tensor route takes nothing else)
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from asyncrl.models.adapter_spec import AdapterSpec
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.weights.adapter import Adapter, write_peft_folder
 
 
-def as_folder(name: str, adapter: Adapter, spec: AdapterSpec, parent: Path) -> bytes:
+def as_folder(name: str, adapter: Adapter, served: ServedAdapter, parent: Path) -> bytes:
     """Writes the adapter under `parent`, which the server can read, and returns the body for /load_lora_adapter."""
     folder = parent / name
-    write_peft_folder(folder, adapter, json.dumps(_peft_config(spec)))
+    write_peft_folder(folder, served.translate(adapter), json.dumps(served.peft_config()))
     return json.dumps({"lora_name": name, "lora_path": str(folder)}).encode()
 
 
-def as_tensors(name: str, adapter: Adapter, spec: AdapterSpec, ranks: int) -> bytes:
+def as_tensors(name: str, adapter: Adapter, served: ServedAdapter, ranks: int) -> bytes:
     """Returns the body for /load_lora_adapter_from_tensors, which needs no shared disk."""
-    # Cloning gives each tensor a storage of its own.
-    tensors = {key: tensor.clone() for key, tensor in spec.tensors(adapter).items()}
+    tensors = served.tensors(adapter)
     serialized = base64.b64encode(pickle.dumps(tensors)).decode()
     body = {
         "lora_name": name,
-        "config_dict": _peft_config(spec),
+        "config_dict": served.peft_config(),
         "serialized_named_tensors": [serialized] * ranks,
         "expected_checksums": {key: _checksum(tensor) for key, tensor in tensors.items()},
     }
@@ -40,7 +38,3 @@ def as_tensors(name: str, adapter: Adapter, spec: AdapterSpec, ranks: int) -> by
 def _checksum(tensor: torch.Tensor) -> str:
     raw_bytes = tensor.view(torch.uint8).numpy().data
     return hashlib.sha256(raw_bytes).hexdigest()
-
-
-def _peft_config(spec: AdapterSpec) -> dict[str, Any]:
-    return {"peft_type": "LORA", "r": spec.lora.rank, "lora_alpha": spec.lora.alpha, "target_modules": spec.targets}

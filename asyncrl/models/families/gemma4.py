@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from asyncrl.models.family import Experts, ModelFamily
+from asyncrl.models.family import Experts, ModelFamily, SGLangLora
 
 
 def _router_weights(router: Any, probs_T_E: Tensor, experts_T_K: Tensor) -> Tensor:
@@ -15,6 +15,7 @@ def _router_weights(router: Any, probs_T_E: Tensor, experts_T_K: Tensor) -> Tens
 
 FAMILY = ModelFamily(
     experts=Experts(router="router", weights=_router_weights),
-    # These feed the per-layer embeddings in, and SGLang cannot adapt them.
+    # These only feed the per-layer embeddings in.
     frozen=("per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"),
+    sglang=SGLangLora(is_supported=False),  # With LoRA on it fails to start, because it cannot size any layer.
 )

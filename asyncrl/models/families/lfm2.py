@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from asyncrl.models.family import Mixer, ModelFamily
+from asyncrl.models.family import Mixer, ModelFamily, SGLangLora
 from asyncrl.models.recurrence import Recurrence
 
 
@@ -15,4 +15,7 @@ def _short_convolution(layer: Any, hidden_Q_H: Tensor, recurrence: Recurrence) -
     return output_Q_H
 
 
-FAMILY = ModelFamily(mixer=Mixer("ShortConv", _short_convolution))
+FAMILY = ModelFamily(
+    mixer=Mixer("ShortConv", _short_convolution),
+    sglang=SGLangLora(lacks=("in_proj", "out_proj")),
+)

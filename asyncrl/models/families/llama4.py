@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.models.llama4 import modeling_llama4 as llama4
 
-from asyncrl.models.family import Experts, ModelFamily
+from asyncrl.models.family import Experts, ModelFamily, SGLangLora
 
 
 def _router_weights(router: Any, logits_T_E: Tensor, experts_T_K: Tensor) -> Tensor:
@@ -62,7 +62,20 @@ def _query_scale(layer: Any, positions_Q: Tensor) -> Tensor | None:
     return scale_Q
 
 
+def _even_rows_first(config: Any, name: str, b_O_R: Tensor) -> dict[str, Tensor]:
+    """Orders each head's rows as SGLang orders those of the base weights, for its own kind of rotary embedding."""
+    if name not in ("q_proj", "k_proj"):
+        return {name: b_O_R}
+    pairs = b_O_R.unflatten(0, (-1, config.head_dim // 2, 2))
+    return {name: pairs.transpose(1, 2).flatten(0, 2)}
+
+
 FAMILY = ModelFamily(
     experts=Experts(router="router", weights=_router_weights, is_transposed=True, standardize=_standardize),
     query_scale=_query_scale,
+    sglang=SGLangLora(
+        lacks=("experts", "gate_proj", "up_proj", "down_proj"),
+        text_class_lacks=("q_proj", "k_proj", "v_proj"),
+        arrange_outputs=_even_rows_first,
+    ),
 )

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asyncrl.models.family import Experts, Mixer, ModelFamily
+from asyncrl.models.family import Experts, Mixer, ModelFamily, SGLangLora
 from asyncrl.models.mixers import gated_delta_net
 from asyncrl.models.recurrence import Recurrence
 from asyncrl.models.router_weights import softmax_over_all
+
+# SGLang cannot size the DeltaNet's layers, and it sizes the attention's without the output gate.
+_NOT_ON_SGLANG = ("in_proj_qkvz", "out_proj", "q_proj", "k_proj", "v_proj")
 
 
 def _delta_net(layer: Any, hidden_Q_H: Tensor, recurrence: Recurrence) -> Tensor:
@@ -21,5 +24,6 @@ def _delta_net(layer: Any, hidden_Q_H: Tensor, recurrence: Recurrence) -> Tensor
 FAMILY = ModelFamily(
     mixer=Mixer("GatedDeltaNet", _delta_net, gpu_package="fla", gpu_extra="deltanet"),
     experts=Experts(router="gate", weights=softmax_over_all),
-    frozen=("in_proj_ba",),  # It has two outputs a head, and SGLang cannot adapt it.
+    frozen=("in_proj_ba", *_NOT_ON_SGLANG),
+    sglang=SGLangLora(lacks=_NOT_ON_SGLANG),
 )

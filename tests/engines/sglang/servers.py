@@ -48,6 +48,12 @@ class ServerApi:
         return [name for name in names if name.startswith("asyncrl-")]
 
 
+def disabled_models(wanted):
+    """Returns the value of SGLANG_DISABLED_MODEL_ARCHS with which SGLang imports only these modules of models."""
+    files = ROOT.glob(".venv-sglang/lib/*/site-packages/sglang/srt/models/*.py")
+    return ",".join(file.stem for file in files if file.stem not in wanted)
+
+
 @contextmanager
 def running_server(model, folder, flags, port=None):
     """Starts a server as its owner would, and yields its `ServerApi` once it is ready."""

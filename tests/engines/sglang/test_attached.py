@@ -8,7 +8,6 @@ import pytest
 
 from asyncrl import AdamParams, Datum, ServiceClient
 from asyncrl.config.schema import Lora
-from asyncrl.engines.sglang.client import Client
 from asyncrl.envs.judges import prompts
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
@@ -17,7 +16,7 @@ from asyncrl.types import ModelInput, SamplingParams
 from benchmarks.harness.runs import only_the_cause, until
 from benchmarks.harness.scraping import free_port
 from benchmarks.harness.tiny import make_trainer, reference_logprobs, reference_model, save_model
-from tests.engines.contract import PROMPT, TOKENS, EngineContract, gap
+from tests.engines.contract import PROMPT, TOKENS, EngineContract, gap, greedy
 from tests.engines.sglang.servers import ADMIN_KEY, API_KEY, running_engine, running_server, start_and_stop_engine
 from tests.envs.scripted import by_episode, env_keys, play
 
@@ -39,22 +38,6 @@ def url(server, monkeypatch):
     monkeypatch.setenv("SGLANG_API_KEY", API_KEY)
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
     return f"rollout.url={server.url}"
-
-
-@pytest.fixture
-def generations(monkeypatch):
-    """A list that gets the `meta_info` of each answer to /generate."""
-    seen = []
-    call = Client.call
-
-    async def recording_call(self, route, *arguments, **options):
-        answer = await call(self, route, *arguments, **options)
-        if route == "/generate":
-            seen.append(answer["meta_info"])
-        return answer
-
-    monkeypatch.setattr(Client, "call", recording_call)
-    return seen
 
 
 class TestContract(EngineContract):
@@ -104,6 +87,38 @@ async def test_groups_prompt_is_computed_once(project, files, url, generations):
         await asyncio.gather(*(engine.sample(prompt, SamplingParams(4)) for _ in range(8)))
     computed = sum(meta_info["prompt_tokens"] - meta_info["cached_tokens"] for meta_info in generations)
     assert 200 <= computed <= 208
+
+
+async def test_cancelled_request_stops_decoding_and_frees_its_adapter(project, files, url, server, generations):
+    async with running_engine(project, files, url) as engine:
+        await engine.load(1, make_trainer(files).snapshot())
+        whole = await engine.sample(PROMPT, greedy(200))
+        generations.clear()
+        cancelled = asyncio.ensure_future(engine.sample(PROMPT, greedy(200)))
+        await engine.sample(ModelInput.from_ints([5, 6]), greedy(3))  # The two decode side by side.
+        cancelled.cancel()
+        await engine.unload(1)
+        await until(lambda: server.adapters() == [])
+        assert engine.retries == 0
+
+    aborted = generations[-1]
+    assert aborted["finish_reason"]["type"] == "abort"
+    assert len(whole.tokens) == 200
+    assert 0 < aborted["completion_tokens"] < 100
+
+
+async def test_requests_cancelled_at_any_moment_leave_nothing_on_the_server(project, files, url, server):
+    async with running_engine(project, files, url) as engine:
+        await engine.load(1, make_trainer(files).snapshot())
+        for milliseconds in (0, 1, 3, 10, 30):
+            requests = [asyncio.ensure_future(engine.sample(PROMPT, greedy(200))) for _ in range(80)]
+            await asyncio.sleep(milliseconds / 1000)
+            for request in requests:
+                request.cancel()
+        await engine.unload(1)
+        await until(lambda: server.adapters() == [])
+        assert len((await engine.sample(PROMPT, greedy(2))).tokens) == 2
+        assert engine.retries == 0
 
 
 async def test_adapter_that_the_server_evicted_is_loaded_again(project, files, url, server):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from asyncrl.engines.sglang.inspection import require_servable
 from asyncrl.engines.sglang.prompts import Prompts
+from asyncrl.engines.sglang.targets import require_servable
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.runtime.errors import UserError
 from benchmarks.harness.runs import Project
