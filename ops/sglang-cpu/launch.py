@@ -87,6 +87,7 @@ def interpret_expert_kernels() -> None:
     CUDA kernels that sort tokens by expert, and SGLang's own Python version of that sort replaces both.
     """
     fused_moe = importlib.import_module("sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe")
+    kernels = importlib.import_module("sglang.kernels.ops.lora.moe.fused_moe_lora_kernel")
     lora_runners = importlib.import_module("sglang.srt.lora.lora_moe_runners")
 
     def sort_by_expert(experts: torch.Tensor, block_size: int, count: int, *args: Any, **kwargs: Any) -> Any:
@@ -95,6 +96,10 @@ def interpret_expert_kernels() -> None:
         one_adapter = (torch.tensor([0]), count, block_size, 1, blocks * block_size, blocks, torch.tensor([1]))
         return lora_runners._naive_moe_lora_align_block_size(experts, one_segment, *one_adapter, experts.device)
 
+    # It would look for block sizes that were tuned for its GPU. The interpreter is fastest with a few large blocks.
+    block_sizes = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 1}
+    fused_moe.try_get_optimal_moe_config = lambda *args, **kwargs: (block_sizes, (None, None))
+    kernels.fused_moe_lora = kernels._fused_moe_lora  # The operator that wraps it is registered only for CUDA.
     fused_moe.moe_align_block_size = sort_by_expert
     lora_runners._SPARSITY_FACTOR = 0  # It takes the Python version for batches that are small by this measure.
     # It would round a float32 model's products to float16, which would hide a small error from the tests.

@@ -49,7 +49,8 @@ class ServedAdapter:
         """About how many numbers the server keeps for one adapter."""
         features = sum(shape.inputs + shape.outputs for shape in self.spec.layers.values())
         for adapter in self.spec.experts:
-            features += adapter.matrix.experts * (adapter.matrix.inputs + adapter.matrix.outputs)
+            copies_of_a = 2 if adapter.parameter == "gate_up_proj" else 1
+            features += adapter.matrix.experts * (copies_of_a * adapter.matrix.inputs + adapter.matrix.outputs)
         return self.rank * features
 
     def peft_config(self) -> dict[str, Any]:

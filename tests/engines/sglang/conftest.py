@@ -25,9 +25,9 @@ def served_files(tmp_path_factory):
     """Like `family_files`, but with sizes of experts that SGLang does not pad. It pads them only on a CPU."""
 
     @functools.cache
-    def build(family):
-        sizes = {name: 96 for name in TEXT_CONFIGS[family] if name.endswith("intermediate_size")}
-        return ModelFiles(str(save_family_model(tmp_path_factory.mktemp(family), family, **sizes)))
+    def build(family, **changes):
+        sizes = {name: 64 for name in TEXT_CONFIGS[family] if name.endswith("intermediate_size")}
+        return ModelFiles(str(save_family_model(tmp_path_factory.mktemp(family), family, **sizes, **changes)))
 
     return build
 

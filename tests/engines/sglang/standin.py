@@ -18,7 +18,6 @@ INFO = {
     "pp_size": 1,
     "max_req_len": 256,
     "max_req_input_len": 250,
-    "model_type": "llama",
     "dtype": "float32",
     "enable_lora": True,
     "max_lora_rank": 8,
@@ -52,10 +51,13 @@ async def answer(fault, request):
 
 def main():
     parser = argparse.ArgumentParser()
-    for flag in ("--faults", "--port", "--config"):
+    for flag in ("--faults", "--port", "--config", "--model-path"):
         parser.add_argument(flag)
     options, _ = parser.parse_known_args()
     fault = take_next_fault(Path(options.faults))
+
+    if options.model_path:
+        INFO["model_type"] = json.loads(Path(options.model_path, "config.json").read_text())["model_type"]
 
     keys = json.loads(Path(options.config).read_text())
     print("keys:", keys, "gpus:", os.environ.get("CUDA_VISIBLE_DEVICES"), flush=True)

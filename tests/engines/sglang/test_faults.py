@@ -20,7 +20,7 @@ WORKER = """
 import asyncio, sys
 from asyncrl.engines.sglang.process import started
 async def main():
-    async with started([*sys.argv[1].split(), "--model-" + "path"], []):
+    async with started([*sys.argv[1].split(), "--model-" + "path", ""], []):
         await asyncio.Event().wait()
 asyncio.run(main())
 """
@@ -68,6 +68,14 @@ async def test_logprobs_that_are_not_numbers_fail_the_reply(project, files, stan
     async with running_engine(project, files, standin("nan")) as engine:
         with pytest.raises(UserError, match="not finite"):
             await engine.sample(PROMPT, SamplingParams(1))
+
+
+async def test_server_that_returns_no_routes_still_samples_and_is_reported_once(project, family_files, standin):
+    reports = []
+    async with running_engine(project, family_files("mixtral"), standin(), reports=reports) as engine:
+        replies = [await engine.sample(PROMPT, SamplingParams(2)) for _ in range(2)]
+    assert [(reply.tokens, reply.routes) for reply in replies] == [([7, 7], None)] * 2
+    assert sum("--enable-return-routed-experts" in report for report in reports) == 1
 
 
 async def test_failed_start_shows_the_servers_last_output_without_its_keys(project, files, standin, monkeypatch):
