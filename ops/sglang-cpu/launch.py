@@ -63,7 +63,7 @@ def _missing_kernel(name: str) -> Callable[..., Any]:
 def ignore_pinned_memory() -> None:
     """Makes torch ignore requests for pinned memory, which needs an accelerator.
 
-    SGLang's LoRA layers and its record of routes always ask for it. Pinning only speeds up copies to a GPU, so no value changes.
+    SGLang always asks for it for LoRA and for routes. Pinning only speeds up copies to a GPU, so no value changes.
     """
     torch.tensor = _unpinned(torch.tensor)
     torch.zeros = _unpinned(torch.zeros)

@@ -6,6 +6,8 @@ between two values: the base model's with the adapter applied by SGLang, and the
 into which peft has merged the adapter. Its effect is the largest change that the merge made.
 """
 
+# ruff: noqa: E402 - SGLang can be imported only after the patches for a CPU.
+
 import base64
 import copy
 import gc

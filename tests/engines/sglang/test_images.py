@@ -9,14 +9,14 @@ from asyncrl.runtime.errors import UserError
 from benchmarks.harness.runs import Project
 from benchmarks.harness.tiny import LORA
 from tests.engines.sglang.servers import SERVE
-from tests.images.test_runs import CHAT
+from tests.images.test_runs import CHAT_ENV
 from tests.tiny_vision import noise_image, user_message
 
 
 @pytest.mark.sglang
 async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images(tmp_path, vision_files):
     project = Project(tmp_path, vision_files("qwen3_vl").name)
-    project.write_code(CHAT)
+    project.write_code(CHAT_ENV)
     for number in range(6):
         (tmp_path / f"{number}.png").write_bytes(noise_image(number, (64, 48)))
     project.write_rows([{"prompt": "Say.", "image": f"{number}.png"} for number in range(6)])
