@@ -40,7 +40,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say
 from asyncrl.monitoring.trackers import missing_trackers
 from asyncrl.runtime.errors import UserError, first_cause, shortened
-from asyncrl.session.start import find_start, with_start_lora
+from asyncrl.session.start import as_the_run_began, find_start
 from asyncrl.types import BASE_VERSION, Completion
 
 _SHOWN_ROWS = 3
@@ -85,7 +85,7 @@ async def check_any(source: str, overrides: Sequence[str]) -> None:
 async def check(config: Config) -> None:
     """Checks an RL config: its problems, its rewards, its engine and the memory that it needs."""
     files, sources = await preflight(config)
-    config = with_start_lora(find_start(config, files), config, files)
+    config = as_the_run_began(find_start(config, files), config, files)
     show_model(config.model, files)
 
     checked: list[tuple[Source, _Findings]] = []

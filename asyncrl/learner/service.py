@@ -28,7 +28,7 @@ from asyncrl.runtime.errors import UserError, first_cause
 from asyncrl.session.ranks import as_rank_zero
 from asyncrl.session.run import TrainingRun
 from asyncrl.session.session import TrainingSession
-from asyncrl.session.start import find_start, with_start_lora
+from asyncrl.session.start import as_the_run_began, find_start
 from asyncrl.store.best import Best
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -50,7 +50,7 @@ async def run_learner(config: Config, stop: asyncio.Event, on_listening: Callabl
     async with as_rank_zero(config.learner, stop) as ranks:
         files, sources = await preflight(config)
         start = find_start(config, files)
-        session = TrainingSession(with_start_lora(start, config, files), files, start, ranks, stop)
+        session = TrainingSession(as_the_run_began(start, config, files), files, start, ranks, stop)
         await session.download_model()
         if not stop.is_set():
             await LearnerService(session, sources, on_listening).run()

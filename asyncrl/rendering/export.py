@@ -1,6 +1,7 @@
 """Builds the chat template for an exported model, so that a server offers it tools as its training did."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.models.image_reader import ImageReader
@@ -119,9 +120,11 @@ _JOIN_MESSAGES = r"""{{- messages | map(attribute="content") | join("\n\n") -}}"
 _IMAGE_MARK = "<asyncrl:image>"
 
 
-def chat_template_to_export(tokenizer: Any, images: ImageReader | None = None) -> str | None:
+def chat_template_to_export(
+    tokenizer: Any, images: ImageReader | None = None, template_args: Mapping[str, Any] | None = None
+) -> str | None:
     """Returns a template that renders tools, calls and results as asyncrl does, or None if the model's own does."""
-    renderer = Renderer(tokenizer, images=images)
+    renderer = Renderer(tokenizer, template_args, images=images)
     tool_format = renderer.tool_format
     if tool_format.call_style == "native" and tool_format.lists_tools:
         return None

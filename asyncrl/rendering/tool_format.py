@@ -19,6 +19,9 @@ from asyncrl.rendering.tool_calls import PARSERS, Call, ToolCallParser, call_fro
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import Message
 
+PLAIN_TOOLS = "asyncrl_plain_tools"
+"""The key of `template_args` that asks for the plain format, even where the model has its own."""
+
 TOOLS_HEADING = "You can use these tools:\n"
 EXAMPLE_HEADING = "\nTo call one, reply with:\n"
 
@@ -90,7 +93,7 @@ class ToolCallFormat:
         """Finds the format by having the template render examples."""
         has_system_role = template.accepts([{"role": "system", "content": "A system's."}, PROBE_QUESTION])
         plain = cls(tagged_json, _tagged_call(_EXAMPLE_CALL), has_system_role)
-        if not template.tokenizer.chat_template:
+        if not template.tokenizer.chat_template or template.arguments.get(PLAIN_TOOLS):
             return plain
         lists_tools = False
         with suppress(ProblemError):

@@ -1,23 +1,40 @@
-"""Keeps the adapter of a run that the first release began, whose `[lora]` table meant something else.
+"""Keeps the adapter and the tool format of a run that the first release began, whose config meant something else.
 
 An empty `lora.targets` meant every linear layer of the decoder, routers too, and no experts. But in some mixtures peft
 took "gate_proj", "up_proj" and "down_proj" to mean the experts as well, with twice the rank for the fused matrix.
+That release also knew fewer tool-call formats, and gave every other model the plain one.
 """
 
 import re
+from typing import TypeVar
 
 import peft
 import torch
 
-from asyncrl.config.schema import Lora
+from asyncrl.config.schema import Common, Lora
+from asyncrl.config.stages import RewardModelConfig
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.layout import layout_of
 from asyncrl.models.stored_adapter import lora_of
+from asyncrl.rendering import tool_calls
+from asyncrl.rendering.renderer import Renderer
+from asyncrl.rendering.tool_format import PLAIN_TOOLS
+from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
+
+C = TypeVar("C", bound=Common)
 
 _DEFAULTS_FACT = "lora_defaults"
 _FIRST_DEFAULTS = 1
 _CURRENT_DEFAULTS = 2
+_FIRST_PARSERS = (
+    tool_calls.tagged_json,
+    tool_calls.bare_json,
+    tool_calls.mistral,
+    tool_calls.deepseek,
+    tool_calls.function_tags,
+    tool_calls.key_tags,
+)
 
 
 def is_first_release_run(ledger: Ledger) -> bool:
@@ -27,6 +44,22 @@ def is_first_release_run(ledger: Ledger) -> bool:
 def record_defaults(ledger: Ledger) -> None:
     """Records which release's defaults the run began with. Call it before the run's `[lora]` is first recorded."""
     ledger.fact(_DEFAULTS_FACT, _FIRST_DEFAULTS if is_first_release_run(ledger) else _CURRENT_DEFAULTS)
+
+
+def with_first_release_tools(config: C, files: ModelFiles, folder: RunFolder) -> C:
+    """Returns the config with the plain tool format, if the run began with that one and would now get another."""
+    if isinstance(config, RewardModelConfig) or PLAIN_TOOLS in config.template_args or not folder.ledger.exists():
+        return config
+    with Ledger.open(folder.ledger) as ledger:
+        if not is_first_release_run(ledger):
+            return config
+    now = Renderer.of(files, config.template_args).tool_format
+    calls = now.parse(now.example_call)
+    had_parser = any(parse(now.example_call) == calls for parse in _FIRST_PARSERS)
+    was_native = now.call_style == "native" and had_parser and not now.needs_calls
+    if was_native or now.call_style == "tagged":
+        return config
+    return config.model_copy(update={"template_args": {**config.template_args, PLAIN_TOOLS: True}})
 
 
 def first_release_lora(files: ModelFiles, lora: Lora) -> Lora | None:

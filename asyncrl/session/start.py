@@ -13,7 +13,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.runtime.errors import UserError
 from asyncrl.session.choosing import choose
-from asyncrl.session.first_release import first_release_lora, is_first_release_run
+from asyncrl.session.first_release import first_release_lora, is_first_release_run, with_first_release_tools
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.weights.adapter import notes, write_peft_folder
@@ -43,6 +43,12 @@ def load_matching_adapter(source: str, files: ModelFiles, run: RunFolder | None 
     stored = choose(source, run)
     _require_same_base(source, stored, files)
     return stored.fitted_to(files)
+
+
+def as_the_run_began(start: StoredAdapter | None, config: C, files: ModelFiles) -> C:
+    """Returns the config with what the run's start has settled: its adapter's shape, and its tool format."""
+    config = with_start_lora(start, config, files)
+    return with_first_release_tools(config, files, RunFolder(config.run_dir))
 
 
 def with_start_lora(start: StoredAdapter | None, config: C, files: ModelFiles) -> C:

@@ -18,7 +18,7 @@ from asyncrl.session.ranks import as_rank_zero
 from asyncrl.session.resume import ResumePoint, newest_checkpoint, record_settings, require_same_run
 from asyncrl.session.run import TrainingRun
 from asyncrl.session.session import TrainingSession
-from asyncrl.session.start import find_start, store_start, with_start_lora
+from asyncrl.session.start import as_the_run_began, find_start, store_start
 from asyncrl.stages import built, dpo, offline, reward_model, sft
 from asyncrl.stages.loop import DataPosition, StageLoop
 from asyncrl.stages.plan import Plan
@@ -50,7 +50,7 @@ def preflight(config: StageConfig) -> tuple[StageConfig, ModelFiles, StoredAdapt
     files = ModelFiles.from_config(config)
     files.require_trainable()
     start = find_start(config, files)
-    config = with_start_lora(start, config, files)
+    config = as_the_run_began(start, config, files)
     AdapterSpec(files, config.lora)  # raises if lora.targets names a layer that the model lacks
     return config, files, start
 

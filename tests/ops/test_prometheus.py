@@ -18,7 +18,7 @@ from benchmarks.harness.scraping import free_port, get, scrape
 OPS = Path(__file__).parents[2] / "ops"
 RULES = yaml.safe_load((OPS / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 REWARD_WITH_PARTS = "def reward(completion): return {'length': len(completion), 'odd': len(completion) % 2}"
-STAGE_METRICS = {"eval_loss", "eval_accuracy"}  # An RL run does not have these.
+OTHER_RUNS_METRICS = {"eval_loss", "eval_accuracy", "route_mismatch_ratio"}  # RL on a dense model lacks these.
 
 
 def promtool(*arguments, text=None):
@@ -100,7 +100,7 @@ def assert_serves(port, declared):
     _, text = get(port, "/metrics")
     promtool("check", "metrics", text=text)
     served = {name.split()[0].removesuffix("_count") for name in scrape(port)}
-    assert declared.keys() - STAGE_METRICS <= served
+    assert declared.keys() - OTHER_RUNS_METRICS <= served
 
 
 @pytest.mark.system

@@ -25,6 +25,7 @@ from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.terminal import printable
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.runtime.tasks import first_of
+from asyncrl.session.first_release import with_first_release_tools
 from asyncrl.session.start import load_matching_adapter
 from asyncrl.store.folder import RunFolder
 
@@ -95,6 +96,8 @@ async def _measure(request: EvalRequest) -> dict[str, Any]:
     dtype = pick_dtype(config.dtype, pick_device(config.rollout))
     config = config.model_copy(update={"dtype": dtype})
     files = ModelFiles.from_config(config, config.rollout.model_path)
+    if run:
+        config = with_first_release_tools(config, files, run)
     names = _adapter_names(request, config, run)
     adapters = [_load_adapter(name, config, files, run) for name in names]
     _require_known_envs(request, config)

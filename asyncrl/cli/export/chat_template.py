@@ -10,6 +10,7 @@ from asyncrl.data.rows import normalize_row
 from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.export import chat_template_to_export
 from asyncrl.runtime.errors import ProblemError, UserError
+from asyncrl.session.first_release import with_first_release_tools
 from asyncrl.stages.reading import open_data
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
@@ -19,7 +20,8 @@ log = logging.getLogger(__name__)
 
 def write_chat_template(run: RunFolder, files: ModelFiles, target: Path) -> None:
     """Replaces the chat template in `target` if the run used tools, and asyncrl wrote what the template could not."""
-    template = chat_template_to_export(files.tokenizer, files.images)
+    config = with_first_release_tools(run.read_config(), files, run)
+    template = chat_template_to_export(files.tokenizer, files.images, config.template_args)
     if template is None or not _used_tools(run, files):
         return
     (target / "chat_template.jinja").write_text(template, "utf-8")  # This takes precedence over tokenizer_config.json.
