@@ -30,7 +30,7 @@ class Lora(Section):
     targets: list[Text] = []
     """The names of the linear layers to adapt, such as `["q_proj", "v_proj"]`. `"experts"` stands for the routed
     experts of a mixture. An empty list means the experts and every linear layer, except routers, the output layer and
-    [a few small ones](models.md#families)."""
+    [a few in some families](models.md#families)."""
     expert_rank: PositiveInt | Annotated[dict[Text, PositiveInt], Field(min_length=1)] | None = None
     """The rank of each expert's own adapter. By default it is `rank` divided by the number of experts that a token
     uses. A table such as `{down_proj = 8}` gives the rank of each matrix, and leaves the others without an adapter."""
