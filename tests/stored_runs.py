@@ -1,5 +1,6 @@
 """Writes a run folder with a random adapter, without training, and compares what is read from it."""
 
+import pytest
 import safetensors.torch
 import torch
 
@@ -27,7 +28,9 @@ def randomize(parameters):
 def write_run(path, files, lora=LORA):
     """Writes a run folder, and returns the trainer whose adapter it has."""
     trainer = Trainer(files, lora, "float32", CPU, 0)
+    base_logprobs = trained_logprobs(trainer)
     randomize(trainer.parameters.values())
+    assert trained_logprobs(trainer) != pytest.approx(base_logprobs, abs=0.05)  # Or a lost adapter would go unseen.
     folder = RunFolder(path)
     path.mkdir()
     folder.write_config(SftConfig(model=files.name, data="rows.jsonl", lora=lora, dtype="float32", run_dir=str(path)))

@@ -105,6 +105,8 @@ class Classifier:
     def _inputs(self, prompt: Sequence[Message], reply: str) -> dict[str, list[int]]:
         if self.reads == "chat":
             tokens = self._chats.tokens([*prompt, {"role": "assistant", "content": reply}])
+            if isinstance(self._model, RewardModel):  # transformers' classifiers do this themselves.
+                tokens = self._chats.without_trailing_padding(tokens)
             return {"input_ids": tokens[-self._context :]}  # The score is read at the end, so the end is kept.
         tokenizer = self._files.tokenizer
         texts = [reply] if self.reads == "reply" else [prompt[-1]["content"], reply or " "]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,8 @@ from asyncrl.models.weight_files import (
     weight_files,
 )
 from asyncrl.runtime.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _UNBOUNDED_CONTEXT = 1 << 20
@@ -113,6 +116,8 @@ class ModelFiles(PretrainedFiles):
         quantisation = self.quantisation
         if self.is_folder or weight_files(self.folder):
             quantisation.require_readable(self.stored_tensors)
+        if self.is_folder and not (self.folder / "tokenizer_config.json").exists():  # A few models have none.
+            log.warning("%s has no tokenizer_config.json. If the model has one, download it.", self.folder)
 
     def load(self, dtype: Any, **arguments: Any) -> Any:
         """Loads the model on the CPU, with plain weights of this dtype. `arguments` go to `from_pretrained`."""

@@ -20,7 +20,7 @@ from asyncrl.weights.peft_config import read_peft_config
 class RewardModel(torch.nn.Module):
     """The class that was trained, with the adapter, and the head on its last token's hidden state.
 
-    transformers has a sequence classifier for only some families, so that is not used.
+    It is loaded as the trainer loads it, so a quantised base or an adapter of the first release scores as in training.
     """
 
     def __init__(self, files: ModelFiles, folder: Path, dtype: torch.dtype) -> None:

@@ -16,17 +16,15 @@ from tests.stored_runs import logprobs_of, stored_tensors, trained_logprobs, wri
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_adapter_and_merged_model_give_the_trainers_logprobs(family, family_files, tmp_path):
+def test_export_loaded_as_its_card_says_gives_the_trainers_logprobs(family, family_files, tmp_path):
     files = family_files(family)
     expected = trained_logprobs(write_run(tmp_path / "run", files))
-    published = published_model(files.name)
-    assert logprobs_of(published) != pytest.approx(expected, abs=0.05)
-
-    for name in ("merged", "adapter"):
+    # The conformance test loads every family's adapter with peft. The card has transformers load some instead.
+    for name in ("merged", "adapter") if files.has_text_only_class else ("merged",):
         export(tmp_path / "run", tmp_path / name, "latest", name == "merged", "float32")
         model = loaded_as_its_card_says(tmp_path / name)
         assert logprobs_of(model) == pytest.approx(expected, abs=1e-3), name
-        assert any(type(module) is type(published) for module in model.modules()), name
+        assert [type(model).__name__] == files.config.architectures
 
     merged_shapes = {name: tensor.shape for name, tensor in stored_tensors(tmp_path / "merged").items()}
     assert merged_shapes == {name: tensor.shape for name, tensor in stored_tensors(files.folder).items()}

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from asyncrl.cli.export.merge import classifier_class
 from asyncrl.config import Config
 from asyncrl.config.stages import StageConfig
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.progress import held_out_figures
-from asyncrl.weights.adapter import HEAD, Attribute, attributes_of
+from asyncrl.weights.adapter import Attribute, attributes_of
 
 Evaluation: TypeAlias = Mapping[str, Any]
 
@@ -140,11 +139,6 @@ def _usage_notes(config: Config | StageConfig, attributes: Sequence[Attribute]) 
 
 def _usage_example(config: Config | StageConfig, files: ModelFiles, task: _Task, merge: bool, label_count: int) -> str:
     """Returns the code that loads the export."""
-    if task == _REWARD and classifier_class(files) is None:
-        return (
-            f"transformers has no sequence classifier for {files.config.model_type}. An output is the last token's "
-            f"final hidden state times a row of `{HEAD}`. asyncrl serves this folder as `judge.classifier`."
-        )
     if merge or task == _VISION:
         library = "transformers"
         model_class = f"AutoModelFor{task.class_suffix}"

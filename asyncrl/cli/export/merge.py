@@ -37,11 +37,6 @@ def write_merged(target: Path, files: ModelFiles, stored: StoredAdapter, dtype: 
     _write_shards(target, _merged_tensors(files, stored, getattr(torch, dtype)))
 
 
-def classifier_class(files: ModelFiles) -> Any:
-    """Returns transformers' sequence classifier for the model's architecture, or None if it has none."""
-    return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(files.config), None)
-
-
 def _describe_plain_weights(config: dict[str, Any], dtype: str) -> None:
     """Changes what a config and those within it say of the files. It leaves every other key as the base has it."""
     config.pop("quantization_config", None)
@@ -54,13 +49,9 @@ def _describe_plain_weights(config: dict[str, Any], dtype: str) -> None:
 
 
 def _classifier_settings(files: ModelFiles, attributes: Sequence[Attribute]) -> dict[str, Any]:
-    if classifier_class(files) is None:
-        raise UserError(
-            f"Cannot merge a reward model: transformers has no sequence classifier for {files.config.model_type}. "
-            "Export without --merge."
-        )
+    classifier_class = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(files.config)]
     return {
-        "architectures": [classifier_class(files).__name__],
+        "architectures": [classifier_class.__name__],
         "id2label": {number: attribute.name for number, attribute in enumerate(attributes)},
         "label2id": {attribute.name: number for number, attribute in enumerate(attributes)},
         "problem_type": "regression",
