@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import transformers
+import transformers.integrations
 from torch import Tensor
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from asyncrl.models.weight_files import StoredTensor
 from asyncrl.runtime.errors import UserError
 
-_DEQUANTISED_METHODS = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+_DEQUANTISED_METHODS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}  # The classes are slow to import.
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _FP8_SCALES = "_scale_inv"
 _MXFP4_BLOCKS = "_blocks"
@@ -42,7 +41,7 @@ class Quantisation:
     @property
     def config_class(self) -> Any:
         """The class of transformers' settings for the method, or None if the weights are plain."""
-        return _DEQUANTISED_METHODS[self.method] if self.method else None
+        return getattr(transformers, _DEQUANTISED_METHODS[self.method]) if self.method else None
 
     def loading_arguments(self) -> dict[str, Any]:
         """Returns the arguments with which `from_pretrained` gives plain weights, on any hardware."""
@@ -74,7 +73,8 @@ class Quantisation:
         """Returns one tensor of that unquantised copy. `read` returns a stored tensor by its name."""
         if self.method == "mxfp4" and name + _MXFP4_BLOCKS in tensors:
             blocks = read(name + _MXFP4_BLOCKS)
-            weight: Tensor = convert_moe_packed_tensors(blocks, read(name + _MXFP4_SCALES), dtype=torch.float32)
+            scales = read(name + _MXFP4_SCALES)
+            weight: Tensor = transformers.integrations.convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
             return weight
         if self.method == "fp8" and name + _FP8_SCALES in tensors:
             scales = torch.atleast_2d(read(name + _FP8_SCALES)).float()

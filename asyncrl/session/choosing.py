@@ -9,7 +9,7 @@ from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.weights.adapter import adapter_of_checkpoint, read_peft_folder
-from asyncrl.weights.peft_config import read_peft_config
+from asyncrl.weights.peft_config import read_any_peft_config, read_peft_config
 
 
 def choose(name: str, run: RunFolder | None) -> StoredAdapter:
@@ -22,6 +22,10 @@ def choose(name: str, run: RunFolder | None) -> StoredAdapter:
     if not (path / "adapter_config.json").is_file():
         alternatives = ', or "base", "latest", "best" or a step' if run else ""
         raise UserError(f"{name} is neither a PEFT folder nor a run's. Name one{alternatives}.")
+    parent = RunFolder(path.parent)
+    if path == parent.start and parent.ledger.exists():
+        # The first release took some variants for a plain LoRA. That plain LoRA is what such a run began with.
+        return StoredAdapter(read_peft_folder(path), read_any_peft_config(path))
     return StoredAdapter(read_peft_folder(path), read_peft_config(path))
 
 

@@ -54,12 +54,16 @@ _PLAIN_VALUES = {
 _UNSET: tuple[Any, ...] = (None, False, "", [], {})
 
 
-def read_peft_config(folder: Path) -> dict[str, Any]:
-    """Returns the config of a plain LoRA, which may have a classifier's head."""
+def read_any_peft_config(folder: Path) -> dict[str, Any]:
     try:
-        config = dict(json.loads((folder / "adapter_config.json").read_bytes()))
+        return dict(json.loads((folder / "adapter_config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         raise UserError(f"Cannot read adapter_config.json in {folder}. Copy it again.") from None
+
+
+def read_peft_config(folder: Path) -> dict[str, Any]:
+    """Returns the config of a plain LoRA, which may have a classifier's head."""
+    config = read_any_peft_config(folder)
     for field in dict.fromkeys(["peft_type", *config]):
         if not _is_plain(config, field):
             advice = "Merge it with peft, and name that as model."

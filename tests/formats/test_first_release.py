@@ -120,7 +120,7 @@ async def test_stage_keeps_the_experts_that_peft_added_and_a_new_run_does_not(fa
     assert {len(tensors[name]) for name in tensors if ".experts." in name and "lora_A" in name} == {8 * 2}
 
 
-async def test_run_that_began_from_an_adapter_with_text_only_names_goes_on(family_files, tmp_path):
+async def test_run_that_began_from_an_adapter_in_an_old_form_goes_on(family_files, tmp_path):
     project = StageProject(tmp_path, family_files("qwen3_5").name)
     project.write(CHATS)
     await project.run("sft", "steps=1", "lora.targets=['in_proj_a']", run="first")
@@ -129,6 +129,8 @@ async def test_run_that_began_from_an_adapter_with_text_only_names_goes_on(famil
     await project.run("sft", "steps=1", start)
     age_run(tmp_path / "sft", ["in_proj_a"])
     shutil.rmtree(tmp_path / "first")
+    start_config = tmp_path / "sft/start/adapter_config.json"  # That release also accepted what is now refused.
+    start_config.write_text(json.dumps(json.loads(start_config.read_text()) | {"init_lora_weights": "pissa"}))
     lines = await project.run("sft", "steps=2", start)
     assert [line["step"] for line in lines] == [1, 2]
 

@@ -151,7 +151,8 @@ def _usage_example(config: Config | StageConfig, files: ModelFiles, task: _Task,
         if label_count:
             arguments.append(f"num_labels={label_count}")
     imports = []
-    if not merge and (quantisation := files.quantisation.config_class):  # It was trained on dequantised weights.
+    quantisation = files.quantisation.config_class
+    if quantisation and not merge:  # The adapter was trained on dequantised weights.
         imports.append(quantisation.__name__)
         arguments.append(f"quantization_config={quantisation.__name__}(dequantize=True)")
     preprocessor = "processor" if task == _VISION else "tokenizer"
