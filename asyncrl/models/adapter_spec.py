@@ -25,6 +25,8 @@ from asyncrl.weights.adapter import Adapter
 EXPERTS = "experts"
 """The entry of `lora.targets` that stands for the routed experts of every layer."""
 
+_MAMBA_STEP_LAYER = "dt_proj"  # transformers reads its weight without calling it, so an adapter would never train.
+
 
 def tensor_names(layer: str) -> tuple[str, str]:
     """Returns the names that a PEFT folder gives to the A and B matrices of the layer at this path."""
@@ -69,7 +71,7 @@ class AdapterSpec:
         layout = self.layout
         self.all_targets = sorted(layout.decoder_layer_names | ({EXPERTS} if layout.experts else set()))
         """Every name that `lora.targets` may list."""
-        left_out = layout.router_names | set(files.family.frozen)
+        left_out = {*layout.router_names, *files.family.frozen, _MAMBA_STEP_LAYER}
         self.default_targets = [target for target in self.all_targets if target not in left_out]
         """What an empty `lora.targets` means."""
         for target in lora.targets:

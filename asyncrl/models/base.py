@@ -31,16 +31,23 @@ def language_model(model: Any, files: ModelFiles) -> Any:
 class BaseModel:
     """The base model, frozen and with dropout off.
 
-    `place` moves the loaded model to the device in a way of its own, such as by sharding it.
+    `place` moves the loaded model to the device in a way of its own, such as by sharding it. A model that never
+    `takes_adapter` may stay quantised.
     """
 
     def __init__(
-        self, files: ModelFiles, dtype: str, device: torch.device, place: Callable[[Any], None] | None = None
+        self,
+        files: ModelFiles,
+        dtype: str,
+        device: torch.device,
+        place: Callable[[Any], None] | None = None,
+        takes_adapter: bool = True,
     ) -> None:
         if device.type == "cuda":  # cuDNN's attention makes a plan for each new shape, and nearly all of ours are new.
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.device = device
         self.dtype: torch.dtype = getattr(torch, dtype)
+        self._takes_adapter = takes_adapter
         self.vocab_size = files.vocab_size
         self.family = files.family
         self.layout = layout_of(files)
@@ -136,7 +143,7 @@ class BaseModel:
 
     def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
         has_soft_cap = getattr(self._config, "attn_logit_softcapping", None)  # The fused attention has no soft cap.
-        return files.load(dtype, attn_implementation="eager" if has_soft_cap else None)
+        return files.load(dtype, self._takes_adapter, attn_implementation="eager" if has_soft_cap else None)
 
     def _load_with_half_weights(self, files: ModelFiles) -> Any | None:
         """Loads a float32 model whose matrices stay in 16 bits. Returns None if that would change its results."""

@@ -15,7 +15,7 @@ from asyncrl.images.chunks import IMAGE_TOKENS_BELOW, ImageToken
 from asyncrl.models import hub
 from asyncrl.models.family import family_of
 from asyncrl.models.image_reader import ImageReader
-from asyncrl.models.quantisation import Quantisation
+from asyncrl.models.quantisation import Quantisation, stays_quantised
 from asyncrl.models.weight_files import (
     UNSHARDED_WEIGHTS,
     StoredTensor,
@@ -119,16 +119,20 @@ class ModelFiles(PretrainedFiles):
         if self.is_folder and not (self.folder / "tokenizer_config.json").exists():  # A few models have none.
             log.warning("%s has no tokenizer_config.json. If the model has one, download it.", self.folder)
 
-    def load(self, dtype: Any, **arguments: Any) -> Any:
-        """Loads the model on the CPU, with plain weights of this dtype. `arguments` go to `from_pretrained`."""
-        self.quantisation.require_readable(self.stored_tensors)
+    def load(self, dtype: Any, takes_adapter: bool = True, **arguments: Any) -> Any:
+        """Loads the model on the CPU, with plain weights of this dtype. `arguments` go to `from_pretrained`.
+
+        A model that takes no adapter, such as a judge, may stay quantised in any way that transformers can run.
+        """
+        if takes_adapter or not stays_quantised(self.config):
+            self.quantisation.require_readable(self.stored_tensors)
+            arguments |= self.quantisation.loading_arguments()
         model, report = self.loader.from_pretrained(
             self.weights_folder,
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
-            **self.quantisation.loading_arguments(),
             **arguments,
         )
         if missing := sorted(report["missing_keys"]):

@@ -27,11 +27,10 @@ class Quantisation:
 
     def __init__(self, model_name: str, config: Any) -> None:
         self._model_name = model_name
-        tables = [getattr(each, "quantization_config", None) for each in (config, config.get_text_config())]
-        self._settings: Mapping[str, Any] = tables[0] or tables[1] or {}
+        self._settings = _declared_settings(config)
         self.method: str | None = self._settings.get("quant_method")
         """It is "mxfp4", "fp8", or None if the weights are plain."""
-        if self._settings and self.method not in _DEQUANTISED_METHODS:
+        if stays_quantised(config):
             method = self.method or "a method that it does not name"
             raise UserError(
                 f'Model "{model_name}" is quantised with {method} (see its quantization_config), and only MXFP4 and '
@@ -100,6 +99,17 @@ class Quantisation:
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f'Model "{self._model_name}" is quantised, and cannot be trained: {cause}. {_ADVICE}')
+
+
+def stays_quantised(config: Any) -> bool:
+    """Returns whether the config declares a method that cannot be dequantised, such as AWQ or bitsandbytes."""
+    settings = _declared_settings(config)
+    return bool(settings) and settings.get("quant_method") not in _DEQUANTISED_METHODS
+
+
+def _declared_settings(config: Any) -> Mapping[str, Any]:
+    tables = [getattr(each, "quantization_config", None) for each in (config, config.get_text_config())]
+    return tables[0] or tables[1] or {}
 
 
 def _is_weight(name: str, tensor: StoredTensor) -> bool:

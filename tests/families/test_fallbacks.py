@@ -27,11 +27,7 @@ async def assert_computes_what_peft_does(files, folder):
     write_peft_folder(folder, trainer.snapshot(), trainer.peft_config)
     reference = with_peft(files, folder)
     trainer.forward_backward(DATA, LOSS, 1)
-    # Jamba reads the weight of `dt_proj` without calling it, so that layer's adapter has no gradient on either side.
-    ours = {name: parameter for name, parameter in trainer.parameters.items() if parameter.grad is not None}
-    theirs = {name: parameter for name, parameter in peft_gradients(reference).items() if parameter.grad is not None}
-    assert ours.keys() == theirs.keys()
-    assert relative_error(gradient(ours), gradient(theirs)) < 1e-3
+    assert relative_error(gradient(trainer.parameters), gradient(peft_gradients(reference))) < 1e-3
     async with running(files) as engine:
         await engine.load(1, trainer.snapshot())
         assert gap(reference, TOKENS, await engine.sample(PROMPT, SamplingParams(4, seed=0))) < 1e-3

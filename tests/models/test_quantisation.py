@@ -9,6 +9,7 @@ import torch
 
 from asyncrl.cli.check import check_any
 from asyncrl.cli.export.command import export
+from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.training.trainer import Trainer
@@ -121,3 +122,12 @@ async def test_other_quantisation_is_refused_by_check_and_on_loading(files, tmp_
             await check_any(str(config), [])
     with pytest.raises(UserError, match=cause):
         quantised.load(torch.float32)
+
+
+def test_model_that_takes_no_adapter_is_left_to_transformers_however_it_is_quantised(files, tmp_path):
+    settings = {"quant_method": "homemade"}  # transformers loads the plain weights of a method that it does not know.
+    quantised = save_copy(files, tmp_path / "model", stored_tensors(files.folder), settings)
+    judge = EmbeddedEngine(quantised, "float32", CPU, None, 1)
+    assert logprobs_of(judge._base_model.model) == pytest.approx(logprobs_of(published_model(files.name)), abs=1e-5)
+    with pytest.raises(UserError, match="homemade"):
+        EmbeddedEngine(quantised, "float32", CPU, LORA, 1)

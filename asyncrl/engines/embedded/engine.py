@@ -45,7 +45,7 @@ class EmbeddedEngine:
         self._files = files
         self._max_sequences = max_sequences
 
-        self._base_model = BaseModel(files, dtype, device)
+        self._base_model = BaseModel(files, dtype, device, takes_adapter=lora is not None)
         self._base_model.pack_for_sampling()
         self._cache = choose_cache(self._base_model)
         self._lora = LoraSwitch(self._base_model, AdapterSpec(files, lora) if lora else None)
