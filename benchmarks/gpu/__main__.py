@@ -49,7 +49,7 @@ def plan_parts(size: str, peak_tflops: float, scratch: Path) -> list[Part]:
     parts = [
         # Its share is large because it is the first to import torch, from a cold disk.
         Part(BUILD_MODEL, module("benchmarks.gpu.random_model", model, size), weight=6),
-        Part("device tests", module("pytest", *test_options, *device_test_files()), weight=4),
+        Part("device tests", module("pytest", *test_options, *device_test_files()), weight=8),
         Part("whole loop", module("benchmarks.gpu.whole_loop", model, scratch / "loop"), weight=5, needs=BUILD_MODEL),
     ]
     # The baseline runs last: it is the slower one, and it compares itself with the results that asyncrl has left.

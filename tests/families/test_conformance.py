@@ -58,7 +58,9 @@ async def test_family_conforms(family, family_files, tmp_path, device, caplog):
     # It trains through the real loop, in which the sampler and the learner agree.
     project = Project(tmp_path, files.name)
     project.write_code("def reward(completion): return sum(map(ord, completion)) % 97 / 97")  # It hardly ever ties.
-    lines = await project.train("max_lag=0", "steps=2", "lora.alpha=8", "optimizer.learning_rate=0.02")
+    settings = ["max_lag=0", "steps=2", "lora.alpha=8", "optimizer.learning_rate=0.02"]
+    placement = ["dtype=float32", "rollout.engine=torch", f"learner.device={device}", f"rollout.device={device}"]
+    lines = await project.train(*settings, *placement)
     assert [line["trained"] for line in lines] == [2, 2]
     assert all(line["logprob_gap"] < 1e-3 for line in lines)
 
