@@ -41,7 +41,7 @@ from asyncrl.monitoring.terminal import say
 from asyncrl.monitoring.trackers import missing_trackers
 from asyncrl.runtime.errors import UserError, first_cause, shortened
 from asyncrl.session.start import as_the_run_began, find_start
-from asyncrl.types import BASE_VERSION, Completion
+from asyncrl.types import BASE_VERSION, Completion, ModelInput
 
 _SHOWN_ROWS = 3
 _SHOWN_ERRORS = 10
@@ -211,9 +211,14 @@ async def _try_scoring(source: Source, index: int, files: ModelFiles) -> bool:
 async def _score_trial_reply(source: Source, index: int, files: ModelFiles) -> str:
     """Plays a group with fixed replies, and describes its first episode's reward, as in "1 over 2 turns (format 1)"."""
 
-    async def policy(episode: int, *_: object) -> Completion:
+    opens_reasoning = False
+
+    async def policy(episode: int, turn: int, prompt: ModelInput, *_: object) -> Completion:
+        nonlocal opens_reasoning
+        end_of_reasoning = source.env.renderer.skip_reasoning(prompt)
+        opens_reasoning = opens_reasoning or source.env.renderer.opens_reasoning(prompt)
         # The episodes' replies differ, or a judge that compares them would not be asked.
-        text = _TRIAL_REPLY if episode % 2 == 0 else _OTHER_TRIAL_REPLY
+        text = end_of_reasoning + (_TRIAL_REPLY if episode % 2 == 0 else _OTHER_TRIAL_REPLY)
         tokens = [*files.tokenizer.encode(text, add_special_tokens=False), *sorted(files.end_tokens)[:1]]
         return Completion(tokens, [0.0] * len(tokens), [BASE_VERSION] * len(tokens), "stop")
 
@@ -222,6 +227,12 @@ async def _score_trial_reply(source: Source, index: int, files: ModelFiles) -> s
         builder = env.builder(index, source.row_json(index), source.held_out)
         group, _ = await play_group(builder, policy, env.budget(files.context))
     group = shaped(group, env.settings, env.sampling.max_tokens)
+    if opens_reasoning:
+        say(
+            f"  The prompt opens the model's reasoning. A reply that is still reasoning after "
+            f"{env.sampling.max_tokens} tokens has no answer. If that is too few, raise sampling.max_tokens or set "
+            "template_args.enable_thinking = false."
+        )
 
     transitions = group.trajectories_G[0].transitions
     last_metrics = transitions[-1].metrics if transitions else {}

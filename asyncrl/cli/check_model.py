@@ -3,7 +3,7 @@
 from asyncrl.cli.check_output import show_warning
 from asyncrl.config.schema import Training
 from asyncrl.models.adapter_spec import AdapterSpec
-from asyncrl.models.costs import model_costs
+from asyncrl.models.costs import adapter_warnings, model_costs
 from asyncrl.models.device import pick_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say
@@ -20,5 +20,6 @@ def show_adapter(config: Training, files: ModelFiles) -> None:
         say(f"  Each expert has its own: {', '.join(f'{name} of rank {rank}' for name, rank in ranks.items())}")
     if frozen := [target for target in spec.all_targets if target not in spec.targets]:
         say(f"  Not adapted: {', '.join(frozen)}")
-    for cost in model_costs(files, is_on_gpu=pick_device(config.learner).type == "cuda"):
-        show_warning(cost)
+    costs = model_costs(files, is_on_gpu=pick_device(config.learner).type == "cuda")
+    for warning in costs + adapter_warnings(files, config.lora):
+        show_warning(warning)

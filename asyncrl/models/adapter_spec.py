@@ -76,7 +76,7 @@ class AdapterSpec:
         """What an empty `lora.targets` means."""
         for target in lora.targets:
             if target not in self.all_targets:
-                advice = suggestion(target, self.all_targets)
+                advice = f"Choose from: {', '.join(self.all_targets)}."
                 raise UserError(f'lora.targets: this model has no layer "{target}" that can be adapted. {advice}')
         self.targets = sorted(set(lora.targets or self.default_targets))
         """The short names of the adapted linear layers, and `EXPERTS` if the experts are adapted."""
@@ -156,7 +156,8 @@ class AdapterSpec:
         ranks = {f"{short_name(each.module)}.{each.parameter}": each.rank for each in self.experts}
         other_ranks = {name: rank for name, rank in ranks.items() if rank != self.lora.rank}
         return {
-            "target_parameters": list(ranks),
+            # With whole paths, peft refuses a class whose layers have other names, instead of loading nothing.
+            "target_parameters": [f"{each.module}.{each.parameter}" for each in self.experts],
             "rank_pattern": other_ranks,
             "alpha_pattern": {name: rank * self.lora.scale for name, rank in other_ranks.items()},
         }
@@ -164,8 +165,8 @@ class AdapterSpec:
     def _expert_adapters(self) -> list[ExpertAdapter]:
         if EXPERTS not in self.targets:
             if self.lora.expert_rank is not None:
-                reason = f'lora.targets lacks "{EXPERTS}"' if self.layout.experts else "this model has no experts"
-                raise UserError(f"lora.expert_rank is set, but {reason}. Remove it.")
+                advice = f'Add "{EXPERTS}" to lora.targets' if self.layout.experts else "Remove lora.expert_rank"
+                raise UserError(f"lora.expert_rank is set, but no experts are adapted. {advice}.")
             return []
         adapters = []
         for path, matrices in self.layout.experts.items():

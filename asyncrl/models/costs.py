@@ -2,8 +2,21 @@
 
 import importlib.util
 
+from asyncrl.config.schema import Lora
+from asyncrl.models.adapter_spec import EXPERTS, AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.layout import layout_of
+
+
+def adapter_warnings(files: ModelFiles, lora: Lora) -> list[str]:
+    """Returns a warning if the adapter leaves out a mixture's experts, as a dense model's list of targets does."""
+    spec = AdapterSpec(files, lora)
+    if spec.experts or not spec.layout.experts:
+        return []
+    return [
+        f"The routed experts get no adapter, so only {spec.adapted_share:.0%} of the model's weights are adapted. To "
+        f'adapt them in a new run, add "{EXPERTS}" to lora.targets, or leave lora.targets out.'
+    ]
 
 
 def model_costs(files: ModelFiles, is_on_gpu: bool) -> list[str]:

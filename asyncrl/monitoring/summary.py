@@ -27,7 +27,7 @@ def print_summary(
 ) -> None:
     """Prints an RL run's summary. `example` is a prompt, or None if that is not plain text, and the model's reply."""
     run = _shell_path(folder)
-    lines = _select_fields(steps, "step", "elapsed", "reward")
+    lines = _select_fields(steps, "step", "elapsed", "reward", "truncated")
     prompt, reply = example or (None, None)
 
     _print_heading(lines)
@@ -38,6 +38,11 @@ def print_summary(
     say(f"  Problems         {format_fates(fates)}")
     if not fates.get("trained"):
         say("  warning: no group's rewards differed, so nothing was learnt. Check the reward.", "yellow")
+        if lines and all(line.get("truncated") == 1 for line in lines):
+            say(
+                "  Every reply was cut at sampling.max_tokens. One that is cut in its reasoning has no answer.",
+                "yellow",
+            )
     if prompt is not None:
         say(f"  A prompt         {_excerpt(prompt)}")
     if reply is not None:

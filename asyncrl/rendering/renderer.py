@@ -151,6 +151,11 @@ class Renderer:
             split = self._response_template.split(text, shown(prompt.to_ints(), self.tokenizer.decode))
         return split, has_stopped
 
+    def opens_reasoning(self, prompt: ModelInput) -> bool:
+        """Returns whether the prompt ends inside reasoning, so that a reply has to close it before it answers."""
+        ending = self._end_of(prompt)
+        return self._reasoning_format.is_opened_by(ending) or THINK.is_opened_by(ending)
+
     def skip_reasoning(self, prompt: ModelInput) -> str:
         """Returns the text to put after the prompt so that the model's next token begins its answer."""
         ending = self._end_of(prompt)

@@ -76,6 +76,8 @@ def require_same_run(config: Training, stage: str, model_fingerprint: str, ledge
     fixed["image_args"] = config.resolved()["image_args"]
     for key, value in fixed.items():
         first_value = ledger.fact(key, value)
+        if first_value is None and value is not None:
+            raise UserError(f"{config.run_dir} began without {key}. Leave it out, or set a new run_dir.")
         if first_value != value:
             raise UserError(f"{config.run_dir} began with {key} = {json.dumps(first_value)}. {_ADVICE}")
 

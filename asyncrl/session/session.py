@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from asyncrl.config.schema import Training
-from asyncrl.models.costs import model_costs
+from asyncrl.models.costs import adapter_warnings, model_costs
 from asyncrl.models.device import pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.stored_adapter import StoredAdapter
@@ -74,8 +74,9 @@ class TrainingSession(Generic[C]):
     async def download_model(self) -> None:
         """Returns once the model's files are here and hashed, or the session is stopped."""
         log.info("Training %s on %s in %s.", self.config.model, self._device, self.config.dtype)
-        for cost in model_costs(self.files, is_on_gpu=self._device.type == "cuda"):
-            log.warning(cost)
+        costs = model_costs(self.files, is_on_gpu=self._device.type == "cuda")
+        for warning in costs + adapter_warnings(self.files, self.config.lora):
+            log.warning("%s", warning)
         await first_of(self.stop.wait(), asyncio.to_thread(lambda: self.files.fingerprint))
 
     @contextmanager

@@ -4,6 +4,9 @@ import csv
 
 import pytest
 
+from asyncrl.cli.check import check_any
+from benchmarks.harness.runs import Project
+from benchmarks.harness.tiny import CHATML, make_tokenizer, save_model
 from tests import commands
 
 WESTERN = ["Janet’s café sells pies, for £3.", "What is ½ of 20°?", "Plain."]
@@ -61,3 +64,16 @@ def test_encoding_of_data_for_feedback_is_printed(stage_project):
     output = check(stage_project.config_file("feedback"), "data=rows.csv", "stage=feedback")
     assert "rows.csv is read as cp1252.\n" in output
     assert "3 rows" in output
+
+
+async def test_trial_reply_is_graded_as_an_answer_where_the_prompt_opens_reasoning(tmp_path, capsys):
+    model = save_model(tmp_path / "model")
+    make_tokenizer(CHATML.replace("assistant\n", "assistant\n<think>\n")).save_pretrained(model)
+    project = Project(tmp_path, model)
+    project.write_code("def reward(completion): return float(completion == '42')")
+
+    await check_any(str(project.config), [])
+
+    output = " ".join(capsys.readouterr().out.split())
+    assert 'the reply "42" scores 1.' in output
+    assert "sampling.max_tokens" in output

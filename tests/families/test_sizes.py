@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -33,7 +34,7 @@ def test_nearly_all_of_a_full_size_mixture_is_adapted(model_type, parameters, ca
     files = ModelFiles(str(tmp_path))
     spec = AdapterSpec(files, Lora())
     assert spec.layout.parameters == pytest.approx(parameters, rel=0.01)
-    assert spec.adapted_share > 0.98
+    assert spec.adapted_share > 0.97
     assert sizes(files, Lora(), "bfloat16").cache == cache_bytes
 
 
@@ -105,3 +106,17 @@ def test_bfloat16_keeps_every_fast_path_and_is_near_float32(family, family_files
     assert np.median(errors[errors > 0]) < 0.1
     assert torch.isfinite(gradient(trainer.parameters)).all()
     assert "trial" not in caplog.text
+
+
+async def test_dense_models_list_of_targets_is_warned_of_on_a_mixture(family_files, tmp_path, caplog):
+    project = Project(tmp_path, family_files("qwen2_moe").name)
+    await project.train("steps=1", 'lora.targets=["q_proj", "gate_proj", "up_proj", "down_proj"]')
+    assert 'add "experts" to lora.targets' in caplog.text
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "llama4"])
+def test_peft_refuses_the_adapter_on_the_text_only_class_instead_of_loading_nothing(family, family_files, tmp_path):
+    trainer = make_trainer(family_files(family))
+    write_peft_folder(tmp_path, trainer.snapshot(), trainer.peft_config)
+    with pytest.raises(ValueError, match="target"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)

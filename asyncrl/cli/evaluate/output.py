@@ -55,7 +55,7 @@ def _result_lines(result: Mapping[str, Any]) -> Iterator[str]:
 
 def _comparison_line(comparison: Mapping[str, Any]) -> str:
     difference = _with_interval(comparison["difference"], "+.3f")
-    counts = "better on {better} problems, worse on {worse}, equal on {equal}".format_map(comparison)
+    counts = "better on {better} of the problems, worse on {worse}, equal on {equal}".format_map(comparison)
     return f"  Difference {difference}, p = {comparison['p_value']:.2g}: {counts}"
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from asyncrl.config import Config
 from asyncrl.config.stages import StageConfig
-from asyncrl.models.files import ModelFiles
+from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
 from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.progress import held_out_figures
 from asyncrl.weights.adapter import Attribute, attributes_of
@@ -155,7 +155,8 @@ def _usage_example(config: Config | StageConfig, files: ModelFiles, task: _Task,
     if quantisation and not merge:  # The adapter was trained on dequantised weights.
         imports.append(quantisation.__name__)
         arguments.append(f"quantization_config={quantisation.__name__}(dequantize=True)")
-    preprocessor = "processor" if task == _VISION else "tokenizer"
+    has_processor = task == _VISION and any((files.folder / name).exists() for name in PROCESSOR_FILES)
+    preprocessor = "processor" if has_processor else "tokenizer"
     preprocessor_class = f"Auto{preprocessor.title()}"
     lines = [
         "```python",
