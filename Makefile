@@ -10,10 +10,10 @@ quickstart: .venv/installed
 
 dev: .venv/installed-dev
 
+# Many tests spend part of their time waiting, so three of them share two cores.
 test: dev bubblewrap
-	$(PYTEST) --numprocesses 2 --dist worksteal
+	$(PYTEST) --numprocesses 3 --dist worksteal
 
-# These tests spend much of their time waiting, so three of them share two cores.
 test-system: dev system-tools
 	$(PYTEST) --numprocesses 3 --dist worksteal -m system --timeout 600
 

@@ -85,7 +85,7 @@ def print_stage_summary(
 
 def _select_fields(steps: Iterable[_Fields], *names: str) -> list[_Fields]:
     """Keeps only these fields of each step, so that a long run's metrics are not all in memory at once."""
-    return [{name: line[name] for name in names} for line in steps]
+    return [{name: line[name] for name in names if name in line} for line in steps]
 
 
 def _print_heading(lines: list[_Fields]) -> None:

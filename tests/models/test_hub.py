@@ -318,6 +318,7 @@ asyncio.run(project.train(*settings, "steps=2"))
 """
 
 
+@pytest.mark.system
 def test_run_on_a_gated_model_records_its_commit_and_resumes_without_a_request(hub, project, tmp_path):
     hub.act_as("mirror without trees")
     hub.is_gated = True

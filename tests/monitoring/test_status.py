@@ -66,6 +66,7 @@ async def test_run_that_was_stopped_early_is_shown_as_stopped(project):
     assert of_folder(project.run).state == "stopped"
 
 
+@pytest.mark.system
 async def test_status_command_reports_a_finished_run(project):
     lines = await project.train(project.with_eval)
 

@@ -37,14 +37,9 @@ def test_default_targets_are_all_linear_layers_but_the_output_layer(files):
     assert adapted_layer_names(make_trainer(files)) == sorted(ATTENTION + MLP)
 
 
-def test_default_targets_of_a_mixture_of_only_fused_experts_are_its_attention(tmp_path):
-    files = ModelFiles(str(save_model(tmp_path, model_type="qwen3_moe", **EXPERTS)))
-    assert adapted_layer_names(make_trainer(files)) == ATTENTION
-
-
-def test_targets_that_peft_would_extend_to_fused_experts_are_refused(shared_expert_files):
-    with pytest.raises(UserError, match=r"lora\.targets.*mlp\.experts"):
-        make_trainer(shared_expert_files)
+def test_shared_experts_layers_are_adapted_without_the_routed_experts_of_the_same_names(shared_expert_files):
+    trainer = make_trainer(shared_expert_files, lora=Lora(rank=4, targets=MLP))
+    assert adapted_layer_names(trainer) == MLP
 
 
 def test_attention_of_a_mixture_with_shared_experts_can_be_adapted(shared_expert_files):
@@ -52,8 +47,8 @@ def test_attention_of_a_mixture_with_shared_experts_can_be_adapted(shared_expert
     assert adapted_layer_names(trainer) == ATTENTION
 
 
-def test_unknown_target_is_refused_with_the_nearest_layer(files):
-    with pytest.raises(UserError, match=r'lora\.targets.*"q_prj".*"q_proj"'):
+def test_unknown_target_is_refused_with_the_layers_that_there_are(files):
+    with pytest.raises(UserError, match=r'lora\.targets.*"q_prj".*q_proj'):
         AdapterSpec(files, Lora(targets=["q_prj"]))
 
 

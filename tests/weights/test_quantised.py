@@ -26,7 +26,7 @@ def distance(first, second):
 
 @pytest.mark.parametrize(("dtype", "largest_error"), [(torch.float32, 0.012), (torch.bfloat16, 0.032)])
 def test_both_sides_keep_the_same_bits_and_the_error_does_not_grow(dtype, largest_error, monkeypatch):
-    monkeypatch.setattr(quantised, "_SLAB_NUMBERS", 2048)
+    monkeypatch.setattr(quantised, "_SLAB", 2048)
     held, *targets = random_walk(dtype, 200)
     for target in targets:
         payload, ours = quantised.toward(target, held)
