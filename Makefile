@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python ops/install.py --quiet
 PYTEST := $(BIN)/pytest --durations 10
 
-.PHONY: quickstart dev test test-system test-sglang sglang-cpu lint docs bubblewrap system-tools
+.PHONY: quickstart dev test test-system test-sglang test-sglang-extra sglang-cpu lint docs bubblewrap system-tools
 
 quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
@@ -19,6 +19,11 @@ test-system: dev system-tools
 
 test-sglang: dev sglang-cpu
 	$(PYTEST) -m sglang --timeout 600
+
+# The trainer, the embedded engine and every family, on the versions that the sglang extra installs beside them.
+test-sglang-extra: dev .venv/sglang-extra/installed
+	PYTHONPATH=$(CURDIR)/.venv/sglang-extra $(PYTEST) \
+		tests/training/test_trainer.py tests/engines/test_embedded.py tests/families/test_conformance.py
 
 sglang-cpu: .venv-sglang/installed
 
@@ -57,4 +62,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv --clear --without-pip .venv-sglang
 	$(INSTALL) --python .venv-sglang --constraints $< torch
 	$(INSTALL) --python .venv-sglang --no-deps --only-binary :all: --requirements $<
+	@touch $@
+
+.venv/sglang-extra/installed: ops/sglang-extra/requirements.txt | $(BIN)/uv
+	rm -rf $(@D)
+	$(INSTALL) --python .venv --target $(@D) --no-deps --only-binary :all: --requirements $<
 	@touch $@

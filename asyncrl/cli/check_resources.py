@@ -1,28 +1,26 @@
 """The part of `asyncrl check` that shows which engine an RL run would use here, and how much memory."""
 
-import math
 import shlex
 import shutil
 
 import torch
 
 from asyncrl.cli.check_output import show_warning
+from asyncrl.cli.memory_needs import LOGITS_BYTES, measure, running_sequences
 from asyncrl.config import Config
-from asyncrl.config.placement import place
+from asyncrl.config.placement import Placement, place
 from asyncrl.config.services import SGLang
+from asyncrl.config.shares import Footprint, MemoryNeeds, overcommitment, share_memory
 from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.targets import require_servable
-from asyncrl.models.device import pick_device, pick_dtype
+from asyncrl.models.device import claim_device, pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.monitoring.terminal import say
 from asyncrl.runtime.errors import UserError
 from asyncrl.training.budget import is_sharded, microbatch_threads, token_budget
-from asyncrl.training.logprobs import GPU_LOGITS
-
-_LOGITS_BYTES = 3 * 4 * GPU_LOGITS  # Three float32 copies of one chunk of logits.
 
 
 def show_engine(config: Config, files: ModelFiles) -> None:
@@ -41,10 +39,14 @@ def show_engine(config: Config, files: ModelFiles) -> None:
 
 def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None:
     """Prints the memory that the learner and a worker need for sequences of this length, and their GPUs."""
-    device = pick_device(config.learner)
-    dtype = pick_dtype(config.dtype, device)
     gpu_count = torch.cuda.device_count()
     placement = place(config, gpu_count) if gpu_count else None
+    learner = config.learner
+    if placement and placement.shared_gpus:
+        placement = _show_shares(config, files, placement, sequence_tokens)
+        learner = learner.model_copy(update={"memory_fraction": placement.learner.memory_fraction})
+    device = claim_device(learner)  # The microbatch and the sharding follow from the learner's share.
+    dtype = pick_dtype(config.dtype, device)
     size = sizes(files, config.lora, dtype)
 
     ranks = config.learner.ranks
@@ -55,16 +57,12 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
     learner_bytes = {
         "weights": size.weights // shards,
         "adapter and Adam": size.optimizer,
-        "activations": max(microbatch_bytes, long_sequence_bytes) + _LOGITS_BYTES,
+        "activations": max(microbatch_bytes, long_sequence_bytes) + LOGITS_BYTES,
     }
 
     in_flight = config.window * config.group_size
     workers = len(placement.workers) if placement else config.rollout.workers
-    sequences = min(
-        math.ceil(in_flight / (workers or 1)),
-        config.rollout.max_sequences,
-        config.rollout.max_groups * config.group_size,
-    )
+    sequences = running_sequences(config, workers or 1)
     adapter_bytes = size.adapter
     if config.rollout.engine != "torch":  # SGLang pads the experts' factors to the adapter's largest rank.
         served = ServedAdapter(files, config.lora, dtype)
@@ -86,6 +84,48 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
         say("There is no GPU here. For a GPU's figures, add dtype=bfloat16.")
     else:
         say("There is no GPU here.")
+
+
+def _show_shares(config: Config, files: ModelFiles, placement: Placement, sequence_tokens: int) -> Placement:
+    """Prints how `train` would divide the memory of the shared GPUs, and returns the placement with those shares.
+
+    A fault is only a warning, because the run may be meant for other machines.
+    """
+    try:
+        gpu_bytes, needs = measure(config, files, placement)
+        if placement.lacks_shares:
+            placement = share_memory(placement, gpu_bytes, needs, config.rollout.max_sequences)
+    except UserError as error:
+        show_warning(f"`asyncrl train` would not start here. {error}")
+        return placement
+
+    say(f"\nShares of a GPU of {gpu_bytes / 1e9:.1f} GB, for sequences of {needs.sequence_tokens} tokens:", "bold")
+    shared = set(placement.shared_gpus)
+    if shared & set(placement.learner.gpus):
+        share_bytes = (placement.learner.memory_fraction or 1) * gpu_bytes
+        say(f"  The learner: {_in_gigabytes(_parts_of_share(share_bytes, needs.learner, 'activations'))}")
+    share_bytes = min(worker.memory_fraction or 1 for worker in placement.workers) * gpu_bytes
+    say(f"  A worker:    {_in_gigabytes(_parts_of_share(share_bytes, needs.worker, _cache_label(needs, share_bytes)))}")
+    if warning := overcommitment(placement, gpu_bytes, needs):
+        show_warning(warning)
+    if sequence_tokens > needs.sequence_tokens:
+        show_warning(
+            f"this run has sequences of {sequence_tokens} tokens, more than the shares allow for. If memory runs out, "
+            "set learner.memory_fraction and rollout.memory_fraction."
+        )
+    return placement
+
+
+def _cache_label(needs: MemoryNeeds, share_bytes: float) -> str:
+    return f"cache for {needs.sequences_in(share_bytes)} sequences"
+
+
+def _parts_of_share(share_bytes: float, footprint: Footprint, working_memory: str) -> dict[str, int]:
+    return {
+        "weights and adapters": footprint.weights,
+        working_memory: max(0, int(share_bytes) - footprint.weights),
+        "runtime": footprint.runtime,
+    }
 
 
 def _show_embedded_engine(config: Config) -> None:

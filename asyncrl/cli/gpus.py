@@ -1,15 +1,40 @@
-"""Counts the GPUs that `asyncrl train` divides between the learner and its workers."""
+"""Finds the GPUs that `asyncrl train` divides between the learner and its workers, and how much of each they get."""
 
 import asyncio
 import importlib.metadata
+import json
+import logging
 import os
 import sys
+import tempfile
+from collections.abc import Sequence
 
 from asyncrl.config import Config
+from asyncrl.config.placement import Placement, place
+from asyncrl.config.shares import Footprint, MemoryNeeds, overcommitment, share_memory
+from asyncrl.runtime.child import ChildProcess
 from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.process import ending
+
+log = logging.getLogger(__name__)
 
 _COUNTING_SECONDS = 600
 _ROCM_VARIABLES = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")  # They take precedence over CUDA's.
+_SET_SHARES = "To do without the estimate, set learner.memory_fraction and rollout.memory_fraction."
+
+
+async def divide_gpus(config: Config, source: str, overrides: Sequence[str]) -> Placement:
+    """Returns each process's GPUs and its share of their memory. `config` was loaded from `source` and `overrides`."""
+    gpu_count = await count_gpus(config)
+    placement = place(config, gpu_count)
+    if placement.lacks_shares:
+        gpu_bytes, needs = await _ask_memory_needs(source, overrides)
+        placement = share_memory(placement, gpu_bytes, needs, config.rollout.max_sequences)
+        if warning := overcommitment(placement, gpu_bytes, needs):
+            log.warning("%s", warning)
+    if gpu_count:
+        log.info("%s", placement)
+    return placement
 
 
 async def count_gpus(config: Config) -> int:
@@ -56,3 +81,24 @@ async def _ask_torch() -> int:
         process.kill()
         raise UserError(f"torch has not counted the GPUs after {_COUNTING_SECONDS} s. Check the driver.") from None
     return int(output or 0)
+
+
+async def _ask_memory_needs(source: str, overrides: Sequence[str]) -> tuple[int, MemoryNeeds]:
+    """Returns what `measure` in memory_needs.py does. That imports torch too, so it also runs in its own process."""
+    command = [sys.executable, "-P", "-m", "asyncrl.cli.memory_needs", source, *overrides]
+    with tempfile.TemporaryFile() as output:
+        with ChildProcess(command, stdout=output, guarded=True) as process:
+            try:
+                async with asyncio.timeout(_COUNTING_SECONDS):
+                    status = await process.wait_async()
+            except TimeoutError:
+                raise UserError(f"Estimating the memory took over {_COUNTING_SECONDS} s. {_SET_SHARES}") from None
+        if status:
+            raise UserError(f"The process that estimates the memory {ending(status)}. {_SET_SHARES}")
+        output.seek(0)
+        answer = json.loads(output.readlines()[-1])
+    if "error" in answer:
+        raise UserError(answer["error"])
+    fields = answer["needs"]
+    footprints = {name: Footprint(**fields[name]) for name in ("learner", "worker")}
+    return answer["gpu_bytes"], MemoryNeeds(**fields | footprints)

@@ -5,13 +5,13 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from subprocess import DEVNULL, PIPE
 
-from asyncrl.cli.gpus import count_gpus
+from asyncrl.cli.gpus import divide_gpus
 from asyncrl.config import Config, load_config
-from asyncrl.config.placement import Allotment, place
+from asyncrl.config.placement import Allotment, Placement
 from asyncrl.runtime.child import ChildProcess
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.process import (
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _BACK_OFF_SECONDS = (1, 2, 4, 8, 16, 32)
 _STEADY_SECONDS = 600  # A process that lasted this long starts its back-off anew.
 _EXIT_SECONDS = 5  # A child enforces its own deadline for stopping, and is killed this much later.
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> int:
@@ -43,17 +44,17 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     config = load_config(source, overrides)
     folder = RunFolder(config.run_dir)
     log.info("Starting. The workers' output, and what an environment prints, goes to %s.", folder.logs)
-    gpu_count = await count_gpus(config)
-    placement = place(config, gpu_count)
-    if gpu_count:
-        log.info("%s", placement)
+    placement = await first_of(divide_gpus(config, source, overrides), stopping.requested.wait())
+    if not isinstance(placement, Placement):
+        return 0
     threads = _threads_each(config.learner.ranks + len(placement.workers))
 
     arguments = ["learner", source, *overrides]
     if config.learner.listen is None:
         arguments.append("learner.listen=tcp://127.0.0.1:*")
     arguments += placement.learner.overrides("learner")
-    learner = SupervisedProcess("The learner", arguments, threads, stopping)
+    variables = _allocator_variables() if placement.learner.gpus else {}
+    learner = SupervisedProcess("The learner", arguments, threads, stopping, variables=variables)
     workers: list[SupervisedProcess] = []
     try:
         # The workers start before the learner listens, so that they import while it does.
@@ -92,7 +93,13 @@ class SupervisedProcess:
     """
 
     def __init__(
-        self, name: str, arguments: list[str], threads: int, stopping: Stopping, output: Log | None = None
+        self,
+        name: str,
+        arguments: list[str],
+        threads: int,
+        stopping: Stopping,
+        output: Log | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         self.address = ""
         """Where a learner listens, once `receive_address` has returned."""
@@ -101,6 +108,7 @@ class SupervisedProcess:
         self._threads = threads
         self._stopping = stopping
         self._output = output
+        self._variables = variables or {}
         self._process = self._start()
 
     async def receive_address(self) -> None:
@@ -162,7 +170,7 @@ class SupervisedProcess:
         with self._output.pipe() if self._output else nullcontext() as output:
             process = ChildProcess(
                 [*COMMAND, *self._arguments],
-                env={**defaults, **os.environ, SUPERVISED: "1"},
+                env={**defaults, **os.environ, **self._variables, SUPERVISED: "1"},
                 stdin=PIPE if ADDRESS_FOLLOWS in self._arguments else DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -175,6 +183,17 @@ class SupervisedProcess:
 def _threads_each(processes: int) -> int:
     """Divides the cores. Threads that compete for a core are many times slower than threads that have their own."""
     return max(1, cores() // processes)
+
+
+def _allocator_variables() -> dict[str, str]:
+    """Returns the learner's setting for torch's allocator, unless the user has made one.
+
+    Microbatches differ in size, and would fragment segments of a fixed size. Workers do not get the setting, because
+    some of SGLang's features refuse it.
+    """
+    if any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        return {}
+    return {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
 
 def _worker_arguments(config: Config, number: int, allotment: Allotment) -> list[str]:

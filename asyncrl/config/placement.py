@@ -1,16 +1,13 @@
-"""Decides how `asyncrl train` divides a machine's GPUs between the learner and its workers. It does no I/O."""
+"""Decides how `asyncrl train` divides a machine's GPUs between the learner and its workers. It does no I/O.
+
+shares.py then divides the memory of any GPU that they share.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
 
 from asyncrl.config.schema import Config
 from asyncrl.runtime.errors import UserError
-
-# These are shares of a GPU's memory. They add up to less than 1, because SGLang's share covers only its weights and
-# its KV cache, and it needs some more on top.
-_LEARNER_SHARE = 0.5
-_WORKERS_SHARE_BESIDE_LEARNER = 0.35
-_WORKERS_SHARE_ALONE = 0.8
 
 
 @dataclass(frozen=True)
@@ -19,6 +16,8 @@ class Allotment:
 
     gpus: list[int]
     memory_fraction: float | None
+    max_sequences: int | None = None
+    """Set for a worker whose share cannot hold `rollout.max_sequences`, and whose engine would not notice."""
 
     def overrides(self, table: str) -> list[str]:
         """Returns the `key=value` overrides that put a process on these GPUs. `table` is "learner" or "rollout"."""
@@ -27,6 +26,8 @@ class Allotment:
         overrides = [f"{table}.gpus={self.gpus}"]
         if self.memory_fraction:
             overrides.append(f"{table}.memory_fraction={self.memory_fraction}")
+        if self.max_sequences:
+            overrides.append(f"{table}.max_sequences={self.max_sequences}")
         return overrides
 
     def __str__(self) -> str:
@@ -34,7 +35,8 @@ class Allotment:
             return "no GPU"
         share = f"{self.memory_fraction:.0%} of " if self.memory_fraction else ""
         numbers = "+".join(map(str, self.gpus))
-        return f"{share}GPU {numbers}"
+        limit = f" for {self.max_sequences} sequences at once" if self.max_sequences else ""
+        return f"{share}GPU {numbers}{limit}"
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,25 @@ class Placement:
     learner: Allotment
     workers: list[Allotment]
 
+    @property
+    def shared_gpus(self) -> list[int]:
+        """The GPUs that more than one process is on."""
+        processes_on = Counter(gpu for allotment in (self.learner, *self.workers) for gpu in allotment.gpus)
+        return sorted(gpu for gpu, processes in processes_on.items() if processes > 1)
+
+    @property
+    def lacks_shares(self) -> bool:
+        """Whether a process on a shared GPU has no share of its memory yet."""
+        shared = set(self.shared_gpus)
+        allotments = (self.learner, *self.workers)
+        return any(shared & set(allotment.gpus) and not allotment.memory_fraction for allotment in allotments)
+
     def __str__(self) -> str:
         return f"The learner has {self.learner}; the workers have {', '.join(map(str, self.workers)) or 'none'}."
 
 
 def place(config: Config, gpu_count: int) -> Placement:
-    """Divides `gpu_count` GPUs among the processes. GPUs and memory fractions that the config sets are kept."""
+    """Divides `gpu_count` GPUs among the processes. They have only the memory shares that the config sets."""
     rollout = config.rollout
     for key, gpus in (("learner.gpus", config.learner.gpus), ("rollout.gpus", rollout.gpus)):
         if gpus and max(gpus) >= gpu_count:
@@ -59,14 +74,8 @@ def place(config: Config, gpu_count: int) -> Placement:
     gpu_sets = _worker_gpu_sets(config, gpu_count, learner_gpus)
     worker_count = len(gpu_sets) if rollout.workers is None else rollout.workers
     gpus_by_worker = [gpu_sets[number % len(gpu_sets)] for number in range(worker_count)]
-    workers_on_gpu = Counter(gpu for gpus in gpus_by_worker for gpu in gpus)
-
-    workers = []
-    for gpus in gpus_by_worker:
-        share = _worker_share(gpus, workers_on_gpu, learner_gpus)
-        workers.append(Allotment(gpus, rollout.memory_fraction or share))
-    learner_share = _LEARNER_SHARE if any(workers_on_gpu[gpu] for gpu in learner_gpus) else None
-    return Placement(Allotment(learner_gpus, config.learner.memory_fraction or learner_share), workers)
+    workers = [Allotment(gpus, rollout.memory_fraction) for gpus in gpus_by_worker]
+    return Placement(Allotment(learner_gpus, config.learner.memory_fraction), workers)
 
 
 def _learner_gpus(config: Config, gpu_count: int) -> list[int]:
@@ -94,13 +103,3 @@ def _worker_gpu_sets(config: Config, gpu_count: int, learner_gpus: list[int]) ->
     if len(pool) < size:
         raise UserError(f"rollout.sglang.tensor_parallel = {size}, but the workers have {len(pool)} GPUs. Lower it.")
     return [pool[start : start + size] for start in range(0, len(pool) - size + 1, size)]
-
-
-def _worker_share(gpus: list[int], workers_on_gpu: Counter[int], learner_gpus: list[int]) -> float | None:
-    """Returns a worker's share of its GPUs' memory, or None if it has them to itself."""
-    sharers = max((workers_on_gpu[gpu] for gpu in gpus), default=1)
-    if set(gpus) & set(learner_gpus):
-        return round(_WORKERS_SHARE_BESIDE_LEARNER / sharers, 3)
-    if sharers > 1:
-        return round(_WORKERS_SHARE_ALONE / sharers, 3)
-    return None

@@ -4,7 +4,12 @@ ARG BASE=python:3.11-slim
 FROM ${BASE}
 ARG EXTRAS=""
 
-RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
+# On a GPU, torch.compile and Triton build code while they run. They need compilers, and the headers of the Python that
+# runs them. The python images have those headers; a BASE with its distribution's Python gets them from python3-dev.
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap gcc g++ libc6-dev \
+    && { test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" \
+        || apt-get install -y --no-install-recommends python3-dev; } \
+    && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md /source/
 COPY asyncrl /source/asyncrl
 RUN pip install --no-cache-dir "/source${EXTRAS}" && rm -rf /source

@@ -40,6 +40,7 @@ def test_server_is_started_for_the_run_and_the_users_flags_come_last(project, fi
     config = project.load(
         "dtype=bfloat16",
         'lora.targets=["q_proj", "v_proj"]',
+        "rollout.device=cpu",
         "rollout.memory_fraction=0.35",
         "rollout.sglang.command=sglang serve",
         "rollout.sglang.args=--max-device-loras 9",
@@ -48,6 +49,6 @@ def test_server_is_started_for_the_run_and_the_users_flags_come_last(project, fi
     command = command_line(config, files, ServedAdapter(files, config.lora, config.dtype))
     assert " ".join(command) == (
         f"sglang serve --model-path {files.name} --dtype bfloat16 --tp-size 2 --enable-lora --max-lora-rank 4 "
-        "--lora-target-modules q_proj v_proj --max-device-loras 6 --lora-strict-loading --mem-fraction-static 0.35 "
-        "--log-level-http warning --max-device-loras 9"
+        "--lora-target-modules q_proj v_proj --max-device-loras 6 --lora-strict-loading --max-running-requests 128 "
+        "--mem-fraction-static 0.35 --log-level-http warning --max-device-loras 9"
     )

@@ -4,7 +4,11 @@ import json
 import shlex
 import sys
 
+import torch
+
 from asyncrl.config.schema import EngineSettings
+from asyncrl.config.services import Rollout
+from asyncrl.engines.sglang.memory import server_memory
 from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.targets import target_flag
 from asyncrl.models.files import ModelFiles
@@ -50,9 +54,35 @@ def command_line(config: EngineSettings, files: ModelFiles, served: ServedAdapte
             command += ["--disable-shared-experts-fusion"]
         if wants_routes(config, files):
             command += ["--enable-return-routed-experts"]
-    if config.rollout.memory_fraction:
-        command += ["--mem-fraction-static", str(config.rollout.memory_fraction)]
+    # SGLang captures CUDA graphs for every batch size up to this number, so the graphs follow it too.
+    command += ["--max-running-requests", str(config.rollout.max_sequences)]
+    command += _memory_flags(config, files, served)
     if files.images.arguments:
         command += ["--mm-process-config", json.dumps({"image": files.images.arguments})]
     command += ["--log-level-http", "warning"]
     return command + shlex.split(settings.args)
+
+
+def _memory_flags(config: EngineSettings, files: ModelFiles, served: ServedAdapter | None) -> list[str]:
+    """Returns the flags that hold the server's weights and cache to `rollout.memory_fraction` of a whole GPU."""
+    fraction = config.rollout.memory_fraction
+    if not fraction or _user_sets_fraction(config.rollout):
+        return []
+    flags = []
+    if gpu_bytes := _smallest_gpu_bytes(config.rollout):
+        flags = server_memory(config, files, served, max_device_loras(config)).flags(fraction * gpu_bytes)
+    # The worker's torch may see no GPU, and quantised weights may fit where the estimate does not. SGLang then decides.
+    return flags or ["--mem-fraction-static", str(fraction)]
+
+
+def _user_sets_fraction(rollout: Rollout) -> bool:
+    """Returns whether the user's own flags have --mem-fraction-static, which SGLang also takes abbreviated."""
+    return any(word.startswith("--mem-f") for word in shlex.split(rollout.sglang.args))
+
+
+def _smallest_gpu_bytes(rollout: Rollout) -> int | None:
+    """Returns the memory of the server's smallest GPU, or None if this process does not see its GPUs."""
+    gpus = rollout.gpus or range(rollout.sglang.tensor_parallel)
+    if rollout.device == "cpu" or max(gpus) >= torch.cuda.device_count():
+        return None
+    return int(min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus))

@@ -76,7 +76,9 @@ class ServerProcess:
 
 
 @asynccontextmanager
-async def started(command: Sequence[str], gpus: Sequence[int]) -> AsyncIterator[ServerProcess]:
+async def started(
+    command: Sequence[str], gpus: Sequence[int], shares_gpus: bool = False
+) -> AsyncIterator[ServerProcess]:
     """Starts a server on `gpus`, and kills it when the block ends. It adds the address and the keys to `command`."""
     async with AsyncExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="asyncrl-"))
@@ -93,7 +95,7 @@ async def started(command: Sequence[str], gpus: Sequence[int]) -> AsyncIterator[
         try:
             child = ChildProcess(
                 [*command, "--host", "127.0.0.1", "--port", str(port), "--config", str(keys_file)],
-                env=_environment(folder, gpus),
+                env=_environment(folder, gpus, shares_gpus),
                 stdout=PIPE,
                 stderr=STDOUT,
                 guarded=True,
@@ -117,9 +119,11 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _environment(folder: Path, gpus: Sequence[int]) -> dict[str, str]:
+def _environment(folder: Path, gpus: Sequence[int], shares_gpus: bool) -> dict[str, str]:
     """Returns the server's environment variables. `gpus` index the devices that this process can see."""
     defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+    if shares_gpus:  # It would refuse to start with a learner on only some of its GPUs.
+        defaults["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     required = {
         "TMPDIR": str(folder),
         "HF_HUB_OFFLINE": "1",

@@ -126,7 +126,8 @@ class Server:
                 return
             command = command_line(self._config, self._files, self._served)
             self._report("Starting SGLang.")
-            async with started(command, self._config.rollout.gpus) as process:
+            rollout = self._config.rollout
+            async with started(command, rollout.gpus, shares_gpus=rollout.memory_fraction is not None) as process:
                 yield Client(session, f"http://127.0.0.1:{process.port}", process.api_key, process.admin_key), process
 
     async def _connect(self, client: Client, process: ServerProcess | None) -> Connection:

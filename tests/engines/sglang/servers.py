@@ -54,6 +54,20 @@ def disabled_models(wanted):
     return ",".join(file.stem for file in files if file.stem not in wanted)
 
 
+def run_in_sglangs_environment(program, argument, model_modules):
+    """Runs a Python program that imports SGLang, which then knows only these modules of models."""
+    environment = os.environ | {
+        "SGLANG_DISABLED_MODEL_ARCHS": disabled_models(model_modules),
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    subprocess.run([ROOT / ".venv-sglang/bin/python", "-P", program, argument], env=environment, check=True)
+
+
 @contextmanager
 def running_server(model, folder, flags, port=None):
     """Starts a server as its owner would, and yields its `ServerApi` once it is ready."""

@@ -5,8 +5,6 @@ so this also covers the families whose kernels SGLang's CPU build lacks.
 """
 
 import json
-import os
-import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +21,7 @@ from asyncrl.weights.adapter import write_peft_folder
 from benchmarks.harness.families import FAMILIES, published_model
 from benchmarks.harness.runs import Project
 from benchmarks.harness.tiny import make_trainer
-from tests.engines.sglang.servers import ROOT, disabled_models
+from tests.engines.sglang.servers import run_in_sglangs_environment
 
 pytestmark = pytest.mark.sglang
 
@@ -134,17 +132,7 @@ def results(served_files, tmp_path_factory):
         cases[str(case)] = prepare(case, served_files(case.family), tmp_path_factory.mktemp(case.family))
     listing = tmp_path_factory.mktemp("cases") / "cases.json"
     listing.write_text(json.dumps(list(cases.values())))
-    environment = os.environ | {
-        "SGLANG_DISABLED_MODEL_ARCHS": disabled_models(MODEL_MODULES.split()),
-        "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "HF_HUB_OFFLINE": "1",
-        "TORCHDYNAMO_DISABLE": "1",
-        "OMP_NUM_THREADS": "1",
-    }
-    program = Path(__file__).with_name("load_adapters.py")
-    subprocess.run([ROOT / ".venv-sglang/bin/python", "-P", program, listing], env=environment, check=True)
+    run_in_sglangs_environment(Path(__file__).with_name("load_adapters.py"), listing, MODEL_MODULES.split())
     return {name: json.loads(Path(case["result"]).read_text()) for name, case in cases.items()}
 
 

@@ -127,3 +127,9 @@ def test_server_does_not_outlive_a_worker_that_is_killed(standin):
 async def test_targets_that_sglang_would_mishandle_are_refused_before_it_starts(project, files, targets, lacking):
     with pytest.raises(UserError, match=rf"without {lacking}.*lora\.targets"):
         await start_and_stop_engine(project, files, f"lora.targets={targets}")
+
+
+@pytest.mark.parametrize(("overrides", "value"), [([], None), (["rollout.memory_fraction=0.3"], "0")])
+async def test_server_with_a_share_accepts_gpus_that_are_unequally_full(project, files, standin, overrides, value):
+    async with running_engine(project, files, standin(), *overrides):
+        assert server_processes()[0].environ().get("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK") == value
