@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import groupby
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asyncrl.images.chunks import ImageChunk as ImageChunk
 from asyncrl.images.chunks import image_of
+from asyncrl.images.token_history import TokenHistory
 from asyncrl.runtime.errors import ProblemError, UserError
 
 Ints: TypeAlias = NDArray[np.int32]
@@ -34,7 +35,7 @@ BASE_VERSION = 0
 """The policy version of the model without an adapter. Published versions count from 1."""
 
 
-def common_prefix(first: Sequence[int] | Ints, second: Sequence[int] | Ints) -> int:
+def common_prefix(first: Sequence[int] | NDArray[np.integer], second: Sequence[int] | NDArray[np.integer]) -> int:
     """Returns the length of the longest prefix that two token sequences share."""
     size = min(len(first), len(second))
     differing = np.flatnonzero(np.not_equal(first[:size], second[:size]))
@@ -49,7 +50,26 @@ class EncodedTextChunk:
 
     @property
     def length(self) -> int:
+        if "_span" in vars(self):
+            _, start, end = vars(self)["_span"]
+            return int(end - start)
         return len(self.tokens)
+
+    @classmethod
+    def _within(cls, history: TokenHistory, start: int, end: int) -> Self:
+        """Returns a chunk of a history's tokens. They are copied into a tuple only if `tokens` is read."""
+        chunk = object.__new__(cls)
+        vars(chunk)["_span"] = (history, start, end)
+        return chunk
+
+    if not TYPE_CHECKING:  # A type checker would otherwise accept any attribute.
+
+        def __getattr__(self, name: str) -> tuple[int, ...]:
+            if name != "tokens" or "_span" not in vars(self):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            history, start, end = vars(self)["_span"]
+            vars(self)["tokens"] = tuple(history[start:end])
+            return self.tokens
 
 
 @dataclass(frozen=True)
@@ -92,12 +112,58 @@ class ModelInput:
 
     def to_ints(self) -> list[int]:
         """Returns the tokens. An image gives negative numbers, which refer to it as long as they stay in a list."""
-        runs = (chunk.as_tokens() if isinstance(chunk, ImageChunk) else chunk.tokens for chunk in self.chunks)
-        return [token for run in runs for token in run]
+        if (history := _kept_history(self)) is not None:
+            return history[:]
+        tokens: list[int] = []
+        for chunk in self.chunks:
+            tokens.extend(chunk.as_tokens() if isinstance(chunk, ImageChunk) else chunk.tokens)
+        return tokens
 
     @property
     def length(self) -> int:
+        if (history := _kept_history(self)) is not None:
+            return len(history)
         return sum(chunk.length for chunk in self.chunks)
+
+
+def continued(prompt: ModelInput, tokens: Sequence[int]) -> ModelInput:
+    """Returns `ModelInput.from_ints([*prompt.to_ints(), *tokens])`, at the cost of the new tokens alone.
+
+    The result keeps a `TokenHistory` beside its chunks, which `history_of` returns.
+    """
+    history = _kept_history(prompt)
+    if history is None or not history or history[-1] < 0 or not tokens:
+        whole = ModelInput.from_ints([*prompt.to_ints(), *tokens])
+        return _with_history(whole.chunks, TokenHistory.of(whole.to_ints()))
+    added = ModelInput.from_ints(tokens)
+    longer = history.extended(added.to_ints())
+    if image_of(tokens[0]):
+        return _with_history((*prompt.chunks, *added.chunks), longer)
+    start = len(history) - prompt.chunks[-1].length
+    end = len(history) + added.chunks[0].length
+    joined_text = EncodedTextChunk._within(longer, start, end)
+    return _with_history((*prompt.chunks[:-1], joined_text, *added.chunks[1:]), longer)
+
+
+def history_of(prompt: ModelInput) -> TokenHistory:
+    """Returns the prompt's tokens. For a prompt that `continued` made, this takes no time."""
+    history = _kept_history(prompt)
+    return TokenHistory.of(prompt.to_ints()) if history is None else history
+
+
+def last_tokens(prompt: ModelInput, count: int) -> list[int]:
+    """Returns `prompt.to_ints()[-count:]`, and copies no others from a prompt that `continued` made."""
+    return (_kept_history(prompt) or prompt.to_ints())[-count:]
+
+
+def _with_history(chunks: Sequence[EncodedTextChunk | ImageChunk], history: TokenHistory) -> ModelInput:
+    prompt = ModelInput(chunks)
+    vars(prompt)["_history"] = history  # It is no field, so that `==`, `repr` and `replace` see only the chunks.
+    return prompt
+
+
+def _kept_history(prompt: ModelInput) -> TokenHistory | None:
+    return vars(prompt).get("_history")
 
 
 def as_model_input(model_input: Any) -> ModelInput:

@@ -4,7 +4,7 @@ import random
 
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import ProblemError
-from asyncrl.types import Completion, LogprobQuery, ModelInput, Routes, SamplingParams, StopReason
+from asyncrl.types import Completion, LogprobQuery, ModelInput, Routes, SamplingParams, StopReason, history_of
 
 
 class Generation:
@@ -14,7 +14,7 @@ class Generation:
         self, prompt: ModelInput, params: SamplingParams, pinned_version: int | None, files: ModelFiles, context: int
     ) -> None:
         """Raises `ProblemError` if the model cannot reply to the prompt."""
-        self.prompt = prompt.to_ints()
+        self.prompt = history_of(prompt)
         if fault := files.prompt_error(self.prompt, context):
             raise ProblemError(fault)
         self.pinned_version = pinned_version  # None follows the latest version.

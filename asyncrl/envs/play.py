@@ -80,18 +80,20 @@ async def play_group(builder: EnvGroupBuilder, policy: Policy, budget: Budget) -
 @exits_as_errors()
 async def _play_episode(env: Env, episode: int, policy: Policy, budget: Budget) -> Trajectory:
     transitions: list[Transition] = []
+    sampled_tokens = 0
     observation, stop = await env.initial_observation()
     while True:
         if not isinstance(observation, ModelInput):
             raise UserError(f"an observation is {observation!r:.80}. Use ModelInput.from_ints(tokens).")
         observation = await budget.images.measure_async(observation)
-        max_tokens = budget.next_max_tokens(transitions, observation)
+        max_tokens = budget.next_max_tokens(len(transitions), sampled_tokens, observation)
         if not max_tokens:
             transitions[-1] = await _finish_out_of_budget(env, transitions[-1])
             return Trajectory(transitions, observation, out_of_budget=True)
         if isinstance(stop, str):
             stop = [stop]
         action = await policy(episode, len(transitions), observation, stop, max_tokens)
+        sampled_tokens += len(action.tokens)
         step = await env.step(list(action.tokens), extra={"stop_reason": action.stop_reason})
         if not isinstance(step, StepResult):
             raise UserError(f"step() returned {step!r:.80}. Return a StepResult.")

@@ -7,7 +7,7 @@ or cache that tells tokens apart therefore tells images apart too, without knowi
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, singledispatch
 from itertools import cycle, groupby, islice
 
 from asyncrl.runtime.errors import ProblemError
@@ -59,6 +59,7 @@ def image_of(token: int) -> ImageChunk | None:
     return token.image if isinstance(token, ImageToken) else None
 
 
+@singledispatch  # A `TokenHistory` knows its images, and is not scanned.
 def images_in(tokens: Iterable[int]) -> list[ImageChunk]:
     """Returns the distinct images among the tokens, in the order of their first appearance."""
     return list(dict.fromkeys(token.image for token in tokens if isinstance(token, ImageToken)))
@@ -100,6 +101,8 @@ def restored(tokens: list[int], images: Sequence[ImageChunk]) -> list[int]:
 
 def shown(tokens: Sequence[int], decode: Callable[[list[int]], str]) -> str:
     """Returns the tokens as text for a person to read, with a short note in place of each run of image tokens."""
+    if min(tokens, default=-1) >= 0:
+        return decode(list(tokens))
     pieces = []
     for is_image, group in groupby(tokens, key=lambda token: token < 0):
         run = list(group)

@@ -11,7 +11,8 @@ from typing import Any, Self
 import transformers
 
 from asyncrl.config.schema import Common
-from asyncrl.images.chunks import IMAGE_TOKENS_BELOW, ImageToken
+from asyncrl.images.chunks import IMAGE_TOKENS_BELOW
+from asyncrl.images.token_history import TokenHistory
 from asyncrl.models import hub
 from asyncrl.models.family import family_of
 from asyncrl.models.image_reader import ImageReader
@@ -148,12 +149,10 @@ class ModelFiles(PretrainedFiles):
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of {context}. "
                 "Shorten it, or use a model (or an SGLang --context-length) with a longer one."
             )
-        negative_ids = []
-        if min(tokens) < 0:  # Only an image's tokens may be negative.
-            negative_ids = [token for token in tokens if token < 0 and not isinstance(token, ImageToken)]
-        if negative_ids and min(negative_ids) < IMAGE_TOKENS_BELOW:
+        history = TokenHistory.of(tokens)
+        if history.lowest_id < IMAGE_TOKENS_BELOW:
             return "an image's tokens have been through an array, and so lost their image. Keep them in a list."
-        if negative_ids or max(tokens) >= self.vocab_size:
+        if history.lowest_id < 0 or history.highest_id >= self.vocab_size:
             return f"the prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return None
 

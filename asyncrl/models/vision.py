@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncrl.images.chunks import ImageChunk, ImageToken, images_in
+from asyncrl.images.chunks import ImageChunk, images_in
 from asyncrl.models.image_reader import ImageReader
 from asyncrl.runtime.errors import ProblemError, UserError, first_line
 
@@ -99,7 +99,9 @@ class VisionEncoder:
             shift_after[image.first_token + image.length - 1] = self.encoded(image).position_shift
         steps = np.zeros(len(tokens) + 1, np.int64)
         if shift_after:
-            steps[1:] = [shift_after.get(token, 0) if isinstance(token, ImageToken) else 0 for token in tokens]
+            ids = np.asarray(tokens, np.int64)
+            ends = np.flatnonzero(np.isin(ids, list(shift_after)))
+            steps[ends + 1] = [shift_after[token] for token in ids[ends].tolist()]
         return steps.cumsum()
 
     def for_sequence(self, tokens: Sequence[int]) -> ImageInputs | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from asyncrl.data.rows import as_messages, as_prompt
 from asyncrl.images.messages import images_of, is_place
+from asyncrl.rendering.abridged_chat import AbridgedChat
 from asyncrl.rendering.renderer import Renderer, Reply
 from asyncrl.rendering.tool_calls import Call
 from asyncrl.types import Message, ModelInput
@@ -18,6 +19,7 @@ class Conversation:
         """The tool calls in the last reply, if the renderer offers tools."""
         self._renderer = renderer
         self._messages: list[Message] = []
+        self._abridged: AbridgedChat | None = None  # It is used if the history keeps the sampled tokens.
         self._prompt = ModelInput()
         self._last_reply_tokens: Sequence[int] = ()
 
@@ -25,11 +27,13 @@ class Conversation:
         """Adds the environment's messages, and returns the prompt for the next reply."""
         added = as_messages(messages) if self._messages else as_prompt(messages)
         added = [self._with_images_captured(message) for message in added]
-        if self._messages and self._renderer.history == "exact":
-            before_reply = self._messages[:-1]
-            self._prompt = self._renderer.continue_prompt(self._prompt, self._last_reply_tokens, before_reply, added)
+        if self._abridged:
+            text = self._abridged.add_turn(self._messages[-1], added)
+            self._prompt = self._renderer.continue_with_text(self._prompt, self._last_reply_tokens, text, added)
         else:
             self._prompt = self._renderer.build_generation_prompt([*self._messages, *added])
+            if self._renderer.history == "exact":
+                self._abridged = AbridgedChat(self._renderer, added)
         self._messages += added
         return self._prompt
 

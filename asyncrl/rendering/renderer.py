@@ -29,7 +29,7 @@ from asyncrl.rendering.targets import TargetWriter, with_reasoning_fields
 from asyncrl.rendering.template import IMAGE_MARKER, MARKED_REPLY, PROBE_QUESTION, ChatTemplate
 from asyncrl.rendering.tool_format import ToolCallFormat
 from asyncrl.runtime.errors import ProblemError, UserError
-from asyncrl.types import Message, ModelInput, StopCondition, TensorData
+from asyncrl.types import Message, ModelInput, StopCondition, TensorData, continued, last_tokens
 
 if TYPE_CHECKING:
     from asyncrl.models.files import ModelFiles
@@ -116,12 +116,22 @@ class Renderer:
         self, prompt: ModelInput, action: Sequence[int], history: Sequence[Message], messages: Sequence[Message]
     ) -> ModelInput:
         """Returns the next turn's prompt: `prompt`, which rendered `history`, the sampled `action`, and `messages`."""
+        return self.continue_with_text(prompt, action, self.text_after_reply(history, messages), messages)
+
+    def text_after_reply(self, history: Sequence[Message], messages: Sequence[Message]) -> str:
+        """Returns what the template writes from the end of a reply to `history`, over `messages`, to the next reply."""
         _, text = self.template.split_at_reply(*self._template_inputs([*history, MARKED_REPLY, *messages]))
+        return text
+
+    def continue_with_text(
+        self, prompt: ModelInput, action: Sequence[int], text: str, messages: Sequence[Message]
+    ) -> ModelInput:
+        """Does what `continue_prompt` does, given the result of `text_after_reply`."""
         suffix = self._control_tokens.encode(text)
         if messages and messages[0]["role"] == "tool" and self.tool_format.needs_calls:
             suffix = self._end_tokens.from_end_of_call(suffix)  # The marker was inside a call.
         suffix = self._end_tokens.without_second_ending(action, suffix)
-        return ModelInput.from_ints([*prompt.to_ints(), *action, *self._insert_images(suffix, messages)])
+        return continued(prompt, [*action, *self._insert_images(suffix, messages)])
 
     def parse_response(self, tokens: Sequence[int], prompt: ModelInput | None = None) -> tuple[Message, bool]:
         """Returns the assistant's message, with any reasoning as `reasoning_content`, and whether it reached a stop.
@@ -148,7 +158,7 @@ class Renderer:
         split = split_reply(text, self._end_of(prompt), self._reasoning_format)
         # Markers that we know come first: many response templates take reasoning that was cut off for the answer.
         if self._response_template and split.reasoning is None and split.answer == text:
-            split = self._response_template.split(text, shown(prompt.to_ints(), self.tokenizer.decode))
+            split = self._response_template.split(text, self._last_message_of(prompt, self._response_template))
         return split, has_stopped
 
     def opens_reasoning(self, prompt: ModelInput) -> bool:
@@ -172,9 +182,17 @@ class Renderer:
             return cut_reply
         return cut_reply | {"content": form.opening + text}
 
-    def _end_of(self, prompt: ModelInput) -> str:
-        ending: str = shown(prompt.to_ints()[-PROMPT_END_TOKENS:], self.tokenizer.decode)
-        return ending
+    def _end_of(self, prompt: ModelInput, length: int = PROMPT_END_TOKENS) -> str:
+        return shown(last_tokens(prompt, length), self.tokenizer.decode)
+
+    def _last_message_of(self, prompt: ModelInput, response_template: ResponseTemplate) -> str:
+        """Returns enough of the prompt's end to hold all that the response template reads."""
+        length = PROMPT_END_TOKENS
+        while True:
+            ending = self._end_of(prompt, length)
+            if length >= prompt.length or response_template.has_start_of_reply(ending):
+                return ending
+            length *= 4
 
     def build_supervised_example(
         self, messages: Sequence[Message], train_on_what: str = "last_assistant_message"

@@ -1,5 +1,6 @@
 """Reads replies with the `response_template` that a tokenizer may declare, through transformers' own parser."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from asyncrl.runtime.errors import UserError, first_line
 
 # transformers raises these for text that does not fit the template.
 _PARSE_ERRORS = (ValueError, LookupError, TypeError, RecursionError)
+_UNSURE_CHARACTERS = 16  # This many may decode differently at the start of a text that was cut from a longer one.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,18 @@ class ResponseTemplate:
         except ValueError as error:
             raise UserError(f"The tokenizer's response_template is invalid: {first_line(error)}") from None
         return cls(tokenizer)
+
+    def has_start_of_reply(self, ending: str) -> bool:
+        """Returns whether the end of a prompt has the start anchor. The parser ignores all before the last anchor."""
+        template = self.tokenizer.response_template
+        anchors = template.get("start_anchor", [])
+        literals = [anchors] if isinstance(anchors, str) else anchors
+        pattern = template.get("start_anchor_pattern") or "|".join(map(re.escape, literals))
+        try:
+            matches = re.finditer(pattern, ending, re.DOTALL)
+        except re.error:  # transformers also takes the syntax of the regex package.
+            return False
+        return any(match[0] and match.start() >= _UNSURE_CHARACTERS for match in matches)
 
     def split(self, text: str, prompt: str) -> SplitReply:
         """Splits a reply. Its calls are not parsed here, so that a malformed one cannot hide the reasoning."""

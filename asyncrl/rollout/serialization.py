@@ -13,6 +13,7 @@ import numpy as np
 
 from asyncrl.envs.shaping import is_truncated_episode
 from asyncrl.images.chunks import ImageChunk, with_image_indices
+from asyncrl.images.token_history import TokenHistory
 from asyncrl.protocol.group import (
     FLOAT32,
     INT32,
@@ -28,7 +29,7 @@ from asyncrl.protocol.group import (
 )
 from asyncrl.rollout.routes import RouteEncoder
 from asyncrl.runtime.errors import UserError
-from asyncrl.types import Metrics, Trajectory, TrajectoryGroup, Transition, common_prefix
+from asyncrl.types import Ints, Metrics, Trajectory, TrajectoryGroup, Transition, common_prefix, history_of
 
 
 def to_group(
@@ -77,27 +78,46 @@ class _TurnEncoder:
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
         self.image_numbers: dict[ImageChunk, int] = {}
         self._decode = decode
-        self._previous = np.zeros(0, INT32)
+        self._previous_prompt = TokenHistory()
+        self._previous_pieces: list[Ints] = []  # Joined, they are that prompt as it is sent.
+        self._previous_completion: Ints = np.zeros(0, INT32)
         self._routes = RouteEncoder()
 
     def encode(self, transition: Transition) -> Turn:
         completion = transition.ac
-        prompt_ids = with_image_indices(transition.ob.to_ints(), self.image_numbers)
-        prompt = np.array(prompt_ids, INT32)
+        prompt = history_of(transition.ob)
         tokens = np.array(completion.tokens, INT32)
-        kept = common_prefix(self._previous, prompt)
-        self._previous = np.concatenate([prompt, tokens])
+        kept, observed = self._split(prompt)
+        self._previous_prompt = prompt
+        self._previous_completion = tokens
         return Turn.model_construct(
             kept=kept,
-            observed=prompt[kept:].copy(),  # A view would keep every turn's whole prompt in memory.
+            observed=observed.copy(),  # A view would keep every turn's whole prompt in memory.
             tokens=tokens,
             logprobs=np.array(completion.logprobs, FLOAT32),
             versions=np.array(completion.versions, INT32),
             truncated=completion.stop_reason == "length",
             text=self._decode(completion.tokens),
             masked=bool(transition.masked),
-            routes=self._routes.encode(completion.routes, kept, length=len(self._previous) - 1),
+            routes=self._routes.encode(completion.routes, kept, length=len(prompt) + len(tokens) - 1),
         )
+
+    def _split(self, prompt: TokenHistory) -> tuple[int, Ints]:
+        """Returns how many tokens a prompt shares with the previous prompt and completion, and its other tokens."""
+        if prompt.was_extended_from(self._previous_prompt):
+            start = len(self._previous_prompt)
+            previous = self._previous_completion
+        else:
+            start = 0
+            previous = np.concatenate([*self._previous_pieces, self._previous_completion])
+            self._previous_pieces = []
+        if prompt.images:
+            rest = np.array(with_image_indices(prompt[start:], self.image_numbers), INT32)
+        else:
+            rest = prompt.ids[start:].astype(INT32)
+        self._previous_pieces.append(rest)
+        shared = common_prefix(previous, rest)
+        return start + shared, rest[shared:]
 
 
 def _mean_step_metrics(trajectory: Trajectory) -> Metrics:

@@ -111,9 +111,9 @@ async def test_cache_stops_growing_once_it_holds_the_largest_batch_and_its_idle_
             prompt = ModelInput.from_ints([token] * 20)
             await asyncio.gather(*(engine.sample(prompt, SamplingParams(5, seed=seed)) for seed in range(4)))
     batch_tokens = 20 + 4 * 4  # A reply's last token is never cached.
-    pool_size = len(engine._cache._ref_counts)
+    pool_size = engine._cache._tree.size
     assert pool_size <= batch_tokens + 10
-    assert len(engine._cache._idle_slots) == pool_size
+    assert engine._cache._tree.idle_count == pool_size
 
 
 async def test_next_turn_finds_its_history_but_not_under_other_weights(files, pass_sizes):

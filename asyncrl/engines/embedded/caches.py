@@ -7,16 +7,18 @@ import copy
 import inspect
 import logging
 from array import array
-from collections import OrderedDict
 from collections.abc import Container, Hashable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from itertools import count
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from asyncrl.engines.embedded.kv_pool import KVPool, Query
+from asyncrl.engines.embedded.prefix_tree import Path, PrefixTree
 from asyncrl.engines.embedded.state_pool import StatePool
+from asyncrl.images.token_history import TokenHistory
 from asyncrl.models.base import BaseModel
 from asyncrl.models.recurrence import NO_PARENT, Recurrence
 from asyncrl.models.tree_pass import enable_trees
@@ -26,12 +28,8 @@ from asyncrl.types import BASE_VERSION, Routes
 log = logging.getLogger(__name__)
 
 _PREFILL_CHUNK_TOKENS = 512  # The most tokens in one forward pass, which bounds the activations of a long prefill.
-_MAX_IDLE_TOKENS = 4096  # The most that the pool grows by to keep the tokens of finished sequences.
-_ROOT = -1  # The parent slot of a sequence's first token.
+_MAX_IDLE_TOKENS = 4096  # What the pool grows by to keep finished sequences, besides episodes' histories.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # What model families call their cache.
-
-_Node: TypeAlias = tuple[int, int, int]
-"""A token in the prefix tree: its parent's slot, its id, and the policy version that computed it."""
 
 
 class Cache(Protocol):
@@ -58,7 +56,8 @@ class TreeCache:
     under new weights.
 
     A node that no sequence uses is idle. It stays until its slot is needed, so an episode's next turn finds its
-    history. A child is always evicted before its parent, because the parent's slot is part of the child's key.
+    history. The pool grows to keep as many idle tokens as running sequences have ever found idle and reused, plus
+    `_MAX_IDLE_TOKENS`. So it holds the histories of episodes that wait for a tool, and at most doubles for them.
 
     With recurrent layers a sequence can go on only from a node whose state is in the `StatePool`. Cached nodes after
     the last such node are computed again.
@@ -69,12 +68,11 @@ class TreeCache:
         self._states = StatePool(model.device) if model.layout.recurrent else None
         self._device = model.device
         self._vision = model.vision
-        self._paths: dict[Hashable, array[int]] = {}  # The slots of each sequence's tokens.
+        self._tree = PrefixTree(on_evict=self._forget_state)
+        self._paths: dict[Hashable, Path] = {}
         self._next_shifts: dict[Hashable, int] = {}  # The `Query.shift` of each sequence's next token.
-        self._slot_of: dict[_Node, int] = {}
-        self._node_in: dict[int, _Node] = {}
-        self._ref_counts: list[int] = []  # For each slot, the number of sequences that use it.
-        self._idle_slots = OrderedDict[int, None]()  # Oldest first.
+        self._reused_tokens: dict[Hashable, int] = {}  # How many idle tokens each sequence began with.
+        self._most_reused_tokens = 0  # The highest that their sum has been.
 
     def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
         queries = self._insert(tokens, version)
@@ -90,72 +88,57 @@ class TreeCache:
 
     def release(self, sequence: Hashable) -> None:
         self._next_shifts.pop(sequence, None)
+        self._reused_tokens.pop(sequence, None)
         path = self._paths.pop(sequence, array("q"))
         if path and self._states is not None:
             self._states.checkpoint(path[-1])  # The episode's next turn goes on from here.
             self._states.unpin(path[-1])
-        for slot in reversed(path):  # Children become idle, and are evicted, first.
-            self._ref_counts[slot] -= 1
-            if self._ref_counts[slot] == 0:
-                self._idle_slots[slot] = None
+        self._tree.release(path)
 
     def _insert(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> dict[int, Query]:
         """Adds the tokens to the tree. Returns those that must be computed, by slot, with parents before children."""
+        prompts = {sequence: TokenHistory.of(new) for sequence, new in tokens.items() if sequence not in self._paths}
+        # Every prompt takes its cached tokens before any slot is allocated, which could evict them.
+        for sequence, prompt in prompts.items():
+            self._begin_path(sequence, prompt, version)
+        max_idle = _MAX_IDLE_TOKENS + self._most_reused_tokens
+
         queries: dict[int, Query] = {}
-        for sequence, new_tokens in tokens.items():
-            path = self._paths.setdefault(sequence, array("q"))
-            old_length = len(path)
-            if path:
-                shifts = [self._next_shifts[sequence]] * len(new_tokens)
+        for sequence in tokens:
+            path = self._paths[sequence]
+            if sequence in prompts:
+                new_tokens: Sequence[int] = prompts[sequence]
+                old_length = 0
+                shifts = self._vision.shifts(new_tokens)
+                self._next_shifts[sequence] = int(shifts[-1])
             else:
-                shifts = self._vision.shifts(new_tokens).tolist()
-                self._next_shifts[sequence] = shifts.pop()
-            cached_length = self._extend_path(path, new_tokens, version)
-            start = min(cached_length, len(path) - 1)  # Hidden states are not cached, so the last is always computed.
+                new_tokens = tokens[sequence]
+                old_length = len(path)
+                shifts = np.full(len(new_tokens), self._next_shifts[sequence])
+            found = self._tree.follow(path, new_tokens, len(path) - old_length, version)
+            self._tree.grow(path, new_tokens[found:], version, max_idle)
+            start = min(old_length + found, len(path) - 1)  # Hidden states are not cached, so the last is computed.
             if self._states is not None:
                 start = _plan_states(self._states, path, old_length, start, queries)
-            for position in range(start, len(path)):
-                index = position - old_length
-                queries.setdefault(path[position], Query(new_tokens[index], position, path, shifts[index]))
+            first = start - old_length
+            for position, token, shift in zip(count(start), new_tokens[first:], shifts[first:].tolist()):
+                queries.setdefault(path[position], Query(token, position, path, shift))
         return queries
 
-    def _extend_path(self, path: "array[int]", tokens: Sequence[int], version: int) -> int:
-        """Appends the tokens' slots to a path. Returns how many of the path's nodes were in the tree before."""
-        cached_length = len(path)
-        for token in tokens:
-            parent = path[-1] if path else _ROOT
-            node = (parent, token, version)
-            if node in self._slot_of:
-                slot = self._slot_of[node]
-                cached_length += 1
-            else:
-                slot = self._allocate(node)
-            self._idle_slots.pop(slot, None)
-            self._ref_counts[slot] += 1
-            path.append(slot)
-        return cached_length
+    def _begin_path(self, sequence: Hashable, prompt: Sequence[int], version: int) -> None:
+        """Gives a new sequence the part of its prompt that is cached."""
+        idle_before = self._tree.idle_count
+        self._paths[sequence] = array("q")
+        self._tree.follow(self._paths[sequence], prompt, 0, version)
+        self._reused_tokens[sequence] = idle_before - self._tree.idle_count
+        self._most_reused_tokens = max(self._most_reused_tokens, sum(self._reused_tokens.values()))
 
-    def _allocate(self, node: _Node) -> int:
-        """Returns a slot for a new node: the oldest idle one if it may be evicted, or else a new one."""
-        slot = next(iter(self._idle_slots), None)
-        if slot is not None and self._may_evict(slot, node):
-            del self._slot_of[self._node_in[slot]]
-            if self._states is not None:
-                self._states.forget(slot)
-        else:
-            slot = len(self._ref_counts)
-            self._ref_counts.append(0)
-        self._slot_of[node] = slot
-        self._node_in[slot] = node
-        return slot
-
-    def _may_evict(self, slot: int, new_node: _Node) -> bool:
-        _, _, idle_version = self._node_in[slot]
-        _, _, new_version = new_node
-        return idle_version != new_version or len(self._idle_slots) > _MAX_IDLE_TOKENS
+    def _forget_state(self, slot: int) -> None:
+        if self._states is not None:
+            self._states.forget(slot)
 
     def _forward(self, queries: list[Query]) -> Tensor:
-        pool_size = len(self._ref_counts)
+        pool_size = self._tree.size
         hidden_chunks = []
         for start in range(0, len(queries), _PREFILL_CHUNK_TOKENS):
             chunk = queries[start : start + _PREFILL_CHUNK_TOKENS]
@@ -223,7 +206,7 @@ class PlainCache:
                 row, state = copy.deepcopy(prefills[prompt])
             else:
                 row = len(last_hidden)
-                hidden_H, state = self._forward(new_tokens, state)
+                hidden_H, state = self._forward(prompt, state)
                 last_hidden.append(hidden_H)
                 if is_prefill:
                     prefills[prompt] = (row, state)

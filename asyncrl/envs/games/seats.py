@@ -31,6 +31,7 @@ class PolicySeat(Seat):
         self._renderer = renderer
         self._budget = budget
         self._conversation = Conversation(renderer)
+        self._sampled_tokens = 0
         self._empty_replies = 0
 
     @property
@@ -44,11 +45,12 @@ class PolicySeat(Seat):
         if fresh:
             self._conversation = Conversation(self._renderer)
         prompt = await self._conversation.add_messages_async(messages)
-        max_tokens = self._budget.next_max_tokens(self.transitions, prompt)
+        max_tokens = self._budget.next_max_tokens(len(self.transitions), self._sampled_tokens, prompt)
         if not max_tokens:
             return self._empty_reply()
         stop = self._renderer.get_stop_sequences()
         action = await self._policy(self._episode, len(self.transitions), prompt, stop, max_tokens)
+        self._sampled_tokens += len(action.tokens)
         self.transitions.append(Transition(prompt, action, reward=0.0, episode_done=False))
         return self._conversation.add_reply(action.tokens, action.stop_reason == "length")
 
