@@ -113,7 +113,7 @@ def gspo(
 ) -> LossTerms:
     """Returns -min(s A, clip(s) A) / n, where s = exp(mean(p - q)) over the sequence's n tokens."""
     sequence_N = tokens.sequence_index
-    lengths_S = torch.bincount(sequence_N)
+    lengths_S = tokens.lengths
     log_ratio_N = tokens.logprobs.detach() - tokens.sampler_logprobs
     mean_log_ratio_S = log_ratio_N.new_zeros(len(lengths_S)).index_add(0, sequence_N, log_ratio_N) / lengths_S
     # Each token's ratio has the value s, but its gradient reaches that token alone. So advantages may differ along a

@@ -18,6 +18,7 @@ from asyncrl.config.section import Section
 from asyncrl.protocol.group import Group
 from asyncrl.training.backend import BackwardResult, TrainerBackend
 from asyncrl.training.loss import LossFunction
+from asyncrl.training.throughput import speed_metrics
 from asyncrl.types import Datum, Fate, Floats
 from asyncrl.weights.adapter import Adapter
 
@@ -31,6 +32,9 @@ _METRICS_WITHOUT_SIGNAL: Mapping[str, float | None] = {
     "kl": None,
     "sampler_kl": None,
     "effective_samples": None,
+    "learner_tokens_per_second": None,
+    "mfu": None,
+    "failed_fast_paths": None,
 }
 
 
@@ -184,6 +188,7 @@ def _metrics(
         "clip_share": sum(step.backward.clipped for step in steps) / trained_tokens,
         "kl": kl,
         **off_policy_metrics([data_D[index] for index in first.minibatch], first.backward.logprobs_D),
+        **speed_metrics([step.backward for step in steps]),
     }
     if replayed_routes := sum(step.backward.replayed_routes for step in steps):
         metrics["route_mismatch"] = sum(step.backward.changed_routes for step in steps) / replayed_routes

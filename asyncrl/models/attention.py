@@ -1,11 +1,12 @@
 """Attention over a prefix tree, for the sampler and the learner. A block of queries reads only the keys it may see.
 
-A suffix names a tensor's axes: Q is for queries, and K for keys. The queries, keys and values that are attended with
-have the axes (1, heads, tokens, head size).
+A suffix names a tensor's axes: Q is for queries, K for keys, B for the rows of a block, H for heads, G for key-value
+heads, and D for a head's size. Within a block, queries, keys and values have the axes (rows, heads, tokens, D).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 Indices: TypeAlias = NDArray[np.int64]
 
-_GPU_MASK_ALIGNMENT = 16  # A GPU's kernel would copy a mask of any other width, in every layer.
+GPU_MASK_ALIGNMENT = 16  # A GPU's kernel would copy a mask of any other width, in every layer.
 _HEAD_ALIGNMENT = 8
 
 
@@ -32,80 +33,142 @@ class Window(NamedTuple):
         return np.maximum(positions - self.size + 1, 0)
 
 
-class Block:
-    """Some consecutive queries, and the keys that any of them sees. `keys_K` are the indices of those keys."""
+def first_visible(positions: Indices, window: Window | None) -> Indices:
+    """Returns the earliest position that a query at each of these positions sees, also where there is no window."""
+    return window.first_visible(positions) if window else np.zeros_like(positions)
 
-    def __init__(self, keys_K: Indices, visible_Q_K: NDArray[np.bool], device: torch.device) -> None:
-        if device.type != "cpu":
-            padding = (0, -len(keys_K) % _GPU_MASK_ALIGNMENT)
-            keys_K = np.pad(keys_K, padding, "edge")
-            visible_Q_K = np.pad(visible_Q_K, ((0, 0), padding))
-        self.size = len(visible_Q_K)
-        self.keys_K = torch.from_numpy(keys_K).to(device)
-        self._visible_Q_K = visible_Q_K
+
+class Scoring(NamedTuple):
+    """How a layer turns the products of queries and keys into attention weights."""
+
+    scale: float
+    soft_cap: float | None = None
+    """Gemma 2's: a score s becomes soft_cap * tanh(s / soft_cap)."""
+    sinks_H: Tensor | None = None
+    """gpt-oss's: for each head, a logit that takes part in the softmax."""
+
+
+class Attention(Protocol):
+    """Attends from the tokens of one forward pass, in the layers that have one kind of window."""
+
+    def __call__(self, queries_Q_H_D: Tensor, keys_K_G_D: Tensor, values_K_G_D: Tensor, scoring: Scoring) -> Tensor:
+        """Returns the output, with the axes of the queries."""
+
+
+class Block:
+    """Rows of consecutive queries. Each row has its own keys, whose indices are `keys_B_K`."""
+
+    def __init__(self, keys_B_K: Tensor, visible_B_Q_K: Tensor) -> None:
+        self.rows, row_length, _ = visible_B_Q_K.shape
+        self.size = self.rows * row_length
+        self._keys_BK = keys_B_K.flatten()
+        self._visible_B_Q_K = visible_B_Q_K
         self._masks: dict[tuple[int, int], Tensor] = {}
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """Returns the attention's output. Any keys before the block's own are visible to every query."""
-        heads = queries.shape[1]
-        kv_heads = keys.shape[1]
-        # Heads that share keys are stacked as more queries, to avoid copying the keys.
-        stacked_queries = queries.reshape(1, kv_heads, -1, queries.shape[-1])
-        mask = self._mask(heads // kv_heads, keys.shape[2] - len(self.keys_K), queries)
-        output = scaled_dot_product_attention(stacked_queries, keys, values, mask, scale=scale)
-        return output.reshape(1, heads, self.size, -1)
+    def gather(self, table_K_G_D: Tensor) -> Tensor:
+        """Returns the keys or values that the rows read."""
+        return table_K_G_D.index_select(0, self._keys_BK).unflatten(0, (self.rows, -1)).transpose(1, 2)
 
-    def _mask(self, repeats: int, extra_keys: int, like: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Returns the attention's output. Any keys before the block's own are visible to every query."""
+        rows, heads, row_length, head_size = queries.shape
+        _, kv_heads, key_count, _ = keys.shape
+        # Heads that share keys are stacked as more queries, to avoid copying the keys.
+        stacked_queries = queries.reshape(rows, kv_heads, -1, head_size)
+        mask = self._mask(heads // kv_heads, key_count - self._visible_B_Q_K.shape[2], queries.dtype)
+        if scoring.soft_cap:
+            scores = (stacked_queries @ keys.mT).float() * scoring.scale
+            capped = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
+            output = torch.softmax(capped + mask, dim=-1).to(values.dtype) @ values
+        else:
+            output = scaled_dot_product_attention(stacked_queries, keys, values, mask, scale=scoring.scale)
+        return output.reshape(rows, heads, row_length, -1)
+
+    def _mask(self, repeats: int, extra_keys: int, dtype: torch.dtype) -> Tensor:
         """Returns the additive mask, which the layers share."""
         if (repeats, extra_keys) not in self._masks:
-            additive_Q_K = torch.where(torch.from_numpy(self._visible_Q_K), 0.0, -torch.inf)
-            additive_Q_K = pad(additive_Q_K, (extra_keys, 0))
-            self._masks[repeats, extra_keys] = additive_Q_K.to(like).repeat(repeats, 1)
+            additive_B_Q_K = torch.zeros_like(self._visible_B_Q_K, dtype=dtype)
+            additive_B_Q_K.masked_fill_(~self._visible_B_Q_K, -torch.inf)
+            additive_B_Q_K = pad(additive_B_Q_K, (extra_keys, 0))
+            self._masks[repeats, extra_keys] = additive_B_Q_K[:, None].repeat(1, 1, repeats, 1)
         return self._masks[repeats, extra_keys]
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Queries that follow one another, are the last of their keys, and see all the keys before them."""
+    """One row of queries that follow one another, are the last of their keys, and see all the keys before them.
+
+    `keys_K` are the indices of those keys, or None if they are all that there are. A chain cannot have a soft cap.
+    """
 
     size: int
-    keys_K: Tensor
+    keys_K: Tensor | None = None
+    rows: int = 1
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    def gather(self, table_K_G_D: Tensor) -> Tensor:
+        """Returns the keys or values that the chain reads."""
+        if self.keys_K is not None:
+            table_K_G_D = table_K_G_D.index_select(0, self.keys_K)
+        return table_K_G_D.transpose(0, 1)[None]
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Returns the attention's output, from the causal kernel, which needs no mask and only linear memory."""
+        assert not scoring.soft_cap
         ancestors = keys.shape[2] - self.size
-        padded_queries = pad(queries, (0, 0, ancestors, 0))  # Zeros stand in for the ancestors.
+        if ancestors:
+            queries = pad(queries, (0, 0, ancestors, 0))  # Zeros stand in for the ancestors.
         repeats = queries.shape[1] // keys.shape[1]
         keys = keys.repeat_interleave(repeats, 1)
         values = values.repeat_interleave(repeats, 1)
-        output = scaled_dot_product_attention(padded_queries, keys, values, is_causal=True, scale=scale)
-        return output[:, :, ancestors:]
+        output = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scoring.scale)
+        return output[:, :, ancestors:] if ancestors else output
 
 
-def attend(
-    block: Block | Chain, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None, sinks: Tensor | None
+@dataclass(frozen=True)
+class Blocks:
+    """An `Attention` that cuts the queries, in their order, into blocks. It makes one call for each."""
+
+    blocks: Sequence[Block | Chain]
+
+    def __call__(self, queries_Q_H_D: Tensor, keys_K_G_D: Tensor, values_K_G_D: Tensor, scoring: Scoring) -> Tensor:
+        if len(self.blocks) == 1:
+            return _attend(self.blocks[0], queries_Q_H_D, keys_K_G_D, values_K_G_D, scoring)
+        outputs = []
+        for block, queries in zip(self.blocks, queries_Q_H_D.split([each.size for each in self.blocks]), strict=True):
+            outputs.append(_attend(block, queries, keys_K_G_D, values_K_G_D, scoring))
+        return torch.cat(outputs)
+
+
+def _attend(
+    block: Block | Chain, queries_Q_H_D: Tensor, keys_K_G_D: Tensor, values_K_G_D: Tensor, scoring: Scoring
 ) -> Tensor:
-    """Returns a block's attention output. `sinks` are gpt-oss's: for each head, a logit that takes part in the softmax.
+    """Returns a block's attention output.
 
     The fused kernels, whose memory is linear, know no sinks and need values of the keys' size. Padding gives them both.
     """
+    queries = queries_Q_H_D.unflatten(0, (block.rows, -1)).transpose(1, 2)
+    keys = block.gather(keys_K_G_D)
+    values = block.gather(values_K_G_D)
     value_size = values.shape[-1]
-    scale = scale or queries.shape[-1] ** -0.5
-    if sinks is not None:
-        queries, keys, values = _with_sink_key(queries, keys, values, sinks / scale)
-    if values.shape[-1] < keys.shape[-1]:
-        values = pad(values, (0, keys.shape[-1] - values.shape[-1]))
-    return block.attend(queries, keys, values, scale)[..., :value_size]
+    if scoring.sinks_H is not None:
+        assert not scoring.soft_cap
+        queries, keys, values = _with_sink_key(queries, keys, values, scoring.sinks_H / scoring.scale)
+    if value_size < keys.shape[-1]:
+        values = pad(values, (0, keys.shape[-1] - value_size))
+        output = block.attend(queries, keys, values, scoring)[..., :value_size]
+    else:
+        output = block.attend(queries, keys, values, scoring)
+    return output.transpose(1, 2).flatten(0, 1)
 
 
-def _with_sink_key(queries: Tensor, keys: Tensor, values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _with_sink_key(queries: Tensor, keys: Tensor, values: Tensor, logits_H: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Puts a key first whose value is zero, and whose product with each query of a head is that head's logit.
 
     The queries hold the logit in a new dimension, in which only the new key is not zero.
     """
     head_size = queries.shape[-1]
     queries = pad(queries, (0, _HEAD_ALIGNMENT))
-    queries[..., head_size] = logits[:, None]
+    queries[..., head_size] = logits_H[:, None]
     keys = pad(keys, (0, _HEAD_ALIGNMENT, 1, 0))
-    keys[:, :, 0, head_size] = 1
+    keys[:, :, 0, head_size].fill_(1)
     return queries, keys, pad(values, (0, 0, 1, 0))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from asyncrl.models import cpu_half_weights
 from asyncrl.models.cpu_half_weights import HalfLinear
+from asyncrl.models.fast_paths import FastPath, FastPaths
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.layout import decoder_of, layout_of
 from asyncrl.models.mixture import Mixture
@@ -26,6 +27,33 @@ def language_model(model: Any, files: ModelFiles) -> Any:
     if files.images.is_supported or model.base_model is model:  # Llama 4 names a base model that it does not have.
         return decoder_of(model)
     return model.base_model
+
+
+class LogitForm(NamedTuple):
+    """The scaling and capping that some families apply to what the output layer gives."""
+
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitForm":
+        multiplier = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        return cls(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """Returns the float32 logits of the output layer's outputs."""
+        logits = outputs.float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        return logits
+
+    def backward(self, logit_grads: Tensor, logits: Tensor) -> Tensor:
+        """Turns gradients with respect to the logits into gradients with respect to the output layer's outputs."""
+        grads = logit_grads if self.scale == 1 else logit_grads * self.scale
+        return grads * (1 - (logits / self.cap) ** 2) if self.cap else grads
 
 
 class BaseModel:
@@ -51,13 +79,8 @@ class BaseModel:
         self.vocab_size = files.vocab_size
         self.family = files.family
         self.layout = layout_of(files)
-        self.uses_trees = False
-        """Whether `enable_trees` has switched the model to prefix trees."""
-        self._config = files.config.get_text_config()
-        multiplier = getattr(self._config, "logit_scale", None) or 1
-        divisor = getattr(self._config, "logits_scaling", None) or 1
-        self._logit_scale = multiplier / divisor
-        self._logit_cap = getattr(self._config, "final_logit_softcapping", None)
+        self.fast_paths = FastPaths()
+        self.logit_form = LogitForm.of(files.config.get_text_config())
 
         may_stay_half = device.type == "cpu" and dtype == "float32" and place is None
         model = self._load_with_half_weights(files) if may_stay_half else None
@@ -65,16 +88,25 @@ class BaseModel:
             model = self._load(files, self.dtype)
         self.model: Any = model.eval().requires_grad_(False)
         self.body: Any = language_model(model, files)
-        self._output_layer = self.model.get_output_embeddings()
-        self.hidden_size: int = self._output_layer.in_features
+        self.layers: list[Any] = [
+            module for module in self.body.modules() if isinstance(module, transformers.GradientCheckpointingLayer)
+        ]
+        """The decoder layers, in order."""
+        self.output_layer: Any = self.model.get_output_embeddings()
+        self.hidden_size: int = self.output_layer.in_features
         self.mixture = Mixture(model, self.body, self.layout, self.family.experts)
         if place is None:
             model.to(device)
-        self.mixture.enable_fast_paths(self.hidden_size, self.agree)
+        self.mixture.enable_fast_paths(self.fast_paths, self.hidden_size, self.agree)
         if place is not None:
             place(model)
         self.vision = VisionEncoder(model.base_model, self.body, files.images, self.dtype, device)
         self._require_same_logits(files)
+
+    @property
+    def uses_trees(self) -> bool:
+        """Whether `enable_trees` has switched the model to prefix trees."""
+        return FastPath.PREFIX_TREES in self.fast_paths
 
     def hidden(
         self, tokens_B_T: Tensor, images: ImageInputs | None = None, routing: Routing | None = None, **inputs: Any
@@ -90,40 +122,32 @@ class BaseModel:
         return hidden_B_T_H
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Returns float32 logits, after the scaling or capping that some families add."""
-        logits: Tensor = self._output_layer(hidden).float()
-        if self._logit_scale != 1:
-            logits = logits * self._logit_scale
-        if self._logit_cap:
-            logits = torch.tanh(logits / self._logit_cap) * self._logit_cap
-        return logits
+        """Returns float32 logits."""
+        return self.logit_form.logits(self.output_layer(hidden))
 
-    def logit_grads(self, tokens_N: Tensor, logits_N: Tensor) -> Tensor:
-        """Returns the gradient of each token's logit, whose value is given, with respect to the hidden state."""
-        layer = self._output_layer
-        weight_V_H = layer.stored if isinstance(layer, HalfLinear) else layer.weight
-        grads_N_H: Tensor = weight_V_H[tokens_N].float() * self._logit_scale
-        if self._logit_cap:
-            grads_N_H = grads_N_H * (1 - (logits_N[:, None] / self._logit_cap) ** 2)
-        return grads_N_H
+    def output_embeddings(self, tokens_N: Tensor) -> Tensor:
+        """Returns each token's row of the output layer, in float32."""
+        layer = self.output_layer
+        weight_V_H: Tensor = layer.stored if isinstance(layer, HalfLinear) else layer.weight
+        return weight_V_H[tokens_N].float()
 
     def pack_for_sampling(self) -> None:
         """Lays out 16-bit matrices for faster sampling on a CPU. After this, no gradient flows through them."""
-        for layer in (*self.body.modules(), self._output_layer):
+        for layer in (*self.body.modules(), self.output_layer):
             if isinstance(layer, HalfLinear):
                 layer.pack()
         return_freed_memory()
 
     @contextmanager
-    def gradient_checkpointing(self) -> Iterator[None]:
-        """Makes a forward pass keep only each layer's input. The backward pass then computes the layer again.
+    def gradient_checkpointing(self, layer_count: int) -> Iterator[None]:
+        """Makes this many of the first layers keep only their input. The backward pass then computes them again.
 
         transformers does this itself only in training mode, which would switch dropout on.
         """
-        layers = [layer for layer in self.body.modules() if isinstance(layer, transformers.GradientCheckpointingLayer)]
+        layers = self.layers[:layer_count]
         forwards = [layer.forward for layer in layers]
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
         try:
             yield
         finally:
@@ -135,15 +159,15 @@ class BaseModel:
         generator = torch.Generator().manual_seed(0)
         return torch.randint(min(self.vocab_size, 1000), (count,), generator=generator).to(self.device)
 
-    def agree(self, ours: Tensor, theirs: Tensor) -> bool:
-        """Returns whether two results differ by no more than the dtype's rounding."""
-        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+    def agree(self, ours: Tensor, theirs: Tensor, slack: float = 1) -> bool:
+        """Returns whether two results differ by no more than `slack` times the dtype's rounding."""
+        tolerance = slack * (1e-3 if self.dtype == torch.float32 else 0.1)
         difference = ours.float() - theirs.float()
         return bool(difference.norm() <= tolerance * theirs.float().norm())
 
     def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
-        has_soft_cap = getattr(self._config, "attn_logit_softcapping", None)  # The fused attention has no soft cap.
-        return files.load(dtype, self._takes_adapter, attn_implementation="eager" if has_soft_cap else None)
+        attention = "eager" if self.layout.has_soft_cap else None  # transformers' fused attention has no soft cap.
+        return files.load(dtype, self._takes_adapter, attn_implementation=attention)
 
     def _load_with_half_weights(self, files: ModelFiles) -> Any | None:
         """Loads a float32 model whose matrices stay in 16 bits. Returns None if that would change its results."""

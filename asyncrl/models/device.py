@@ -1,6 +1,9 @@
-"""Chooses the device and the dtype that a model runs in."""
+"""Chooses the device and the dtype that a model runs in, and copies the host's data to that device."""
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from asyncrl.config.services import Placed
 from asyncrl.runtime.errors import UserError
@@ -33,3 +36,13 @@ def pick_dtype(setting: str, device: torch.device) -> str:
         return setting
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
     return "bfloat16" if has_bfloat16 else "float32"
+
+
+def upload(values: ArrayLike | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns the values on the device. Unlike `torch.tensor`, it does not wait for a GPU's queued kernels to end."""
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(np.array(values, order="C"))
+    on_host = values.to(dtype or values.dtype)
+    if device.type == "cuda":
+        on_host = on_host.pin_memory()
+    return on_host.to(device, non_blocking=True)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from asyncrl.models.compiler import never_compiled
 from asyncrl.models.layout import ExpertMatrix
 
 _GROUPED_MM_ALIGNMENT = 8  # Its rows must be multiples of 16 bytes.
@@ -84,6 +85,7 @@ class ExpertsLayer:
             outputs_S_H = outputs_S_H * weights_S_1
         return outputs_S_H[order_S.argsort()].view(tokens, top_k, -1).sum(1).to(hidden_T_H.dtype)
 
+    @never_compiled
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         compute = self.grouped if self.is_grouped else self.merged
         return compute(self.lora(), *args, **kwargs)

@@ -68,6 +68,8 @@ class ModelLayout:
         """Whether linear layers store their weights as (inputs, outputs), as GPT-2's do."""
         self.has_sinks = any(hasattr(module, "sinks") for module in decoder_modules)
         """Whether its attention has sinks, as gpt-oss's does."""
+        self.has_soft_cap = bool(getattr(self._config, "attn_logit_softcapping", None))
+        """Whether its attention scores are capped, as Gemma 2's are."""
         self.linear: dict[str, LinearShape] = {}
         """Every linear layer by its path, except the output layer and those of a vision tower."""
         self.decoder_layer_names: set[str] = set()
@@ -104,10 +106,9 @@ class ModelLayout:
         has_other_layer_types = not set(layer_types or ()) <= _ATTENTION_TYPES and self._family.mixer is None
         self.has_unknown_mixers = convolutions > len(self.recurrent) or has_other_layer_types
         """Whether some layers mix tokens in a way that asyncrl cannot run over a tree."""
-        has_soft_cap = bool(getattr(self._config, "attn_logit_softcapping", None))
         body = decoder if hasattr(decoder, "is_backend_compatible") else model
         has_attention_interface = self._family.name != "" or body.is_backend_compatible()
-        self.allows_trees = has_attention_interface and not self.has_unknown_mixers and not has_soft_cap
+        self.allows_trees = has_attention_interface and not self.has_unknown_mixers
         """Whether prefix trees are worth a trial."""
 
     @property

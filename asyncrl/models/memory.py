@@ -1,5 +1,6 @@
 """Estimates the memory that a model needs from its shape alone. It leaves out the runtime itself, a gigabyte or two."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,17 @@ class Sizes:
     recomputed: int  # the same, when only each layer's input is kept
 
 
+@dataclass(frozen=True)
+class AttentionShape:
+    """The heads of one attention layer."""
+
+    index: int
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+
 def sizes(files: ModelFiles, lora: Lora, dtype: str) -> Sizes:
     """Estimates the sizes for this model and adapter, with weights of this dtype."""
     spec = AdapterSpec(files, lora)
@@ -38,20 +50,20 @@ def sizes(files: ModelFiles, lora: Lora, dtype: str) -> Sizes:
         kept_inputs += spec.layout.experts_per_token * sum(matrix.inputs for matrix in matrices.values())
         kept_outputs += spec.layout.experts_per_token * sum(matrix.outputs for matrix in matrices.values())
     activations = itemsize * kept_inputs + int(1.5 * itemsize * kept_outputs)
+    cached_numbers = sum(layer.kv_heads * (layer.key_size + layer.value_size) for layer in attention_layers(config))
     return Sizes(
         weights=itemsize * spec.layout.parameters,
         adapter=itemsize * spec.parameters,
         optimizer=_OPTIMIZER_BYTES * spec.parameters,
-        cache=itemsize * _cached_numbers(config),
+        cache=itemsize * cached_numbers,
         activations=activations,
         recomputed=itemsize * layers * config.hidden_size + 2 * activations // layers,
     )
 
 
-def _cached_numbers(config: Any) -> int:
-    """Returns how many numbers the keys and values of one token take, over all attention layers."""
+def attention_layers(config: Any) -> Iterator[AttentionShape]:
+    """Yields the shape of each layer that has attention, given a language model's config."""
     layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    total = 0
     for index, layer_type in enumerate(layer_types):
         if layer_type not in _TYPES_WITHOUT_CACHE:
             layer = config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
@@ -60,5 +72,4 @@ def _cached_numbers(config: Any) -> int:
             head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
             key_size = getattr(layer, "qk_head_dim", None) or head_size
             value_size = getattr(layer, "v_head_dim", None) or head_size
-            total += kv_heads * (key_size + value_size)
-    return total
+            yield AttentionShape(index, heads, kv_heads, key_size, value_size)

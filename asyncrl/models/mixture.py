@@ -3,7 +3,6 @@
 Each is first compared with the model's own code on random inputs, and is left off, with a warning, if it differs.
 """
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
@@ -13,11 +12,9 @@ from torch import Tensor
 
 from asyncrl.models.experts import ExpertsLayer, padded_lora
 from asyncrl.models.family import Experts
+from asyncrl.models.fast_paths import FastPath, FastPaths
 from asyncrl.models.layout import ModelLayout
 from asyncrl.models.routing import Routers
-from asyncrl.runtime.errors import first_line
-
-log = logging.getLogger(__name__)
 
 Agree: TypeAlias = Callable[[Tensor, Tensor], bool]
 
@@ -47,7 +44,7 @@ class Mixture:
         return self._routers is not None
 
     @torch.enable_grad()
-    def enable_fast_paths(self, hidden_size: int, agree: Agree) -> None:
+    def enable_fast_paths(self, fast_paths: FastPaths, hidden_size: int, agree: Agree) -> None:
         """Switches on what passes its trial. The first layer with experts stands for them all.
 
         Call this before the model is sharded, while its weights are whole.
@@ -83,23 +80,12 @@ class Mixture:
                 grads += torch.autograd.grad(outputs[-1].square().sum(), first_down)
             return agree(*outputs) and agree(*grads)
 
-        if _passes(has_same_outputs, "each forward pass adds the adapter to a copy of every expert, which is slow"):
+        if fast_paths.try_out(FastPath.GROUPED_EXPERTS, has_same_outputs):
             for each in self.layers.values():
                 each.is_grouped = True
-        if _passes(has_same_weights, "there is no routing replay"):
+        if fast_paths.try_out(FastPath.ROUTING_REPLAY, has_same_weights):
             self._routers = Routers(self._body, self.router_modules, weights)
 
     def fixed_routes(self) -> AbstractContextManager[None]:
         """Returns a context in which no token's experts depend on rounding."""
         return self._routers.using_first_experts() if self._routers else nullcontext()
-
-
-def _passes(trial: Callable[[], bool], consequence: str) -> bool:
-    try:
-        if trial():
-            return True
-        cause = "its results differ"
-    except Exception as error:  # Another version of transformers or torch can break the conventions in any way.
-        cause = first_line(error)
-    log.warning("asyncrl's code for this model's experts failed its trial (%s), so %s.", cause, consequence)
-    return False

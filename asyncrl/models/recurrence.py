@@ -17,6 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from asyncrl.models.device import upload
+
 NO_PARENT = -1
 _MIN_PADDED_LENGTH = 64  # A scan works in chunks of this size anyway, so shorter segments may all share a batch.
 
@@ -148,7 +150,7 @@ class Recurrence:
         return _Schedule(batches, self._tensor(outputs_Q), self._tensor(saved_states))
 
     def _tensor(self, indices: Indices | list[int]) -> Tensor:
-        return torch.tensor(indices, dtype=torch.long, device=self._device)
+        return upload(indices, self._device, torch.long)
 
 
 def _rows(table: Tensor, indices: Tensor) -> Tensor:

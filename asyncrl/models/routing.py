@@ -18,6 +18,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from asyncrl.models.compiler import never_compiled
 from asyncrl.models.family import RouterWeights
 from asyncrl.types import Routes
 
@@ -48,13 +49,13 @@ class Routing:
             return None
         return self._own_T_L_K().to(torch.int16).cpu().numpy()
 
-    def count_changes(self) -> tuple[int, int]:
-        """Returns how many choices were replayed, and in how many of those the router's own set was another."""
+    def count_changes(self) -> Tensor | None:
+        """Returns two counts, if any choices were replayed: those, and those where the router's own set was another."""
         if self._replayed_T_L_K is None or not self._own:
-            return 0, 0
+            return None
         is_replayed_T_L = self._replayed_T_L_K[:, :, 0] >= 0
         differs_T_L = (self._replayed_T_L_K.sort().values != self._own_T_L_K()).any(2)
-        return int(is_replayed_T_L.sum()), int((differs_T_L & is_replayed_T_L).sum())
+        return torch.stack([is_replayed_T_L.sum(), (differs_T_L & is_replayed_T_L).sum()])
 
     def _own_T_L_K(self) -> Tensor:
         choices = [self._own[layer] for layer in sorted(self._own)]
@@ -84,6 +85,7 @@ class Routers:
         finally:
             self._uses_first_experts = False
 
+    @never_compiled
     def _reroute(self, layer: int, router: Any, inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         scores_T_E, own_weights_T_K, own_T_K = output
         routing = _CURRENT.get()

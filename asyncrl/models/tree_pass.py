@@ -4,8 +4,7 @@ The tree's attention plugs into transformers' attention interface, and a family'
 The rest of the family's code runs as it is. The suffix Q is for the tokens of the pass.
 """
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,20 +13,19 @@ import torch
 import transformers
 from torch import Tensor
 
-from asyncrl.models.attention import Block, Chain, Window, attend
+from asyncrl.models.attention import Attention, Scoring, Window
 from asyncrl.models.base import BaseModel
+from asyncrl.models.compiler import never_compiled
 from asyncrl.models.family import Mixer
+from asyncrl.models.fast_paths import FastPath
 from asyncrl.models.recurrence import Recurrence
 from asyncrl.models.routing import Routing
 from asyncrl.models.vision import ImageInputs
-from asyncrl.runtime.errors import first_line
-
-log = logging.getLogger(__name__)
 
 _IMPLEMENTATION = "asyncrl_tree"
 
 KvStore = Callable[[tuple[int, str], Tensor], Tensor]
-"""Takes a layer's new keys or values, and returns the whole table that the blocks' `keys_K` index."""
+"""Takes a layer's new keys or values, and returns the whole table that the attention reads."""
 
 
 def _new_keys_only(name: tuple[int, str], new: Tensor) -> Tensor:
@@ -39,8 +37,8 @@ class Tree:
     """How the tokens of one forward pass are related."""
 
     positions_Q: Tensor
-    blocks: Mapping[Window | None, Sequence[Block | Chain]]
-    """For each of `ModelLayout.distinct_windows`, the tokens in order, cut into blocks."""
+    attention: Mapping[Window | None, Attention]
+    """It has an entry for each of `ModelLayout.distinct_windows`."""
     recurrence: Recurrence | None
     """It is None for a model without recurrent layers."""
     kv_store: KvStore = _new_keys_only
@@ -67,7 +65,7 @@ def tree_hidden(
         attention_mask=unused_mask,
         tree_plan=_TreePlan(model, tree),
     )
-    return hidden_1_Q_H[0]
+    return hidden_1_Q_H.squeeze(0)
 
 
 @torch.no_grad()
@@ -81,18 +79,16 @@ def enable_trees(model: BaseModel, run_branches: Callable[[list[int], list[int]]
     tokens = model.trial_tokens(24).tolist()
     branches = (tokens[:16], tokens[:4] + tokens[16:])
     previous_implementation = model.body.config._attn_implementation
-    with model.mixture.fixed_routes():
+
+    def matches_own_forward_pass() -> bool:
         expected = [model.hidden(torch.tensor([branch], device=model.device))[0, -1] for branch in branches]
         _install_mixers(model)
-        try:
-            model.body.set_attn_implementation(_IMPLEMENTATION)
-            model.uses_trees = model.agree(run_branches(*branches), torch.stack(expected))
-            cause = "its results differ from the model's own"
-        except Exception as error:  # A model can break the interface's conventions in any way.
-            cause = first_line(error)
-    if not model.uses_trees:
-        log.warning("Prefix trees failed their trial on this model (%s).", cause)
-        model.body.set_attn_implementation(previous_implementation)
+        model.body.set_attn_implementation(_IMPLEMENTATION)
+        return model.agree(run_branches(*branches), torch.stack(expected))
+
+    with model.mixture.fixed_routes():
+        if not model.fast_paths.try_out(FastPath.PREFIX_TREES, matches_own_forward_pass):
+            model.body.set_attn_implementation(previous_implementation)
     return model.uses_trees
 
 
@@ -104,6 +100,7 @@ def _install_mixers(model: BaseModel) -> None:
         layer.forward = partial(_mix, mixer, layer, layer.forward)
 
 
+@never_compiled
 def _mix(mixer: Mixer, layer: Any, own_forward: Callable[..., Tensor], hidden_states: Tensor, **options: Any) -> Tensor:
     """Runs a recurrent layer. A pass that has no plan gets the layer's own code."""
     plan: _TreePlan | None = options.get("tree_plan")
@@ -113,16 +110,17 @@ def _mix(mixer: Mixer, layer: Any, own_forward: Callable[..., Tensor], hidden_st
     return mixer.forward(layer, hidden_states[0], plan.tree.recurrence)[None]
 
 
+@never_compiled
 def _tree_attention(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Implements transformers' attention interface. A pass that has no plan gets ordinary attention."""
-    if any(options.get(name) is not None for name in ("softcap", "position_bias")):
-        raise NotImplementedError("its attention has a soft cap or a position bias")
-    sinks = options.get("s_aux")
+    if options.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a position bias")
+    scoring = Scoring(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap"), options.get("s_aux"))
     plan: _TreePlan | None = options.get("tree_plan")
     if plan is None:
-        assert sinks is None, "ordinary attention has no sinks"
+        assert scoring.sinks_H is None and not scoring.soft_cap, "ordinary attention has no sinks and no soft cap"
         return _sdpa(layer, query, key, value, attention_mask, **options)[0], None
 
     tree = plan.tree
@@ -132,16 +130,14 @@ def _tree_attention(
         raise NotImplementedError("a layer and the model's config name different windows")
     query = _rescaled(plan, layer, query)
 
-    all_keys = tree.kv_store((layer.layer_idx, "keys"), key[0].transpose(0, 1))
-    all_values = tree.kv_store((layer.layer_idx, "values"), value[0].transpose(0, 1))
-    blocks = tree.blocks[window]
-    outputs = []
-    for block, queries in zip(blocks, query.split([block.size for block in blocks], dim=2), strict=True):
-        keys = all_keys.index_select(0, block.keys_K).transpose(0, 1)[None]
-        values = all_values.index_select(0, block.keys_K).transpose(0, 1)[None]
-        output = attend(block, queries, keys, values, options.get("scaling"), sinks)
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    all_keys = tree.kv_store((layer.layer_idx, "keys"), _by_token(key))
+    all_values = tree.kv_store((layer.layer_idx, "values"), _by_token(value))
+    return tree.attention[window](_by_token(query), all_keys, all_values, scoring)[None], None
+
+
+def _by_token(states: Tensor) -> Tensor:
+    """Turns transformers' axes (1, heads, tokens, size) into (tokens, heads, size). Its gradient is a view as well."""
+    return states.squeeze(0).transpose(0, 1)
 
 
 def _rescaled(plan: _TreePlan, layer: Any, query: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncrl.images.chunks import ImageChunk, images_in
+from asyncrl.models.device import upload
 from asyncrl.models.image_reader import ImageReader
 from asyncrl.runtime.errors import ProblemError, UserError, first_line
 
@@ -53,6 +54,7 @@ class ImageInputs(NamedTuple):
     """The images among the tokens of a forward pass, and how far earlier images shift each token's position."""
 
     images: Sequence[ImageChunk]
+    tokens_B_T: NDArray[np.int64]
     shifts_B_T: NDArray[np.int64]
 
 
@@ -107,36 +109,37 @@ class VisionEncoder:
     def for_sequence(self, tokens: Sequence[int]) -> ImageInputs | None:
         """Returns the image inputs for a forward pass over one whole sequence, or None if it has no image."""
         images = images_in(tokens)
-        return ImageInputs(images, self.shifts(tokens)[None, :-1]) if images else None
+        return ImageInputs(images, np.array([tokens]), self.shifts(tokens)[None, :-1]) if images else None
 
     def inputs(self, tokens_B_T: Tensor, images: ImageInputs, positions_B_T: Tensor | None) -> dict[str, Any]:
         """Returns the language model's inputs, which take the place of its tokens and their positions."""
         embeddings_B_T_H = self._language_model.get_input_embeddings()(tokens_B_T.clamp(min=0))
-        offsets_3_B_T = torch.tensor(images.shifts_B_T, device=self._device).repeat(3, 1, 1)
+        offsets_3_B_T = torch.tensor(images.shifts_B_T).repeat(3, 1, 1)
         deepstack_L_B_T_H = None
         for image in images.images:
             encoded = self.encoded(image)
-            index_B_T = tokens_B_T - image.first_token
-            is_this_image_B_T = (index_B_T >= 0) & (index_B_T < image.length)
-            index_N = index_B_T[is_this_image_B_T].cpu()
-            embeddings_B_T_H[is_this_image_B_T] = encoded.embeddings_N_H[index_N].to(self._device)
+            index_B_T = images.tokens_B_T - image.first_token
+            rows_N, columns_N = np.nonzero((index_B_T >= 0) & (index_B_T < image.length))
+            index_N = torch.from_numpy(index_B_T[rows_N, columns_N])
+            rows, columns = upload([rows_N, columns_N], self._device)
+            embeddings_B_T_H[rows, columns] = upload(encoded.embeddings_N_H[index_N], self._device)
             if encoded.position_offsets_3_N is not None:
-                offsets_3_B_T[:, is_this_image_B_T] += encoded.position_offsets_3_N[:, index_N].to(self._device)
+                offsets_3_B_T[:, rows_N, columns_N] += encoded.position_offsets_3_N[:, index_N]
             if encoded.deepstack_L_N_H is not None:
                 if deepstack_L_B_T_H is None:
                     layers = len(encoded.deepstack_L_N_H)
                     deepstack_L_B_T_H = embeddings_B_T_H.new_zeros(layers, *embeddings_B_T_H.shape)
-                deepstack_L_B_T_H[:, is_this_image_B_T] = encoded.deepstack_L_N_H[:, index_N].to(self._device)
+                deepstack_L_B_T_H[:, rows, columns] = upload(encoded.deepstack_L_N_H[:, index_N], self._device)
 
         inputs = {"inputs_embeds": embeddings_B_T_H, "position_ids": positions_B_T}
         if offsets_3_B_T.any():
             if positions_B_T is None:
                 positions_B_T = torch.arange(tokens_B_T.shape[1], device=self._device)
-            inputs["position_ids"] = positions_B_T + offsets_3_B_T
+            inputs["position_ids"] = positions_B_T + upload(offsets_3_B_T, self._device)
         if deepstack_L_B_T_H is not None:
-            is_image_B_T = tokens_B_T < 0
-            inputs["visual_pos_masks"] = is_image_B_T
-            inputs["deepstack_visual_embeds"] = list(deepstack_L_B_T_H[:, is_image_B_T])
+            rows, columns = upload(np.nonzero(images.tokens_B_T < 0), self._device)
+            inputs["visual_pos_masks"] = tokens_B_T < 0
+            inputs["deepstack_visual_embeds"] = list(deepstack_L_B_T_H[:, rows, columns])
         return inputs
 
     def _encode(self, image: ImageChunk) -> EncodedImage:

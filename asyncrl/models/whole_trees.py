@@ -11,8 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.models.attention import Block, Chain, Indices, Window
+from asyncrl.models.attention import GPU_MASK_ALIGNMENT, Attention, Block, Blocks, Chain, Indices, Window, first_visible
 from asyncrl.models.base import BaseModel
+from asyncrl.models.compiler import MIN_COMPILED_TOKENS
+from asyncrl.models.device import upload
+from asyncrl.models.fast_paths import FastPath
+from asyncrl.models.flex_tree import FlexTree
 from asyncrl.models.recurrence import NO_PARENT, Recurrence
 from asyncrl.models.routing import Routing
 from asyncrl.models.tree_pass import Tree, tree_hidden
@@ -29,11 +33,9 @@ def hidden_of_rows(
     model: BaseModel, tokens_B_T: Tensor, images: ImageInputs | None, routing: Routing | None = None
 ) -> Tensor:
     """Returns the last hidden state of every token of the rows, end to end. A model that uses trees takes one row."""
-    length = tokens_B_T.shape[1]
-    # transformers would build a mask of quadratic size for a window, and it has no fused attention with sinks.
-    exceeds_window = any(window and window.size < length for window in model.layout.windows)
-    if model.uses_trees and (exceeds_window or model.layout.has_sinks):
+    if model.uses_trees:
         (tokens_T,) = tokens_B_T
+        length = len(tokens_T)
         return hidden_of_tree(model, tokens_T, np.arange(length), np.full(length, length), images, routing)
     return model.hidden(tokens_B_T, images, routing).flatten(0, 1)
 
@@ -47,13 +49,25 @@ def hidden_of_tree(
     routing: Routing | None = None,
 ) -> Tensor:
     """Returns the last hidden state of every node."""
-    device = model.device
-    blocks = {}
-    for window in model.layout.distinct_windows:
-        blocks[window] = list(_attention_blocks(positions_T, subtree_ends_T, window, device))
-    recurrence = Recurrence(_parents(positions_T), device) if model.layout.recurrent else None
-    tree = Tree(torch.tensor(positions_T, device=device), blocks, recurrence)
+    windows = model.layout.distinct_windows
+    attention = {window: _attention(model, positions_T, subtree_ends_T, window) for window in windows}
+    recurrence = Recurrence(_parents(positions_T), model.device) if model.layout.recurrent else None
+    tree = Tree(upload(positions_T, model.device), attention, recurrence)
     return tree_hidden(model, tokens_T, tree, images, routing)
+
+
+def _attention(model: BaseModel, positions_T: Indices, subtree_ends_T: Indices, window: Window | None) -> Attention:
+    """Returns the fastest way to attend over these nodes."""
+    length = len(positions_T)
+    may_chain = not model.layout.has_soft_cap
+    is_one_sequence = positions_T[-1] == length - 1
+    is_one_chain = may_chain and is_one_sequence and not first_visible(positions_T, window).any()
+    may_flex = FastPath.FLEX_ATTENTION in model.fast_paths and length >= MIN_COMPILED_TOKENS
+    if is_one_chain and not (may_flex and model.layout.has_sinks):  # FlashAttention is faster than FlexAttention.
+        return Blocks([Chain(length)])
+    if may_flex:
+        return FlexTree(positions_T, subtree_ends_T, window, model.device)
+    return Blocks(list(attention_blocks(positions_T, subtree_ends_T, window, model.device, may_chain)))
 
 
 def _parents(positions_T: Indices) -> Indices:
@@ -66,15 +80,15 @@ def _parents(positions_T: Indices) -> Indices:
     return np.array(parents)
 
 
-def _attention_blocks(
-    positions_T: Indices, subtree_ends_T: Indices, window: Window | None, device: torch.device
+def attention_blocks(
+    positions_T: Indices, subtree_ends_T: Indices, window: Window | None, device: torch.device, may_chain: bool
 ) -> Iterator[Block | Chain]:
     """Cuts the nodes into consecutive ranges that attend together.
 
     A range sees only itself and the ancestors of its first node. With a window it reads only the ancestors that are
     near enough, so memory grows linearly.
     """
-    first_visible_T = window.first_visible(positions_T) if window else np.zeros_like(positions_T)
+    first_visible_T = first_visible(positions_T, window)
 
     def keys_of(start: int, stop: int) -> Indices:
         return np.flatnonzero(subtree_ends_T[:stop] > start)
@@ -88,13 +102,16 @@ def _attention_blocks(
             is_ancestor_Q_K = (keys_K <= queries_Q_1) & (queries_Q_1 < subtree_ends_T[keys_K])
             visible_Q_K = is_ancestor_Q_K & (positions_T[keys_K] >= first_visible_T[queries_Q_1])
             is_read_K = visible_Q_K.any(axis=0)
-            yield Block(keys_K[is_read_K], np.ascontiguousarray(visible_Q_K[:, is_read_K]), device)
+            padding = (0, 0 if device.type == "cpu" else -is_read_K.sum() % GPU_MASK_ALIGNMENT)
+            keys_K = np.pad(keys_K[is_read_K], padding, "edge")
+            visible_Q_K = np.pad(visible_Q_K[:, is_read_K], ((0, 0), padding))
+            yield Block(upload(keys_K[None], device), upload(visible_Q_K[None], device))
 
     covered = 0
     for start, stop in _long_chains(positions_T):
-        if first_visible_T[stop - 1] == 0:  # A chain has no mask, so it cannot hide what is outside a window.
+        if may_chain and first_visible_T[stop - 1] == 0:  # A chain cannot hide what is outside a window.
             yield from masked_blocks(covered, start)
-            yield Chain(stop - start, torch.tensor(keys_of(start, stop), device=device))
+            yield Chain(stop - start, upload(keys_of(start, stop), device))
             covered = stop
     yield from masked_blocks(covered, len(positions_T))
 

@@ -24,6 +24,11 @@ class BackwardResult:
     """The choices of experts, one for each computed token and layer, that were the sampler's."""
     changed_routes: int = 0
     """Those of them in which the learner's router would have chosen another set."""
+    seconds: float = 0.0
+    seconds_at_peak: float | None = None
+    """How long the necessary operations would take at the device's peak rate, if that is known."""
+    failed_fast_paths: int = 0
+    """How many of the trainer's fast paths have failed so far."""
 
 
 class TrainerBackend(Protocol):

@@ -6,6 +6,7 @@ Rank 0 sends each call to the others with their part of the data, makes the call
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
+from statistics import fmean
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -107,6 +108,7 @@ class DistributedTrainer:
             lambda: self._local.forward_backward(data_by_rank[0], loss, denominator),
         )
         results = [local_result, *(BackwardResult(**reply) for reply in replies)]
+        at_peak = [result.seconds_at_peak for result in results if result.seconds_at_peak is not None]
         return BackwardResult(
             loss=sum(result.loss for result in results),
             logprobs_D=_in_original_order([result.logprobs_D for result in results], indices_by_rank),
@@ -115,6 +117,9 @@ class DistributedTrainer:
             computed_tokens=sum(result.computed_tokens for result in results),
             replayed_routes=sum(result.replayed_routes for result in results),
             changed_routes=sum(result.changed_routes for result in results),
+            seconds=max(result.seconds for result in results),
+            seconds_at_peak=fmean(at_peak) if len(at_peak) == len(results) else None,
+            failed_fast_paths=max(result.failed_fast_paths for result in results),
         )
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from asyncrl.images.chunks import ImageChunk, images_in
 from asyncrl.models.base import BaseModel
+from asyncrl.models.device import upload
 from asyncrl.models.routing import Routing
 from asyncrl.models.tree_pass import enable_trees
 from asyncrl.models.vision import ImageInputs
@@ -47,7 +48,7 @@ def replayed_routing(model: BaseModel, microbatch: Microbatch, data: Sequence[Da
             routes_T_L_K[nodes] = routes
     if routes_T_L_K is None:
         return Routing()
-    return Routing(torch.tensor(routes_T_L_K, device=model.device))
+    return Routing(upload(routes_T_L_K, model.device))
 
 
 def hidden_states(
@@ -55,7 +56,7 @@ def hidden_states(
 ) -> Tensor:
     """Runs the microbatch through the model's body, and returns the last hidden state of each of the `nodes`."""
     hidden_T_H = _run_body(model, microbatch, _image_inputs(model, microbatch, data), routing)
-    return hidden_T_H.index_select(0, torch.tensor(nodes, dtype=torch.long, device=model.device))
+    return hidden_T_H.index_select(0, upload(nodes, model.device, torch.long))
 
 
 def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> ImageInputs | None:
@@ -69,12 +70,12 @@ def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum
         images += images_in(tokens)
         shifts_B_T.flat[nodes] = model.vision.shifts(tokens)[:-1]
     distinct_images = list(dict.fromkeys(images))
-    return ImageInputs(distinct_images, shifts_B_T)
+    return ImageInputs(distinct_images, microbatch.tokens_B_T, shifts_B_T)
 
 
 def _run_body(model: BaseModel, microbatch: Microbatch, images: ImageInputs | None, routing: Routing | None) -> Tensor:
     """Returns the last hidden state of every node."""
-    tokens_B_T = torch.tensor(microbatch.tokens_B_T, device=model.device)
+    tokens_B_T = upload(microbatch.tokens_B_T, model.device)
     if microbatch.positions_T is None or microbatch.subtree_ends_T is None:
         return hidden_of_rows(model, tokens_B_T, images, routing)
     return hidden_of_tree(model, tokens_B_T[0], microbatch.positions_T, microbatch.subtree_ends_T, images, routing)

@@ -3,6 +3,8 @@
 Logits are the largest tensors of a step, so they exist only one chunk at a time. While a chunk exists, each logprob's
 gradient with respect to its hidden state is computed too. The backward pass needs only those gradients, so no logits
 are kept for it or computed again.
+
+Shape suffixes: N is the scored tokens, R the rows of logits, V the vocabulary, and H the hidden size.
 """
 
 from collections.abc import Sequence
@@ -12,7 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.models.base import BaseModel
+from asyncrl.models.base import BaseModel, LogitForm
+from asyncrl.models.compiler import compiled
+from asyncrl.models.device import upload
+from asyncrl.models.fast_paths import FastPath
 from asyncrl.models.routing import Routing
 from asyncrl.training.hidden_states import hidden_states, replayed_routing
 from asyncrl.training.packing import Microbatch
@@ -21,7 +26,8 @@ from asyncrl.types import Datum
 
 # The most logits in a chunk. A CPU's chunk stays below 32 MiB, above which glibc would map new pages each time.
 CPU_LOGITS = 8_000_000
-GPU_LOGITS = 1 << 25
+GPU_LOGITS = 1 << 27
+_MIN_FUSED_ROWS = 2  # torch would compile a kernel of its own for one row.
 
 
 class TokenScores(NamedTuple):
@@ -56,36 +62,29 @@ def token_logprobs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datu
     keys_R_2, row_indices = np.unique(keys_N_2, axis=0, return_inverse=True)
     routing = replayed_routing(model, microbatch, data)
     hidden_R_H = hidden_states(model, microbatch, data, keys_R_2[:, 0], routing)
-    temperatures_R = torch.tensor(keys_R_2[:, 1], dtype=torch.float32, device=device)
-    targets_N = torch.tensor(scored.targets_N, dtype=torch.long, device=device)
-    rows_N = torch.tensor(row_indices.reshape(-1), device=device)
+    rows_N = row_indices.reshape(-1)
 
+    # The chunks are planned on the host, so that nothing here waits for the device.
     needs_grad = hidden_R_H.requires_grad
-    logprobs_N = torch.zeros(len(targets_N), device=device)
-    entropy_N = torch.zeros(len(targets_N), device=device)
-    grads_N_H = torch.zeros(len(targets_N), hidden_R_H.shape[1], device=device) if needs_grad else None
     max_logits = CPU_LOGITS if device.type == "cpu" else GPU_LOGITS
     chunk_rows = max(1, max_logits // model.vocab_size)
+    chunks = []
+    tokens_by_chunk = []
     for start in range(0, len(hidden_R_H), chunk_rows):
-        stop = start + chunk_rows
-        in_chunk_N = (rows_N >= start) & (rows_N < stop)
-        chunk = _score_chunk(
-            model,
-            hidden_R_H[start:stop].detach(),
-            temperatures_R[start:stop],
-            rows_N[in_chunk_N] - start,
-            targets_N[in_chunk_N],
-            needs_grad,
-        )
-        logprobs_N[in_chunk_N] = chunk.logprobs_N
-        entropy_N[in_chunk_N] = chunk.entropy_N
-        if grads_N_H is not None and chunk.grads_N_H is not None:
-            grads_N_H[in_chunk_N] = chunk.grads_N_H
-    if grads_N_H is None:
+        rows = slice(start, start + chunk_rows)
+        tokens = np.flatnonzero((rows_N >= rows.start) & (rows_N < rows.stop))
+        hidden = hidden_R_H[rows].detach().requires_grad_(needs_grad)
+        chunks.append(_score_chunk(model, hidden, keys_R_2[rows, 1], rows_N[tokens] - start, scored.targets_N[tokens]))
+        tokens_by_chunk.append(tokens)
+    order_N = upload(np.argsort(np.concatenate(tokens_by_chunk)), device)
+    logprobs_N = torch.cat([chunk.logprobs_N for chunk in chunks])[order_N]
+    entropy_N = torch.cat([chunk.entropy_N for chunk in chunks])[order_N]
+    if not needs_grad:
         return TokenScores(logprobs_N, entropy_N, routing)
 
     # Adding this zero connects each logprob to its hidden state in the autograd graph, with the gradient from above.
-    hidden_N_H = hidden_R_H.float().index_select(0, rows_N)  # Its backward pass sums in a fixed order.
+    grads_N_H = torch.cat([chunk.grads_N_H for chunk in chunks if chunk.grads_N_H is not None])[order_N]
+    hidden_N_H = hidden_R_H.float().index_select(0, upload(rows_N, device))  # Its backward pass sums in a fixed order.
     zero_with_grad_N = ((hidden_N_H - hidden_N_H.detach()) * grads_N_H).sum(1)
     return TokenScores(logprobs_N + zero_with_grad_N, entropy_N, routing)
 
@@ -97,7 +96,7 @@ def reward_head_outputs(
     scored = _scored_nodes(microbatch, data)
     routing = replayed_routing(model, microbatch, data)
     hidden_N_H = hidden_states(model, microbatch, data, scored.nodes_N, routing).float()
-    rewards_N = (hidden_N_H * head_A_H[scored.targets_N.tolist()]).sum(1)
+    rewards_N = (hidden_N_H * head_A_H[upload(scored.targets_N, model.device, torch.long)]).sum(1)
     return TokenScores(rewards_N, torch.zeros_like(rewards_N), routing)
 
 
@@ -116,30 +115,59 @@ def _scored_nodes(microbatch: Microbatch, data: Sequence[Datum]) -> _ScoredNodes
 
 @torch.no_grad()
 def _score_chunk(
-    model: BaseModel, hidden_R_H: Tensor, temperatures_R: Tensor, rows_N: Tensor, targets_N: Tensor, needs_grad: bool
+    model: BaseModel, hidden_R_H: Tensor, temperatures: np.ndarray, rows: np.ndarray, targets: np.ndarray
 ) -> _ChunkScores:
-    """Scores the tokens that one chunk of rows predicts. `rows_N` gives each token's row within the chunk."""
+    """Scores the tokens that one chunk of rows predicts. `rows` gives each token's row within the chunk."""
+    form = model.logit_form
+    needs_grad = hidden_R_H.requires_grad
+    temperatures_R = upload(temperatures, model.device, torch.float32)
+    rows_N = upload(rows, model.device)
+    targets_N = upload(targets, model.device, torch.long)
     with torch.set_grad_enabled(needs_grad):
-        logits_R_V = model.head(hidden_R_H.requires_grad_(needs_grad))
-    if (temperatures_R != 1).any():
-        logprobs_R_V = torch.log_softmax(logits_R_V / temperatures_R[:, None], dim=1)
-    else:
-        logprobs_R_V = torch.log_softmax(logits_R_V, dim=1)
-    logprobs_N = logprobs_R_V[rows_N, targets_N]
-    probs_R_V = torch.softmax(logprobs_R_V, dim=1)
-    entropy_N = -logprobs_R_V.mul_(probs_R_V).nansum(1)[rows_N]  # In place, to save a tensor of this size.
-    if not needs_grad:
-        return _ChunkScores(logprobs_N, entropy_N, None)
+        outputs_R_V = model.output_layer(hidden_R_H)
+
+    is_fused = FastPath.FUSED_LOGPROBS in model.fast_paths and len(hidden_R_H) >= _MIN_FUSED_ROWS
+    softmax = _fused_softmax if is_fused else _softmax
+    divisors_R = temperatures_R if is_fused or (temperatures != 1).any() else None  # Unfused, a division costs a pass.
+    logprobs_N, entropy_R, grads_R_V = softmax(outputs_R_V.detach(), form, divisors_R, rows_N, targets_N, needs_grad)
+    if grads_R_V is None:
+        return _ChunkScores(logprobs_N, entropy_R[rows_N], None)
 
     # Only one target of each row, its anchor, is backpropagated through the head. The gradient of its negative logprob
     # with respect to the logits is the probabilities minus its one-hot vector.
-    anchors_R = targets_N.new_zeros(len(hidden_R_H)).scatter_reduce_(0, rows_N, targets_N, "amax")
-    probs_R_V[torch.arange(len(anchors_R), device=anchors_R.device), anchors_R] -= 1
-    (anchor_nll_grads_R_H,) = torch.autograd.grad(logits_R_V, hidden_R_H, probs_R_V)
+    _, first_tokens = np.unique(rows, return_index=True)
+    anchors_R = upload(first_tokens, model.device)
+    logits_N = form.logits(outputs_R_V[rows_N, targets_N])
+    anchor_grads_R = form.backward(logprobs_N.expm1(), logits_N)[anchors_R]
+    grads_R_V.scatter_(1, targets_N[anchors_R, None], anchor_grads_R[:, None].to(grads_R_V.dtype))
+    (anchor_nll_grads_R_H,) = torch.autograd.grad(outputs_R_V, hidden_R_H, grads_R_V)
 
     # The logprob of any other target in the row differs from the anchor's only as their two logits do.
-    anchors_N = anchors_R[rows_N]
-    target_logit_grads_N_H = model.logit_grads(targets_N, logits_R_V[rows_N, targets_N])
-    anchor_logit_grads_N_H = model.logit_grads(anchors_N, logits_R_V[rows_N, anchors_N])
-    grads_N_H = target_logit_grads_N_H - anchor_logit_grads_N_H - anchor_nll_grads_R_H[rows_N]
-    return _ChunkScores(logprobs_N, entropy_N, grads_N_H / temperatures_R[rows_N, None])
+    logit_grads_N_H = form.backward(model.output_embeddings(targets_N), logits_N[:, None])
+    grads_N_H = logit_grads_N_H - logit_grads_N_H[anchors_R[rows_N]] - anchor_nll_grads_R_H[rows_N]
+    return _ChunkScores(logprobs_N, entropy_R[rows_N], grads_N_H / temperatures_R[rows_N, None])
+
+
+def _softmax(
+    outputs_R_V: Tensor,
+    form: LogitForm,
+    temperatures_R: Tensor | None,
+    rows_N: Tensor,
+    targets_N: Tensor,
+    needs_grad: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Does all the work whose size is that of the logits.
+
+    Returns the targets' logprobs, each row's entropy, and the probabilities as gradients of the output layer's outputs.
+    """
+    logits_R_V = form.logits(outputs_R_V)
+    tempered_R_V = logits_R_V if temperatures_R is None else logits_R_V / temperatures_R[:, None]
+    logprobs_R_V = torch.log_softmax(tempered_R_V, dim=1)
+    logprobs_N = logprobs_R_V[rows_N, targets_N]
+    probs_R_V = torch.softmax(tempered_R_V, dim=1)
+    entropy_R = -logprobs_R_V.mul_(probs_R_V).nansum(1)  # In place, to save a tensor of this size.
+    grads_R_V = form.backward(probs_R_V, logits_R_V).to(outputs_R_V.dtype) if needs_grad else None
+    return logprobs_N, entropy_R, grads_R_V
+
+
+_fused_softmax = compiled(_softmax)

@@ -95,7 +95,7 @@ def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
     """Computes a LoRA layer in the model's dtype, as the engines do. peft's own makes more passes over the output."""
     weight_a = layer.lora_A["default"].weight.to(inputs.dtype)
     weight_b = layer.lora_B["default"].weight.to(inputs.dtype)
-    base_output = layer.base_layer(inputs)
-    low_rank = inputs.flatten(0, -2) @ weight_a.T
-    output = torch.addmm(base_output.flatten(0, -2), low_rank * layer.scaling["default"], weight_b.T)
-    return output.view(base_output.shape)
+    inputs_T_I = inputs.flatten(0, -2)
+    low_rank_T_R = (inputs_T_I @ weight_a.T) * layer.scaling["default"]
+    output_T_O: Tensor = layer.base_layer(inputs_T_I).addmm_(low_rank_T_R, weight_b.T)
+    return output_T_O.unflatten(0, inputs.shape[:-1])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 
@@ -21,6 +22,13 @@ class ScoredTokens:
     """The data's `loss_fn_inputs`, without the targets and the mask."""
     sequence_index: Tensor
     """The sequence that each token belongs to, counted from 0."""
+    sequence_count: int
+
+    @property
+    def lengths(self) -> Tensor:
+        """The number of tokens of each sequence. `torch.bincount` would make the host wait for a GPU."""
+        index = self.sequence_index
+        return index.new_zeros(self.sequence_count).index_add(0, index, torch.ones_like(index))
 
     @property
     def sampler_logprobs(self) -> Tensor:

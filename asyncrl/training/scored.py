@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.models.device import upload
 from asyncrl.training.loss import ScoredTokens
 from asyncrl.training.packing import Microbatch
 from asyncrl.types import Datum, Floats
@@ -29,24 +30,22 @@ def with_loss_inputs(logprobs_N: Tensor, data: Sequence[Datum]) -> ScoredTokens:
     inputs = {}
     for name in data[0].loss_fn_inputs.keys() - {"target_tokens", "mask"}:
         pieces = [datum.loss_fn_inputs[name][positions] for datum, positions in zip(data, positions_D, strict=True)]
-        inputs[name] = logprobs_N.new_tensor(np.concatenate(pieces))
+        inputs[name] = upload(np.concatenate(pieces), logprobs_N.device, logprobs_N.dtype)
     counts_D = [len(positions) for positions in positions_D]
     sequence_index_N = np.arange(len(data)).repeat(counts_D)
-    return ScoredTokens(logprobs_N, inputs, torch.tensor(sequence_index_N, device=logprobs_N.device))
+    return ScoredTokens(logprobs_N, inputs, upload(sequence_index_N, logprobs_N.device), len(data))
 
 
-def zero_logprobs(data: Sequence[Datum]) -> list[Floats]:
-    """Returns an array of zeros for each datum, for `scatter_logprobs` to fill."""
-    return [np.zeros(datum.model_input.length, np.float32) for datum in data]
-
-
-def scatter_logprobs(
-    logprobs_N: Tensor, microbatch: Microbatch, data: Sequence[Datum], logprobs_D: list[Floats]
-) -> None:
-    """Writes a microbatch's logprobs into `logprobs_D`, at the scored positions of its sequences."""
-    values_N = logprobs_N.cpu().numpy()
+def logprobs_by_datum(results: Sequence[tuple[Microbatch, Tensor]], data: Sequence[Datum]) -> list[Floats]:
+    """Returns an array for each datum, given each microbatch's logprobs. It is zero where the datum's mask is off."""
+    logprobs_D = [np.zeros(datum.model_input.length, np.float32) for datum in data]
+    if not results:
+        return logprobs_D
+    values_N = torch.cat([logprobs_N for _, logprobs_N in results]).cpu().numpy()
     start = 0
-    for index in microbatch.nodes_by_datum:
-        positions = scored_positions(data[index])
-        logprobs_D[index][positions] = values_N[start : start + len(positions)]
-        start += len(positions)
+    for microbatch, _ in results:
+        for index in microbatch.nodes_by_datum:
+            positions = scored_positions(data[index])
+            logprobs_D[index][positions] = values_N[start : start + len(positions)]
+            start += len(positions)
+    return logprobs_D

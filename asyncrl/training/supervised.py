@@ -38,7 +38,7 @@ def compare_pairs(tokens: ScoredTokens, beta: float | None) -> Comparisons:
     Without `beta`, a sequence's reward is the reward head's output. With `beta`, it is DPO's implicit reward: `beta`
     times the log-ratio of the policy to the reference.
     """
-    lengths_S = torch.bincount(tokens.sequence_index)
+    lengths_S = tokens.lengths
     rewards_N = tokens.logprobs if beta is None else beta * (tokens.logprobs - tokens.inputs["reference"])
     rewards_S = tokens.logprobs.new_zeros(len(lengths_S)).index_add(0, tokens.sequence_index, rewards_N)
 

@@ -2,7 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -15,23 +17,27 @@ from torch import Tensor
 from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.base import BaseModel, language_model
+from asyncrl.models.compiler import COMPILER_ERRORS, may_compile
+from asyncrl.models.fast_paths import FastPath
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
-from asyncrl.models.routing import Routing, route_keys
+from asyncrl.models.routing import route_keys
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
 from asyncrl.training.backend import BackwardResult
-from asyncrl.training.budget import microbatch_threads, token_budget
+from asyncrl.training.budget import gathered_bytes, microbatch_threads, recomputed_layers, token_budget
 from asyncrl.training.data import ranking_ids, weighted_datum
 from asyncrl.training.hidden_states import choose_packing
+from asyncrl.training.kernel_trial import disable_compiled_kernels, enable_compiled_kernels, trial_data, trial_weights
 from asyncrl.training.logprobs import reward_head_outputs, token_logprobs
 from asyncrl.training.lora import LoraLayers, add_expert_lora, add_lora
 from asyncrl.training.loss import LossFunction
 from asyncrl.training.packing import Microbatch, pack_rankings, with_tokens
 from asyncrl.training.rank_group import RankGroup
-from asyncrl.training.scored import scatter_logprobs, scored_positions, with_loss_inputs, zero_logprobs
+from asyncrl.training.scored import logprobs_by_datum, scored_positions, with_loss_inputs
 from asyncrl.training.sharding import shard
 from asyncrl.training.state import load_state, save_state
+from asyncrl.training.throughput import FlopCounter, peak_flops
 from asyncrl.types import Datum, Floats, Routes
 from asyncrl.weights.adapter import HEAD, Adapter, Attribute
 
@@ -43,13 +49,11 @@ _MIN_TOKEN_BUDGET = 16
 
 
 class _MicrobatchResult(NamedTuple):
-    """One microbatch's part of a `BackwardResult`, and its gradient for each parameter."""
+    """One microbatch's part of a `BackwardResult`, and its gradient for each parameter. All is on the device."""
 
     logprobs_N: Tensor
-    loss: float
-    entropy: float
-    clipped: int
-    routing: Routing
+    sums: Tensor
+    """The loss, the entropy, the clipped tokens, the replayed routes and the changed routes."""
     gradients: Sequence[Tensor | None]
 
 
@@ -75,13 +79,16 @@ class Trainer:
         self._rank_group = rank_group
         self._shard_group = rank_group if sharded else None
 
+        shards = self._shard_group.size if self._shard_group else 1
+        self._sizes = sizes(files, lora, dtype)
         spec = AdapterSpec(files, lora)
         lora_layers: LoraLayers | None = None
 
         def add_lora_and_shard(model: Any) -> None:
             nonlocal lora_layers
             lora_layers = add_lora(model, spec, seed)
-            shard(model, language_model(model, files), lora_layers.parameters.values(), device)
+            spare_bytes = gathered_bytes(device, self._sizes, shards)
+            shard(model, language_model(model, files), lora_layers.parameters.values(), device, spare_bytes)
 
         # FSDP must see the LoRA layers, so a sharded model gets them while it is being loaded.
         self._base_model = BaseModel(files, dtype, device, add_lora_and_shard if sharded else None)
@@ -93,8 +100,12 @@ class Trainer:
             raise UserError(f"peft adapts other weights than lora.targets names ({mismatch}). Choose other targets.")
         self.peft_config = lora_layers.config_json(files, attributes)
 
-        shards = self._shard_group.size if self._shard_group else 1
-        self._token_budget = token_budget(pack_tokens, device, sizes(files, lora, dtype), shards)
+        if may_compile(device):
+            self._enable_compiled_kernels()
+        is_fused = FastPath.FUSED_LAYERS in self._base_model.fast_paths
+        self._token_budget = token_budget(pack_tokens, device, self._sizes, shards, is_fused)
+        self._flop_counter = FlopCounter(files, has_logits=not attributes)
+        self._peak_flops = peak_flops(device, dtype)
         self._microbatch_threads = 1 if rank_group else microbatch_threads(device)
         return_freed_memory()
 
@@ -107,11 +118,11 @@ class Trainer:
         self._nonfinite = False  # Whether any loss since the last step was not finite.
 
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
-        with self._temporary_weights(weights):
-            return self._retry_on_oom(lambda: self._forward(data))
+        with self._temporary_weights(safetensors.torch.load(weights.data) if weights else None):
+            return self._with_retries(lambda: self._forward(data))
 
     def forward_backward(self, data: Sequence[Datum], loss: LossFunction, denominator: float) -> BackwardResult:
-        result, gradients = self._retry_on_oom(lambda: self._forward_backward(data, loss, denominator))
+        result, gradients = self._with_retries(lambda: self._forward_backward(data, loss, denominator))
         # Gradients are accumulated only here, so an attempt that ran out of memory adds nothing.
         for name, gradient in gradients.items():
             parameter = self.parameters[name]
@@ -161,20 +172,26 @@ class Trainer:
             for name, tensor in safetensors.torch.load(adapter.data).items():
                 self.parameters[name].copy_(tensor)
 
+    def _enable_compiled_kernels(self) -> None:
+        data = trial_data(self._base_model)
+        (microbatch,) = self._packer([datum.model_input.to_ints() for datum in data], sys.maxsize)
+        with self._temporary_weights(trial_weights(self.parameters)):
+            enable_compiled_kernels(self._base_model, microbatch, data, self._gradients_of, bool(self._shard_group))
+
     def _forward(self, data: Sequence[Datum]) -> list[Floats]:
         @torch.no_grad()  # The grad mode belongs to a thread, so it is set in the thread that computes.
         def compute(microbatch: Microbatch) -> Tensor:
             return self._score(self._base_model, microbatch, data).logprobs_N
 
-        logprobs_D = zero_logprobs(data)
-        for microbatch, logprobs_N in self._map_microbatches(compute, data, backward=False):
-            scatter_logprobs(logprobs_N, microbatch, data, logprobs_D)
-        return logprobs_D
+        return logprobs_by_datum(list(self._map_microbatches(compute, data, backward=False)), data)
 
     def _forward_backward(
         self, data: Sequence[Datum], loss: LossFunction, denominator: float
     ) -> tuple[BackwardResult, dict[str, Tensor]]:
-        """Returns the result and the gradients by parameter name. It leaves the parameters' `grad` alone."""
+        """Returns the result and the gradients by parameter name. It leaves the parameters' `grad` alone.
+
+        Nothing is read from the device until all microbatches are queued, so a GPU never waits for the host.
+        """
 
         def compute(microbatch: Microbatch) -> _MicrobatchResult:
             logprobs_N, entropy_N, routing = self._score(self._base_model, microbatch, data)
@@ -182,36 +199,34 @@ class Trainer:
             terms = loss.terms(with_loss_inputs(logprobs_N, microbatch_data))
             value = terms.loss.sum() / denominator
             gradients = self._gradients_of(value)
-            clipped = 0 if terms.clipped is None else int(terms.clipped.sum())
-            entropy = entropy_N.sum().item()
-            return _MicrobatchResult(logprobs_N.detach(), value.item(), entropy, clipped, routing, gradients)
+            zero = value.new_zeros(())
+            clipped = zero if terms.clipped is None else terms.clipped.sum()
+            route_counts = routing.count_changes()
+            sums = [value.detach(), entropy_N.sum(), clipped, *([zero, zero] if route_counts is None else route_counts)]
+            return _MicrobatchResult(logprobs_N.detach(), torch.stack([each.double() for each in sums]), gradients)
 
-        logprobs_D = zero_logprobs(data)
-        total_loss = 0.0
-        entropy = 0.0
-        clipped = 0
-        computed_tokens = 0
-        replayed_routes = 0
-        changed_routes = 0
+        began = time.perf_counter()
+        logprobs = []
+        sums = torch.zeros(5, dtype=torch.float64, device=self._base_model.device)
         gradient_sums: dict[str, Tensor] = {}
         for microbatch, result in self._map_microbatches(compute, data, backward=True):
-            scatter_logprobs(result.logprobs_N, microbatch, data, logprobs_D)
-            total_loss += result.loss
-            entropy += result.entropy
-            clipped += result.clipped
-            computed_tokens += microbatch.size
-            replayed, changed = result.routing.count_changes()
-            replayed_routes += replayed
-            changed_routes += changed
-            for name, gradient in zip(self.parameters, result.gradients, strict=True):
-                if gradient is None:
-                    continue
-                if name in gradient_sums:
-                    gradient_sums[name].add_(gradient)
-                else:
-                    gradient_sums[name] = gradient.contiguous()
+            logprobs.append((microbatch, result.logprobs_N))
+            sums += result.sums
+            _accumulate(gradient_sums, dict(zip(self.parameters, result.gradients, strict=True)))
+
+        total_loss, entropy, clipped, replayed_routes, changed_routes = sums.tolist()
+        flops = sum(self._flop_counter.count(microbatch, len(logprobs_N)) for microbatch, logprobs_N in logprobs)
         totals = BackwardResult(
-            total_loss, logprobs_D, entropy, clipped, computed_tokens, replayed_routes, changed_routes
+            loss=total_loss,
+            logprobs_D=logprobs_by_datum(logprobs, data),
+            entropy=entropy,
+            clipped=int(clipped),
+            computed_tokens=sum(microbatch.size for microbatch, _ in logprobs),
+            replayed_routes=int(replayed_routes),
+            changed_routes=int(changed_routes),
+            seconds=time.perf_counter() - began,
+            seconds_at_peak=flops / self._peak_flops if self._peak_flops else None,
+            failed_fast_paths=len(self._base_model.fast_paths.failed),
         )
         return totals, gradient_sums
 
@@ -252,7 +267,8 @@ class Trainer:
             for microbatch in regular:
                 yield microbatch, compute(microbatch)
         for microbatch in oversized:
-            with self._base_model.gradient_checkpointing():
+            layers = recomputed_layers(microbatch.size, self._token_budget, self._sizes, len(self._base_model.layers))
+            with self._base_model.gradient_checkpointing(layers):
                 result = compute(microbatch)
             yield microbatch, result
         for _ in range(dummy_passes):
@@ -267,24 +283,29 @@ class Trainer:
         if backward:
             self._gradients_of(logprobs_N.sum())
 
-    def _retry_on_oom(self, attempt: Callable[[], T]) -> T:
-        """Returns `attempt()`. Each time that memory runs out, it halves the token budget for good and tries again."""
+    def _with_retries(self, attempt: Callable[[], T]) -> T:
+        """Returns `attempt()`. It tries again after memory has run out, or after compiling for a new shape has failed."""
         while True:
             try:
                 return attempt()
+            except COMPILER_ERRORS as error:
+                disable_compiled_kernels(self._base_model, error, is_sharded=bool(self._shard_group))
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):
                     raise
-            if self._shard_group:  # The other ranks are in the middle of a pass, so this one cannot start again.
-                raise UserError(f"A rank ran out of memory. Set learner.pack_tokens below {self._token_budget}.")
-            if self._token_budget <= _MIN_TOKEN_BUDGET:
-                raise UserError(
-                    "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "
-                    "or give it more: `asyncrl check` estimates what it needs."
-                )
-            self._token_budget //= 2
-            self._microbatch_threads = 1
-            log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._token_budget)
+                self._halve_token_budget()
+
+    def _halve_token_budget(self) -> None:
+        if self._shard_group:  # The other ranks are in the middle of a pass, so this one cannot start again.
+            raise UserError(f"A rank ran out of memory. Set learner.pack_tokens below {self._token_budget}.")
+        if self._token_budget <= _MIN_TOKEN_BUDGET:
+            raise UserError(
+                "The learner runs out of memory even with one sequence at a time. Lower sampling.max_tokens, "
+                "or give it more: `asyncrl check` estimates what it needs."
+            )
+        self._token_budget //= 2
+        self._microbatch_threads = 1
+        log.warning("Out of memory. Going on with learner.pack_tokens = %d.", self._token_budget)
 
     def _all_reduce_gradients(self, rank_group: RankGroup) -> None:
         """Sums the gradients over all ranks, and tells every rank of a non-finite loss on any, in one collective.
@@ -305,18 +326,26 @@ class Trainer:
             parameter.grad = gradient.view_as(parameter).clone() if exists else None
 
     @contextmanager
-    def _temporary_weights(self, weights: Adapter | None) -> Iterator[None]:
-        """Puts a snapshot's weights in place of the current ones for the duration of the block."""
+    def _temporary_weights(self, tensors: Mapping[str, Tensor] | None) -> Iterator[None]:
+        """Puts other weights in place of the current ones for the duration of the block."""
         current = {name: parameter.data for name, parameter in self.parameters.items()}
         try:
-            if weights is not None:
-                tensors = safetensors.torch.load(weights.data)
+            if tensors is not None:
                 for name, parameter in self.parameters.items():
                     parameter.data = tensors[name].to(parameter)
             yield
         finally:
             for name, parameter in self.parameters.items():
                 parameter.data = current[name]
+
+
+def _accumulate(sums: dict[str, Tensor], gradients: Mapping[str, Tensor | None]) -> None:
+    """Adds one microbatch's gradients to the sums, in a few kernels for all the parameters together."""
+    present = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+    if names := [name for name in present if name in sums]:
+        torch._foreach_add_([sums[name] for name in names], [present[name] for name in names])
+    for name in present.keys() - sums.keys():
+        sums[name] = present[name].contiguous()
 
 
 def _sharing_keys(tokens: list[int], routes: Routes | None) -> list[int]:

@@ -1,0 +1,54 @@
+"""The one place that calls torch.compile. Setting TORCH_COMPILE_DISABLE=1 leaves out all that needs it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch._dynamo.exc
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MIN_COMPILED_TOKENS = 257
+"""A smaller pass gains nothing, and its sizes of 1 would make torch compile everything again."""
+
+COMPILER_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+_DYNAMO_SETTINGS = {
+    "specialize_float": True,
+    # One function has a variant for each type of layer, with and without gradients. Past this limit torch would run it
+    # uncompiled, so we have it raise instead.
+    "recompile_limit": 64,
+    "fail_on_recompile_limit_hit": True,
+}
+
+
+def may_compile(device: torch.device) -> bool:
+    """Returns whether compiled kernels are wanted. On a CPU they would need a C++ compiler, and gain little."""
+    return device.type != "cpu" and not torch._dynamo.config.disable
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Returns the function compiled for any number of tokens. The first call does the compiling."""
+
+    @cache
+    def optimized() -> Callable[P, T]:
+        return _compile(function)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+            return optimized()(*args, **kwargs)
+
+    return call
+
+
+def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks a function of a compiled layer that has to run as it is, because it reads the Python objects of a pass."""
+    marked: Callable[P, T] = torch.compiler.disable(function)
+    return marked
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Without `deterministic`, the order of a kernel's sums would depend on timings taken when it was compiled.
+    return torch.compile(function, dynamic=True, options={"deterministic": True})
