@@ -30,6 +30,10 @@ class Engine(Protocol):
         """The number of calls to a server that failed and were made again."""
 
     @property
+    def failed_fast_paths(self) -> int:
+        """The number of the model's fast paths that failed their trial, and are left off."""
+
+    @property
     def saturation(self) -> int:
         """The number of concurrent requests beyond which the engine's throughput stops growing."""
 

@@ -33,12 +33,12 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     """Returns the function compiled for any number of tokens. The first call does the compiling."""
 
     @cache
-    def optimized() -> Callable[P, T]:
-        return _compile(function)
+    def optimized(compile_function: Callable[[Callable[P, T]], Callable[P, T]]) -> Callable[P, T]:
+        return compile_function(function)
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
-            return optimized()(*args, **kwargs)
+            return optimized(_compile)(*args, **kwargs)
 
     return call
 

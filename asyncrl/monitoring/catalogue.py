@@ -41,6 +41,9 @@ LEARNER = {
     ),
     "truncated_replies_total": MetricSpec("counter", "Those of the replies that were cut.", _BY_ENV),
     "computed_tokens_total": MetricSpec("counter", "Tokens in the learner's passes, after packing."),
+    "learner_tokens_per_second": MetricSpec("gauge", "Those tokens a second, during the last step's passes."),
+    "mfu_ratio": MetricSpec("gauge", "The share of the GPUs' peak that those passes reached, if the peak is known."),
+    "failed_fast_paths": MetricSpec("gauge", "The trainer's fast paths that have failed. Its log names them."),
     "skipped_updates_total": MetricSpec("counter", "Updates that were left out because they were not finite."),
     "groups_in_flight": MetricSpec("gauge", "Problems that are unleased, leased, queued or training.", ("state",)),
     "groups_in_flight_limit": MetricSpec("gauge", "How many max_lag allows."),
@@ -71,6 +74,9 @@ GAUGE_BY_STEP_FIELD = {
     "learning_rate": "learning_rate",
     "logprob_gap": "logprob_gap",
     "route_mismatch": "route_mismatch_ratio",
+    "learner_tokens_per_second": "learner_tokens_per_second",
+    "mfu": "mfu_ratio",
+    "failed_fast_paths": "failed_fast_paths",
 }
 """Maps a field of a step's line in metrics.jsonl to the learner's gauge that shows it."""
 
@@ -84,6 +90,7 @@ WORKER = {
     "engine_requests": MetricSpec("gauge", "Replies that are being sampled, or wait to be."),
     "engine_request_seconds": MetricSpec("histogram", "Time for one reply, its wait included."),
     "engine_errors_total": MetricSpec("counter", "Calls to the engine that failed, also those that were made again."),
+    "engine_failed_fast_paths": MetricSpec("gauge", "The engine's fast paths that have failed. Its log names them."),
     "grading_seconds": MetricSpec("histogram", "Time from a group's last reply until it was scored.", _BY_ENV),
     "grading_errors_total": MetricSpec(
         "counter", "Attempts that failed or timed out, in the environment or its grader.", _BY_ENV

@@ -91,10 +91,11 @@ class WorkerMonitor:
             self.health.pause()
 
     def _record_engine(self, engine: Engine) -> None:
-        """Adds what the engine's running totals have gained since the last tick."""
+        """Records the engine's state, and what its running totals have gained since the last tick."""
         idle_seconds = engine.idle_seconds
         retries = engine.retries
         self.metrics.add("worker_idle_seconds_total", max(0, idle_seconds - self._counted_idle_seconds))
         self.metrics.add("engine_errors_total", retries - self._counted_retries)
+        self.metrics.set("engine_failed_fast_paths", engine.failed_fast_paths)
         self._counted_idle_seconds = idle_seconds
         self._counted_retries = retries

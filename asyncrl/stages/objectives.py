@@ -20,6 +20,7 @@ from asyncrl.training.data import RANKING_ID
 from asyncrl.training.loss import LossFunction, ScoredTokens
 from asyncrl.training.scored import to_scored_tokens
 from asyncrl.training.supervised import CROSS_ENTROPY, SQUARED_ERROR, compare_pairs, preference_loss
+from asyncrl.training.throughput import speed_metrics
 from asyncrl.types import Datum
 from asyncrl.weights.adapter import Adapter, Attribute
 
@@ -50,6 +51,7 @@ class SFTObjective:
             **self._metrics([to_scored_tokens(data, backward.logprobs_D)]),
             "grad_norm": grad_norm,
             "computed_tokens": backward.computed_tokens,
+            **speed_metrics([backward]),
             "skipped_updates": 0 if math.isfinite(grad_norm) else 1,
         }
 

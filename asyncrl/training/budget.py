@@ -12,7 +12,7 @@ _CPU_TOKENS = 1024  # A CPU reaches its full speed with far fewer tokens than a 
 _MIN_GPU_TOKENS = 1024
 _MAX_GPU_TOKENS = 32768
 
-# The shares of a GPU's free memory that `Sizes.activations` may take. Fused layers keep only about 70% of that estimate.
+# The shares of a GPU's free memory that `Sizes.activations` may take. Fused layers keep less than that estimate.
 _PLAIN_SHARE = 0.5
 _FUSED_SHARE = 0.95
 _GATHERED_SHARE = 0.25  # The share in which sharded layers wait for the backward pass.
@@ -43,7 +43,7 @@ def token_budget(
 
 
 def recomputed_layers(tokens: int, budget: int, size: Sizes, layers: int) -> int:
-    """Returns how many layers must be recomputed for a microbatch to take no more memory than one of `budget` tokens."""
+    """Returns how many layers to recompute, so that a microbatch takes no more memory than `budget` tokens do."""
     if tokens <= budget:
         return 0
     spare_bytes = budget * size.activations - tokens * size.recomputed

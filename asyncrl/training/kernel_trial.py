@@ -96,7 +96,7 @@ def enable_compiled_kernels(
 
 
 def disable_compiled_kernels(model: BaseModel, error: Exception, is_sharded: bool) -> None:
-    """Goes back to the plain code after the compiler has failed in a step. Raises the error if that is in use already."""
+    """Goes back to the plain code after the compiler has failed in a step. Raises if that is in use already."""
     if is_sharded:
         raise _cannot_fall_back(error) from error
     paths = [path for path in _COMPILED_PATHS if path in model.fast_paths]
@@ -108,4 +108,5 @@ def disable_compiled_kernels(model: BaseModel, error: Exception, is_sharded: boo
 
 def _cannot_fall_back(error: Exception) -> UserError:
     """Returns the error for a sharded model, whose other ranks are left in the middle of a pass."""
-    return UserError(f"A rank's compiled kernel failed ({first_line(error)}). Set TORCH_COMPILE_DISABLE=1 on each rank.")
+    cause = first_line(error)
+    return UserError(f"A rank's compiled kernel failed ({cause}). Set TORCH_COMPILE_DISABLE=1 on each rank.")

@@ -284,7 +284,7 @@ class Trainer:
             self._gradients_of(logprobs_N.sum())
 
     def _with_retries(self, attempt: Callable[[], T]) -> T:
-        """Returns `attempt()`. It tries again after memory has run out, or after compiling for a new shape has failed."""
+        """Returns `attempt()`. It tries again after memory has run out, or compiling for a new shape has failed."""
         while True:
             try:
                 return attempt()

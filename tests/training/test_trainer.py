@@ -28,7 +28,7 @@ from tests.training.batch import (
     relative_error,
 )
 
-TREE_ARCHITECTURES = ("llama", "qwen3", "gpt2", "sliding", "recurrent")
+TREE_ARCHITECTURES = ("llama", "qwen3", "gpt2", "sliding", "softcapped", "recurrent")
 
 
 def bytes_saved_for_backward(trainer, data):

@@ -20,6 +20,7 @@ from asyncrl.engines.embedded.prefix_tree import Path, PrefixTree
 from asyncrl.engines.embedded.state_pool import StatePool
 from asyncrl.images.token_history import TokenHistory
 from asyncrl.models.base import BaseModel
+from asyncrl.models.device import upload
 from asyncrl.models.recurrence import NO_PARENT, Recurrence
 from asyncrl.models.tree_pass import enable_trees
 from asyncrl.runtime.errors import UserError
@@ -80,7 +81,7 @@ class TreeCache:
         query_index = {slot: index for index, slot in enumerate(queries)}
         last_slots = [self._paths[sequence][-1] for sequence in tokens]
         row_of = {slot: row for row, slot in enumerate(dict.fromkeys(last_slots))}
-        last_hidden = hidden_Q_H[[query_index[slot] for slot in row_of]]
+        last_hidden = hidden_Q_H[upload([query_index[slot] for slot in row_of], self._device)]
         return last_hidden, [row_of[slot] for slot in last_slots]
 
     def routes(self, sequence: Hashable) -> Routes | None:

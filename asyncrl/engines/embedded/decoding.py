@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.engines.generation import Generation
+from asyncrl.models.device import upload
 
 _BIN_SIZE = 256
 
@@ -23,7 +24,7 @@ def draw(logits_R_V: Tensor, rows: Sequence[int], generations: Sequence[Generati
     drawn: dict[int, tuple[int, float]] = {}
     for temperature in {generation.temperature for generation in generations}:
         indices = [index for index, generation in enumerate(generations) if generation.temperature == temperature]
-        row_G = torch.tensor([rows[index] for index in indices], device=logits_R_V.device)
+        row_G = upload([rows[index] for index in indices], logits_R_V.device)
         scaled_R_V = logits_R_V if temperature in (0, 1) else logits_R_V / temperature
         probs_R_V = torch.softmax(scaled_R_V, dim=1)
         if temperature == 0:
@@ -53,7 +54,7 @@ def inverse_cdf(probs_R_V: Tensor, row_G: Tensor, uniform_G: Sequence[float]) ->
         probs_R_V = torch.nn.functional.pad(probs_R_V, (0, -vocab_size % _BIN_SIZE))
     probs_R_B_V = probs_R_V.unflatten(1, (-1, _BIN_SIZE))
     bin_probs_G_B = probs_R_B_V.sum(2)[row_G]
-    quantile_G = probs_R_V.new_tensor(uniform_G, dtype=torch.float64)
+    quantile_G = upload(uniform_G, probs_R_V.device, torch.float64)
     bin_G, quantile_in_bin_G = _search(bin_probs_G_B, quantile_G)
     offset_G, _ = _search(probs_R_B_V[row_G, bin_G], quantile_in_bin_G)
     return (bin_G * _BIN_SIZE + offset_G).clamp(max=vocab_size - 1)

@@ -61,6 +61,10 @@ class EmbeddedEngine:
     def idle_seconds(self) -> float:
         return self._idle_clock.seconds
 
+    @property
+    def failed_fast_paths(self) -> int:
+        return len(self._base_model.fast_paths.failed)
+
     async def run(self) -> None:
         with self._model_thread:
             while True:

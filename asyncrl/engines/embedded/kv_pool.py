@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from asyncrl.engines.embedded.cached_attention import Run, cached_attention

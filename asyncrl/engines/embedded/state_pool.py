@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.models.device import upload
 from asyncrl.models.recurrence import StateStore
 
 _ZERO_ROW = 0  # It holds the state before a sequence's first token.
@@ -97,7 +98,7 @@ class StatePool:
         return self._row_of[slot]
 
     def _indices(self, rows: Sequence[int]) -> Tensor:
-        return torch.tensor(rows, dtype=torch.long, device=self._device)
+        return upload(rows, self._device, torch.long)
 
 
 class _PassStore:

@@ -91,6 +91,10 @@ class SGLangEngine:
         return self._server.retries
 
     @property
+    def failed_fast_paths(self) -> int:
+        return 0  # The server has its own kernels, and the learner's probes check their results.
+
+    @property
     def idle_seconds(self) -> float:
         return self._idle_clock.seconds
 
