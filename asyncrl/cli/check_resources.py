@@ -15,11 +15,12 @@ from asyncrl.engines.choice import uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.targets import require_servable
-from asyncrl.models.device import claim_device, pick_dtype
+from asyncrl.models.device import claim_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
 from asyncrl.monitoring.terminal import say
 from asyncrl.runtime.errors import UserError
+from asyncrl.session.start import run_dtype
 from asyncrl.training.budget import is_sharded, microbatch_threads, token_budget
 
 
@@ -46,7 +47,7 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
         placement = _show_shares(config, files, placement, sequence_tokens)
         learner = learner.model_copy(update={"memory_fraction": placement.learner.memory_fraction})
     device = claim_device(learner)  # The microbatch and the sharding follow from the learner's share.
-    dtype = pick_dtype(config.dtype, device)
+    dtype = run_dtype(config, files, device)
     size = sizes(files, config.lora, dtype)
 
     ranks = config.learner.ranks
@@ -80,7 +81,7 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
     say("The cache is an upper bound: with less room SGLang runs fewer sequences at once.", "dim")
     if placement:
         say(str(placement))
-    elif config.dtype == "auto":
+    elif config.dtype == "auto" and dtype == "float32":
         say("There is no GPU here. For a GPU's figures, add dtype=bfloat16.")
     else:
         say("There is no GPU here.")

@@ -100,8 +100,8 @@ class Learner(Service):
     folder."""
     pack_tokens: PositiveInt | None = None
     """The most tokens in one forward pass. Lower it to save memory; the gradient stays the same. A longer sequence gets
-    a pass of its own, with gradient checkpointing. A CPU with spare cores computes two passes at once. Default: 1024 on
-    a CPU; on a GPU, what fits in half of the memory that the weights leave."""
+    a pass of its own, in which some layers are recomputed. A CPU with spare cores computes two passes at once. Default:
+    1024 on a CPU; on a GPU, what fits in the memory that the weights leave."""
     checkpoint_every: PositiveInt = 10
     """The number of steps between checkpoints. After a crash, the steps since the last checkpoint are replayed from
     their stored groups."""
@@ -162,6 +162,9 @@ class Rollout(Service):
     """The most problems that one worker holds at once, up to 2048."""
     max_sequences: PositiveInt = 128
     """The most replies that a worker's engine decodes at once. Lower it to save memory."""
+    quantisation: Literal["int8"] | None = None
+    """With `int8`, the embedded engine on a CPU samples with [8-bit products](speed.md#an-8-bit-sampler). The loss
+    corrects for the larger logprob gap."""
     routing_replay: bool | None = None
     """Whether a worker sends the experts that a mixture chose for each token, so that the learner
     [uses the same](models.md#routing-replay). It does unless this is `false`."""

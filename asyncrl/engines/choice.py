@@ -10,7 +10,7 @@ from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.engines.sglang import SGLangEngine
-from asyncrl.models.device import claim_device, pick_device
+from asyncrl.models.device import claim_device, cpu_has, has_bfloat16, pick_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 
@@ -28,6 +28,17 @@ def uses_sglang(rollout: Rollout) -> bool:
     return rollout.engine == "sglang"
 
 
+def require_quantisation(rollout: Rollout) -> None:
+    """Refuses a quantisation that this machine's engine cannot do. Without VNNI, torch multiplies in a plain loop."""
+    if not rollout.quantisation:
+        return
+    if uses_sglang(rollout) or pick_device(rollout).type != "cpu" or not cpu_has("avx512_vnni"):
+        raise UserError(
+            f'rollout.quantisation = "{rollout.quantisation}" needs the embedded engine, on a CPU with AVX-512 VNNI. '
+            "Leave it out here: rollout.quantisation="
+        )
+
+
 def open_engine(
     config: EngineSettings, files: ModelFiles, run: str, report: Callable[[str], None], *, base_only: bool = False
 ) -> Engine:
@@ -37,12 +48,16 @@ def open_engine(
     with a sentence whenever the operator should know something. `base_only` promises that no adapter will be loaded.
     """
     rollout = config.rollout
+    require_quantisation(rollout)
     if uses_sglang(rollout):
         return SGLangEngine(config, files, run, report, base_only=base_only)
     device = pick_device(rollout)
-    message = f"Sampling with the embedded engine on {device} in {config.dtype}."
+    products = f", with {rollout.quantisation} products" if rollout.quantisation else ""
+    message = f"Sampling with the embedded engine on {device} in {config.dtype}{products}."
+    if config.dtype == "bfloat16" and not has_bfloat16(device):
+        message += ' It only emulates bfloat16, so a run with dtype = "float32" would sample faster.'
     if device.type == "cuda" and rollout.engine == "auto":
         message += " SGLang is not installed, and would be faster."
     report(message)
     lora = None if base_only else config.lora
-    return EmbeddedEngine(files, config.dtype, claim_device(rollout), lora, rollout.max_sequences)
+    return EmbeddedEngine(files, config.dtype, claim_device(rollout), lora, rollout.max_sequences, rollout.quantisation)

@@ -79,7 +79,7 @@ async def open_policy(
     if adapter is not None and lora is None:
         raise ValueError("an adapter needs the `lora` settings that it was trained with")
     if dtype == "auto":
-        dtype = pick_dtype(dtype, pick_device(rollout))
+        dtype = pick_dtype(dtype, pick_device(rollout), model.config)
     config = _EngineConfig(model.name, dtype, lora or Lora(), rollout, max_lag, longest_timeout)
     run_id = secrets.token_hex(4)
     report = partial(log.log, log_level, "%s")

@@ -13,7 +13,7 @@ from asyncrl.config import Config
 from asyncrl.learner.batch import Batch
 from asyncrl.learner.buffer import RolloutBuffer
 from asyncrl.learner.metrics import LearnerMetrics
-from asyncrl.learner.parity import TOLERANCE
+from asyncrl.learner.parity import TOLERANCE, sampler_precision
 from asyncrl.learner.scheduler import LeaseScheduler
 from asyncrl.learner.workers import WorkerPool
 from asyncrl.monitoring.bottleneck import Bottleneck, BottleneckEstimator, TimeShares
@@ -57,7 +57,7 @@ class LearnerMonitor(RunMonitor):
         self._link_totals_at_last_step = self._link_totals()
         self._rejected_at_last_refresh = socket.rejected
         super().__init__(config, resumed, progress, metrics, health)
-        metrics.set("logprob_gap_limit", TOLERANCE[config.dtype])
+        metrics.set("logprob_gap_limit", TOLERANCE[sampler_precision(config)])
         metrics.set("groups_in_flight_limit", config.window)
 
     def waiting_for_groups(self) -> AbstractContextManager[None]:

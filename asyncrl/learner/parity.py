@@ -20,10 +20,15 @@ from asyncrl.runtime.tasks import run_in_thread
 from asyncrl.training.backend import TrainerBackend
 from asyncrl.types import Floats
 
-TOLERANCE = {"float32": 0.01, "bfloat16": 0.25}
-"""In mean nats a token. Rounding gives about 1e-5 in float32, and 0.01 to 0.05 in bfloat16."""
+TOLERANCE = {"float32": 0.01, "bfloat16": 0.25, "int8": 0.5}
+"""In mean nats a token. Rounding gives about 1e-5 in float32, 0.01 to 0.05 in bfloat16, and about 0.1 in int8."""
 
 _ENOUGH_TOKENS = 4  # the fewest that a probe's answer can have
+
+
+def sampler_precision(config: Config) -> str:
+    """Returns the key of `TOLERANCE` that applies to a run's workers."""
+    return config.rollout.quantisation or config.dtype
 
 
 class LogprobMismatch:
@@ -49,15 +54,15 @@ class LogprobMismatch:
         gaps = [gap for worker_gaps in self._gaps.values() for gap in worker_gaps]
         return fmean(gaps) if gaps else None
 
-    def faulty_workers(self, dtype: str) -> dict[str, str]:
+    def faulty_workers(self, precision: str) -> dict[str, str]:
         """Returns the workers whose gap is larger than rounding explains, each with the reason in words."""
         reasons = {}
         for worker, gaps in self._gaps.items():
-            if len(gaps) >= _ENOUGH_TOKENS and fmean(gaps) > TOLERANCE[dtype]:
+            if len(gaps) >= _ENOUGH_TOKENS and fmean(gaps) > TOLERANCE[precision]:
                 reasons[worker] = (
-                    f"its logprobs differ from the learner's by {fmean(gaps):.3g} a token, where {dtype} explains at "
-                    f"most {TOLERANCE[dtype]}. Check that it has the same model (for an SGLang server: --model-path "
-                    "and --revision, and no --quantization), and sound hardware."
+                    f"its logprobs differ from the learner's by {fmean(gaps):.3g} a token, where {precision} "
+                    f"explains at most {TOLERANCE[precision]}. Check that it has the same model (for an SGLang server: "
+                    "--model-path and --revision, and no --quantization), and sound hardware."
                 )
         return reasons
 
@@ -78,7 +83,7 @@ class ParityChecker:
             mismatch = await self._measure(worker, pending)
             if self._probes.has_passed(worker):
                 self._since_last_step.merge(mismatch)
-            if reason := mismatch.faulty_workers(self._config.dtype).get(worker):
+            if reason := mismatch.faulty_workers(sampler_precision(self._config)).get(worker):
                 self._workers.evict(worker, reason)
             else:
                 self._workers.approve(worker)
@@ -93,7 +98,7 @@ class ParityChecker:
             ]
             for group_index, sequence, logprobs in result.pre_step_logprobs:
                 mismatch.add(batch.entries[group_index].worker or "", sequence, logprobs, same_weights)
-        for worker, reason in mismatch.faulty_workers(self._config.dtype).items():
+        for worker, reason in mismatch.faulty_workers(sampler_precision(self._config)).items():
             self._workers.evict(worker, reason)
 
         recent = next((group for group in batch.groups if group.turns), None)

@@ -19,7 +19,6 @@ from asyncrl.models.mixture import Mixture
 from asyncrl.models.routing import Routing
 from asyncrl.models.vision import ImageInputs, VisionEncoder
 from asyncrl.runtime.errors import UserError
-from asyncrl.runtime.heap import return_freed_memory
 
 
 def language_model(model: Any, files: ModelFiles) -> Any:
@@ -130,13 +129,6 @@ class BaseModel:
         layer = self.output_layer
         weight_V_H: Tensor = layer.stored if isinstance(layer, HalfLinear) else layer.weight
         return weight_V_H[tokens_N].float()
-
-    def pack_for_sampling(self) -> None:
-        """Lays out 16-bit matrices for faster sampling on a CPU. After this, no gradient flows through them."""
-        for layer in (*self.body.modules(), self.output_layer):
-            if isinstance(layer, HalfLinear):
-                layer.pack()
-        return_freed_memory()
 
     @contextmanager
     def gradient_checkpointing(self, layer_count: int) -> Iterator[None]:

@@ -5,7 +5,6 @@ That costs nothing, because the product then finds the slab in the processor's c
 A suffix names a tensor's axes: T is for tokens, I for input features, and O for output features.
 """
 
-import logging
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +13,6 @@ from typing import Any
 import safetensors
 import torch
 from torch import Tensor, nn
-
-log = logging.getLogger(__name__)
 
 _HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _SLAB_NUMBERS = 1 << 20
@@ -60,27 +57,9 @@ class HalfEmbedding(_HalfWeight, nn.Embedding):  # type: ignore[override]
 
 
 class HalfLinear(_HalfWeight, nn.Linear):  # type: ignore[override]
-    _packed: Any = None
-
     def forward(self, input: Tensor) -> Tensor:
-        if self._packed is not None:
-            return torch.ops.quantized.linear_dynamic_fp16(input, self._packed)  # type: ignore[no-any-return]
         output: Tensor = _HalfProduct.apply(input, self.stored)
         return output if self.bias is None else output + self.bias
-
-    def pack(self) -> None:
-        """Hands the matrix to FBGEMM, which is up to twice as fast for sampling but computes no gradient.
-
-        With few rows, a product's time goes into reading the matrix. FBGEMM reads it as float16, laid out in advance,
-        and sums in float32. A bfloat16 number is also a float16 unless it is huge or tiny, and a matrix in which that
-        matters stays as it is.
-        """
-        if not all(_fits_float16(slab) for _, slab in _slabs(self.stored)):
-            return
-        try:
-            self._packed = torch.ops.quantized.linear_prepack_fp16(self.weight, self.bias)
-        except (AttributeError, RuntimeError):  # Only x86 builds of torch have it.
-            log.debug("FBGEMM is not available.", exc_info=True)
 
 
 class _HalfProduct(torch.autograd.Function):
@@ -108,13 +87,6 @@ class _HalfProduct(torch.autograd.Function):
             beta = 0 if rows.start == 0 else 1  # The first product overwrites the uninitialised result.
             input_grad_T_I.addmm_(output_grad_T_O[:, rows], slab, beta=beta)
         return input_grad, None
-
-
-def _fits_float16(slab: Tensor) -> bool:
-    """Returns whether rounding to float16 changes the slab less than float32's own rounding. It overwrites the slab."""
-    tolerance = torch.finfo(torch.float32).eps * slab.norm()
-    error = slab.sub_(slab.half()).norm()
-    return bool(error <= tolerance)
 
 
 def _slabs(stored_O_I: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -1,5 +1,7 @@
 """Chooses the device and the dtype that a model runs in, and copies the host's data to that device."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -25,17 +27,32 @@ def pick_device(settings: Placed) -> torch.device:
 def claim_device(settings: Placed) -> torch.device:
     """Picks the device, and holds this process to its share of a GPU's memory."""
     device = pick_device(settings)
-    if device.type == "cuda" and settings.memory_fraction:
-        torch.cuda.set_per_process_memory_fraction(settings.memory_fraction, device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton launches its kernels on the current device.
+        if settings.memory_fraction:
+            torch.cuda.set_per_process_memory_fraction(settings.memory_fraction, device)
     return device
 
 
-def pick_dtype(setting: str, device: torch.device) -> str:
-    """Resolves "auto". A CPU gets float32, because most only emulate bfloat16, several times slower."""
+def has_bfloat16(device: torch.device) -> bool:
+    """Returns whether the device has instructions for bfloat16 products. Emulating them is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return cpu_has("avx512_bf16")
+
+
+def cpu_has(instructions: str) -> bool:
+    """Returns whether torch finds this extension of the instruction set, such as "avx512_vnni"."""
+    return bool(torch.cpu.get_capabilities().get(instructions))
+
+
+def pick_dtype(setting: str, device: torch.device, model_config: Any = None) -> str:
+    """Resolves "auto". On a CPU it means bfloat16 only if `model_config` says that the model is published so."""
     if setting != "auto":
         return setting
-    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return "bfloat16" if has_bfloat16 else "float32"
+    if device.type == "cpu" and getattr(model_config, "dtype", None) != torch.bfloat16:
+        return "float32"
+    return "bfloat16" if has_bfloat16(device) else "float32"
 
 
 def upload(values: ArrayLike | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

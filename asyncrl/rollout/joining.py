@@ -36,6 +36,7 @@ class LoadedPolicy:
 
     files: ModelFiles
     dtype: str
+    quantisation: str | None
     engine: Engine
     metered_engine: MeteredEngine
     weights: WeightReceiver
@@ -104,10 +105,12 @@ class RunJoiner:
         self._monitor.serve(config.rollout)
         if self.policy is None:
             files = await asyncio.to_thread(setup.open_model, config, welcome)
-        elif self.policy.dtype == config.dtype:
-            files = self.policy.files
-        else:
+        elif self.policy.dtype != config.dtype:
             raise UserError(f"The run's dtype is now {config.dtype}. Start this worker again.")
+        elif self.policy.quantisation != config.rollout.quantisation:
+            raise UserError("The run's rollout.quantisation has changed. Start this worker again.")
+        else:
+            files = self.policy.files
 
         # An environment's imports and set-up may block the event loop for as long as they like.
         self._watchdog.allow(math.inf)
@@ -129,7 +132,8 @@ class RunJoiner:
         weights = WeightReceiver(engine, self._link.send, self._monitor.metrics)
         self._tasks.create_task(engine.run())
         self._tasks.create_task(weights.follow())
-        return LoadedPolicy(files, config.dtype, engine, metered_engine, weights, started_at=time.monotonic())
+        quantisation = config.rollout.quantisation
+        return LoadedPolicy(files, config.dtype, quantisation, engine, metered_engine, weights, time.monotonic())
 
     async def _sample_base_model(self, prompt: ModelInput, params: SamplingParams) -> Completion:
         """Samples without the adapter, for a judge or a player that is `"base"`."""

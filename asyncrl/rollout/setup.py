@@ -24,7 +24,10 @@ def worker_config(welcome: Welcome, overrides: Sequence[str]) -> Config:
     rollout = config.rollout.model_copy(update={"gpus": [], "metrics_address": None})
     if not _has_learners_code_dir(config):
         rollout = rollout.model_copy(update={"code_dir": str(Path.cwd())})
-    return config.model_copy(update={"rollout": override_rollout(rollout, overrides)})
+    rollout = override_rollout(rollout, overrides)
+    if rollout.quantisation and not config.rollout.quantisation:
+        raise UserError("Give rollout.quantisation to the learner, which has to allow for the larger logprob gap.")
+    return config.model_copy(update={"rollout": rollout})
 
 
 def _has_learners_code_dir(config: Config) -> bool:

@@ -13,7 +13,6 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from asyncrl.config.schema import Training
 from asyncrl.models.costs import adapter_warnings, model_costs
-from asyncrl.models.device import pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.monitoring.catalogue import LEARNER
@@ -27,6 +26,7 @@ from asyncrl.session.monitor import RunMonitor
 from asyncrl.session.ranks import open_trainer, rank_device
 from asyncrl.session.resume import ResumePoint
 from asyncrl.session.run import TrainingRun
+from asyncrl.session.start import run_dtype
 from asyncrl.store.disk_space import is_disk_full
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger_thread import LedgerThread
@@ -57,7 +57,7 @@ class TrainingSession(Generic[C]):
     ) -> None:
         """`start` is the adapter that the run starts from. When `stop` is set, the run ends its step and saves."""
         self._device = rank_device(config.learner)
-        dtype = pick_dtype(config.dtype, self._device)
+        dtype = run_dtype(config, files, self._device)
         self.config = config.model_copy(update={"dtype": dtype, "revision": files.commit})
         self.files = files
         self.start = start

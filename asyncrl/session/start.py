@@ -1,14 +1,17 @@
-"""Finds and checks the adapter that a run starts from.
+"""Finds and checks the adapter that a run starts from, and the settings that its start has settled.
 
-The run keeps a copy in start/, so that its reference policy outlives the original.
+The run keeps a copy of that adapter in start/, so that its reference policy outlives the original.
 """
 
 import json
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from asyncrl.config.schema import Common, Lora, Training
 from asyncrl.models.adapter_spec import AdapterSpec
+from asyncrl.models.device import pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.runtime.errors import UserError
@@ -49,6 +52,17 @@ def as_the_run_began(start: StoredAdapter | None, config: C, files: ModelFiles) 
     """Returns the config with what the run's start has settled: its adapter's shape, and its tool format."""
     config = with_start_lora(start, config, files)
     return with_first_release_tools(config, files, RunFolder(config.run_dir))
+
+
+def run_dtype(config: Common, files: ModelFiles, device: torch.device) -> str:
+    """Resolves the config's dtype. On a CPU, "auto" leaves a run in float32 if that is what it last ran in."""
+    folder = RunFolder(config.run_dir)
+    if config.dtype == "auto" and device.type == "cpu" and folder.ledger.exists():
+        with Ledger.open(folder.ledger) as ledger:
+            last_settings = ledger.known("settings") or {}
+        if last_settings.get("dtype") == "float32":
+            return "float32"
+    return pick_dtype(config.dtype, device, files.config)
 
 
 def with_start_lora(start: StoredAdapter | None, config: C, files: ModelFiles) -> C:

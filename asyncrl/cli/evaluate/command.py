@@ -93,9 +93,9 @@ async def _measure(request: EvalRequest) -> dict[str, Any]:
     """Samples with each set of weights in turn, and returns a report for each environment."""
     run = _find_run(request.source)
     config = load_config(str(run.config) if run else request.source, request.overrides)
-    dtype = pick_dtype(config.dtype, pick_device(config.rollout))
-    config = config.model_copy(update={"dtype": dtype})
+    device = pick_device(config.rollout)
     files = ModelFiles.from_config(config, config.rollout.model_path)
+    config = config.model_copy(update={"dtype": pick_dtype(config.dtype, device, files.config)})
     if run:
         config = with_first_release_tools(config, files, run)
     names = _adapter_names(request, config, run)

@@ -8,13 +8,14 @@ import asyncio
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from asyncrl.config.schema import Lora
 from asyncrl.engines.embedded.caches import choose_cache
 from asyncrl.engines.embedded.decoding import draw
+from asyncrl.engines.embedded.int8 import use_int8
 from asyncrl.engines.embedded.lora import LoraSwitch, LoraWeights
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.utilization import IdleClock, saturation
@@ -36,7 +37,13 @@ class EmbeddedEngine:
     """An `Engine` that runs the model in this process."""
 
     def __init__(
-        self, files: ModelFiles, dtype: str, device: torch.device, lora: Lora | None, max_sequences: int
+        self,
+        files: ModelFiles,
+        dtype: str,
+        device: torch.device,
+        lora: Lora | None,
+        max_sequences: int,
+        quantisation: Literal["int8"] | None = None,
     ) -> None:
         """Loads the model. Without `lora` the engine takes no adapters, and samples only from the base model."""
         self.context = files.context
@@ -46,8 +53,9 @@ class EmbeddedEngine:
         self._max_sequences = max_sequences
 
         self._base_model = BaseModel(files, dtype, device, takes_adapter=lora is not None)
-        self._base_model.pack_for_sampling()
         self._cache = choose_cache(self._base_model)
+        if quantisation:
+            use_int8(self._base_model)
         self._lora = LoraSwitch(self._base_model, AdapterSpec(files, lora) if lora else None)
         self._versions: dict[int, LoraWeights] = {BASE_VERSION: LoraWeights()}
 
