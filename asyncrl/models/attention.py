@@ -18,6 +18,8 @@ Indices: TypeAlias = NDArray[np.int64]
 
 GPU_MASK_ALIGNMENT = 16  # A GPU's kernel would copy a mask of any other width, in every layer.
 _HEAD_ALIGNMENT = 8
+_MIN_UNFUSED_QUERIES = 32
+_MAX_UNFUSED_KEYS = 512  # Unfused attention keeps a weight for each query and key until the backward pass.
 
 
 class Window(NamedTuple):
@@ -80,6 +82,9 @@ class Block:
             scores = (stacked_queries @ keys.mT).float() * scoring.scale
             capped = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
             output = torch.softmax(capped + mask, dim=-1).to(values.dtype) @ values
+        elif _is_faster_unfused(queries, keys):
+            scores = torch.baddbmm(mask[0], stacked_queries[0], keys[0].mT, alpha=scoring.scale)
+            output = torch.softmax(scores, dim=-1) @ values[0]
         else:
             output = scaled_dot_product_attention(stacked_queries, keys, values, mask, scale=scoring.scale)
         return output.reshape(rows, heads, row_length, -1)
@@ -92,6 +97,13 @@ class Block:
             additive_B_Q_K = pad(additive_B_Q_K, (extra_keys, 0))
             self._masks[repeats, extra_keys] = additive_B_Q_K[:, None].repeat(1, 1, repeats, 1)
         return self._masks[repeats, extra_keys]
+
+
+def _is_faster_unfused(queries: Tensor, keys: Tensor) -> bool:
+    """A CPU's fused kernel is no faster in bfloat16 than in float32, but plain products are, by 2 to 3 times."""
+    rows, _, row_length, _ = queries.shape
+    is_cpu_bfloat16 = queries.device.type == "cpu" and queries.dtype == torch.bfloat16
+    return is_cpu_bfloat16 and rows == 1 and row_length >= _MIN_UNFUSED_QUERIES and keys.shape[2] <= _MAX_UNFUSED_KEYS
 
 
 @dataclass(frozen=True)

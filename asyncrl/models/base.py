@@ -19,6 +19,7 @@ from asyncrl.models.mixture import Mixture
 from asyncrl.models.routing import Routing
 from asyncrl.models.vision import ImageInputs, VisionEncoder
 from asyncrl.runtime.errors import UserError
+from asyncrl.runtime.heap import limit_cpu_kernel_caches
 
 
 def language_model(model: Any, files: ModelFiles) -> Any:
@@ -72,6 +73,7 @@ class BaseModel:
     ) -> None:
         if device.type == "cuda":  # cuDNN's attention makes a plan for each new shape, and nearly all of ours are new.
             torch.backends.cuda.enable_cudnn_sdp(False)
+        limit_cpu_kernel_caches()
         self.device = device
         self.dtype: torch.dtype = getattr(torch, dtype)
         self._takes_adapter = takes_adapter
