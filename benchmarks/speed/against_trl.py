@@ -4,21 +4,36 @@ python -m benchmarks.speed.against_trl quickstart
 python -m benchmarks.speed.against_trl GSM8K.jsonl STEPS
 """
 
+import json
 import math
 import sys
 from pathlib import Path
 from statistics import median
 
 from benchmarks.speed import workloads
-from benchmarks.speed.runs import MeasuredRun, StopCondition, first_reaching, measure, measure_asyncrl, new_folder
+from benchmarks.speed.runs import (
+    MeasuredRun,
+    StopCondition,
+    first_reaching,
+    measure,
+    measure_asyncrl,
+    new_folder,
+    processor,
+)
 
 GOAL = 0.6  # the reward to reach
 NEVER_REACHED = {"step": None, "elapsed": math.inf}
 
 
-def measure_trl(workload: str, *settings: str, until: StopCondition | None = None) -> MeasuredRun:
+def trl_dtypes() -> list[str]:
+    """Returns each precision that could be TRL's best on this processor."""
+    return ["bfloat16", "float32"] if "avx512_bf16" in processor() else ["float32"]
+
+
+def measure_trl(workload: str, dtype: str, *settings: str, until: StopCondition | None = None) -> MeasuredRun:
     folder = new_folder()
-    return measure(["benchmarks.speed.trl_run", str(folder / "run"), workload, *settings], folder, until)
+    precision = f"model_init_kwargs={json.dumps({'dtype': dtype})}"
+    return measure(["benchmarks.speed.trl_run", str(folder / "run"), workload, precision, *settings], folder, until)
 
 
 def print_run(name: str, run: MeasuredRun, steps: int) -> None:
@@ -29,27 +44,18 @@ def print_run(name: str, run: MeasuredRun, steps: int) -> None:
     )
 
 
-def compare(trl_run: MeasuredRun, our_runs: list[MeasuredRun], steps: int) -> None:
-    print_run("TRL", trl_run, steps)
+def compare(dtype: str, trl_run: MeasuredRun, our_runs: list[MeasuredRun]) -> None:
+    steps = len(trl_run.lines)
+    print_run(f"TRL in {dtype}", trl_run, steps)
     for run in our_runs:
         print_run("asyncrl", run, steps)
     for skip in (0, 1):
         ratio = trl_run.step_seconds(steps, skip) / median(run.step_seconds(steps, skip) for run in our_runs)
         print(f"Samples a second, steps {skip + 1} to {steps}: {ratio:.2f}× TRL's")
-    print(f"Peak memory: {median(run.peak_gb for run in our_runs) / trl_run.peak_gb:.0%} of TRL's")
+    print(f"Peak memory: {median(run.peak_gb for run in our_runs) / trl_run.peak_gb:.0%} of TRL's", flush=True)
 
 
-def quickstart() -> None:
-    """Compares the time to reach a reward, with three seeds of asyncrl."""
-    trl_run = measure_trl("quickstart", until=lambda lines: first_reaching(lines, GOAL))
-    steps = len(trl_run.lines)
-
-    def is_enough(lines: list[dict]) -> bool:
-        return len(lines) >= steps and first_reaching(lines, GOAL) is not None
-
-    our_runs = [measure_asyncrl(workloads.quickstart(seed).arguments, is_enough) for seed in range(3)]
-    compare(trl_run, our_runs, steps)
-
+def compare_time_to_goal(trl_run: MeasuredRun, our_runs: list[MeasuredRun]) -> None:
     runs = [trl_run, *our_runs]
     reached = [first_reaching(run.lines, GOAL) or NEVER_REACHED for run in runs]
     training = [line["elapsed"] for line in reached]
@@ -59,14 +65,31 @@ def quickstart() -> None:
     print(f"{training[0] / median(training[1:]):.1f}× sooner, or {total[0] / median(total[1:]):.1f}× with start-up")
 
 
+def quickstart() -> None:
+    """Compares the time to reach a reward, with three seeds of asyncrl."""
+    trl_runs = {}
+    for dtype in trl_dtypes():
+        trl_runs[dtype] = measure_trl("quickstart", dtype, until=lambda lines: first_reaching(lines, GOAL))
+    steps = max(len(run.lines) for run in trl_runs.values())
+
+    def is_enough(lines: list[dict]) -> bool:
+        return len(lines) >= steps and first_reaching(lines, GOAL) is not None
+
+    our_runs = [measure_asyncrl(workloads.quickstart(seed).arguments, is_enough) for seed in range(3)]
+    for dtype, trl_run in trl_runs.items():
+        compare(dtype, trl_run, our_runs)
+        compare_time_to_goal(trl_run, our_runs)
+
+
 def gsm8k(file: Path, steps: int) -> None:
-    """Compares a fixed number of steps. Both runs end there, so neither samples for a step that is not counted."""
+    """Compares a fixed number of steps. All runs end there, so none samples for a step that is not counted."""
     our_run = measure_asyncrl([*workloads.gsm8k(file).arguments, f"steps={steps}"])
-    trl_run = measure_trl(str(file), f"max_steps={steps}")
-    compare(trl_run, [our_run], steps)
+    for dtype in trl_dtypes():
+        compare(dtype, measure_trl(str(file), dtype, f"max_steps={steps}"), [our_run])
 
 
 if __name__ == "__main__":
+    print(processor())
     if sys.argv[1] == "quickstart":
         quickstart()
     else:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,13 @@ def first_reaching(lines: list[dict], reward: float) -> dict | None:
     return None
 
 
+def processor() -> str:
+    """Describes this machine's processor. A virtual machine may hide its name, but not its family and model."""
+    fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
+    extensions = sorted({"avx2", "avx512_vnni", "avx512_bf16", "amx_bf16"} & set(fields["flags"].split()))
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}; {', '.join(extensions)})"
+
+
 def new_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="speed-"))
 
@@ -55,10 +63,10 @@ def measure_asyncrl(arguments: list[str], until: StopCondition | None = None, va
     return measure([*module, "train", *arguments, f"run_dir={folder / 'run'}"], folder, until)
 
 
-def measure(command: list[str], folder: Path, until: StopCondition | None = None) -> MeasuredRun:
+def measure(command: list[str], folder: Path, until: StopCondition | None = None, checkout: Path = ROOT) -> MeasuredRun:
     """Runs `python -m COMMAND` to its end, or until `until` holds. It must write `run/metrics.jsonl` in `folder`."""
     began = time.monotonic()
-    process = _start(command, folder / "log")
+    process = _start(command, folder / "log", checkout)
     start_up_seconds = math.inf
     peak_bytes = 0
     try:
@@ -81,11 +89,13 @@ def measure(command: list[str], folder: Path, until: StopCondition | None = None
         process.wait()
 
 
-def _start(command: list[str], log: Path) -> psutil.Popen:
-    search_path = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+def _start(command: list[str], log: Path, checkout: Path) -> psutil.Popen:
+    search_path = filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     with log.open("w") as output:
-        return psutil.Popen([sys.executable, "-m", *command], stdout=output, stderr=subprocess.STDOUT, env=environment)
+        return psutil.Popen(
+            [sys.executable, "-P", "-m", *command], stdout=output, stderr=subprocess.STDOUT, env=environment
+        )
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

@@ -14,9 +14,10 @@ import transformers
 import trl
 
 from asyncrl.config import Config
+from asyncrl.runtime.heap import limit_cpu_kernel_caches
 from benchmarks.speed import workloads
 
-# The fastest settings that were found on two cores: see docs/results.md.
+# The fastest settings that were found on two cores: see docs/speed.md.
 FASTEST = {
     "bf16": False,
     "gradient_checkpointing": False,
@@ -71,6 +72,7 @@ def train(folder: Path, workload: workloads.Workload, changes: dict) -> None:
         pairs = zip(completions, answer, strict=True)
         return [workload.reward(reply[0]["content"], {"answer": expected}) for reply, expected in pairs]
 
+    limit_cpu_kernel_caches()  # Without this, TRL takes twice the memory in bfloat16.
     config = workload.config
     chosen = FASTEST | changes
     settings = matching_settings(config, chosen["per_device_train_batch_size"]) | QUIET | chosen
