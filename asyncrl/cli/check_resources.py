@@ -11,7 +11,7 @@ from asyncrl.config import Config
 from asyncrl.config.placement import Placement, place
 from asyncrl.config.services import SGLang
 from asyncrl.config.shares import Footprint, MemoryNeeds, overcommitment, share_memory
-from asyncrl.engines.choice import uses_sglang
+from asyncrl.engines.choice import require_quantisation, uses_sglang  # noqa
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.targets import require_servable

@@ -18,8 +18,8 @@ Indices: TypeAlias = NDArray[np.int64]
 
 GPU_MASK_ALIGNMENT = 16  # A GPU's kernel would copy a mask of any other width, in every layer.
 _HEAD_ALIGNMENT = 8
-_MIN_UNFUSED_QUERIES = 32
-_MAX_UNFUSED_KEYS = 512  # Unfused attention keeps a weight for each query and key until the backward pass.
+_FEW_QUERIES = 8
+_FEW_KEYS = 512
 
 
 class Window(NamedTuple):
@@ -63,13 +63,21 @@ class Block:
     def __init__(self, keys_B_K: Tensor, visible_B_Q_K: Tensor) -> None:
         self.rows, row_length, _ = visible_B_Q_K.shape
         self.size = self.rows * row_length
-        self._keys_BK = keys_B_K.flatten()
+        self._keys_B_K = keys_B_K
+        self._keys_by_head: dict[int, Tensor] = {}
         self._visible_B_Q_K = visible_B_Q_K
         self._masks: dict[tuple[int, int], Tensor] = {}
 
     def gather(self, table_K_G_D: Tensor) -> Tensor:
         """Returns the keys or values that the rows read."""
-        return table_K_G_D.index_select(0, self._keys_BK).unflatten(0, (self.rows, -1)).transpose(1, 2)
+        if not self._is_faster_unfused(table_K_G_D):
+            return table_K_G_D.index_select(0, self._keys_B_K.flatten()).unflatten(0, (self.rows, -1)).transpose(1, 2)
+        # A plain product wants each head's keys side by side, and would copy them again to have that.
+        _, kv_heads, head_size = table_K_G_D.shape
+        if kv_heads not in self._keys_by_head:
+            self._keys_by_head[kv_heads] = self._keys_B_K[:, None] * kv_heads + torch.arange(kv_heads)[:, None]
+        gathered = table_K_G_D.flatten(0, 1).index_select(0, self._keys_by_head[kv_heads].flatten())
+        return gathered.view(self.rows, kv_heads, -1, head_size)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Returns the attention's output. Any keys before the block's own are visible to every query."""
@@ -82,12 +90,18 @@ class Block:
             scores = (stacked_queries @ keys.mT).float() * scoring.scale
             capped = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
             output = torch.softmax(capped + mask, dim=-1).to(values.dtype) @ values
-        elif _is_faster_unfused(queries, keys):
-            scores = torch.baddbmm(mask[0], stacked_queries[0], keys[0].mT, alpha=scoring.scale)
-            output = torch.softmax(scores, dim=-1) @ values[0]
+        elif self._is_faster_unfused(keys):
+            scores = (stacked_queries * scoring.scale) @ keys.mT
+            output = torch.softmax(scores.add_(mask), dim=-1) @ values
         else:
             output = scaled_dot_product_attention(stacked_queries, keys, values, mask, scale=scoring.scale)
         return output.reshape(rows, heads, row_length, -1)
+
+    def _is_faster_unfused(self, keys: Tensor) -> bool:
+        """On a CPU, plain bfloat16 products are 2 to 3 times as fast as the fused kernel. They store all the scores."""
+        _, row_length, key_count = self._visible_B_Q_K.shape
+        has_few_scores = row_length <= _FEW_QUERIES or key_count <= _FEW_KEYS
+        return keys.device.type == "cpu" and keys.dtype == torch.bfloat16 and has_few_scores
 
     def _mask(self, repeats: int, extra_keys: int, dtype: torch.dtype) -> Tensor:
         """Returns the additive mask, which the layers share."""
@@ -97,13 +111,6 @@ class Block:
             additive_B_Q_K = pad(additive_B_Q_K, (extra_keys, 0))
             self._masks[repeats, extra_keys] = additive_B_Q_K[:, None].repeat(1, 1, repeats, 1)
         return self._masks[repeats, extra_keys]
-
-
-def _is_faster_unfused(queries: Tensor, keys: Tensor) -> bool:
-    """A CPU's fused kernel is no faster in bfloat16 than in float32, but plain products are, by 2 to 3 times."""
-    rows, _, row_length, _ = queries.shape
-    is_cpu_bfloat16 = queries.device.type == "cpu" and queries.dtype == torch.bfloat16
-    return is_cpu_bfloat16 and rows == 1 and row_length >= _MIN_UNFUSED_QUERIES and keys.shape[2] <= _MAX_UNFUSED_KEYS
 
 
 @dataclass(frozen=True)

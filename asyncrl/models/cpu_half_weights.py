@@ -7,6 +7,7 @@ A suffix names a tensor's axes: T is for tokens, I for input features, and O for
 
 import threading
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -58,35 +59,34 @@ class HalfEmbedding(_HalfWeight, nn.Embedding):  # type: ignore[override]
 
 class HalfLinear(_HalfWeight, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = _HalfProduct.apply(input, self.stored)
-        return output if self.bias is None else output + self.bias
+        output_T_O: Tensor = _HalfProduct.apply(input.reshape(-1, self.in_features), self.stored)
+        if self.bias is not None:
+            output_T_O = output_T_O + self.bias
+        return output_T_O.view(*input.shape[:-1], self.out_features)
 
 
 class _HalfProduct(torch.autograd.Function):
     """Computes x Wᵀ, and keeps no float32 copy of W for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, stored_O_I: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs_T_I: Tensor, stored_O_I: Tensor) -> Tensor:
         ctx.stored_O_I = stored_O_I
-        output_size, input_size = stored_O_I.shape
-        outputs = inputs.new_empty(*inputs.shape[:-1], output_size)
-        inputs_T_I = inputs.reshape(-1, input_size)
-        outputs_T_O = outputs.view(-1, output_size)
-        for rows, slab in _slabs(stored_O_I):
-            torch.mm(inputs_T_I, slab.T, out=outputs_T_O[:, rows])
-        return outputs
+        outputs = [_linear(inputs_T_I, slab) for _, slab in _slabs(stored_O_I)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        (output_grad,) = grads
-        output_size, input_size = ctx.stored_O_I.shape
-        input_grad = output_grad.new_empty(*output_grad.shape[:-1], input_size)
-        output_grad_T_O = output_grad.reshape(-1, output_size)
-        input_grad_T_I = input_grad.view(-1, input_size)
-        for rows, slab in _slabs(ctx.stored_O_I):
-            beta = 0 if rows.start == 0 else 1  # The first product overwrites the uninitialised result.
-            input_grad_T_I.addmm_(output_grad_T_O[:, rows], slab, beta=beta)
-        return input_grad, None
+        (output_grad_T_O,) = grads
+        parts = (_linear(output_grad_T_O[:, rows], slab.T) for rows, slab in _slabs(ctx.stored_O_I))
+        return reduce(Tensor.add_, parts), None
+
+
+def _linear(inputs_T_I: Tensor, weight_O_I: Tensor) -> Tensor:
+    """Returns x Wᵀ. torch's usual library for float32 leaves out AVX-512 on AMD's processors, and oneDNN does not."""
+    if not torch.backends.mkldnn.is_available():
+        return inputs_T_I @ weight_O_I.T
+    outputs_T_O: Tensor = torch.ops.mkldnn._linear_pointwise(inputs_T_I, weight_O_I, None, "none", [], "")
+    return outputs_T_O
 
 
 def _slabs(stored_O_I: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -26,6 +26,8 @@ from benchmarks.speed.runs import ROOT, processor
 FORMATS = {16: ["F16", "BF16"], 8: ["Q8_0"]}
 TUNING = [["--flash-attn", "on"], ["--flash-attn", "off"]], [["--kv-unified"], []]
 REPEATS = 3
+# A worker gives glibc these settings itself, but the public API leaves a script's allocator alone.
+WORKER_HEAP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 29)}
 
 
 def write_gguf(files: ModelFiles, path: Path) -> None:
@@ -74,7 +76,7 @@ def best_llama_rate(programs: Path, weights: Path, bits: int) -> float:
 
 def engine_rate(checkout: Path, *arguments: str) -> float:
     command = [sys.executable, "-P", str(Path(__file__).with_name("decode_rate.py")), workloads.MODEL, *arguments]
-    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(checkout)}))
+    return float(subprocess.check_output(command, env=os.environ | WORKER_HEAP | {"PYTHONPATH": str(checkout)}))
 
 
 def main(programs: Path, before: Path | None) -> None:

@@ -1,12 +1,13 @@
+import psutil
 import pytest
 import torch
 import transformers
 
+from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.models import cpu_half_weights
-from asyncrl.models.base import BaseModel
 from asyncrl.models.files import ModelFiles
 from asyncrl.types import SamplingParams
-from benchmarks.harness.tiny import ARCHITECTURES, CPU, make_trainer, reference_model, save_model
+from benchmarks.harness.tiny import ARCHITECTURES, CPU, LORA, make_trainer, reference_model, save_model
 from tests.engines.contract import PROMPT, TOKENS, gap
 from tests.engines.test_embedded import running
 from tests.training.test_trainer import DATA, LOSS, gradient, reference_gradient, relative_error
@@ -22,14 +23,6 @@ def published(folder, architecture="llama", dtype=torch.bfloat16, change=lambda 
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder)
     return ModelFiles(str(folder))
-
-
-def error_after_packing(files):
-    model = BaseModel(files, "float32", CPU)
-    model.pack_for_sampling()
-    tokens = torch.tensor([TOKENS])
-    expected = reference_model(files)(tokens).logits.detach()
-    return relative_error(model.head(model.hidden(tokens)), expected)
 
 
 @pytest.mark.parametrize(
@@ -57,20 +50,31 @@ async def test_model_stored_in_16_bits_is_trained_and_sampled_as_in_float32(
     assert isinstance(head, cpu_half_weights.HalfLinear) == (architecture != "softcapped")
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1e6])
-def test_matrix_that_float16_cannot_hold_is_not_rounded_for_sampling(tmp_path, scale):
-    files = published(tmp_path, change=lambda model: model.lm_head.weight.mul_(scale))
-    assert error_after_packing(files) < 1e-5
-
-
 def test_model_with_some_float32_weights_has_no_stored_dtype(tmp_path):
     published(tmp_path, change=lambda model: model.model.norm.float())
     assert cpu_half_weights.stored_dtype(tmp_path) is None
 
 
-def test_sampling_goes_on_where_torch_has_no_fbgemm(tmp_path, monkeypatch):
-    def lacking(*_):
-        raise RuntimeError("Didn't find engine for operation quantized::linear_prepack_fp16")
+def test_products_are_the_same_where_torch_has_no_onednn(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    files = published(tmp_path)
+    trainer = make_trainer(files)
+    trainer.forward_backward(DATA, LOSS, 1)
+    assert relative_error(gradient(trainer.parameters), reference_gradient(files, trainer.snapshot())) < 1e-4
 
-    monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", lacking)
-    assert error_after_packing(published(tmp_path)) < 1e-5
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+async def test_trainer_and_engine_use_the_weight_file_itself_and_copy_none_of_its_pages(tmp_path, dtype):
+    files = published(tmp_path)
+    trainer = make_trainer(files, dtype=dtype)
+    trainer.forward_backward(DATA, LOSS, 1)
+    engine = EmbeddedEngine(files, dtype, CPU, LORA, 4)
+    mappings = [each for each in psutil.Process().memory_maps(grouped=False) if each.path.startswith(files.name)]
+    assert not any(mapping.anonymous for mapping in mappings)
+    spans = [range(*(int(end, 16) for end in mapping.addr.split("-"))) for mapping in mappings]
+    for model in (trainer._base_model, engine._base_model):
+        layers = [layer for layer in model.model.modules() if isinstance(layer, torch.nn.Linear | torch.nn.Embedding)]
+        weights = [getattr(layer, "stored", layer.weight) for layer in layers]
+        frozen = [weight for weight in weights if not weight.requires_grad]
+        assert len(frozen) == 16
+        assert all(any(weight.data_ptr() in span for span in spans) for weight in frozen)

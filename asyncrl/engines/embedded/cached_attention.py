@@ -30,14 +30,14 @@ from asyncrl.models.attention import (
 from asyncrl.models.device import upload
 
 _RUNS_PER_SHARED_ROW = 8
-_MAX_SHARED_ROW_SHARE = 0.5  # A shared row may have at most this share of the keys that separate rows would.
+_MAX_SHARED_ROW_SHARE = 0.25  # A shared row may have at most this share of the keys that separate rows would.
 
 # A row is padded to the longest of its block, by at most a fifth of that plus what costs less than another call.
 _MIN_ROW_SHARE = 0.8
 _CPU_FREE_PADDING = 16
 _GPU_FREE_PADDING = 256
 # A block's keys are copied out of the pool. On a CPU the copy should stay in the processor's cache.
-_CPU_BLOCK_KEYS = 1 << 11
+_CPU_BLOCK_KEYS = 1 << 13
 _GPU_BLOCK_KEYS = 1 << 17
 
 
