@@ -11,7 +11,7 @@ from asyncrl.config import Config
 from asyncrl.config.placement import Placement, place
 from asyncrl.config.services import SGLang
 from asyncrl.config.shares import Footprint, MemoryNeeds, overcommitment, share_memory
-from asyncrl.engines.choice import require_quantisation, uses_sglang  # noqa
+from asyncrl.engines.choice import require_quantisation, uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.targets import require_servable
@@ -30,6 +30,7 @@ def show_engine(config: Config, files: ModelFiles) -> None:
     A fault is only a warning, because workers on other machines may have what this one lacks.
     """
     try:
+        require_quantisation(config.rollout)
         if uses_sglang(config.rollout):
             _show_sglang(config, files)
         else:

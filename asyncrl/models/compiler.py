@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._dynamo.exc
+from torch.fx.experimental import _config as shape_config
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,7 +38,8 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         return compile_function(function)
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+        # With duck shapes, two sizes that are equal by chance in the first call would have to stay equal.
+        with torch._dynamo.config.patch(_DYNAMO_SETTINGS), shape_config.patch(use_duck_shape=False):
             return optimized(_compile)(*args, **kwargs)
 
     return call
@@ -47,6 +49,24 @@ def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
     """Marks a function of a compiled layer that has to run as it is, because it reads the Python objects of a pass."""
     marked: Callable[P, T] = torch.compiler.disable(function)
     return marked
+
+
+def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+    """Makes a module within a compiled layer call `forward`, which is never compiled.
+
+    Assigning to `module.forward` would make torch compile each layer anew, since it compares that by its identity.
+    """
+    module.replaced_forward = forward  # type: ignore[assignment]
+    module.__class__ = _with_replaced_forward(type(module))
+
+
+@cache
+def _with_replaced_forward(module_class: type) -> type:
+    @never_compiled
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return module.replaced_forward(*args, **kwargs)
+
+    return type(module_class.__name__, (module_class,), {"forward": forward, "__module__": module_class.__module__})
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from asyncrl.models.compiler import never_compiled
+from asyncrl.models.compiler import replace_forward
 from asyncrl.models.layout import ExpertMatrix
 
 _GROUPED_MM_ALIGNMENT = 8  # Its rows must be multiples of 16 bytes.
@@ -37,7 +37,8 @@ class ExpertsLayer:
         self.is_grouped = False
         self.lora: Callable[[], Mapping[str, ExpertLora]] = dict
         """Returns the adapter of each matrix that has one, by the matrix's name. Its owner replaces this."""
-        module.forward = self._forward
+        self._own_forward = type(module).forward
+        replace_forward(module, self._forward)
 
     def merged(self, lora: Mapping[str, ExpertLora], *args: Any, **kwargs: Any) -> Any:
         """Runs transformers' own forward pass, with the adapter added to the matrices."""
@@ -47,7 +48,7 @@ class ExpertsLayer:
             delta_E_I_O = down_E_I_R @ up_E_R_O
             delta = delta_E_I_O if self.matrices[name].is_transposed else delta_E_I_O.mT
             module._parameters[name] = module._parameters[name] + delta
-        return type(module).forward(module, *args, **kwargs)
+        return self._own_forward(module, *args, **kwargs)
 
     def grouped(
         self, lora: Mapping[str, ExpertLora], hidden_T_H: Tensor, experts_T_K: Tensor, weights_T_K: Tensor
@@ -85,7 +86,6 @@ class ExpertsLayer:
             outputs_S_H = outputs_S_H * weights_S_1
         return outputs_S_H[order_S.argsort()].view(tokens, top_k, -1).sum(1).to(hidden_T_H.dtype)
 
-    @never_compiled
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         compute = self.grouped if self.is_grouped else self.merged
         return compute(self.lora(), *args, **kwargs)

@@ -49,32 +49,34 @@ class FlexTree:
         )
 
     def __call__(self, queries_Q_H_D: Tensor, keys_K_G_D: Tensor, values_K_G_D: Tensor, scoring: Scoring) -> Tensor:
-        return _compiled_attend(queries_Q_H_D, keys_K_G_D, values_K_G_D, self.mask, scoring)
+        queries, keys, values = map(_in_kernel_layout, (queries_Q_H_D, keys_K_G_D, values_K_G_D))
+        output_Q_H_D = _compiled_attend(queries, keys, values, self.mask, scoring).squeeze(0).transpose(0, 1)
+        value_size = values_K_G_D.shape[-1]
+        return output_Q_H_D if value_size >= _MIN_HEAD_SIZE else output_Q_H_D[:, :, :value_size]
 
 
-def _attend(queries_T_H_D: Tensor, keys: Tensor, values: Tensor, mask: BlockMask, scoring: Scoring) -> Tensor:
+def _attend(queries_1_H_T_D: Tensor, keys: Tensor, values: Tensor, mask: BlockMask, scoring: Scoring) -> Tensor:
     soft_cap = scoring.soft_cap
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return soft_cap * torch.tanh(score / soft_cap) if soft_cap else score
 
-    output, extra = flex_attention(
-        _in_kernel_layout(queries_T_H_D),
-        _in_kernel_layout(keys),
-        _in_kernel_layout(values),
+    output_1_H_T_D, extra = flex_attention(
+        queries_1_H_T_D,
+        keys,
+        values,
         score_mod=capped,
         block_mask=mask,
         scale=scoring.scale,
         enable_gqa=True,
         return_aux=AuxRequest(lse=scoring.sinks_H is not None),
     )
-    output_H_T_D = output.squeeze(0)[:, :, : values.shape[-1]]
-    if scoring.sinks_H is not None:
-        assert extra.lse is not None
-        # A sink takes its share of the softmax, and adds nothing to the output.
-        kept_H_T = torch.sigmoid(extra.lse[0] - scoring.sinks_H[:, None].float())
-        output_H_T_D = (output_H_T_D * kept_H_T[:, :, None]).to(output.dtype)
-    return output_H_T_D.transpose(0, 1)
+    if scoring.sinks_H is None:
+        return output_1_H_T_D
+    assert extra.lse is not None
+    # A sink takes its share of the softmax, and adds nothing to the output.
+    kept_1_H_T = torch.sigmoid(extra.lse - scoring.sinks_H[:, None].float())
+    return (output_1_H_T_D * kept_1_H_T[..., None]).to(output_1_H_T_D.dtype)
 
 
 _compiled_attend = compiled(_attend)

@@ -18,7 +18,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from asyncrl.models.compiler import never_compiled
+from asyncrl.models.compiler import replace_forward
 from asyncrl.models.family import RouterWeights
 from asyncrl.types import Routes
 
@@ -63,13 +63,13 @@ class Routing:
 
 
 class Routers:
-    """Hooks a model's routers, in the order of their layers, so that they follow each pass's `Routing`."""
+    """Takes over a model's routers, in the order of their layers, so that they follow each pass's `Routing`."""
 
     def __init__(self, body: Any, routers: list[Any], weights: RouterWeights) -> None:
         self._weights = weights
         self._uses_first_experts = False
         for layer, router in enumerate(routers):
-            router.register_forward_hook(partial(self._reroute, layer))
+            replace_forward(router, partial(self._route, layer, router, router.forward))
         # A router gets no keyword arguments, so its decoder layer passes the `Routing` on in a context variable. That
         # also works when activation checkpointing runs the layer again, in another thread.
         for module in body.modules():
@@ -85,8 +85,8 @@ class Routers:
         finally:
             self._uses_first_experts = False
 
-    @never_compiled
-    def _reroute(self, layer: int, router: Any, inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _route(self, layer: int, router: Any, own_forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = own_forward(*args, **kwargs)
         scores_T_E, own_weights_T_K, own_T_K = output
         routing = _CURRENT.get()
         experts_T_K = routing.choose(layer, own_T_K) if routing else None

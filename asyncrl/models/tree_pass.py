@@ -15,7 +15,7 @@ from torch import Tensor
 
 from asyncrl.models.attention import Attention, Scoring, Window
 from asyncrl.models.base import BaseModel
-from asyncrl.models.compiler import never_compiled
+from asyncrl.models.compiler import never_compiled, replace_forward
 from asyncrl.models.family import Mixer
 from asyncrl.models.fast_paths import FastPath
 from asyncrl.models.recurrence import Recurrence
@@ -97,10 +97,9 @@ def _install_mixers(model: BaseModel) -> None:
     for path in model.layout.recurrent:
         assert mixer is not None
         layer = model.model.get_submodule(path)
-        layer.forward = partial(_mix, mixer, layer, layer.forward)
+        replace_forward(layer, partial(_mix, mixer, layer, layer.forward))
 
 
-@never_compiled
 def _mix(mixer: Mixer, layer: Any, own_forward: Callable[..., Tensor], hidden_states: Tensor, **options: Any) -> Tensor:
     """Runs a recurrent layer. A pass that has no plan gets the layer's own code."""
     plan: _TreePlan | None = options.get("tree_plan")

@@ -68,7 +68,7 @@ def add_lora(model: Any, spec: AdapterSpec, seed: int) -> LoraLayers:
     }
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.Linear):
-            layer.forward = partial(_lora_forward, layer)
+            layer.__class__ = _LoraLinear
     return LoraLayers(parameters, config, spec)
 
 
@@ -91,11 +91,17 @@ def add_expert_lora(model: BaseModel, spec: AdapterSpec, seed: int) -> dict[str,
     return parameters
 
 
-def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
+class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
     """Computes a LoRA layer in the model's dtype, as the engines do. peft's own makes more passes over the output."""
-    weight_a = layer.lora_A["default"].weight.to(inputs.dtype)
-    weight_b = layer.lora_B["default"].weight.to(inputs.dtype)
-    inputs_T_I = inputs.flatten(0, -2)
-    low_rank_T_R = (inputs_T_I @ weight_a.T) * layer.scaling["default"]
-    output_T_O: Tensor = layer.base_layer(inputs_T_I).addmm_(low_rank_T_R, weight_b.T)
-    return output_T_O.unflatten(0, inputs.shape[:-1])
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight_a = self.lora_A["default"].weight.to(inputs.dtype)
+        weight_b = self.lora_B["default"].weight.to(inputs.dtype)
+        inputs_T_I = inputs.flatten(0, -2)
+        low_rank_T_R = (inputs_T_I @ weight_a.T) * self.scaling["default"]
+        output_T_O: Tensor = self.base_layer(inputs_T_I)
+        if torch.compiler.is_compiling():  # A sum is fused into the next kernel, while `addmm_` would become a copy.
+            output_T_O = output_T_O + low_rank_T_R @ weight_b.T
+        else:
+            output_T_O.addmm_(low_rank_T_R, weight_b.T)
+        return output_T_O.unflatten(0, inputs.shape[:-1])

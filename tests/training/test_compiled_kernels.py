@@ -34,7 +34,7 @@ def assert_same_step(trainer, plain, data):
 
 @pytest.mark.system
 @pytest.mark.parametrize(("family", "backend"), [("qwen3", "inductor"), ("gpt_oss", "aot_eager"), ("qwen3_5", "eager")])
-def test_compiled_trainer_equals_the_plain_one_and_new_lengths_compile_nothing(
+def test_compiled_trainer_equals_the_plain_one_and_new_lengths_and_layers_compile_nothing(
     family, backend, family_files, monkeypatch
 ):
     files = family_files(family)
@@ -42,11 +42,13 @@ def test_compiled_trainer_equals_the_plain_one_and_new_lengths_compile_nothing(
     compile_on_the_cpu(monkeypatch, backend)
     trainer = make_trainer(files, pack_tokens=400)
     assert assert_same_step(trainer, plain, group(100, [90, 80, 70])).failed_fast_paths == 0
+    assert_same_step(trainer, plain, group(310, [30]))  # It does not branch, so it takes causal attention.
     graphs = counters["stats"]["unique_graphs"]
     assert graphs > 0
     assert_same_step(trainer, plain, group(300, [200, 100]))  # It is oversized, so some layers are recomputed.
-    assert_same_step(trainer, plain, group(310, [30]))
+    assert_same_step(trainer, plain, group(270, [5]))
     assert_same_step(trainer, plain, group(5, [3, 1]))
+    make_trainer(files)  # Further layers share the code, so a deep model compiles no more than a shallow one.
     assert counters["stats"]["unique_graphs"] == graphs
 
 

@@ -53,12 +53,12 @@ def test_peak_follows_the_cards_name(monkeypatch, name, expected):
     assert peak_flops(torch.device("cuda", 0), "bfloat16") == expected
 
 
-async def test_step_reports_its_speed(project, monkeypatch):
+async def test_step_reports_its_speed(project, files, monkeypatch):
     monkeypatch.setattr(trainer_module, "peak_flops", lambda device, dtype: 1e15)
     project.write_code("def reward(completion): return sum(map(ord, completion)) % 97 / 97")
     (line,) = await project.train("steps=1")
     flops_per_token = line["mfu"] * 1e15 / line["learner_tokens_per_second"]
-    weights = reference_model(ModelFiles(project.model)).num_parameters()
+    weights = reference_model(files).num_parameters()
     assert 1 < flops_per_token / weights < 5
     assert line["failed_fast_paths"] == 0
 
