@@ -44,7 +44,8 @@ def project(tmp_path, files):
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-def device(request):
+def device(request, monkeypatch):
+    monkeypatch.setattr("asyncrl.training.trainer.may_compile", lambda device: False)  # It takes a minute a model.
     return torch.device(request.param)
 
 

@@ -50,13 +50,15 @@ def plan_parts(size: str, peak_tflops: float, scratch: Path) -> list[Part]:
         # Its share is large because it is the first to import torch, from a cold disk.
         Part(BUILD_MODEL, module("benchmarks.gpu.random_model", model, size), weight=6),
         Part("device tests", module("pytest", *test_options, *device_test_files()), weight=8),
-        Part("whole loop", module("benchmarks.gpu.whole_loop", model, scratch / "loop"), weight=5, needs=BUILD_MODEL),
+        # It compiles the learner's kernels, which later parts find in torch's cache.
+        Part("whole loop", module("benchmarks.gpu.whole_loop", model, scratch / "loop"), weight=12, needs=BUILD_MODEL),
     ]
     # The baseline runs last: it is the slower one, and it compares itself with the results that asyncrl has left.
     for trainer in ("asyncrl", "baseline"):
         for workload in ("long prompt", "long replies"):
             command = module("benchmarks.gpu.timing", model, scratch, size, trainer, workload, peak_tflops)
-            parts.append(Part(f"{trainer}, {workload}", command, weight=2, needs=BUILD_MODEL))
+            weight = 4 if trainer == "asyncrl" else 2
+            parts.append(Part(f"{trainer}, {workload}", command, weight=weight, needs=BUILD_MODEL))
     return parts
 
 

@@ -76,10 +76,12 @@ def asyncrl_step(files: ModelFiles) -> Step:
     trainer = Trainer(files, LORA, DTYPE, DEVICE, 0)
 
     def step(data: list[Datum]) -> np.ndarray:
-        logprobs_D = trainer.forward_backward(data, LOSSES["cispo"], 1).logprobs_D
+        result = trainer.forward_backward(data, LOSSES["cispo"], 1)
+        if result.failed_fast_paths:
+            print(f"{result.failed_fast_paths} fast paths have failed, and this timing is without them.")
         trainer.optim_step(Optimizer(), 0.0)
         reply_logprobs = []
-        for logprobs, datum in zip(logprobs_D, data, strict=True):
+        for logprobs, datum in zip(result.logprobs_D, data, strict=True):
             reply_logprobs.append(logprobs[datum.loss_fn_inputs["mask"] > 0])
         return np.concatenate(reply_logprobs)
 
