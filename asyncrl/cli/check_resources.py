@@ -15,6 +15,7 @@ from asyncrl.engines.choice import require_quantisation, uses_sglang
 from asyncrl.engines.sglang.flags import adapter_slots
 from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.engines.sglang.targets import require_servable
+from asyncrl.models.compiler import may_compile
 from asyncrl.models.device import claim_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.memory import sizes
@@ -53,7 +54,7 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
 
     ranks = config.learner.ranks
     shards = ranks if is_sharded(config.learner, ranks, files, config.lora, dtype, device) else 1
-    microbatch_tokens = token_budget(config.learner.pack_tokens, device, size, shards)
+    microbatch_tokens = token_budget(config.learner.pack_tokens, device, size, shards, may_compile(device))
     microbatch_bytes = microbatch_threads(device) * microbatch_tokens * size.activations
     long_sequence_bytes = sequence_tokens * size.recomputed
     learner_bytes = {

@@ -87,8 +87,7 @@ def _learner_footprint(config: Config, size: Sizes, tokens: int, gpu_bytes: int)
     least = tokens * size.recomputed
     if shards > 1:  # Any other learner halves its microbatch when memory runs out.
         least = max(least, (learner.pack_tokens or 1024) * size.activations)
-    # A learner plans to fill only half of the memory that its weights leave.
-    ideal = 2 * max(least, (learner.pack_tokens or _IDEAL_PACK_TOKENS) * size.activations)
+    ideal = max(least, (learner.pack_tokens or _IDEAL_PACK_TOKENS) * size.activations)
     weights = size.weights // shards + size.optimizer
     return Footprint(_TORCH_RUNTIME, weights, least + LOGITS_BYTES, ideal + LOGITS_BYTES)
 

@@ -130,7 +130,7 @@ class Common(Section):
     """A branch, tag or commit of a hub model. The run records the commit, and its workers download that one."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The precision of sampling and training: `"bfloat16"` or `"float32"`. `auto` means bfloat16 on a GPU that supports
-    it, and [on some CPUs](speed.md#on-a-cpu). The adapter and Adam's state are always float32."""
+    it, and [on some CPUs](scaling.md#speed-on-a-cpu). The adapter and Adam's state are always float32."""
     adapter: Text | None = None
     """A run folder or a PEFT folder whose adapter this run [starts from](stages.md#one-stage-after-another)."""
     run_dir: Text

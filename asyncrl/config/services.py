@@ -163,7 +163,7 @@ class Rollout(Service):
     max_sequences: PositiveInt = 128
     """The most replies that a worker's engine decodes at once. Lower it to save memory."""
     quantisation: Literal["int8"] | None = None
-    """With `int8`, the embedded engine on a CPU samples with [8-bit products](speed.md#an-8-bit-sampler). The loss
+    """With `int8`, the embedded engine on a CPU samples with [8-bit products](scaling.md#an-8-bit-sampler). The loss
     corrects for the larger logprob gap."""
     routing_replay: bool | None = None
     """Whether a worker sends the experts that a mixture chose for each token, so that the learner

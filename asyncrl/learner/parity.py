@@ -21,7 +21,7 @@ from asyncrl.training.backend import TrainerBackend
 from asyncrl.types import Floats
 
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.25, "int8": 0.5}
-"""In mean nats a token. Rounding gives about 1e-5 in float32, 0.01 to 0.05 in bfloat16, and about 0.1 in int8."""
+"""In mean nats a token. Rounding gives about 1e-5 in float32, 0.01 to 0.05 in bfloat16, and about 0.06 in int8."""
 
 _ENOUGH_TOKENS = 4  # the fewest that a probe's answer can have
 

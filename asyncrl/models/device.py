@@ -27,10 +27,8 @@ def pick_device(settings: Placed) -> torch.device:
 def claim_device(settings: Placed) -> torch.device:
     """Picks the device, and holds this process to its share of a GPU's memory."""
     device = pick_device(settings)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # Triton launches its kernels on the current device.
-        if settings.memory_fraction:
-            torch.cuda.set_per_process_memory_fraction(settings.memory_fraction, device)
+    if device.type == "cuda" and settings.memory_fraction:
+        torch.cuda.set_per_process_memory_fraction(settings.memory_fraction, device)
     return device
 
 
@@ -61,5 +59,6 @@ def upload(values: ArrayLike | Tensor, device: torch.device, dtype: torch.dtype 
         values = torch.from_numpy(np.array(values, order="C"))
     on_host = values.to(dtype or values.dtype)
     if device.type == "cuda":
-        on_host = on_host.pin_memory()
+        with torch.cuda.device(device):  # Each thread's current GPU is the first, on which this would open a context.
+            on_host = on_host.pin_memory()
     return on_host.to(device, non_blocking=True)

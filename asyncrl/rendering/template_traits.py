@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 from jinja2 import nodes
 
-from asyncrl.rendering.template import ChatTemplate
+from asyncrl.rendering.template import IMAGE_MARKER, ChatTemplate
 
 _LARGEST_SMALL_NUMBER = 2  # Templates use numbers up to this to find a neighbour, or to alternate.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # It is transformers' own, and changes no text.
@@ -41,7 +41,8 @@ class TemplateTraits:
         if isinstance(value, str):
             text = value.strip().lower()
             found = [(part, text.startswith(part), text.endswith(part)) for part in self.searched if part in text]
-            return bool(value), bool(text), text if text in self.constants else None, *found
+            constant = text if text in self.constants else None
+            return bool(value), bool(text), constant, value.count(IMAGE_MARKER), *found
         if isinstance(value, dict):
             # A call's arguments count as one text, or else nearly every call would be a kind of its own.
             return tuple((key, self.kind_of(str(item) if key == "arguments" else item)) for key, item in value.items())

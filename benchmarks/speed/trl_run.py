@@ -17,7 +17,7 @@ from asyncrl.config import Config
 from asyncrl.runtime.heap import limit_cpu_kernel_caches
 from benchmarks.speed import workloads
 
-# The fastest settings that were found on two cores: see docs/speed.md.
+# The fastest settings that were found on two cores: see docs/results.md.
 FASTEST = {
     "bf16": False,
     "gradient_checkpointing": False,

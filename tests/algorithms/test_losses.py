@@ -19,7 +19,8 @@ def gradients(name, ratios, advantages, sequence_index=None, proximal=None, **op
     inputs = {"logprobs": sampler_logprobs, "advantages": torch.tensor(advantages, dtype=torch.float64)}
     if proximal:
         inputs["proximal_logprobs"] = sampler_logprobs + torch.tensor(proximal, dtype=torch.float64).log()
-    tokens = ScoredTokens(logprobs, inputs, torch.tensor(sequence_index or [0] * len(ratios)))
+    sequence_index = sequence_index or [0] * len(ratios)
+    tokens = ScoredTokens(logprobs, inputs, torch.tensor(sequence_index), max(sequence_index) + 1)
     terms = make_loss(schema.Loss(name=name, **options)).terms(tokens)
     terms.loss.sum().backward()
     clipped = None if terms.clipped is None else terms.clipped.tolist()
@@ -79,7 +80,7 @@ def test_gspo_uses_each_sequences_geometric_mean_ratio():
 def test_extreme_ratios_keep_the_gradient_finite_in_float32(name):
     logprobs = torch.tensor([0.0, -500.0, 0.0], requires_grad=True)
     inputs = {"logprobs": torch.tensor([-500.0, 0.0, -500.0]), "advantages": torch.tensor([1.0, -1.0, 0.0])}
-    terms = LOSSES[name].terms(ScoredTokens(logprobs, inputs, torch.arange(3)))
+    terms = LOSSES[name].terms(ScoredTokens(logprobs, inputs, torch.arange(3), 3))
     terms.loss.sum().backward()
     assert logprobs.grad.isfinite().all()
 

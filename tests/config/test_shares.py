@@ -40,7 +40,7 @@ def test_both_shares_hold_the_weights_and_fit_together(shape, model, gigabytes, 
     worker_bytes = placement.workers[0].memory_fraction * GPU_BYTES[gigabytes]
     assert learner_bytes > weights + 3 * GB
     assert worker_bytes > weights + sequences * 640 * token_bytes  # A reply has 512 tokens, and part of a prompt.
-    assert 5 * GB < GPU_BYTES[gigabytes] - learner_bytes - worker_bytes < 8 * GB  # This is for the two runtimes.
+    assert 5 * GB < GPU_BYTES[gigabytes] - learner_bytes - worker_bytes < 9 * GB  # For the runtimes and the driver.
     assert overcommitment(placement, GPU_BYTES[gigabytes], needs) is None
 
 
@@ -118,7 +118,7 @@ def test_embedded_engine_runs_only_as_many_sequences_as_its_share_holds(shape):
     (worker,) = placement.workers
     settings = override_rollout(load_config("gsm8k").rollout, worker.overrides("rollout"))
     cache_bytes = settings.memory_fraction * GPU_BYTES[48] - 16.38 * GB
-    assert 16 < settings.max_sequences < cache_bytes / (640 * 147_456) < 256
+    assert 8 < settings.max_sequences < cache_bytes / (640 * 147_456) < 256
 
     placement, _ = divide(shape("1.5B"), 80, sglang=False)
     assert placement.workers[0].max_sequences is None

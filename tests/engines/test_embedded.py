@@ -62,8 +62,7 @@ async def test_every_architecture_samples_what_peft_computes(architecture, model
     model = reference_model(files, adapter)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert gap(model, prompt, reply) < 1e-4
-    used_plain_cache = "one by one" in caplog.text
-    assert used_plain_cache == (architecture == "softcapped")
+    assert "one by one" not in caplog.text
 
 
 async def test_shared_prompt_is_computed_once_and_finished_replies_not_at_all(files, pass_sizes):

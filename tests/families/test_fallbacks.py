@@ -55,7 +55,7 @@ async def test_wrong_mixer_is_not_used(tmp_path, monkeypatch, caplog):
     wrong = dataclasses.replace(lfm2.FAMILY.mixer, forward=lambda layer, hidden, recurrence: hidden)
     monkeypatch.setattr(lfm2, "FAMILY", dataclasses.replace(lfm2.FAMILY, mixer=wrong))
     await assert_computes_what_peft_does(ModelFiles(str(save_family_model(tmp_path, "lfm2"))), tmp_path / "adapter")
-    assert "Prefix trees failed their trial" in caplog.text
+    assert "`prefix_trees` failed its trial" in caplog.text
 
 
 async def test_wrong_router_weights_and_a_failing_kernel_are_not_used(tmp_path, monkeypatch, caplog):

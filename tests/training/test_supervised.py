@@ -17,7 +17,7 @@ def loss_and_gradients(rewards, ranks, ranking_ids):
     """Returns the Bradley-Terry loss of sequences of one token each, and its gradient for each reward."""
     outputs = torch.tensor(rewards, requires_grad=True)
     inputs = {"rank": torch.tensor(ranks), RANKING_ID: torch.tensor(ranking_ids)}
-    tokens = ScoredTokens(outputs, inputs, torch.arange(len(ranks)))
+    tokens = ScoredTokens(outputs, inputs, torch.arange(len(ranks)), len(ranks))
     loss = preference_loss(None).terms(tokens).loss.sum()
     loss.backward()
     return loss.item(), outputs.grad.tolist()
