@@ -72,7 +72,7 @@ def train(folder: Path, workload: workloads.Workload, changes: dict) -> None:
         pairs = zip(completions, answer, strict=True)
         return [workload.reward(reply[0]["content"], {"answer": expected}) for reply, expected in pairs]
 
-    limit_cpu_kernel_caches()  # Without this, TRL takes twice the memory in bfloat16.
+    limit_cpu_kernel_caches()  # asyncrl runs with this too.
     config = workload.config
     chosen = FASTEST | changes
     settings = matching_settings(config, chosen["per_device_train_batch_size"]) | QUIET | chosen
