@@ -71,7 +71,8 @@ class Block:
     def gather(self, table_K_G_D: Tensor) -> Tensor:
         """Returns the keys or values that the rows read."""
         if not self._is_faster_unfused(table_K_G_D):
-            return table_K_G_D.index_select(0, self._keys_B_K.flatten()).unflatten(0, (self.rows, -1)).transpose(1, 2)
+            gathered = table_K_G_D.index_select(0, self._keys_B_K.flatten())
+            return gathered.view(*self._keys_B_K.shape, *table_K_G_D.shape[1:]).transpose(1, 2)
         # A plain product wants each head's keys side by side, and would copy them again to have that.
         _, kv_heads, head_size = table_K_G_D.shape
         if kv_heads not in self._keys_by_head:

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._dynamo.exc
-from torch.fx.experimental import _config as shape_config
+import torch.fx.experimental._config
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +39,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         # With duck shapes, two sizes that are equal by chance in the first call would have to stay equal.
+        shape_config: Any = torch.fx.experimental._config
         with torch._dynamo.config.patch(_DYNAMO_SETTINGS), shape_config.patch(use_duck_shape=False):
             return optimized(_compile)(*args, **kwargs)
 
@@ -51,13 +52,13 @@ def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
     return marked
 
 
-def replace_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
     """Makes a module within a compiled layer call `forward`, which is never compiled.
 
     Assigning to `module.forward` would make torch compile each layer anew, since it compares that by its identity.
     """
-    module.replaced_forward = forward  # type: ignore[assignment]
-    module.__class__ = _with_replaced_forward(type(module))
+    module.replaced_forward = forward
+    module.__class__ = _with_replaced_forward(module.__class__)
 
 
 @cache

@@ -48,7 +48,7 @@ class TemplateTraits:
             return tuple((key, self.kind_of(str(item) if key == "arguments" else item)) for key, item in value.items())
         if isinstance(value, list | tuple):
             return tuple(map(self.kind_of, value))
-        return value if isinstance(value, int | None) else type(value)
+        return value if isinstance(value, int | None) else type(value).__name__
 
 
 class _Binding(NamedTuple):

@@ -104,4 +104,4 @@ class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
             output_T_O = output_T_O + low_rank_T_R @ weight_b.T
         else:
             output_T_O.addmm_(low_rank_T_R, weight_b.T)
-        return output_T_O.unflatten(0, inputs.shape[:-1])
+        return output_T_O.view(*inputs.shape[:-1], -1)

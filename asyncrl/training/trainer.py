@@ -87,7 +87,9 @@ class Trainer:
         def add_lora_and_shard(model: Any) -> None:
             nonlocal lora_layers
             lora_layers = add_lora(model, spec, seed)
-            spare_bytes = gathered_bytes(device, self._sizes, shards)
+            assert rank_group is not None
+            # All ranks must gather the same layers, so the one with the least memory decides.
+            spare_bytes = -rank_group.all_reduce_max(-gathered_bytes(device, self._sizes, shards))
             shard(model, language_model(model, files), lora_layers.parameters.values(), device, spare_bytes)
 
         # FSDP must see the LoRA layers, so a sharded model gets them while it is being loaded.

@@ -30,6 +30,7 @@ def test_layer_that_fits_is_gathered_once_for_both_passes(
     files, sharded_trainer, monkeypatch, gathered_bytes, gathers_of_a_layer
 ):
     trainer = sharded_trainer(gathered_bytes)
+    assert_same_step(trainer, make_trainer(files), group(8, [3]))
     gathered = []
     to_unsharded = FSDPParamGroup._to_unsharded
     monkeypatch.setattr(FSDPParamGroup, "_to_unsharded", lambda layer: gathered.append(layer) or to_unsharded(layer))

@@ -5,7 +5,7 @@ thread, and a step there touches only what it is handed. Everything else happens
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, Literal, TypeVar
@@ -126,7 +126,7 @@ class EmbeddedEngine:
     def _step(self, batches: dict[int, list[Generation]], versions: dict[int, LoraWeights]) -> None:
         """Samples one token for each generation. A generation's first step is also its prefill."""
         for version, generations in batches.items():
-            new_tokens: dict[Hashable, list[int]] = {
+            new_tokens: dict[Hashable, Sequence[int]] = {
                 generation: generation.tokens[-1:] or generation.prompt for generation in generations
             }
             with self._lora.using(versions[version]):
@@ -144,7 +144,7 @@ class EmbeddedEngine:
                 self._cache.release(generation)
                 del self._requests[generation]
 
-    async def _encode_images(self, prompt: list[int]) -> None:
+    async def _encode_images(self, prompt: Sequence[int]) -> None:
         """Runs the vision encoder on the prompt's new images, one at a time between decode steps.
 
         Running completions therefore go on, and a bad image fails its own request instead of the engine.
