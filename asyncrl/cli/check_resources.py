@@ -18,6 +18,7 @@ from asyncrl.engines.sglang.targets import require_servable
 from asyncrl.models.compiler import may_compile
 from asyncrl.models.device import claim_device
 from asyncrl.models.files import ModelFiles
+from asyncrl.models.layout import layout_of
 from asyncrl.models.memory import sizes
 from asyncrl.monitoring.terminal import say
 from asyncrl.runtime.errors import UserError
@@ -75,12 +76,15 @@ def show_memory(config: Config, files: ModelFiles, sequence_tokens: int) -> None
         f"cache for {sequences} sequences": sequences * sequence_tokens * size.cache,
     }
 
+    if config.rollout.quantisation:
+        worker_bytes["8-bit copy"] = layout_of(files).parameters
+
     learner_label = "The learner:" if ranks == 1 else "Each rank:  "
     say(f"\nMemory in {dtype}, roughly, for sequences of {sequence_tokens} tokens:", "bold")
     say(f"  {learner_label} {_in_gigabytes(learner_bytes)}")
     say(f"  A worker:    {_in_gigabytes(worker_bytes)}")
     say(f"max_lag = {config.max_lag} allows {in_flight} sequences in flight, over all workers.")
-    say("The cache is an upper bound: with less room SGLang runs fewer sequences at once.", "dim")
+    say("The cache is an upper bound. With less room, lower rollout.max_sequences; SGLang does so itself.", "dim")
     if placement:
         say(str(placement))
     elif config.dtype == "auto" and dtype == "float32":

@@ -58,7 +58,7 @@ class Placed(Section):
     """Where the process computes: `auto`, `cpu` or `cuda`."""
     gpus: list[NonNegativeInt] = []
     memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of its GPUs' memory that the process may use. SGLang gets it as `--mem-fraction-static`."""
+    """The share of its GPUs' memory that the process may [use](scaling.md#sharing-one-gpu)."""
 
 
 class Service(Placed):
@@ -163,8 +163,8 @@ class Rollout(Service):
     max_sequences: PositiveInt = 128
     """The most replies that a worker's engine decodes at once. Lower it to save memory."""
     quantisation: Literal["int8"] | None = None
-    """With `int8`, the embedded engine on a CPU samples with [8-bit products](scaling.md#an-8-bit-sampler). The loss
-    corrects for the larger logprob gap."""
+    """With `int8`, the embedded engine samples with [8-bit products](scaling.md#an-8-bit-sampler). It needs a CPU
+    with AVX-512 VNNI. A worker may turn it off, with `rollout.quantisation=`, but not on."""
     routing_replay: bool | None = None
     """Whether a worker sends the experts that a mixture chose for each token, so that the learner
     [uses the same](models.md#routing-replay). It does unless this is `false`."""

@@ -32,7 +32,8 @@ def require_quantisation(rollout: Rollout) -> None:
     """Refuses a quantisation that this machine's engine cannot do. Without VNNI, torch multiplies in a plain loop."""
     if not rollout.quantisation:
         return
-    if uses_sglang(rollout) or pick_device(rollout).type != "cpu" or not cpu_has("avx512_vnni"):
+    asks_for_other = rollout.engine == "sglang" or rollout.device == "cuda"
+    if asks_for_other or uses_sglang(rollout) or pick_device(rollout).type != "cpu" or not cpu_has("avx512_vnni"):
         raise UserError(
             f'rollout.quantisation = "{rollout.quantisation}" needs the embedded engine, on a CPU with AVX-512 VNNI. '
             "Leave it out here: rollout.quantisation="

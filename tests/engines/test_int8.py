@@ -54,7 +54,9 @@ def test_faulty_kernel_is_reported_and_left_off(files, monkeypatch, caplog):
     assert engine._compute_logprobs(TOKENS, weights) == exact._compute_logprobs(TOKENS, weights)
 
 
-@pytest.mark.parametrize(("has_vnni", "settings"), [(False, {}), (True, {"url": "http://127.0.0.1:1"})])
+@pytest.mark.parametrize(
+    ("has_vnni", "settings"), [(False, {}), (True, {"url": "http://127.0.0.1:1"}), (True, {"engine": "sglang"})]
+)
 def test_engine_that_cannot_quantise_refuses_the_setting(monkeypatch, has_vnni, settings):
     monkeypatch.setattr(choice, "cpu_has", lambda instructions: has_vnni)
     with pytest.raises(UserError, match=r"rollout\.quantisation"):
