@@ -18,6 +18,7 @@ import transformers
 from asyncrl.algorithms.losses import LOSSES
 from asyncrl.config.schema import Lora
 from asyncrl.engines.embedded import EmbeddedEngine
+from asyncrl.models.device import pick_dtype
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.layout import layout_of
 from asyncrl.training.trainer import Trainer
@@ -32,10 +33,10 @@ GROUP_SIZE = 8
 Tokens = list[int]
 
 
-def peak_flops() -> float:
-    """Returns the operations a second with which this core multiplies large float32 matrices."""
-    left = torch.randn(1024, 1536)
-    right = torch.randn(1536, 1536)
+def peak_flops(dtype: torch.dtype) -> float:
+    """Returns the operations a second with which this core multiplies large matrices."""
+    left = torch.randn(1024, 1536, dtype=dtype)
+    right = torch.randn(1536, 1536, dtype=dtype)
     seconds = min(timeit.repeat(lambda: left @ right, number=1, repeat=20))
     return 2 * left.numel() * len(right) / seconds
 
@@ -60,9 +61,9 @@ async def sample(engine: EmbeddedEngine, prompts: list[Tokens], limits: list[int
     return [list(reply.tokens) for reply in await asyncio.gather(*requests)]
 
 
-def generate_speed(files: ModelFiles, prompts: list[Tokens], limits: list[int]) -> float:
+def generate_speed(files: ModelFiles, dtype: str, prompts: list[Tokens], limits: list[int]) -> float:
     """Returns the tokens a second of transformers' `generate`, in one batch and with no adapter, as if merged."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(files.weights_folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(files.weights_folder, dtype=dtype)
     batch = files.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
     torch.manual_seed(0)
     began = time.perf_counter()
@@ -82,12 +83,13 @@ def _length_to_end(files: ModelFiles, reply: Tokens) -> int:
 
 async def main(sums: list[dict], gsm8k: list[dict]) -> None:
     torch.set_num_threads(1)
-    peak = peak_flops()
-    print(f"One core multiplies large float32 matrices at {peak / 1e9:.0f} GFLOP/s.")
     files = ModelFiles(workloads.MODEL)
-    trainer = Trainer(files, LORA, "float32", CPU, 0)
+    dtype = pick_dtype("auto", CPU, files.config)
+    peak = peak_flops(getattr(torch, dtype))
+    print(f"One core multiplies large {dtype} matrices at {peak / 1e9:.0f} GFLOP/s.")
+    trainer = Trainer(files, LORA, dtype, CPU, 0)
     trainer._microbatch_threads = 1
-    engine = EmbeddedEngine(files, "float32", CPU, LORA, 64)
+    engine = EmbeddedEngine(files, dtype, CPU, LORA, 64)
     serving = asyncio.create_task(engine.run())
     await engine.load(1, trainer.snapshot())
 
@@ -110,7 +112,7 @@ async def main(sums: list[dict], gsm8k: list[dict]) -> None:
         speed = sum(map(len, replies)) / sampling
         operations = forward_operations(files, prompts, replies)
         print(
-            f"{name}: {speed:.0f} tokens/s, {speed / generate_speed(files, prompts, limits):.2f}× `generate`. "
+            f"{name}: {speed:.0f} tokens/s, {speed / generate_speed(files, dtype, prompts, limits):.2f}× `generate`. "
             f"Sampling takes {sampling:.1f} s, at {operations / sampling / peak:.0%} of the throughput; "
             f"training {training:.1f} s, at {2 * operations / training / peak:.0%}."
         )
