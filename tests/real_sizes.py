@@ -40,6 +40,7 @@ SHAPES = {
 def save_shape(folder, name):
     """Saves a model's config and a tokenizer, and returns the folder."""
     config = transformers.AutoConfig.for_model(**SHAPES[name], vocab_size=151936, max_position_embeddings=32768)
+    config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     config.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder

@@ -18,7 +18,7 @@ from benchmarks.harness.scraping import free_port, get, scrape
 OPS = Path(__file__).parents[2] / "ops"
 RULES = yaml.safe_load((OPS / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 REWARD_WITH_PARTS = "def reward(completion): return {'length': len(completion), 'odd': len(completion) % 2}"
-OTHER_RUNS_METRICS = {"eval_loss", "eval_accuracy", "route_mismatch_ratio"}  # RL on a dense model lacks these.
+OTHER_RUNS_METRICS = {"mfu_ratio", "eval_loss", "eval_accuracy", "route_mismatch_ratio"}  # This run lacks these.
 
 
 def promtool(*arguments, text=None):

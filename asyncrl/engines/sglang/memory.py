@@ -17,6 +17,9 @@ from asyncrl.models.memory import sizes
 STATES_PER_SEQUENCE = 5
 """The most recurrent states that SGLang sets aside for a running request: its own, and those of the prefix cache."""
 
+VISION_RESERVE = 100 << 20
+"""The bytes that SGLang keeps out of its cache if the model has a vision tower."""
+
 _MIB = 1 << 20
 _UNBINDING_FRACTION = 0.99  # What this holds back is less than the runtime, for which a share leaves room.
 _PREFILL_TOKENS = 2048  # SGLang's default grows with the whole GPU, and so would its activations and prefill graphs.
@@ -66,8 +69,9 @@ def server_memory(config: EngineSettings, files: ModelFiles, served: ServedAdapt
     max_sequences = config.rollout.max_sequences
     itemsize = 4 if config.dtype == "float32" else 2
     adapter_bytes = itemsize * served.parameters if served else 0  # Each rank holds most of an adapter.
+    reserve = VISION_RESERVE if hasattr(files.config, "vision_config") else 0
     return ServerMemory(
-        runtime=_runtime_bytes(max_sequences, files.context, ranks),
+        runtime=_runtime_bytes(max_sequences, files.context, ranks) + reserve,
         weights=itemsize * layout_of(files).parameters // ranks + slots * adapter_bytes,
         token=max(1, _token_bytes(config, files, itemsize)),
         state=state_bytes(files, itemsize) // ranks,

@@ -11,7 +11,7 @@ from asyncrl.config import load_config
 from asyncrl.config.placement import place
 from asyncrl.config.shares import share_memory
 from asyncrl.engines.sglang.flags import command_line, max_device_loras
-from asyncrl.engines.sglang.memory import server_memory
+from asyncrl.engines.sglang.memory import VISION_RESERVE, server_memory
 from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.models.files import ModelFiles
 from benchmarks.harness.runs import Project
@@ -117,8 +117,9 @@ def results(served_files, large_model, tmp_path_factory):
         adapt_checkpoint(checkpoint, family)
         flags = flags_for(tiny_config(folder, files), files, SMALL_GPU)
         flags += ["--model-path", str(checkpoint), "--attention-backend", "torch_native"]
+        reserve = VISION_RESERVE if hasattr(files.config, "vision_config") else 0
         for moment, free in FREE.items():
-            cases[family, moment] = {"flags": flags, "free": free}
+            cases[family, moment] = {"flags": flags, "free": [size + reserve for size in free]}
     for moment, free in FREE.items():
         plain_flags = [*cases["qwen3", moment]["flags"], "--mem-fraction-static", "0.3"]
         cases["plain fraction", moment] = {"flags": plain_flags, "free": free}
