@@ -1,10 +1,13 @@
 from . import types as types
+from .client import model_info as model_info
+from .client import renderers as renderers
 from .client.futures import APIFuture as APIFuture
+from .client.renderers import conversation_to_datum as conversation_to_datum
+from .client.renderers import get_renderer as get_renderer
 from .client.runs import Run as Run
 from .client.runs import start_run as start_run
 from .client.sampling import SamplingClient as SamplingClient
 from .client.service import ServiceClient as ServiceClient
-from .client.service import get_renderer as get_renderer
 from .client.service import get_tokenizer as get_tokenizer
 from .client.training import TrainingClient as TrainingClient
 from .envs.chat import ChatEnv as ChatEnv

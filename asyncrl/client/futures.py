@@ -42,6 +42,13 @@ class SelfFuture:
         return self
 
 
+def finished(value: T) -> Future[T]:
+    """Returns a future that has this result already."""
+    future = Future[T]()
+    future.set_result(value)
+    return future
+
+
 def async_inline(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Returns the async form of a method that only queues its work, and so can run on the event loop."""
 

@@ -1,24 +1,30 @@
 """The client that samples from one fixed set of weights."""
 
 import asyncio
+import logging
+import math
 import random
+import secrets
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from asyncrl.client.engines import Engines, Served
-from asyncrl.client.futures import APIFuture, SelfFuture
+from asyncrl.client.futures import APIFuture, SelfFuture, finished
 from asyncrl.config.schema import Lora
-from asyncrl.engines import Engine
+from asyncrl.engines import Engine, PromptAlternatives
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import gather
-from asyncrl.types import BASE_VERSION, ModelInput, SamplingParams, StopReason, Truncation, as_model_input
+from asyncrl.session.start import load_matching_adapter
+from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams, StopReason, Truncation, as_model_input
 from asyncrl.weights.adapter import Adapter
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,6 +36,7 @@ class SampledSequence:
     tokens: list[int]
     logprobs: list[float]
     stop_reason: StopReason
+    sequence_id: str = field(default_factory=lambda: secrets.token_hex(16), compare=False)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,8 @@ class SamplingClient(SelfFuture):
     """Samples from one adapter, or from the base model if `weights` is None.
 
     Any number of these may exist at once. The adapter is loaded into an engine at the first call, and unloaded when
-    the client is garbage-collected.
+    the client is garbage-collected. A client gives the engine at most one full batch at a time, so that one with
+    thousands of calls does not keep the others waiting for them all.
     """
 
     def __init__(self, engines: Engines, files: ModelFiles, lora: Lora | None, weights: Future[Adapter] | None) -> None:
@@ -53,6 +61,7 @@ class SamplingClient(SelfFuture):
         self._lora = lora
         self._weights = weights
         self._loading: asyncio.Task[tuple[Served, int]] | None = None
+        self._sequence_slots = asyncio.Semaphore(engines.max_sequences)
 
     def sample(
         self,
@@ -64,17 +73,22 @@ class SamplingClient(SelfFuture):
         """Samples completions of a prompt. Each gets its own seed, which is drawn from `sampling_params.seed`."""
         if num_samples < 1:
             raise UserError("num_samples must be at least 1.")
+        # Tinker's own class is accepted too.
+        sampling_params = SamplingParams(*(getattr(sampling_params, each.name) for each in fields(SamplingParams)))
         if Truncation.of(sampling_params):
-            raise UserError(
-                "Your own loop would train on the whole distribution, so top_k and top_p would bias its gradient. "
-                "Remove them, and lower the temperature."
-            )
+            _warn_of_truncation()
         prompt = as_model_input(prompt)
         seeds = random.Random(sampling_params.seed)
         params_G = [replace(sampling_params, seed=seeds.getrandbits(56)) for _ in range(num_samples)]
 
+        async def sample_one(engine: Engine, params: SamplingParams, version: int) -> Completion:
+            async with self._sequence_slots:
+                return await engine.sample(prompt, params, version)
+
         async def sample_on(engine: Engine, version: int) -> SampleResponse:
-            completions = await gather(engine.sample(prompt, params, version) for params in params_G)
+            completions = await gather(sample_one(engine, params, version) for params in params_G)
+            if not all(math.isfinite(sum(each.logprobs)) for each in completions):
+                raise UserError("These weights have diverged: their logprobs are not finite. Lower the learning rate.")
             sequences = [SampledSequence(each.tokens, each.logprobs, each.stop_reason) for each in completions]
             if not include_prompt_logprobs:
                 return SampleResponse(sequences)
@@ -106,9 +120,17 @@ class SamplingClient(SelfFuture):
 
     async def _prompt_logprobs(self, prompt: ModelInput, engine: Engine, version: int) -> list[float | None]:
         prompt = await self._files.images.measure_async(prompt)
-        logprobs = [None, *await engine.logprobs(prompt, version)]
+        async with self._sequence_slots:
+            logprobs = [None, *await engine.logprobs(prompt, version)]
         # An image's tokens are negative.
         return [logprob if token >= 0 else None for token, logprob in zip(prompt.to_ints(), logprobs, strict=True)]
+
+    def _alternatives(self, prompt: ModelInput, top_k: int, watched: Sequence[int]) -> APIFuture[PromptAlternatives]:
+        async def compute(engine: Engine, version: int) -> PromptAlternatives:
+            async with self._sequence_slots:
+                return await engine.alternatives(prompt, version, top_k, watched)
+
+        return self._submit(compute)
 
     def _submit(self, action: Callable[[Engine, int], Awaitable[T]]) -> APIFuture[T]:
         """Runs `action(engine, version)` on the engines' event loop, once this client's weights are loaded."""
@@ -129,11 +151,25 @@ class SamplingClient(SelfFuture):
             return served, BASE_VERSION
         adapter = await asyncio.wrap_future(self._weights)
         version = next(served.versions)
-        await served.call(lambda engine: engine.load(version, adapter))
+        await served.call(lambda engine: engine.load(version, adapter, self._lora))
         finalizer = weakref.finalize(self, _unload, self._engines, served, version)
         finalizer.atexit = False
         self._weights = None  # The engine has its own copy, so this one can be freed.
         return served, version
+
+
+def open_sampling_client(engines: Engines, files: ModelFiles, path: str) -> SamplingClient:
+    """Returns a client that samples from the adapter at `path`."""
+    stored = load_matching_adapter(path, files).without_reward_head()
+    return SamplingClient(engines, files, stored.lora(files), finished(stored.adapter))
+
+
+@cache  # It warns only once.
+def _warn_of_truncation() -> None:
+    log.warning(
+        "With top_k or top_p, logprobs are renormalised over the kept tokens, while a training client scores the whole "
+        "vocabulary. Use them to evaluate, and sample without them to train."
+    )
 
 
 def _unload(engines: Engines, served: Served, version: int) -> None:

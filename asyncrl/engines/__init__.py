@@ -4,10 +4,22 @@
 engine from `open_engine` in choice.py. Everything that samples outside a run uses `open_policy` in policy.py.
 """
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from asyncrl.types import Completion, ModelInput, SamplingParams
+from asyncrl.config.schema import Lora
+from asyncrl.types import Completion, Floats, Ints, ModelInput, SamplingParams
 from asyncrl.weights.adapter import Adapter
+
+
+class PromptAlternatives(NamedTuple):
+    """What else could have stood at each position T of a prompt, from its second token on."""
+
+    top_tokens_T_K: Ints
+    """The K likeliest tokens, the likeliest first."""
+    top_logprobs_T_K: Floats
+    watched_logprobs_T_W: Floats
+    """The logprobs of the W tokens that were asked for."""
 
 
 class Engine(Protocol):
@@ -44,8 +56,11 @@ class Engine(Protocol):
     async def ready(self, context: int) -> None:
         """Waits until the engine can sample. Raises `UserError` if it cannot take sequences of `context` tokens."""
 
-    async def load(self, version: int, adapter: Adapter) -> None:
-        """Adds a policy version. The highest version that is loaded is the latest."""
+    async def load(self, version: int, adapter: Adapter, lora: Lora | None = None) -> None:
+        """Adds a policy version. The highest version that is loaded is the latest.
+
+        `lora` is the adapter's shape, if it is not the engine's own. `takes_adapter` in choice.py says which fit.
+        """
 
     async def unload(self, version: int) -> None:
         """Drops a policy version. No request may still be pinned to it."""
@@ -55,3 +70,8 @@ class Engine(Protocol):
 
     async def logprobs(self, tokens: ModelInput, version: int, start: int = 1) -> list[float]:
         """Returns the logprob of each token from index `start` on, at temperature 1. An image's mean nothing."""
+
+    async def alternatives(
+        self, tokens: ModelInput, version: int, top_k: int, watched: Sequence[int]
+    ) -> PromptAlternatives:
+        """Returns the `top_k` likeliest tokens at each position, and the logprobs there of the `watched` tokens."""

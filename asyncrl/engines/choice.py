@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from asyncrl.config.schema import EngineSettings
+from asyncrl.config.schema import EngineSettings, Lora
 from asyncrl.config.services import Rollout
 from asyncrl.engines import Engine
 from asyncrl.engines.embedded import EmbeddedEngine
 from asyncrl.engines.sglang import SGLangEngine
+from asyncrl.engines.sglang.served_adapter import ServedAdapter
 from asyncrl.models.device import claim_device, cpu_has, has_bfloat16, pick_device
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
@@ -26,6 +27,15 @@ def uses_sglang(rollout: Rollout) -> bool:
             "rollout.sglang.command to start it from another environment, or rollout.url to a running server."
         )
     return rollout.engine == "sglang"
+
+
+def takes_adapter(rollout: Rollout, files: ModelFiles, engine_lora: Lora, lora: Lora) -> bool:
+    """Returns whether an engine that was opened for adapters of the shape `engine_lora` can load one of `lora`."""
+    if not uses_sglang(rollout):
+        return True
+    largest = ServedAdapter(files, engine_lora, "float32")
+    served = ServedAdapter(files, lora, "float32")
+    return served.rank <= largest.rank and set(served.spec.targets) <= set(largest.spec.targets)
 
 
 def require_quantisation(rollout: Rollout) -> None:

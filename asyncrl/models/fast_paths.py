@@ -21,6 +21,7 @@ class FastPath(Enum):
     FLEX_ATTENTION = "attention takes many calls in each layer, which is slow"
     FUSED_LAYERS = "each elementwise operation is a kernel of its own, which takes more time and memory"
     FUSED_LOGPROBS = "the logits are read several times, which is slow"
+    MIXED_ADAPTERS = "each adapter's replies take a forward pass of their own"
     INT8_PRODUCTS = "the sampler is not quantised"
 
 

@@ -14,8 +14,8 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -108,6 +108,20 @@ async def as_rank_zero(settings: Learner, stop: asyncio.Event) -> AsyncIterator[
         if not stop.is_set():
             stop_other_ranks(rank_group)
             rank_group.close()
+
+
+@contextmanager
+def local_ranks(settings: Learner) -> Iterator[RankGroup]:
+    """Makes the user's own program rank 0 of `learner.ranks` on this machine, for the duration of the block."""
+    if dist.is_initialized():
+        raise UserError("This process has a group of ranks already. Close its ServiceClient, or remove learner.ranks.")
+    with ExitStack() as cleanup:
+        store = _start_local_ranks(settings, cleanup)
+        rank_group = RankGroup(store, 0, settings.ranks, rank_device(settings, 0), settings.health_timeout)
+        yield rank_group
+        if not rank_group.request_lock.locked():
+            stop_other_ranks(rank_group)
+        rank_group.close()
 
 
 def serve_under_torchrun(settings: Learner) -> int:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from asyncrl.config.schema import Optimizer
+from asyncrl.config.schema import Lora, Optimizer
 from asyncrl.training.loss import LossFunction
 from asyncrl.types import Datum, Floats
 from asyncrl.weights.adapter import Adapter
+
+FIRST_ADAPTER = 0
+"""The number of the adapter that a trainer is made with."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +80,19 @@ class TrainerBackend(Protocol):
 
         A reward head that the adapter lacks keeps its values.
         """
+
+
+class MultiAdapterBackend(TrainerBackend, Protocol):
+    """A trainer that holds several adapters on one copy of the base model. The other methods act on the selected one.
+
+    Each adapter has its own rank, gradients and optimizer. Its linear targets must be among the first adapter's.
+    """
+
+    def add_adapter(self, number: int, lora: Lora, seed: int) -> None:
+        """Adds a new adapter, whose initial values depend only on `lora` and `seed`."""
+
+    def select_adapter(self, number: int) -> None:
+        """Makes later calls act on this adapter."""
+
+    def remove_adapter(self, number: int) -> None:
+        """Frees an adapter. If it was the selected one, select another before any further call."""

@@ -40,7 +40,7 @@ def validate_data(data: Sequence[Any], needed: Collection[str], files: ModelFile
     copies = []
     for index, datum in enumerate(data):
         try:
-            copies.append(_validate_datum(datum, needed, files))
+            copies.append(validate_datum(datum, needed, files))
         except (AttributeError, TypeError, ValueError) as error:
             raise UserError(f"Datum {index} is not a Datum of a ModelInput and lists of numbers: {error}") from None
         except UserError as error:
@@ -48,7 +48,8 @@ def validate_data(data: Sequence[Any], needed: Collection[str], files: ModelFile
     return copies
 
 
-def _validate_datum(original: Any, needed: Collection[str], files: ModelFiles) -> Datum:
+def validate_datum(original: Any, needed: Collection[str], files: ModelFiles) -> Datum:
+    """Returns what `validate_data` does for one datum. Its errors do not say which datum that is."""
     # Tinker's own Datum is accepted too, and it has no temperature.
     datum = Datum(original.model_input, original.loss_fn_inputs, getattr(original, "temperature", 1.0))
     tokens = files.images.measure(as_model_input(datum.model_input)).to_ints()

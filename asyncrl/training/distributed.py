@@ -55,7 +55,7 @@ class _SnapshotCache:
 
 
 class DistributedTrainer:
-    """Rank 0's `TrainerBackend`. It wraps a local `Trainer`, and has the other ranks repeat each call on theirs.
+    """Rank 0's `MultiAdapterBackend`. It wraps a local `Trainer`, and has the other ranks repeat each call.
 
     Every rank holds the whole adapter and optimizer, so the calls that only read those stay on rank 0.
     """
@@ -155,6 +155,16 @@ class DistributedTrainer:
     def start_from(self, adapter: Adapter) -> None:
         self._broadcast(["start_from", adapter.data], lambda: self._local.start_from(adapter))
 
+    def add_adapter(self, number: int, lora: Lora, seed: int) -> None:
+        request = ["add_adapter", number, lora.model_dump(), seed]
+        self._broadcast(request, lambda: self._local.add_adapter(number, lora, seed))
+
+    def select_adapter(self, number: int) -> None:
+        self._broadcast(["select_adapter", number], lambda: self._local.select_adapter(number))
+
+    def remove_adapter(self, number: int) -> None:
+        self._broadcast(["remove_adapter", number], lambda: self._local.remove_adapter(number))
+
     def _split(self, data: Sequence[Datum]) -> list[list[int]]:
         """Returns the indices of each rank's data."""
         sequences = [datum.model_input.to_ints() for datum in data]
@@ -226,6 +236,12 @@ def serve_requests(rank_group: RankGroup, policy_losses: Mapping[str, LossFuncti
                 trainer.load(saved)
             case ["start_from", weights_data] if trainer:
                 trainer.start_from(Adapter(weights_data))
+            case ["add_adapter", number, lora, seed] if trainer:
+                trainer.add_adapter(number, Lora(**lora), seed)
+            case ["select_adapter", number] if trainer:
+                trainer.select_adapter(number)
+            case ["remove_adapter", number] if trainer:
+                trainer.remove_adapter(number)
             case _:
                 raise UserError("Rank 0 sent a request that this rank does not know. Install the same asyncrl on each.")
         rank_group.send(0, reply)

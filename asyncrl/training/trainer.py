@@ -1,4 +1,4 @@
-"""The trainer on one device: a frozen base model, a LoRA adapter and its optimizer."""
+"""The trainer on one device: a frozen base model, and one or more LoRA adapters with an optimizer each."""
 
 import logging
 import math
@@ -25,13 +25,20 @@ from asyncrl.models.memory import sizes
 from asyncrl.models.routing import route_keys
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.heap import return_freed_memory
-from asyncrl.training.backend import BackwardResult
+from asyncrl.training.backend import FIRST_ADAPTER, BackwardResult
 from asyncrl.training.budget import gathered_bytes, microbatch_threads, recomputed_layers, token_budget
 from asyncrl.training.data import ranking_ids, weighted_datum
 from asyncrl.training.hidden_states import choose_packing
 from asyncrl.training.kernel_trial import disable_compiled_kernels, enable_compiled_kernels, trial_data, trial_weights
 from asyncrl.training.logprobs import TokenScores, reward_head_outputs, token_logprobs
-from asyncrl.training.lora import LoraLayers, add_expert_lora, add_lora
+from asyncrl.training.lora import (
+    Parameters,
+    add_lora,
+    new_expert_parameters,
+    new_parameters,
+    peft_config_json,
+    use_adapter,
+)
 from asyncrl.training.loss import LossFunction
 from asyncrl.training.packing import Microbatch, pack_rankings, with_tokens
 from asyncrl.training.rank_group import RankGroup
@@ -39,6 +46,7 @@ from asyncrl.training.scored import logprobs_by_datum, scored_positions, with_lo
 from asyncrl.training.sharding import shard
 from asyncrl.training.state import load_state, save_state
 from asyncrl.training.throughput import FlopCounter, peak_flops
+from asyncrl.training.trained_adapter import TrainedAdapter
 from asyncrl.types import Datum, Floats, Routes
 from asyncrl.weights.adapter import HEAD, Adapter, Attribute
 
@@ -59,7 +67,7 @@ class _MicrobatchResult(NamedTuple):
 
 
 class Trainer:
-    """Trains an adapter on one device. It implements `TrainerBackend`, which documents its methods.
+    """Trains adapters on one device. It implements `MultiAdapterBackend`, which documents its methods.
 
     With `attributes` it trains a reward model, whose head has one output for each attribute. With a `rank_group` it is
     one rank of a `DistributedTrainer`: every rank must then make the same calls, each with its own part of the data.
@@ -77,31 +85,39 @@ class Trainer:
         rank_group: RankGroup | None = None,
         sharded: bool = False,
     ) -> None:
+        self._files = files
         self._rank_group = rank_group
         self._shard_group = rank_group if sharded else None
 
         shards = self._shard_group.size if self._shard_group else 1
         self._sizes = sizes(files, lora, dtype)
         spec = AdapterSpec(files, lora)
-        lora_layers: LoraLayers | None = None
+        parameters: Parameters = {}
 
         def add_lora_and_shard(model: Any) -> None:
-            nonlocal lora_layers
-            lora_layers = add_lora(model, spec, seed)
+            parameters.update(add_lora(model, spec, seed))
             assert rank_group is not None
             # All ranks must gather the same layers, so the one with the least memory decides.
             spare_bytes = -rank_group.all_reduce_max(-gathered_bytes(device, self._sizes, shards))
-            shard(model, language_model(model, files), lora_layers.parameters.values(), device, spare_bytes)
+            shard(model, language_model(model, files), parameters.values(), device, spare_bytes)
 
         # FSDP must see the LoRA layers, so a sharded model gets them while it is being loaded.
         self._base_model = BaseModel(files, dtype, device, add_lora_and_shard if sharded else None)
         self._packer = choose_packing(self._base_model)
-        if lora_layers is None:
-            lora_layers = add_lora(self._base_model.model, spec, seed)
-        self.parameters = lora_layers.parameters | add_expert_lora(self._base_model, spec, seed)
-        if mismatch := spec.first_mismatch(self.parameters):  # peft interprets target names by rules of its own.
+        if not sharded:
+            parameters.update(add_lora(self._base_model.model, spec, seed))
+        parameters.update(new_expert_parameters(spec, seed, device))
+        if mismatch := spec.first_mismatch(parameters):  # peft interprets target names by rules of its own.
             raise UserError(f"peft adapts other weights than lora.targets names ({mismatch}). Choose other targets.")
-        self.peft_config = lora_layers.config_json(files, attributes)
+
+        self._score: Callable[[BaseModel, Microbatch, Sequence[Datum]], TokenScores] = token_logprobs
+        if attributes:
+            head_A_H = torch.zeros(len(attributes), self._base_model.hidden_size, device=device)
+            parameters[HEAD] = torch.nn.Parameter(head_A_H)
+            self._score = partial(reward_head_outputs, parameters[HEAD])
+        self._adapter = TrainedAdapter(spec, parameters, peft_config_json(spec, files, attributes))
+        self._adapters = {FIRST_ADAPTER: self._adapter}
+        self.select_adapter(FIRST_ADAPTER)
 
         if may_compile(device):
             self._enable_compiled_kernels()
@@ -112,14 +128,39 @@ class Trainer:
         self._microbatch_threads = 1 if rank_group else microbatch_threads(device)
         return_freed_memory()
 
-        self.target_network: Adapter | None = None
-        self._score: Callable[[BaseModel, Microbatch, Sequence[Datum]], TokenScores] = token_logprobs
-        if attributes:
-            head_A_H = torch.zeros(len(attributes), self._base_model.hidden_size, device=device)
-            self.parameters[HEAD] = torch.nn.Parameter(head_A_H)
-            self._score = partial(reward_head_outputs, self.parameters[HEAD])
-        self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=True)
-        self._nonfinite = False  # Whether any loss since the last step was not finite.
+    @property
+    def parameters(self) -> Parameters:
+        return self._adapter.parameters
+
+    @property
+    def peft_config(self) -> str:
+        return self._adapter.peft_config
+
+    @property
+    def target_network(self) -> Adapter | None:
+        return self._adapter.target_network
+
+    @target_network.setter
+    def target_network(self, weights: Adapter | None) -> None:
+        self._adapter.target_network = weights
+
+    def add_adapter(self, number: int, lora: Lora, seed: int) -> None:
+        spec = AdapterSpec(self._files, lora)
+        parameters = new_parameters(spec.shapes, seed, self._base_model.device)
+        self._adapters[number] = TrainedAdapter(spec, parameters, peft_config_json(spec, self._files))
+
+    def select_adapter(self, number: int) -> None:
+        self._adapter = self._adapters[number]
+        use_adapter(self._base_model, self._adapter.spec, self.parameters)
+
+    def remove_adapter(self, number: int) -> None:
+        removed = self._adapters.pop(number)
+        if removed is self._adapter:
+            use_adapter(self._base_model, removed.spec, {})
+        removed.parameters.clear()
+        removed.optimizer.state.clear()
+        removed.optimizer.param_groups.clear()
+        return_freed_memory()
 
     def forward(self, data: Sequence[Datum], weights: Adapter | None = None) -> list[Floats]:
         with self._temporary_weights(safetensors.torch.load(weights.data) if weights else None):
@@ -136,7 +177,7 @@ class Trainer:
             parameter = self.parameters[name]
             parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
         if not math.isfinite(result.loss):
-            self._nonfinite = True
+            self._adapter.has_nonfinite_loss = True
         return result
 
     def optim_step(self, settings: Optimizer, learning_rate: float) -> float:
@@ -144,22 +185,22 @@ class Trainer:
             self._all_reduce_gradients(self._rank_group)
         max_norm = settings.max_grad_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), max_norm).item()
-        if self._nonfinite:
+        if self._adapter.has_nonfinite_loss:
             norm = math.nan
         if math.isfinite(norm):
-            self._optimizer.param_groups[0].update(
+            self._adapter.optimizer.param_groups[0].update(
                 lr=learning_rate,
                 betas=(settings.beta1, settings.beta2),
                 eps=settings.eps,
                 weight_decay=settings.weight_decay,
             )
-            self._optimizer.step()
+            self._adapter.optimizer.step()
         self.drop_gradients()
         return norm
 
     def drop_gradients(self) -> None:
-        self._optimizer.zero_grad()
-        self._nonfinite = False
+        self._adapter.optimizer.zero_grad()
+        self._adapter.has_nonfinite_loss = False
 
     def snapshot(self, dtype: str = "float32") -> Adapter:
         torch_dtype = getattr(torch, dtype)
@@ -167,14 +208,14 @@ class Trainer:
         return Adapter(safetensors.torch.save(tensors, {"format": "pt"}))
 
     def save(self) -> bytes:
-        return save_state(self.parameters, self._optimizer, self.target_network)
+        return save_state(self.parameters, self._adapter.optimizer, self.target_network)
 
     def load(self, saved: bytes) -> None:
-        self.target_network = load_state(saved, self.parameters, self._optimizer)
+        self.target_network = load_state(saved, self.parameters, self._adapter.optimizer)
         self.drop_gradients()
 
     def start_from(self, adapter: Adapter) -> None:
-        self._optimizer.state.clear()
+        self._adapter.optimizer.state.clear()
         self.target_network = None
         self.drop_gradients()
         with torch.no_grad():
@@ -307,6 +348,7 @@ class Trainer:
 
     def _with_retries(self, attempt: Callable[[], T]) -> T:
         """Returns `attempt()`. It tries again after memory has run out, or compiling for a new shape has failed."""
+        budget_before = self._token_budget
         while True:
             try:
                 return attempt()
@@ -315,7 +357,11 @@ class Trainer:
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):
                     raise
-                self._halve_token_budget()
+                try:
+                    self._halve_token_budget()
+                except UserError:
+                    self._token_budget = budget_before  # Data that can never fit must not slow down later calls.
+                    raise
 
     def _halve_token_budget(self) -> None:
         if self._shard_group:  # The other ranks are in the middle of a pass, so this one cannot start again.
@@ -335,7 +381,7 @@ class Trainer:
         A parameter that has no gradient on any rank keeps none, so Adam skips it as it would on a single rank.
         """
         parameters = list(self.parameters.values())
-        flags = [self._nonfinite, *(parameter.grad is not None for parameter in parameters)]
+        flags = [self._adapter.has_nonfinite_loss, *(parameter.grad is not None for parameter in parameters)]
         pieces = [torch.tensor(flags, dtype=torch.float32, device=rank_group.device)]
         for parameter in parameters:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -343,7 +389,7 @@ class Trainer:
 
         total = rank_group.all_reduce(torch.cat(pieces))
         flag_sums, *gradient_sums = total.split([len(piece) for piece in pieces])
-        self._nonfinite, *has_gradient = (flag_sums > 0).tolist()
+        self._adapter.has_nonfinite_loss, *has_gradient = (flag_sums > 0).tolist()
         for parameter, exists, gradient in zip(parameters, has_gradient, gradient_sums, strict=True):
             parameter.grad = gradient.view_as(parameter).clone() if exists else None
 

@@ -15,7 +15,8 @@ from asyncrl.runtime.files import write_atomically
 
 T = TypeVar("T")
 
-_WEIGHTS_FILE = "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PEFT_CONFIG_FILE = "adapter_config.json"
 
 HEAD = "base_model.model.score.weight"
 """The name of a reward model's head, which is the one that transformers' sequence classifiers use."""
@@ -79,13 +80,13 @@ def write_peft_folder(folder: Path, adapter: Adapter, peft_config: str | None = 
     """Writes the weights, and the config if one is given. A reader never sees a partly written file."""
     folder.mkdir(exist_ok=True)
     if peft_config is not None:
-        write_atomically(folder / "adapter_config.json", peft_config.encode())
-    write_atomically(folder / _WEIGHTS_FILE, adapter.data)
+        write_atomically(folder / PEFT_CONFIG_FILE, peft_config.encode())
+    write_atomically(folder / WEIGHTS_FILE, adapter.data)
 
 
 def read_peft_folder(folder: Path) -> Adapter:
     try:
-        return Adapter((folder / _WEIGHTS_FILE).read_bytes())
+        return Adapter((folder / WEIGHTS_FILE).read_bytes())
     except FileNotFoundError:
         raise UserError(f"There is no adapter in {folder} yet. Train first.") from None
 

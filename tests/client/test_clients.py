@@ -65,7 +65,8 @@ def current_weights(client):
 
 
 def gradient(client):
-    return torch.cat([parameter.grad.flatten() for parameter in client._trainer.parameters.values()])
+    with client._adapter._shared.turn(client._adapter._number) as trainer:
+        return torch.cat([parameter.grad.flatten() for parameter in trainer.parameters.values()])
 
 
 @pytest.mark.parametrize("name", FORMULAS)
@@ -254,10 +255,10 @@ def test_sampling_is_refused_once_the_service_is_closed(service, files):
         sampler.compute_logprobs(ModelInput.from_ints(PROMPT))
 
 
-def test_top_p_is_refused_where_nothing_would_replay_its_kept_sets(service, files):
+def test_top_k_reports_the_logprobs_that_it_sampled_from(service, files):
     sampler = service.create_sampling_client(base_model=files.name)
-    with pytest.raises(UserError, match="top_p"):
-        sampler.sample(ModelInput.from_ints(PROMPT), 1, SamplingParams(top_p=0.9))
+    response = sampler.sample(ModelInput.from_ints(PROMPT), 1, SamplingParams(max_tokens=3, top_k=1)).result()
+    assert response.sequences[0].logprobs == [0, 0, 0]
 
 
 def test_sequence_ratio_mask_chooses_the_tokens_of_gspos_ratio(client, files):

@@ -50,6 +50,10 @@ def signature(name, function):
 def python():
     for name, members in LISTED.items():
         thing = getattr(asyncrl, name)
+        if inspect.ismodule(thing):
+            assert sorted(members) == sorted(thing.__all__)
+            yield from (f"{name}.{member}" for member in members)
+            continue
         is_made = inspect.isfunction(thing) or not (name in GIVEN or issubclass(thing, Exception))
         yield from signature(name, thing) if is_made else [name]
         for member in [*members, *(f"{each}_async" for each in members if hasattr(thing, f"{each}_async"))]:

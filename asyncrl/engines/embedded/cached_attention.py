@@ -80,7 +80,9 @@ def cached_attention(runs: Sequence[Run], window: Window | None, device: torch.d
     separate = []
     for start in range(0, len(spans), _RUNS_PER_SHARED_ROW):
         neighbours = spans[start : start + _RUNS_PER_SHARED_ROW]
-        if device.type == "cpu" and _is_mostly_shared(neighbours):
+        # Sequences of other adapters stay out of a shared row: if one has diverged, no mask would hide its NaNs.
+        has_one_root = len({run.path[0] for run in runs[start : start + _RUNS_PER_SHARED_ROW]}) == 1
+        if device.type == "cpu" and has_one_root and _is_mostly_shared(neighbours):
             blocks.append(_shared_row(neighbours))
             ordered += neighbours
         else:

@@ -7,9 +7,10 @@ import copy
 import inspect
 import logging
 from array import array
-from collections.abc import Container, Hashable, Mapping, Sequence
-from itertools import count
-from typing import Any, Protocol
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import count, groupby
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -32,11 +33,16 @@ _PREFILL_CHUNK_TOKENS = 512  # The most tokens in one forward pass, which bounds
 _MAX_IDLE_TOKENS = 4096  # What the pool grows by to keep finished sequences, besides episodes' histories.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # What model families call their cache.
 
+NewTokens: TypeAlias = Mapping[Hashable, Sequence[int]]
+"""The tokens to append to each sequence."""
+UseVersions: TypeAlias = Callable[[list[tuple[slice, int]]], AbstractContextManager[None]]
+"""Applies a policy version to each range of a pass's tokens, for the duration of a block."""
+
 
 class Cache(Protocol):
     """Runs the model over new tokens of many sequences, and remembers what it needs to continue each."""
 
-    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
+    def extend(self, tokens: NewTokens, version: int) -> tuple[Tensor, list[int]]:
         """Appends tokens to sequences, and returns their last hidden states and each sequence's row among those.
 
         Identical sequences share a row. Only the first call for a sequence may contain images.
@@ -75,11 +81,20 @@ class TreeCache:
         self._reused_tokens: dict[Hashable, int] = {}  # How many idle tokens each sequence began with.
         self._most_reused_tokens = 0  # The highest that their sum has been.
 
-    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
-        queries = self._insert(tokens, version)
-        hidden_Q_H = self._forward(list(queries.values()))
+    def extend(self, tokens: NewTokens, version: int) -> tuple[Tensor, list[int]]:
+        return self.extend_together({version: tokens}, lambda ranges: nullcontext())
+
+    def extend_together(self, tokens: Mapping[int, NewTokens], using: UseVersions) -> tuple[Tensor, list[int]]:
+        """Does what `extend` does for the sequences of several versions, which share each forward pass."""
+        queries: dict[int, Query] = {}
+        versions: list[int] = []
+        for version, new_tokens in tokens.items():
+            added = self._insert(new_tokens, version)
+            queries |= added
+            versions += [version] * len(added)
+        hidden_Q_H = self._forward(list(queries.values()), versions, using)
         query_index = {slot: index for index, slot in enumerate(queries)}
-        last_slots = [self._paths[sequence][-1] for sequence in tokens]
+        last_slots = [self._paths[sequence][-1] for new_tokens in tokens.values() for sequence in new_tokens]
         row_of = {slot: row for row, slot in enumerate(dict.fromkeys(last_slots))}
         last_hidden = hidden_Q_H[upload([query_index[slot] for slot in row_of], self._device)]
         return last_hidden, [row_of[slot] for slot in last_slots]
@@ -96,7 +111,7 @@ class TreeCache:
             self._states.unpin(path[-1])
         self._tree.release(path)
 
-    def _insert(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> dict[int, Query]:
+    def _insert(self, tokens: NewTokens, version: int) -> dict[int, Query]:
         """Adds the tokens to the tree. Returns those that must be computed, by slot, with parents before children."""
         prompts = {sequence: TokenHistory.of(new) for sequence, new in tokens.items() if sequence not in self._paths}
         # Every prompt takes its cached tokens before any slot is allocated, which could evict them.
@@ -138,13 +153,14 @@ class TreeCache:
         if self._states is not None:
             self._states.forget(slot)
 
-    def _forward(self, queries: list[Query]) -> Tensor:
+    def _forward(self, queries: list[Query], versions: list[int], using: UseVersions) -> Tensor:
         pool_size = self._tree.size
         hidden_chunks = []
         for start in range(0, len(queries), _PREFILL_CHUNK_TOKENS):
             chunk = queries[start : start + _PREFILL_CHUNK_TOKENS]
             recurrence = self._recurrence(chunk, later=queries[start + len(chunk) :])
-            hidden_chunks.append(self._pool.forward(pool_size, chunk, recurrence))
+            with using(_ranges(versions[start : start + len(chunk)])):
+                hidden_chunks.append(self._pool.forward(pool_size, chunk, recurrence))
         if self._states is not None:
             self._states.trim()
         return torch.cat(hidden_chunks)
@@ -166,6 +182,17 @@ class TreeCache:
             if self._states.is_wanted(query.slot) or query.slot in needed_later:
                 saved_slots[index] = query.slot
         return Recurrence(np.array(parents), self._device, self._states.store_for(slots_before_roots, saved_slots))
+
+
+def _ranges(versions: Sequence[int]) -> list[tuple[slice, int]]:
+    """Returns each run of equal versions as its range and its version."""
+    ranges = []
+    start = 0
+    for version, run in groupby(versions):
+        end = start + len(list(run))
+        ranges.append((slice(start, end), version))
+        start = end
+    return ranges
 
 
 def _plan_states(states: StatePool, path: Sequence[int], old_length: int, start: int, queued: Container[int]) -> int:
@@ -195,7 +222,7 @@ class PlainCache:
         parameters = inspect.signature(model.body.forward).parameters
         self._cache_argument = next(name for name in _CACHE_ARGUMENTS if name in parameters)
 
-    def extend(self, tokens: Mapping[Hashable, Sequence[int]], version: int) -> tuple[Tensor, list[int]]:
+    def extend(self, tokens: NewTokens, version: int) -> tuple[Tensor, list[int]]:
         last_hidden: list[Tensor] = []
         rows = []
         prefills: dict[tuple[int, ...], tuple[int, Any]] = {}  # The row and the state of each prompt in this call.

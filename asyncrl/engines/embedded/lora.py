@@ -1,16 +1,20 @@
 """Applies LoRA adapters through forward hooks. Nothing is merged into the base weights, so switching is free."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from asyncrl.models.adapter_spec import AdapterSpec, tensor_names
 from asyncrl.models.base import BaseModel
 from asyncrl.models.experts import ExpertLora
+from asyncrl.models.layout import short_name
 from asyncrl.weights.adapter import Adapter
+
+_ALL_TOKENS = slice(None)
 
 
 @dataclass(frozen=True)
@@ -24,47 +28,73 @@ class LoraWeights:
 
 
 class LoraSwitch:
-    """Selects the adapter that the model's forward pass uses. Without a `spec` there is only the base model."""
+    """Selects the adapters that the model's forward pass uses. Without a `spec` there is only the base model."""
 
     def __init__(self, model: BaseModel, spec: AdapterSpec | None) -> None:
         self._model = model
         self._spec = spec
-        self._active = LoraWeights()
-        if spec is not None:
-            for name in spec.layers:
+        self._active: Sequence[tuple[slice, LoraWeights]] = ()
+        for name in model.layout.linear:
+            if spec and short_name(name) in spec.all_targets:
                 layer = model.model.get_submodule(name)
                 layer.register_forward_hook(partial(self._add_to_output, name))
         for path, experts in model.mixture.layers.items():
             experts.lora = partial(self._expert_lora, path)
 
-    def prepare(self, adapter: Adapter) -> LoraWeights:
-        """Checks an adapter against the spec, and returns its weights on the model's device and in its dtype."""
-        assert self._spec
-        tensors = {name: tensor.to(self._model.device) for name, tensor in self._spec.tensors(adapter).items()}
+    def prepare(self, adapter: Adapter, spec: AdapterSpec | None = None) -> LoraWeights:
+        """Checks an adapter against its spec, by default the switch's own, and returns its weights for the model."""
+        assert self._spec, "an engine for the base model takes no adapter"
+        spec = spec or self._spec
+        tensors = {name: tensor.to(self._model.device) for name, tensor in spec.tensors(adapter).items()}
         dtype = self._model.dtype
         linear = {}
-        for layer in self._spec.layers:
+        for layer in spec.layers:
             name_a, name_b = tensor_names(layer)
             down = tensors[name_a].T
-            up = tensors[name_b].T * self._spec.lora.scale
+            up = tensors[name_b].T * spec.lora.scale
             linear[layer] = (down.to(dtype), up.to(dtype))
-        experts = {path: self._spec.expert_lora(path, tensors, dtype) for path in self._model.mixture.layers}
+        experts = {path: spec.expert_lora(path, tensors, dtype) for path in self._model.mixture.layers}
         return LoraWeights(linear, experts)
 
-    @contextmanager
-    def using(self, weights: LoraWeights) -> Iterator[None]:
+    def trial_weights(self, seed: int) -> LoraWeights:
+        """Returns a random adapter of rank 1 on the spec's linear layers."""
+        assert self._spec
+        device = self._model.device
+        dtype = self._model.dtype
+        generator = torch.Generator().manual_seed(seed)
+        linear = {}
+        for layer, shape in self._spec.layers.items():
+            down = torch.randn(shape.inputs, 1, generator=generator) / shape.inputs**0.5
+            up = 0.1 * torch.randn(1, shape.outputs, generator=generator)
+            linear[layer] = (down.to(device, dtype), up.to(device, dtype))
+        return LoraWeights(linear)
+
+    def using(self, weights: LoraWeights) -> AbstractContextManager[None]:
         """Applies an adapter to the forward passes in the block."""
-        self._active = weights
+        return self.using_for_tokens([(_ALL_TOKENS, weights)])
+
+    @contextmanager
+    def using_for_tokens(self, adapters: Sequence[tuple[slice, LoraWeights]]) -> Iterator[None]:
+        """Applies each adapter to its own range of the tokens in a pass. A model with experts takes only one."""
+        self._active = adapters
         try:
             yield
         finally:
-            self._active = LoraWeights()
+            self._active = ()
 
     def _expert_lora(self, path: str) -> Mapping[str, ExpertLora]:
-        return self._active.experts.get(path, {})
+        if not self._active:
+            return {}
+        [(_, weights)] = self._active
+        return weights.experts.get(path, {})
 
     def _add_to_output(self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        if name in self._active.linear:
-            down, up = self._active.linear[name]
-            low_rank = inputs[0].reshape(-1, len(down)) @ down
-            output.view(-1, up.shape[1]).addmm_(low_rank, up)
+        for tokens, weights in self._active:
+            if name in weights.linear:
+                down, up = weights.linear[name]
+                inputs_T_I = inputs[0].reshape(-1, len(down))
+                output_T_O = output.view(-1, up.shape[1])
+                if tokens is not _ALL_TOKENS:
+                    inputs_T_I = inputs_T_I[tokens]
+                    output_T_O = output_T_O[tokens]
+                output_T_O.addmm_(inputs_T_I @ down, up)

@@ -41,19 +41,20 @@ class Adapters:
         self._served = served
         self._name_prefix = name_prefix
         self._call_seconds = call_seconds
-        self._weights: dict[int, Adapter] = {}
+        self._weights: dict[int, tuple[Adapter, ServedAdapter]] = {}
         self._loads: dict[int, _Load] = {}
         self._load_lock = asyncio.Lock()  # It is held for every load and unload, but those of `unload_all`.
         self._usage_changed = asyncio.Event()
 
-    async def add(self, version: int, adapter: Adapter) -> None:
+    async def add(self, version: int, adapter: Adapter, other_shape: ServedAdapter | None = None) -> None:
         """Loads a new version. It becomes the latest only when it is on the server, so no request waits for it."""
         assert self._served, "an engine for the base model takes no adapter"
+        served = other_shape or self._served
         # Check the shapes first: SGLang accepts wrong ones, and then crashes on them.
-        await asyncio.to_thread(self._served.spec.tensors, adapter)
+        await asyncio.to_thread(served.spec.tensors, adapter)
 
         async def load(connection: Connection) -> None:
-            self._weights[version] = adapter
+            self._weights[version] = (adapter, served)
             async with self.using(connection, version):
                 self.slots.wanted.add(version)
 
@@ -129,14 +130,13 @@ class Adapters:
 
     async def _load(self, connection: Connection, version: int) -> None:
         name = self._name(version)
-        adapter = self._weights[version]
-        assert self._served
+        adapter, served = self._weights[version]
         if connection.folder:
             route = "/load_lora_adapter"
-            make_body = partial(upload.as_folder, name, adapter, self._served, connection.folder)
+            make_body = partial(upload.as_folder, name, adapter, served, connection.folder)
         else:
             route = "/load_lora_adapter_from_tensors"
-            make_body = partial(upload.as_tensors, name, adapter, self._served, connection.info.ranks)
+            make_body = partial(upload.as_tensors, name, adapter, served, connection.info.ranks)
         self.slots.resident.add(version)  # Before the call, since one that fails here may have succeeded on the server.
         try:
             body = await asyncio.to_thread(make_body)

@@ -6,12 +6,13 @@ completion that is not pinned moves to new weights between segments.
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncrl.config.schema import EngineSettings
+from asyncrl.config.schema import EngineSettings, Lora
+from asyncrl.engines import PromptAlternatives
 from asyncrl.engines.generation import Generation
 from asyncrl.engines.sglang import responses
 from asyncrl.engines.sglang.adapters import Adapters
@@ -69,6 +70,7 @@ class SGLangEngine:
         self.saturation = saturation(rollout.device == "cpu", rollout.max_sequences)
         self.segment_tokens = rollout.sglang.segment_tokens
         self._files = files
+        self._dtype = config.dtype
         self._report = report
         self._request_seconds = max(_REQUEST_SECONDS, config.longest_timeout)
 
@@ -123,8 +125,12 @@ class SGLangEngine:
                 f"{self._files.context}. Its --context-length and memory set that."
             )
 
-    async def load(self, version: int, adapter: Adapter) -> None:
-        await self._adapters.add(version, adapter)
+    async def load(self, version: int, adapter: Adapter, lora: Lora | None = None) -> None:
+        other_shape = None
+        if lora:
+            require_servable(self._files, lora)
+            other_shape = ServedAdapter(self._files, lora, self._dtype)
+        await self._adapters.add(version, adapter, other_shape)
 
     async def unload(self, version: int) -> None:
         self._adapters.drop(version)
@@ -143,18 +149,37 @@ class SGLangEngine:
         return generation.completion(reply.routes.routes(len(generation.prompt) + len(generation.tokens)))
 
     async def logprobs(self, tokens: ModelInput, version: int, start: int = 1) -> list[float]:
+        def read(answer: dict[str, Any], token_ids: list[int]) -> list[float]:
+            return responses.prompt_logprobs(answer, token_ids[start - 1 :], self._files.vocab_size)
+
+        return await self._score_prompt(tokens, version, responses.prompt_logprob_fields(start), read)
+
+    async def alternatives(
+        self, tokens: ModelInput, version: int, top_k: int, watched: Sequence[int]
+    ) -> PromptAlternatives:
+        def read(answer: dict[str, Any], token_ids: list[int]) -> PromptAlternatives:
+            return responses.prompt_alternatives(answer, len(token_ids) - 1, top_k, list(watched))
+
+        options = responses.prompt_logprob_fields(1) | {"top_logprobs_num": top_k}
+        if watched:
+            options["token_ids_logprob"] = list(watched)
+        return await self._score_prompt(tokens, version, options, read)
+
+    async def _score_prompt(
+        self, tokens: ModelInput, version: int, options: dict[str, Any], read: Callable[[dict[str, Any], list[int]], T]
+    ) -> T:
+        """Sends a prompt with these options, and returns `read(answer, the prompt's token ids)`."""
         tokens = await self._files.images.measure_async(tokens)
         token_ids = tokens.to_ints()
         if fault := self._files.prompt_error(token_ids, self.context):
             raise ProblemError(fault)
         prompt = await self._prompts.of(tokens)
 
-        async def request(cancellation: Cancellation, connection: Connection) -> list[float]:
-            options = responses.prompt_logprob_fields(start)
+        async def request(cancellation: Cancellation, connection: Connection) -> T:
             answer = await self._generate(cancellation, connection, version, prompt, [], options)
-            logprobs = responses.prompt_logprobs(answer, token_ids[start - 1 :], self._files.vocab_size)
+            scores = read(answer, token_ids)
             self._server.record_reply()
-            return logprobs
+            return scores
 
         async with self._sequence_slots:
             return await self._run_request(request)

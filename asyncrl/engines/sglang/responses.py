@@ -7,6 +7,9 @@ SGLang gives each logprob as a list that starts with the logprob and the token i
 import math
 from typing import Any
 
+import numpy as np
+
+from asyncrl.engines import PromptAlternatives
 from asyncrl.engines.generation import SampledToken
 from asyncrl.engines.sglang.client import Unavailable
 from asyncrl.runtime.errors import UserError
@@ -73,3 +76,26 @@ def prompt_logprobs(answer: dict[str, Any], prompt: list[int], vocab_size: int) 
         if is_text and (logprob is None or not is_echo_of(token, sent_token, vocab_size)):
             raise missing
     return [logprob or 0.0 for logprob, *_ in entries]
+
+
+def prompt_alternatives(answer: dict[str, Any], positions: int, top_k: int, watched: list[int]) -> PromptAlternatives:
+    """Returns the likeliest tokens and the watched tokens' logprobs at each of the prompt's tokens but the first."""
+    top_T_K_2 = _entries_by_position(answer, "input_top_logprobs", positions, top_k)
+    watched_T_W_2 = _entries_by_position(answer, "input_token_ids_logprobs", positions, len(watched))
+    if (watched_T_W_2[..., 1] != watched).any():
+        raise Unavailable("a prompt came back with the logprobs of other tokens than were asked for")
+    return PromptAlternatives(
+        top_tokens_T_K=top_T_K_2[..., 1].astype(np.int32),
+        top_logprobs_T_K=top_T_K_2[..., 0].astype(np.float32),
+        watched_logprobs_T_W=watched_T_W_2[..., 0].astype(np.float32),
+    )
+
+
+def _entries_by_position(answer: dict[str, Any], field: str, positions: int, width: int) -> np.ndarray:
+    """Returns `width` pairs of a logprob and a token for each position."""
+    if not positions or not width:
+        return np.zeros((positions, width, 2))
+    rows = (answer["meta_info"].get(field) or [])[1:]
+    if len(rows) != positions or any(len(row or ()) != width for row in rows):
+        raise Unavailable(f"a prompt came back without its {field}")
+    return np.array([[entry[:2] for entry in row] for row in rows], np.float64)
