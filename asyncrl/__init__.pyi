@@ -1,9 +1,7 @@
+from . import model_info as model_info
+from . import renderers as renderers
 from . import types as types
-from .client import model_info as model_info
-from .client import renderers as renderers
 from .client.futures import APIFuture as APIFuture
-from .client.renderers import conversation_to_datum as conversation_to_datum
-from .client.renderers import get_renderer as get_renderer
 from .client.runs import Run as Run
 from .client.runs import start_run as start_run
 from .client.sampling import SamplingClient as SamplingClient
@@ -26,6 +24,8 @@ from .envs.tokens import RLDatasetBuilder as RLDatasetBuilder
 from .envs.tokens import StepResult as StepResult
 from .envs.tools.errors import ToolError as ToolError
 from .images.reading import open_image as open_image
+from .renderers import conversation_to_datum as conversation_to_datum
+from .renderers import get_renderer as get_renderer
 from .rendering.renderer import Renderer as Renderer
 from .rendering.renderer import Reply as Reply
 from .runtime.errors import ProblemError as ProblemError

@@ -25,9 +25,10 @@ from asyncrl.config.rules import Guard, Stop
 from asyncrl.config.schema import Curriculum
 from asyncrl.config.stages import STAGES, CqlOptions
 from asyncrl.config.teacher import Teacher
+from asyncrl.config.tinker import TinkerServerConfig
 from asyncrl.monitoring import catalogue
 
-PAGES = [Path(__file__).with_name(name) for name in ("config.md", "metrics.md")]
+PAGES = [Path(__file__).with_name(name) for name in ("config.md", "metrics.md", "tinker.md")]
 _OPTIONAL_TABLES: dict[str, type[BaseModel]] = {
     "env.NAME.asyncrl": EnvExtras,
     "env.NAME.judge": JudgeConfig,
@@ -36,7 +37,8 @@ _OPTIONAL_TABLES: dict[str, type[BaseModel]] = {
     "curriculum": Curriculum,
 }
 _GENERATED_TABLE = re.compile(
-    r"^(?P<comment><!-- (?P<subject>settings|options|stages|metrics): (?P<names>.*) -->\n)(?:\|.*\n)*", re.MULTILINE
+    r"^(?P<comment><!-- (?P<subject>settings|options|stages|metrics|tinker): (?P<names>.*) -->\n)(?:\|.*\n)*",
+    re.MULTILINE,
 )
 
 
@@ -56,6 +58,7 @@ def regenerated(page: Path) -> str:
         "options": _options_table,
         "stages": _stages_table,
         "metrics": _metrics_table,
+        "tinker": lambda tables: _settings_table(tables, TinkerServerConfig),
     }
 
     def rewrite(match: re.Match[str]) -> str:
@@ -108,11 +111,11 @@ def _field_docstrings(schema: type) -> Iterator[tuple[str, str]]:
             yield statement.target.id, " ".join(docstring.split())
 
 
-def _settings_table(tables: Sequence[str]) -> str:
-    """Returns a table of the RL settings in the named config tables."""
+def _settings_table(tables: Sequence[str], schema: type[BaseModel] = Config) -> str:
+    """Returns a table of the settings in the named config tables, by default those of RL."""
     rows = []
     for table in tables:
-        for setting in settings():
+        for setting in settings(schema):
             if setting.table == table:
                 rows.append([f"`{setting.key}`", setting.default, setting.meaning])
     return _markdown_table(["Key", "Default", "Meaning"], rows)
@@ -143,7 +146,7 @@ def _stages_table(stages: Sequence[str]) -> str:
 
 
 def _metrics_table(services: Sequence[str]) -> str:
-    """Returns a table of the Prometheus metrics of the named services, LEARNER or WORKER."""
+    """Returns a table of the Prometheus metrics of the named services, such as LEARNER."""
     rows = []
     for service in services:
         for name, metric in getattr(catalogue, service).items():

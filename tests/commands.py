@@ -13,6 +13,7 @@ from asyncrl.config import load_config, override_rollout
 from asyncrl.config.loading import env_settings, load_as
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.stages import STAGES
+from asyncrl.config.tinker import load_tinker_config
 from benchmarks.harness.forking import fork_command, fork_python
 from benchmarks.harness.runs import kill_family
 
@@ -33,6 +34,8 @@ def parse(arguments):
         Learner(listen=given["address"])
     if name == "rollout":
         override_rollout(Rollout(), overrides)
+    elif name == "tinker-server":
+        load_tinker_config(given["model"], overrides)
     elif name == "grade":
         env_settings(given["kind"], overrides)
     elif name in STAGES:

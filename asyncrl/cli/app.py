@@ -27,6 +27,7 @@ COMMANDS = (
     "grade",
     "sample",
     "serve",
+    "tinker-server",
     "rollouts",
     "status",
     "control",

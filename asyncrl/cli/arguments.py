@@ -16,6 +16,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as optimizer.learning_rate=1e-4.")
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+RunOrAdapter = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or a PEFT folder.")]
 JsonLogs = Annotated[
     bool, typer.Option("--json-logs", help=f"Write the output as lines of JSON, as {JSON_LOGS}=1 does.")
 ]

@@ -92,7 +92,7 @@ def generate_data(schema: type[WritingConfig], source: str, overrides: list[str]
     serve(lambda stopping: write(config, stopping.requested), STOP_SECONDS)
 
 
-def continue_as_rank_zero(source: str, settings: Learner, stop_seconds: float) -> None:
+def continue_as_rank_zero(source: str | None, settings: Learner, stop_seconds: float) -> None:
     """Returns only in the process that is to be rank 0.
 
     Under torchrun, the other ranks follow rank 0 until they exit. With `learner.ranks` above 1, this process becomes a
@@ -108,7 +108,8 @@ def continue_as_rank_zero(source: str, settings: Learner, stop_seconds: float) -
     if settings.ranks > 1 and not os.environ.get(SUPERVISED):
         from asyncrl.cli.launch import supervise
 
-        pin_config(source)
+        if source:
+            pin_config(source)
         serve(lambda stopping: supervise(sys.argv[1:], settings.ranks, stopping, stop_seconds), 2 * stop_seconds)
 
 

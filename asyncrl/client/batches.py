@@ -21,7 +21,7 @@ Options: TypeAlias = Mapping[str, float | str] | None
 _ALWAYS_ACCEPTED_INPUTS = ("target_tokens", "mask", RATIO_MASK)
 
 _UNPUBLISHED_LOSSES = {
-    "stable_reinforce": 'Its formula is not published. Set loss_fn to "cispo", which is also made for stale samples.',
+    "stable_reinforce": 'Its formula is not published. Set loss_fn to "ppo" or "cispo", which also clip stale samples.',
     "custom": "Pass your function to forward_backward_custom.",
 }
 

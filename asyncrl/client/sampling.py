@@ -125,13 +125,6 @@ class SamplingClient(SelfFuture):
         # An image's tokens are negative.
         return [logprob if token >= 0 else None for token, logprob in zip(prompt.to_ints(), logprobs, strict=True)]
 
-    def _alternatives(self, prompt: ModelInput, top_k: int, watched: Sequence[int]) -> APIFuture[PromptAlternatives]:
-        async def compute(engine: Engine, version: int) -> PromptAlternatives:
-            async with self._sequence_slots:
-                return await engine.alternatives(prompt, version, top_k, watched)
-
-        return self._submit(compute)
-
     def _submit(self, action: Callable[[Engine, int], Awaitable[T]]) -> APIFuture[T]:
         """Runs `action(engine, version)` on the engines' event loop, once this client's weights are loaded."""
 
@@ -162,6 +155,18 @@ def open_sampling_client(engines: Engines, files: ModelFiles, path: str) -> Samp
     """Returns a client that samples from the adapter at `path`."""
     stored = load_matching_adapter(path, files).without_reward_head()
     return SamplingClient(engines, files, stored.lora(files), finished(stored.adapter))
+
+
+async def prompt_alternatives(
+    client: SamplingClient, prompt: ModelInput, top_k: int, watched: Sequence[int]
+) -> PromptAlternatives:
+    """Returns `Engine.alternatives` under the client's weights. It is no method, since only the server offers it."""
+
+    async def compute(engine: Engine, version: int) -> PromptAlternatives:
+        async with client._sequence_slots:
+            return await engine.alternatives(prompt, version, top_k, watched)
+
+    return await client._submit(compute)
 
 
 @cache  # It warns only once.

@@ -19,9 +19,9 @@ from asyncrl.config.schema import Lora
 from asyncrl.config.services import Learner, Rollout
 from asyncrl.config.validation import validate
 from asyncrl.models.device import claim_device, pick_dtype
-from asyncrl.models.files import ModelFiles
+from asyncrl.models.files import ModelFiles, resolve_model_name
 from asyncrl.runtime.errors import UserError
-from asyncrl.session.choosing import choose
+from asyncrl.session.choosing import base_model_of, choose
 from asyncrl.session.ranks import local_ranks
 
 
@@ -141,12 +141,8 @@ class ServiceClient:
 
     def _open_base_model_of(self, path: str) -> ModelFiles:
         """Returns the model that the adapter at `path` was trained on, at the revision that the adapter records."""
-        peft_config = choose(str(path), None).peft_config
-        name = peft_config.get("base_model_name_or_path")
-        if not name:
-            raise UserError(f"{path} names no base model. Set base_model_name_or_path in its adapter_config.json.")
+        name, revision = base_model_of(str(path))
         files = self._open_model(name)
-        revision = peft_config.get("revision")
         if revision in (None, files.commit):
             return files
         return self._model_files(name, revision)
@@ -160,11 +156,3 @@ class ServiceClient:
 def get_tokenizer(model_name: str) -> Any:
     """Returns the tokenizer of a model on the hub or in a folder."""
     return ModelFiles(resolve_model_name(model_name)).tokenizer
-
-
-def resolve_model_name(model: str) -> str:
-    """Returns the absolute path of a local model, and a name on the hub unchanged."""
-    path = Path(model).expanduser()
-    if path.is_dir() or str(model).startswith((".", "~")):
-        return str(path.resolve())
-    return str(model)

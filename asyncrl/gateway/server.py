@@ -18,7 +18,8 @@ from asyncrl.gateway.apis.chat_completions import ChatCompletion
 from asyncrl.gateway.apis.messages import Messages
 from asyncrl.gateway.apis.responses import Response
 from asyncrl.gateway.chat import ApiError, Backend, ChatReply
-from asyncrl.runtime.errors import ProblemError, UserError, first_line
+from asyncrl.runtime.errors import ProblemError, first_line
+from asyncrl.runtime.http import listening
 from asyncrl.types import Message
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,6 @@ LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 _BODY_SECONDS = 120
 _MAX_STORED_RESPONSES = 1000
 _MAX_STORED_BYTES = 256 << 20
-_BACKLOG = 4096
 
 
 @dataclass
@@ -63,18 +63,8 @@ class Gateway:
     async def listening(self, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[None]:
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
-        await runner.setup()
-        try:
-            try:
-                await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
-            except OSError as error:
-                raise UserError(f"Cannot listen on {host}:{port}: {error.strerror}. Name another port.") from None
-            bracketed = f"[{host}]" if ":" in host else host
-            self.address = f"http://{bracketed}:{runner.addresses[0][1]}"
+        async with listening(app, host, port) as self.address:
             yield
-        finally:
-            await runner.cleanup()
 
     @contextmanager
     def admitting(self, key: str | None, backend: Backend) -> Iterator[None]:

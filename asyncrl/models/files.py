@@ -218,3 +218,11 @@ def _hash_prefix(tensor: StoredTensor) -> str:
         file.seek(tensor.start)
         prefix = file.read(min(tensor.end - tensor.start, _HASHED_BYTES_PER_TENSOR))
     return hashlib.sha256(prefix).hexdigest()
+
+
+def resolve_model_name(model: str) -> str:
+    """Returns the absolute path of a local model, and a name on the hub unchanged."""
+    path = Path(model).expanduser()
+    if path.is_dir() or str(model).startswith((".", "~")):
+        return str(path.resolve())
+    return str(model)

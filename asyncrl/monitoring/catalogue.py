@@ -107,3 +107,18 @@ WORKER = {
     "weights_update_seconds": MetricSpec("histogram", "Time to fetch a version and load it into the engine."),
     "weights_received_bytes_total": MetricSpec("counter", "Deltas and snapshots received."),
 }
+
+TINKER_SERVER = {
+    "healthy": _HEALTHY,
+    "tinker_sessions": MetricSpec("gauge", "Sessions that are open."),
+    "tinker_training_clients": MetricSpec("gauge", "Training clients, each of which holds an adapter."),
+    "tinker_loaded_samplers": MetricSpec("gauge", "Sets of weights that are loaded for sampling."),
+    "tinker_queued_requests": MetricSpec("gauge", "Training clients' requests that have not begun."),
+    "tinker_sequences": MetricSpec("gauge", "Replies that are being sampled, or wait to be."),
+    "tinker_requests_total": MetricSpec(
+        "counter", "Requests that have ended: done, refused, cancelled or failed.", ("kind", "outcome")
+    ),
+    "tinker_request_seconds": MetricSpec("histogram", "Time for one request, its wait included.", ("kind",)),
+    "tinker_refusals_total": MetricSpec("counter", "Requests that were not admitted, by HTTP status.", ("status",)),
+    "tinker_tokens_total": MetricSpec("counter", "Tokens that were trained, scored or sampled.", ("use",)),
+}

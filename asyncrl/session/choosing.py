@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
+from asyncrl.models.files import resolve_model_name
 from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.runtime.errors import UserError
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.weights.adapter import adapter_of_checkpoint, read_peft_folder
+from asyncrl.weights.adapter import PEFT_CONFIG_FILE, adapter_of_checkpoint, read_peft_folder
 from asyncrl.weights.peft_config import read_any_peft_config, read_peft_config
 
 
@@ -19,7 +20,7 @@ def choose(name: str, run: RunFolder | None) -> StoredAdapter:
     path = Path(name).expanduser()
     if RunFolder(path).ledger.exists():
         return of_run(RunFolder(path), "latest")
-    if not (path / "adapter_config.json").is_file():
+    if not (path / PEFT_CONFIG_FILE).is_file():
         alternatives = ', or "base", "latest", "best" or a step' if run else ""
         raise UserError(f"{name} is neither a PEFT folder nor a run's. Name one{alternatives}.")
     parent = RunFolder(path.parent)
@@ -27,6 +28,19 @@ def choose(name: str, run: RunFolder | None) -> StoredAdapter:
         # The first release took some variants for a plain LoRA. That plain LoRA is what such a run began with.
         return StoredAdapter(read_peft_folder(path), read_any_peft_config(path))
     return StoredAdapter(read_peft_folder(path), read_peft_config(path))
+
+
+def is_peft_folder(path: Path) -> bool:
+    return (path / PEFT_CONFIG_FILE).is_file() and not RunFolder(path).ledger.exists()
+
+
+def base_model_of(path: str) -> tuple[str, str | None]:
+    """Returns the name and the revision of the model that the adapter at `path` was trained on."""
+    peft_config = choose(path, None).peft_config
+    name = peft_config.get("base_model_name_or_path")
+    if not name:
+        raise UserError(f"{path} names no base model. Set base_model_name_or_path in its adapter_config.json.")
+    return resolve_model_name(name), peft_config.get("revision")
 
 
 def of_run(run: RunFolder, name: str) -> StoredAdapter:

@@ -62,7 +62,7 @@ def new_parameters(shapes: Mapping[str, tuple[int, ...]], seed: int, device: tor
     generator = torch.Generator().manual_seed(seed)
     parameters = {}
     for name, shape in shapes.items():
-        weight = torch.zeros(shape)
+        weight = torch.zeros(shape, dtype=torch.float32)
         if name.endswith("lora_A.weight"):
             bound = shape[1] ** -0.5
             weight.uniform_(-bound, bound, generator=generator)

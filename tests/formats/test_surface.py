@@ -19,6 +19,7 @@ from asyncrl.config.agent import GATEWAY_VARIABLES, AgentOptions
 from asyncrl.config.env import EnvConfig
 from asyncrl.config.loading import RECIPES
 from asyncrl.config.stages import STAGES
+from asyncrl.config.tinker import TinkerServerConfig
 from asyncrl.config.validation import parameters
 from asyncrl.envs import builtin
 from asyncrl.envs.agents.function import AGENT_ARGUMENTS
@@ -86,6 +87,8 @@ def keys():
         yield from (
             f"{stage}: as rl's {table}" for table in {key.split(".")[0] for key in own & of_rl} if stage != "rl"
         )
+    own = [key for _, key, _, _ in settings(TinkerServerConfig) if not key.startswith(("learner.", "rollout."))]
+    yield from (f"tinker-server: {key}" for key in own)
     for module in pkgutil.iter_modules(builtin.__path__):
         kind = load_kind(module.name, Path())
         hooks = [getattr(kind.module, name) for name in ("setup", "prompt", "problem") if hasattr(kind.module, name)]
@@ -103,7 +106,7 @@ def keys():
 
 
 def surface():
-    meters = (catalogue.LEARNER | catalogue.WORKER).items()
+    meters = (catalogue.LEARNER | catalogue.WORKER | catalogue.TINKER_SERVER).items()
     metrics = (f"{each.kind} asyncrl_{name}{{{','.join(each.labels)}}}" for name, each in meters)
     return {*python(), *commands(), *keys(), *metrics}
 

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import Run
+from asyncrl.cli.arguments import RunOrAdapter
 from asyncrl.cli.running import heavy_imports
 from asyncrl.monitoring.terminal import say
 
 
 def command(
-    run: Run,
+    run: RunOrAdapter,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
     adapter: Annotated[str, typer.Option(help='"latest", "best", or the step of a checkpoint.')] = "latest",
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, with the adapter added in.")] = False,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import Run
+from asyncrl.cli.arguments import RunOrAdapter
 from asyncrl.cli.running import heavy_imports, serve
 from asyncrl.runtime.process import STOP_SECONDS
 
@@ -12,7 +12,7 @@ _ADAPTER_HELP = "best, latest, live, base, a step or a PEFT folder. Default: bes
 
 
 def command(
-    run: Run,
+    run: RunOrAdapter,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[rollout.KEY=VALUE]...")] = None,
     adapter: Annotated[str | None, typer.Option(help=_ADAPTER_HELP)] = None,
     env: Annotated[str | None, typer.Option(help="Whose system prompt, tools and limits. Default: the first.")] = None,

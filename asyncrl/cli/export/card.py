@@ -54,7 +54,22 @@ def model_card(
         _training_summary(config, base, stored.step, merge),
         *results,
         *_usage_notes(config, attributes),
-        _usage_example(config, files, task, merge, len(attributes)),
+        _usage_example(config.dtype, files, task, merge, len(attributes)),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def adapter_card(files: ModelFiles, stored: StoredAdapter, merge: bool) -> str:
+    """Returns the README.md for a PEFT folder, which does not say how it was trained."""
+    base = Path(files.name).name if files.is_folder else files.name
+    attributes = attributes_of(stored.peft_config)
+    task = _task_of(files, attributes)
+    merged = ", merged into it" if merge else ""
+    paragraphs = [
+        _front_matter(None if files.is_folder else base, "fine-tuning", task, merge),
+        f"# {base}, fine-tuned",
+        f"A LoRA adapter of rank {stored.peft_config['r']} for {base}{merged}. The base model's licence applies.",
+        _usage_example("auto", files, task, merge, len(attributes)),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -137,7 +152,7 @@ def _usage_notes(config: Config | StageConfig, attributes: Sequence[Attribute]) 
     return notes
 
 
-def _usage_example(config: Config | StageConfig, files: ModelFiles, task: _Task, merge: bool, label_count: int) -> str:
+def _usage_example(dtype: str, files: ModelFiles, task: _Task, merge: bool, label_count: int) -> str:
     """Returns the code that loads the export."""
     if merge or task == _VISION:
         library = "transformers"
@@ -147,7 +162,7 @@ def _usage_example(config: Config | StageConfig, files: ModelFiles, task: _Task,
         model_class = f"AutoPeftModelFor{task.class_suffix}"
     arguments = ['"THIS_FOLDER"']
     if not merge:
-        arguments.append(f'dtype="{config.dtype}"')  # Without it, the dtype would be that of the base model's files.
+        arguments.append(f'dtype="{dtype}"')  # Without it, the dtype would be that of the base model's files.
         if label_count:
             arguments.append(f"num_labels={label_count}")
     imports = []
