@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python ops/install.py --quiet
 PYTEST := $(BIN)/pytest --durations 10
 
-.PHONY: quickstart dev test test-system test-sglang test-sglang-extra sglang-cpu lint docs bubblewrap compiler system-tools
+.PHONY: quickstart dev test test-system test-sglang test-sglang-extra test-tinker-oldest sglang-cpu lint docs bubblewrap compiler system-tools
 
 quickstart: .venv/installed
 	$(BIN)/asyncrl train arithmetic
@@ -27,6 +27,10 @@ test-sglang-extra: dev .venv/sglang-extra/installed
 	PYTHONPATH=$(CURDIR)/.venv/sglang-extra $(PYTEST) -p no:huggingface_hub \
 		-k 'not (lfm2 or cpu-recurrent or granitemoe)' \
 		tests/training/test_trainer.py tests/engines/test_embedded.py tests/families/test_conformance.py
+
+# The Tinker server, built on and called by the oldest SDK that it supports.
+test-tinker-oldest: dev .venv/tinker-oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv/tinker-oldest $(PYTEST) -m 'not sglang' -k 'not two_ranks' tests/tinker_server
 
 sglang-cpu: .venv-sglang/installed
 
@@ -72,7 +76,8 @@ $(BIN)/uv:
 	$(INSTALL) --python .venv-sglang --no-deps --only-binary :all: --requirements $<
 	@touch $@
 
-.venv/sglang-extra/installed: ops/sglang-extra/requirements.txt | $(BIN)/uv
+# These folders hold other versions of a few packages, which a test target puts first on the path.
+.venv/%/installed: ops/%/requirements.txt | $(BIN)/uv
 	rm -rf $(@D)
 	$(INSTALL) --python .venv --target $(@D) --no-deps --only-binary :all: --requirements $<
 	@touch $@

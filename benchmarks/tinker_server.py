@@ -41,12 +41,14 @@ class Loop:
         sampler = self.client.save_weights_and_get_sampling_client().result()
         asked = [self._ask(sampler) for _ in range(PROBLEMS)]
         data = []
+        replies = []
         for prompt, answer, future in asked:
             sequences = future.result().sequences
             rewards = [self._reward(sequence.tokens, answer) for sequence in sequences]
             for sequence, reward in zip(sequences, rewards, strict=True):
                 data.append(self._datum(prompt, sequence, reward - fmean(rewards)))
-            self.replies += [sequence.tokens for sequence in sequences]
+            replies += [sequence.tokens for sequence in sequences]
+        self.replies.append(replies)
         backward = self.client.forward_backward(data, "importance_sampling")
         self.client.optim_step(self.api.AdamParams(learning_rate=2e-4, eps=1e-8)).result()
         self.losses.append(backward.result().metrics["loss:sum"])
@@ -88,8 +90,7 @@ def compare_steps(options, folder):
     print(f"A step takes {served_seconds / options.steps:.2f} s, and {local_seconds / options.steps:.2f} s in process.")
     ratios = [through / local for through, local in seconds]
     print(f"Ratio of the totals: {served_seconds / local_seconds:.3f}. Median ratio: {median(ratios):.3f}.")
-    print(f"The same replies: {served.replies == in_process.replies}. Largest gap in the loss:", end=" ")
-    print(max(abs(one - other) for one, other in zip(served.losses, in_process.losses, strict=True)))
+    print(agreement(served, in_process))
 
 
 def compare_clients(options, folder):
@@ -117,9 +118,23 @@ def compare_clients(options, folder):
     print(f"Peak memory: {peak / 1e6:.0f} MB for four, {peak_alone / 1e6:.0f} MB for one: {peak / peak_alone:.2f}×.")
     print(f"Time: {seconds:.0f} s at once, {sum(each[1] for each in alone):.0f} s one after another.")
     for ([one], _, _), other in zip(alone, together, strict=True):
-        same = sum(first == second for first, second in zip(one.replies, other.replies, strict=True))
-        gap = max(abs(first - second) for first, second in zip(one.losses, other.losses, strict=True))
-        print(f"{same} of {len(one.replies)} replies are the same, and the largest gap in the loss is {gap:.1e}.")
+        print(agreement(one, other))
+
+
+def agreement(one, other):
+    """Compares two loops until a reply differs, after which they train on other data.
+
+    Rounding depends on what shares a batch, and now and then it decides which token a random number falls on.
+    """
+    for step, (replies, other_replies) in enumerate(zip(one.replies, other.replies, strict=True)):
+        if differing := sum(first != second for first, second in zip(replies, other_replies, strict=True)):
+            verdict = f"In step {step + 1}, {differing} of {len(replies)} replies differ."
+            break
+    else:
+        step = len(one.replies)
+        verdict = f"All replies of the {step} steps are the same."
+    gaps = [abs(first - second) for first, second in zip(one.losses[:step], other.losses[:step], strict=True)]
+    return f"{verdict} Until then, the losses differ by at most {max(gaps, default=0):.1e}."
 
 
 def resident_bytes(pid):

@@ -45,7 +45,7 @@ WALKTHROUGH = [
     "steering",
 ]
 # The commands of these pages need SGLang or a real model, or tests/cli/test_serve.py runs them. Here they are parsed.
-ONLY_PARSED = ["models", "scaling", "results", "agents", "serving"]
+ONLY_PARSED = ["models", "scaling", "results", "agents", "serving", "tinker"]
 
 
 class Block(NamedTuple):

@@ -31,7 +31,7 @@ class TinkerServer:
     def start(self):
         self._starts += 1
         self.log = self.folder / f"server-{self._starts}.log"
-        self.log.touch()
+        self.log.write_text("")
         arguments = ["tinker-server", self.model, "--port", self.port, "learner.metrics_port=0", *self.overrides]
         prepare = None if self._is_forked else partial(os.execv, sys.executable, [*ASYNCRL, *map(str, arguments)])
         self.process = fork_command(arguments, self.folder, self.log, self.log, prepare)

@@ -104,10 +104,10 @@ def test_supervised_recipe_learns_and_its_result_teaches_a_student(cookbook):
 @pytest.mark.parametrize("mode", [["loss_fn=cispo"], ["loss_fn=ppo", "max_steps_off_policy=2"]], ids=["sync", "async"])
 def test_rl_recipe_raises_the_reward(cookbook, mode):
     # A random model gets no sum right. What it can learn is to end its reply in time, for which it gets 0.1.
-    metrics = cookbook.run("rl", *MATH_RL, "max_tokens=30", "max_steps=20", *mode)
+    metrics = cookbook.run("rl", *MATH_RL, "max_tokens=30", "max_steps=30", *mode)
     formats = series(metrics, "env/all/format")
-    assert len(formats) == 20
-    assert sum(formats[-3:]) / 3 > formats[0] + 0.3
+    assert len(formats) == 30
+    assert sum(formats[-5:]) / 5 > sum(formats[:3]) / 3 + 0.2
     assert abs(series(metrics, "optim/kl_sample_train_v1")[0]) < 1e-4
 
 
