@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, median
 
+import numpy as np
 import psutil
 import tinker
 
@@ -33,22 +34,27 @@ class Loop:
         self.renderer = asyncrl.get_renderer(asyncrl.get_tokenizer(model))
         self.random = random.Random(seed)
         self.replies = []
+        self.batches = []
         self.losses = []
 
-    def step(self):
-        """Takes a step, and returns its seconds."""
+    def step(self, like=None):
+        """Takes a step, and returns its seconds. It samples for itself, but trains on the batch of the loop `like`.
+
+        Rounding depends on what shares a forward pass, and now and then it decides which token a random number falls
+        on. Two loops that each trained on their own replies could be compared only until then.
+        """
         began = time.perf_counter()
         sampler = self.client.save_weights_and_get_sampling_client().result()
         asked = [self._ask(sampler) for _ in range(PROBLEMS)]
         data = []
-        replies = []
         for prompt, answer, future in asked:
             sequences = future.result().sequences
             rewards = [self._reward(sequence.tokens, answer) for sequence in sequences]
             for sequence, reward in zip(sequences, rewards, strict=True):
-                data.append(self._datum(prompt, sequence, reward - fmean(rewards)))
-            replies += [sequence.tokens for sequence in sequences]
-        self.replies.append(replies)
+                data.append((prompt, sequence, reward - fmean(rewards)))
+            self.replies += sequences
+        self.batches.append(like.batches[len(self.batches)] if like else data)
+        data = [self._datum(*each) for each in self.batches[-1]]
         backward = self.client.forward_backward(data, "importance_sampling")
         self.client.optim_step(self.api.AdamParams(learning_rate=2e-4, eps=1e-8)).result()
         self.losses.append(backward.result().metrics["loss:sum"])
@@ -85,7 +91,9 @@ def compare_steps(options, folder):
     ):
         served = Loop(tinker, remote, options.model, 0, options.rank)
         in_process = Loop(asyncrl, local, options.model, 0, options.rank)
-        seconds = [(served.step(), in_process.step()) for _ in range(options.steps + 1)][1:]  # The first warms up.
+        seconds = [(served.step(), in_process.step(like=served)) for _ in range(options.steps + 1)][
+            1:
+        ]  # The first warms up.
     served_seconds, local_seconds = map(sum, zip(*seconds, strict=True))
     print(f"A step takes {served_seconds / options.steps:.2f} s, and {local_seconds / options.steps:.2f} s in process.")
     ratios = [through / local for through, local in seconds]
@@ -94,26 +102,26 @@ def compare_steps(options, folder):
 
 
 def compare_clients(options, folder):
-    def train(server, seed):
+    def train(server, seed, like):
         with server.service_client() as service:
             loop = Loop(tinker, service, options.model, seed, options.rank)
             for _ in range(options.steps):
-                loop.step()
+                loop.step(like)
         return loop
 
-    def run(seeds):
+    def run(like_by_seed):
         """Returns the loops, the seconds and the peak memory of these clients at once, on a new server."""
         with TinkerServer(folder, options.model, is_forked=False) as server, ThreadPoolExecutor(4) as threads:
             began = time.perf_counter()
-            futures = [threads.submit(train, server, seed) for seed in seeds]
+            futures = [threads.submit(train, server, seed, like) for seed, like in like_by_seed.items()]
             peak = 0
             while not all(future.done() for future in futures):
                 peak = max(peak, resident_bytes(server.process.pid))
                 time.sleep(0.2)
             return [future.result() for future in futures], time.perf_counter() - began, peak
 
-    alone = [run([seed]) for seed in range(4)]
-    together, seconds, peak = run(range(4))
+    alone = [run({seed: None}) for seed in range(4)]
+    together, seconds, peak = run({seed: loops[0] for seed, (loops, _, _) in enumerate(alone)})
     peak_alone = median(each[2] for each in alone)
     print(f"Peak memory: {peak / 1e6:.0f} MB for four, {peak_alone / 1e6:.0f} MB for one: {peak / peak_alone:.2f}×.")
     print(f"Time: {seconds:.0f} s at once, {sum(each[1] for each in alone):.0f} s one after another.")
@@ -122,19 +130,14 @@ def compare_clients(options, folder):
 
 
 def agreement(one, other):
-    """Compares two loops until a reply differs, after which they train on other data.
-
-    Rounding depends on what shares a batch, and now and then it decides which token a random number falls on.
-    """
-    for step, (replies, other_replies) in enumerate(zip(one.replies, other.replies, strict=True)):
-        if differing := sum(first != second for first, second in zip(replies, other_replies, strict=True)):
-            verdict = f"In step {step + 1}, {differing} of {len(replies)} replies differ."
-            break
-    else:
-        step = len(one.replies)
-        verdict = f"All replies of the {step} steps are the same."
-    gaps = [abs(first - second) for first, second in zip(one.losses[:step], other.losses[:step], strict=True)]
-    return f"{verdict} Until then, the losses differ by at most {max(gaps, default=0):.1e}."
+    pairs = zip(one.replies, other.replies, strict=True)
+    same = [(first, second) for first, second in pairs if first.tokens == second.tokens]
+    logprob_gap = max(np.abs(np.subtract(first.logprobs, second.logprobs)).max() for first, second in same)
+    loss_gap = np.abs(np.subtract(one.losses, other.losses)).max()
+    return (
+        f"The losses differ by at most {loss_gap:.1e}. {len(same)} of {len(one.replies)} replies are the same, and "
+        f"their logprobs differ by at most {logprob_gap:.1e}."
+    )
 
 
 def resident_bytes(pid):

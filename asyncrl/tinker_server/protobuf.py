@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from tinker.proto import tinker_public_pb2 as pb
 
 from asyncrl.client.adapter_trainer import ForwardBackwardOutput
@@ -21,6 +22,9 @@ HEADER_BYTES = 128
 
 _DTYPES: dict[int, Any] = {pb.DTYPE_FLOAT32: np.float32, pb.DTYPE_INT64: np.int64, pb.DTYPE_INT32: np.int32}
 _STOP_REASONS = {"stop": pb.STOP_REASON_STOP, "length": pb.STOP_REASON_LENGTH}
+_REQUEST_FIELDS = {"model_id", "seq_id", "data", "loss_fn", "loss_fn_config", "loss_fn_config_v2", "forward_only"}
+# Only stable_reinforce reads the spans, and that loss is refused.
+_DATUM_FIELDS = {"model_input", "loss_fn_inputs", "model_input_spans", "loss_fn_input_spans"}
 _MAX_SPARSE_CELLS = 1 << 26  # What the sparse tensors of one request may expand to.
 
 
@@ -63,8 +67,7 @@ def parse_pass(body: bytes) -> pb.ForwardBackwardRequest:
 
 
 def read_pass(request: pb.ForwardBackwardRequest) -> PassRequest:
-    if request.head_losses or any(datum.head_loss_fn_inputs for datum in request.data):
-        raise UserError("This server's models have no extra heads. Use loss_fn.")
+    _refuse_other_fields(request, _REQUEST_FIELDS)
     tensors = [tensor for datum in request.data for tensor in datum.loss_fn_inputs.values()]
     cells = sum(abs(math.prod(tensor.shape[:2])) for tensor in tensors if tensor.HasField("sparse_csr"))
     if cells > _MAX_SPARSE_CELLS:
@@ -72,6 +75,7 @@ def read_pass(request: pb.ForwardBackwardRequest) -> PassRequest:
     data = []
     for index, datum in enumerate(request.data):
         try:
+            _refuse_other_fields(datum, _DATUM_FIELDS)
             model_input = ModelInput(tuple(map(_read_chunk, datum.model_input)))
             inputs = {name: _read_tensor(tensor) for name, tensor in datum.loss_fn_inputs.items()}
         except (ValueError, LookupError, UserError) as error:
@@ -115,6 +119,14 @@ def write_sample(sequences: Sequence[SampledSequence], scores: PromptScores) -> 
     if scores.targets:
         reply.target_prompt_logprobs.CopyFrom(_in_layout_of(*scores.targets))
     return bytes(reply.SerializeToString())
+
+
+def _refuse_other_fields(message: Any, known: set[str]) -> None:
+    """Refuses a field that is set and would be ignored, also one that only a later SDK than the server's has."""
+    others = [field.name for field, _ in message.ListFields() if field.name not in known]
+    others += [f"number {field.field_number}" for field in UnknownFieldSet(message)]
+    if others:
+        raise UserError(f"This server does not have the field {others[0]}. Leave it out.")
 
 
 def _in_layout_of(table: TargetTokens, values: Floats) -> pb.Tensor:

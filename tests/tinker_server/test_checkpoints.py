@@ -39,6 +39,10 @@ def test_state_goes_on_bit_for_bit_only_with_its_optimizer(service, server, clie
     for each in (client, with_optimizer, without_optimizer):
         train(each)
     assert weights_of(with_optimizer, server) == weights_of(client, server) != weights_of(without_optimizer, server)
+    if hasattr(client, "load_state_with_optimizer"):  # SDK 0.38 has it.
+        without_optimizer.load_state_with_optimizer(path)
+        train(without_optimizer)
+        assert weights_of(without_optimizer, server) == weights_of(client, server)
 
 
 def test_checkpoints_are_listed_and_deleted(service, server):

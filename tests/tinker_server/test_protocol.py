@@ -31,13 +31,13 @@ class RawClient:
     def result(self, response):
         return self.http.post("retrieve_future", json={"request_id": response.json()["request_id"]})
 
-    def backward(self, seq_id, data):
+    def backward(self, seq_id, data, suffix=b""):
         inputs = tinker.types.ForwardBackwardInput(data=data, loss_fn="cross_entropy")
         request = tinker.types.ForwardBackwardRequest(
             forward_backward_input=inputs, model_id=self.model_id, seq_id=seq_id
         )
         return self.http.post(
-            "forward_backward", content=forward_backward_request_to_proto(request).SerializeToString()
+            "forward_backward", content=forward_backward_request_to_proto(request).SerializeToString() + suffix
         )
 
     def post(self, route, seq_id, **fields):
@@ -102,7 +102,9 @@ def test_option_of_a_later_sdk_is_refused_by_name_unless_it_asks_for_nothing(ser
     raw = RawClient(server)
     assert "nesterov" in raw.result(raw.post("optim_step", 1, adam_params={"nesterov": True})).json()["error"]
     assert "metrics" in raw.result(raw.post("optim_step", 2, adam_params={"nesterov": False})).json()
-    raw.weights(server, 3)
+    field_number_15 = b"\x78\x01"
+    assert "field number 15" in raw.result(raw.backward(3, [make_datum()], field_number_15)).json()["error"]
+    raw.weights(server, 4)
 
 
 def test_limits_refuse_at_once_and_a_silent_session_is_freed(tmp_path, files):
