@@ -4,19 +4,20 @@ name: asyncrl
 
 x-asyncrl: &asyncrl
   image: asyncrl
-  build: { context: ../.., dockerfile: ops/docker/Dockerfile }
   init: true
   restart: "on-failure:5"
   stop_grace_period: 30s
   environment: { OMP_NUM_THREADS: "1" }
   healthcheck:
-    test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9400/healthz', timeout=5)"]
+    test: [CMD, python3, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:9400/healthz', timeout=5)"]
     interval: 30s
     start_period: 10m
 
 services:
   learner:
     <<: *asyncrl
+    build: { context: ../.., dockerfile: ops/docker/Dockerfile }
+    pull_policy: build
     command:
       - learner
       - arithmetic
@@ -28,6 +29,7 @@ services:
 
   worker:
     <<: *asyncrl
+    pull_policy: never  # It runs the image that the learner's service builds.
     command:
       - rollout
       - --learner=tcp://learner:5555

@@ -14,7 +14,8 @@ config=$1 run_dir=$2
 shift 2
 host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)  # head could end scontrol with SIGPIPE, and so the job
 port=$((20000 + SLURM_JOB_ID % 10000))
-step=(srun --exact --nodes=1 --ntasks=1 --gpus-per-task=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
+# With --mem=0 the steps share the job's memory. Otherwise the first could take all of it, and the others would wait.
+step=(srun --exact --nodes=1 --ntasks=1 --mem=0 --gpus-per-task=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
 
 [[ -e $run_dir/learner.key ]] || asyncrl keygen "$run_dir"
 "${step[@]}" --nodelist="$host" asyncrl learner "$config" "$@" run_dir="$run_dir" \

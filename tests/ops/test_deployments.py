@@ -1,5 +1,6 @@
 """Checks the files for Kubernetes, Docker, systemd and Slurm against their schemas and against the CLI."""
 
+import configparser
 import json
 import os
 import re
@@ -69,8 +70,72 @@ def test_compose_commands_parse_and_what_it_mounts_and_copies_is_there():
     paths = [OPS / "docker" / volume.split(":")[0] for volume in volumes if volume.startswith(".")]
     for sources in re.findall(r"^COPY (.*) \S+$", (OPS / "docker/Dockerfile").read_text(), re.MULTILINE):
         paths += [OPS.parent / source for source in sources.split()]
-    assert len(paths) == 6
+    assert len(paths) == 8
     assert [path for path in paths if not path.exists()] == []
+
+
+def test_one_compose_service_builds_the_image_and_the_other_waits_for_it():
+    services = yaml.safe_load((OPS / "docker/compose.yaml").read_text())["services"]
+    assert [name for name, service in services.items() if "build" in service] == ["learner"]
+    worker = services["worker"]
+    assert worker["image"] == services["learner"]["image"]
+    assert worker["pull_policy"] == "never"
+    assert "learner" in worker["depends_on"]
+
+
+def with_standins(folder, scripts):
+    """Writes a program into `folder` for each script, and returns an environment in which they are found first."""
+    for name, body in scripts.items():
+        (folder / name).write_text(f"#!/bin/bash\n{body}\n")
+        (folder / name).chmod(0o755)
+    return {**os.environ, "PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def files_in_the_image():
+    """Returns the source of each file or folder that the Dockerfile copies, by its path in the image."""
+    files = {}
+    for line in re.findall(r"^COPY (.*)$", (OPS / "docker/Dockerfile").read_text(), re.MULTILINE):
+        *sources, target = line.split()
+        for source in sources:
+            path = target + Path(source).name if target.endswith("/") else target
+            files[path] = source
+    return files
+
+
+def test_build_context_has_all_that_the_dockerfile_copies():
+    rules = (OPS / "docker/Dockerfile.dockerignore").read_text().split()
+    assert [source for source in files_in_the_image().values() if f"!{source}" not in rules] == []
+
+
+@pytest.mark.parametrize(
+    ("extras", "constraints"),
+    [
+        ("", "constraints.txt"),
+        ("[wandb]", "constraints.txt"),
+        ("[sglang]", "ops/sglang-extra/requirements.txt"),
+        ("[mlflow,sglang]", "ops/sglang-extra/requirements.txt"),
+    ],
+)
+def test_image_installs_the_versions_that_were_tested_with_its_extras(tmp_path, extras, constraints):
+    dockerfile = (OPS / "docker/Dockerfile").read_text().replace("\\\n", "")
+    (script,) = re.findall(r"^RUN (.*pip install.*)$", dockerfile, re.MULTILINE)
+    print_arguments = 'printf "%s\\n" "$@"'
+    environment = with_standins(tmp_path, {"python3": print_arguments, "pip": print_arguments, "rm": ""})
+
+    arguments = subprocess.check_output(["sh", "-c", script], env=environment | {"EXTRAS": extras}, text=True).split()
+
+    assert arguments[-1] == f"/source{extras}"
+    given = arguments[arguments.index("--constraint") + 1]
+    assert files_in_the_image()[given] == constraints
+
+
+def test_systemd_restarts_the_learner_after_an_error_or_a_crash_but_not_after_a_wrong_command_line():
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(OPS / "systemd/asyncrl-learner.service")
+    service = unit["Service"]
+    assert service["Restart"] == "on-failure"
+    assert service["RestartPreventExitStatus"].split() == ["2"]
+    assert int(service["RestartSec"]) > 2  # By default, systemd gives up after five starts in ten seconds.
 
 
 def test_systemd_commands_parse():
@@ -83,35 +148,37 @@ def test_systemd_commands_parse():
     assert services == ["learner", "rollout"]
 
 
-def test_slurm_script_starts_a_learner_and_a_worker_for_each_other_task(tmp_path):
+def run_slurm_script(folder):
+    """Runs a job of three tasks with stand-ins for Slurm. Returns the asyncrl commands, and each step's options."""
+    record = """python3 -c 'import json, sys; print(json.dumps(sys.argv[1:]))' "$@" """
     standins = {
         "scontrol": "echo first; seq 100000",  # more than a pipe holds
-        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+        "srun": f'{record} >{folder}/$$.step; while [[ $1 == --* ]]; do shift; done; exec "$@"',
         "sleep": "",
-        "asyncrl": f"""python3 -c 'import json, sys; print(json.dumps(sys.argv[1:]))' "$@" >{tmp_path}/$$.json""",
+        "asyncrl": f"{record} >{folder}/$$.command",
     }
-    for name, body in standins.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = {
-        **os.environ,
-        "PATH": f"{tmp_path}:{os.environ['PATH']}",
-        "SLURM_JOB_NODELIST": "n",
-        "SLURM_JOB_ID": "7",
-        "SLURM_NTASKS": "3",
-        "SLURM_CPUS_PER_TASK": "1",
-    }
+    job = {"SLURM_JOB_NODELIST": "n", "SLURM_JOB_ID": "7", "SLURM_NTASKS": "3", "SLURM_CPUS_PER_TASK": "1"}
+    script = ["bash", OPS / "slurm/train.sbatch", "a b.toml", folder / "run", "steps=2"]
+    subprocess.run(script, env=with_standins(folder, standins) | job, check=True)
 
-    script = ["bash", OPS / "slurm/train.sbatch", "a b.toml", tmp_path / "run", "steps=2"]
-    subprocess.run(script, env=environment, check=True)
-
-    def recorded_commands():
-        texts = [file.read_text() for file in tmp_path.glob("*.json")]
+    def recorded(pattern):
+        texts = [file.read_text() for file in folder.glob(pattern)]
         return sorted(json.loads(text) for text in texts if text.endswith("\n"))
 
-    wait_until(lambda: len(recorded_commands()) == 4)
-    commands = recorded_commands()
+    wait_until(lambda: len(recorded("*.command")) == 4)
+    options = [step[: step.index("asyncrl")] for step in recorded("*.step")]
+    return recorded("*.command"), options
+
+
+def test_slurm_script_starts_a_learner_and_a_worker_for_each_other_task(tmp_path):
+    commands, _ = run_slurm_script(tmp_path)
     assert [parse(command) for command in commands] == ["keygen", "learner", "rollout", "rollout"]
     _, learner, worker, _ = commands
     assert learner[1] == "a b.toml"
     assert worker[1] == "--learner=tcp://first:20007"
+
+
+def test_no_slurm_step_reserves_the_memory_that_the_others_need(tmp_path):
+    _, steps = run_slurm_script(tmp_path)
+    memory_options = [[option for option in options if option.startswith("--mem")] for options in steps]
+    assert memory_options == [["--mem=0"]] * 3
