@@ -246,6 +246,11 @@ class LogprobQuery(SamplingParams):
     watched: Sequence[int] = ()  # Each token's logprob as the reply's first token is reported.
 
 
+@dataclass(frozen=True)
+class UntilLength(SamplingParams):
+    """Sampling settings under which the model's own end tokens do not stop a reply."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class AdamParams:
     """The settings for one step of AdamW."""

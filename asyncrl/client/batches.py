@@ -1,13 +1,14 @@
 """Validates the data and the loss of a forward or backward pass, as Tinker's clients give them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from asyncrl.algorithms.losses import LOSSES, RATIO_MASK, make_loss
 from asyncrl.config import schema
+from asyncrl.config.validation import parameters
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.training.data import validate_datum
@@ -52,6 +53,8 @@ def validate_batch(
     data: Sequence[Any], loss_name: str, options: Options, files: ModelFiles, *, for_backward: bool
 ) -> Batch:
     """Returns the data with the inputs that the loss reads. A backward pass refuses any input that it would ignore."""
+    options = dict(options or {})
+    temperature = options.pop("temperature", None)
     loss, inputs = _find_loss(loss_name, options)
     if loss.per_sequence and any(RATIO_MASK in getattr(datum, "loss_fn_inputs", ()) for datum in data):
         inputs = (*inputs, RATIO_MASK)
@@ -60,7 +63,11 @@ def validate_batch(
     unread = given_inputs - {*_ALWAYS_ACCEPTED_INPUTS, *inputs}
     if for_backward and unread:
         raise UserError(f'{loss_name} does not read "{min(unread)}". Remove it. A "mask" chooses the tokens.')
-    return batch
+    if temperature is None:
+        return batch
+    if isinstance(temperature, str) or not 0 < temperature < np.inf:
+        raise UserError("The temperature in loss_fn_config must be a number above 0.")
+    return replace(batch, data=[replace(datum, temperature=temperature) for datum in batch.data])
 
 
 def validate_custom_batch(data: Sequence[Any], files: ModelFiles) -> Batch:
@@ -119,8 +126,9 @@ def _find_loss(name: str, options: Options) -> tuple[LossFunction, tuple[str, ..
         advice = _UNPUBLISHED_LOSSES.get(name) or suggestion(name, known)
         raise UserError(f'There is no loss "{name}". {advice}')
     # The [loss] table's own keys, such as kl_coef, are applied by the learner, so here they would have no effect.
-    if options and (name == CROSS_ENTROPY.name or options.keys() & schema.Loss.model_fields):
-        raise UserError(f"{name} does not take the options {', '.join(options)}.")
+    taken = {"temperature", *parameters(LOSSES.get(name, CROSS_ENTROPY).terms)} - {"tokens"}
+    if unknown := (options or {}).keys() - taken:
+        raise UserError(f'{name} does not take the option "{min(unknown)}". {suggestion(min(unknown), taken)}')
     if name == CROSS_ENTROPY.name:
         return CROSS_ENTROPY, ("weights",)
     settings = schema.Loss.model_validate({"name": name, **(options or {})})

@@ -41,6 +41,9 @@ class SelfFuture:
     async def result_async(self, timeout: float | None = None) -> Self:
         return self
 
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.result_async().__await__()
+
 
 def finished(value: T) -> Future[T]:
     """Returns a future that has this result already."""

@@ -73,8 +73,8 @@ class SamplingClient(SelfFuture):
         """Samples completions of a prompt. Each gets its own seed, which is drawn from `sampling_params.seed`."""
         if num_samples < 1:
             raise UserError("num_samples must be at least 1.")
-        # Tinker's own class is accepted too.
-        sampling_params = SamplingParams(*(getattr(sampling_params, each.name) for each in fields(SamplingParams)))
+        if not isinstance(sampling_params, SamplingParams):  # It is Tinker's own class.
+            sampling_params = SamplingParams(*(getattr(sampling_params, each.name) for each in fields(SamplingParams)))
         if Truncation.of(sampling_params):
             _warn_of_truncation()
         prompt = as_model_input(prompt)
@@ -88,7 +88,7 @@ class SamplingClient(SelfFuture):
         async def sample_on(engine: Engine, version: int) -> SampleResponse:
             completions = await gather(sample_one(engine, params, version) for params in params_G)
             if not all(math.isfinite(sum(each.logprobs)) for each in completions):
-                raise UserError("These weights have diverged: their logprobs are not finite. Lower the learning rate.")
+                raise UserError("The logprobs are not finite: the weights have diverged, or the temperature is tiny.")
             sequences = [SampledSequence(each.tokens, each.logprobs, each.stop_reason) for each in completions]
             if not include_prompt_logprobs:
                 return SampleResponse(sequences)

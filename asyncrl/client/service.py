@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from asyncrl.client.backend import Backend
 from asyncrl.client.engines import CLOSED_MESSAGE, Engines
-from asyncrl.client.futures import async_in_thread
+from asyncrl.client.futures import APIFuture, async_in_thread, finished
 from asyncrl.client.sampling import SamplingClient, open_sampling_client
 from asyncrl.client.targets import chosen_targets
 from asyncrl.client.training import TrainingClient
@@ -117,11 +117,15 @@ class ServiceClient:
             return open_sampling_client(self._engines, files, model_path)
         return SamplingClient(self._engines, files, lora=None, weights=None)
 
-    def close(self) -> None:
-        """Stops the engines, any SGLang server that they started, and the other ranks. The program's exit does too."""
+    def close(self, status: str | None = None, detail: str | None = None) -> APIFuture[None]:
+        """Stops the engines, any SGLang server that they started, and the other ranks. The program's exit does too.
+
+        The arguments and the result, which is finished already, are there for code that was written for Tinker.
+        """
         if self._backend.distributed_trainer:
             self._backend.distributed_trainer.close(CLOSED_MESSAGE)
         self._cleanup.close()
+        return APIFuture(finished(None))
 
     def __enter__(self) -> Self:
         return self

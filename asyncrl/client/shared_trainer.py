@@ -8,6 +8,7 @@ from itertools import count
 
 from asyncrl.config.schema import Lora
 from asyncrl.runtime.errors import UserError, first_line
+from asyncrl.runtime.heap import return_freed_memory
 from asyncrl.training.backend import FIRST_ADAPTER, MultiAdapterBackend, TrainerBackend
 from asyncrl.training.rank_group import RankGroup
 
@@ -60,6 +61,7 @@ class SharedTrainer:
             if self._selected != number:
                 self._trainer.select_adapter(number)
                 self._selected = number
+                return_freed_memory()  # Adapters that last would otherwise leave ever more holes between them.
             yield self._trainer
 
     def release(self, number: int) -> None:

@@ -36,7 +36,8 @@ class Tinker(Section):
     max_sequences: PositiveInt = 8192
     """The most replies that one session may have waiting or in progress. The SDK waits and tries again."""
     session_timeout: PositiveFloat = 120.0
-    """A session is freed after this many seconds without a heartbeat, which a running program sends every 10."""
+    """A session is freed after this many seconds without a heartbeat, which a running program sends every 10. When
+    a new training client needs its place, 25 are enough."""
     idle_timeout: PositiveFloat = 86400.0
     """A training client is freed after this many seconds without a request, even though its program is running."""
     reorder_timeout: PositiveFloat = 60.0

@@ -15,6 +15,7 @@ from asyncrl.types import (
     SamplingParams,
     StopReason,
     Truncation,
+    UntilLength,
     history_of,
 )
 
@@ -42,7 +43,9 @@ class Generation:
         self.random = random.Random(params.seed)
 
         self.tokens_left = min(params.max_tokens or context, context - len(self.prompt))
-        self.stop_tokens = files.end_tokens | {stop for stop in params.stops if not isinstance(stop, str)}
+        self.ignores_end_tokens = isinstance(params, UntilLength)
+        end_tokens = frozenset() if self.ignores_end_tokens else files.end_tokens
+        self.stop_tokens = end_tokens | {stop for stop in params.stops if not isinstance(stop, str)}
         self.stop_strings = [stop for stop in params.stops if isinstance(stop, str)]
         self.stop_reason: StopReason | None = None
 

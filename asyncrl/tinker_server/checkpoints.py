@@ -213,7 +213,7 @@ class CheckpointStore:
 
 def _require_name(name: str) -> None:
     if not _NAME.fullmatch(name):
-        advice = "Use up to 200 letters, digits, _, . and -, and no dot at the start."
+        advice = "Use up to 200 ASCII letters, digits and _ . = : -, and begin with a letter or a digit."
         raise UserError(f'"{shortened(name, 300)}" is not a valid name. {advice}')
 
 

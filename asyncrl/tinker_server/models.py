@@ -16,7 +16,10 @@ class Models:
         self.name = limits.names[0] if limits.names else config.model
         """The trained model's name, for a client that has not given one."""
         self.widest_lora = Lora(rank=limits.max_rank, targets=limits.targets)
-        self._targets = AdapterSpec(self.files, self.widest_lora).targets
+        try:
+            self._targets = AdapterSpec(self.files, self.widest_lora).targets
+        except UserError as error:
+            raise UserError(str(error).replace("lora.targets", "tinker.targets")) from None
         self.by_name = {name: ModelFiles(resolve_model_name(name)) for name in limits.teachers}
         self.by_name |= dict.fromkeys([*limits.names, config.model, self.files.name], self.files)
 
@@ -30,7 +33,7 @@ class Models:
 
     def require_trainable(self, name: str) -> None:
         if self.to_sample(name) is not self.files:
-            raise UserError(f'This server only samples from "{name}". It trains "{self.name}".')
+            raise UserError(f'"{name}" is a teacher here, and can have no adapter. Name "{self.name}".')
 
     def require_fitting(self, lora: Lora) -> None:
         """Refuses an adapter that is larger than the trainer and the engine were started for."""

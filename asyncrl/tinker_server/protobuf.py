@@ -47,6 +47,10 @@ class PromptScores:
     targets: tuple[TargetTokens, Floats] | None = None
     """The table that was asked for, and a logprob for each of its entries."""
 
+    @property
+    def are_wanted(self) -> bool:
+        return any(part is not None for part in (self.logprobs_T, self.top, self.targets))
+
 
 def read_place(beginning: bytes) -> InOrder:
     """Returns a pass's place in its client's order from its first bytes, so that one too large to read keeps it."""

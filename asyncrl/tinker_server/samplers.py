@@ -5,11 +5,15 @@ and only those that are in use, or were used last, are loaded.
 """
 
 import asyncio
+import re
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict
 
 from asyncrl.client.engines import Engines
 from asyncrl.client.futures import finished
@@ -19,6 +23,7 @@ from asyncrl.config.tinker import Tinker
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.tinker_server.errors import NotFound
+from asyncrl.tinker_server.messages import SESSION_ID
 from asyncrl.weights.adapter import Adapter
 
 _MAX_SAMPLERS = 10_000
@@ -57,6 +62,28 @@ def snapshot_weights(engines: Engines, files: ModelFiles, lora: Lora, adapter: A
     return weights
 
 
+class SamplerSource(BaseModel):
+    """The base model or a checkpoint. It is written into a sampler's id, so that the sampler outlasts a restart."""
+
+    model_config = ConfigDict(protected_namespaces=())
+
+    model_name: str
+    model_path: str | None
+    saved_at: AwareDatetime | None
+
+    @classmethod
+    def of(cls, sampler_id: str) -> Self | None:
+        """Returns what an id says, or None for a snapshot's."""
+        match = re.fullmatch(rf"{SESSION_ID}:sample:\d+:([0-9a-f]+)", sampler_id)
+        try:
+            return cls.model_validate_json(bytes.fromhex(match[1])) if match else None
+        except ValueError:
+            return None
+
+    def sampler_id(self, session_id: str, number: int) -> str:
+        return f"{session_id}:sample:{number}:{self.model_dump_json().encode().hex()}"
+
+
 @dataclass
 class Sampler:
     """What one of the SDK's sampling clients refers to."""
@@ -87,7 +114,7 @@ class Samplers:
             raise NotFound(
                 "This sampling client is gone: the server has restarted, its session was freed, or "
                 f"{self._limits.max_snapshots} others of its training client were used since (tinker.max_snapshots). "
-                "Create it again. One from save_weights_for_sampler can always be created again."
+                "Only a sampling client for a checkpoint from save_weights_for_sampler outlasts that."
             )
         sampler = self._by_id[sampler_id]
         sampler.last_used = time.monotonic()

@@ -7,6 +7,8 @@ import secrets
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from aiohttp import web
+
 from asyncrl.client.backend import Backend
 from asyncrl.client.engines import Engines, Served
 from asyncrl.client.shared_trainer import SharedTrainer
@@ -44,7 +46,9 @@ async def run_server(config: TinkerServerConfig, host: str, port: int, stop: asy
     health = Health(learner.health_timeout)
     metrics = PrometheusMetrics(catalogue.TINKER_SERVER, health)
     async with AsyncExitStack() as stack:
-        stack.enter_context(RunFolder(config.folder).claim())
+        stack.enter_context(
+            RunFolder(config.folder).claim("If that is a Tinker server, give this one another run_dir.")
+        )
         key = _key(config.folder)
         store = CheckpointStore(config.folder)
         store.recover()
@@ -59,6 +63,8 @@ async def run_server(config: TinkerServerConfig, host: str, port: int, stop: asy
                 DEFAULT_METRICS_PORT,
             )
         )
+        async with listening(web.Application(), host, port):  # A port in use is then reported before the model loads.
+            pass
         say(f"Loading {config.model}.", "dim")
         models = await asyncio.to_thread(Models, config)
         rank_group = await stack.enter_async_context(as_rank_zero(learner, stop))
@@ -118,7 +124,7 @@ def _announce(config: TinkerServerConfig, address: str, key: str) -> None:
     say(f"Serving {config.model} at {address}, with checkpoints in {config.folder}. For a client, set:", "bold")
     say(f"export TINKER_BASE_URL={address}")
     is_users_own = key == os.environ.get(KEY_VARIABLE, "").strip()
-    say(f"{KEY_VARIABLE} as it is set here." if is_users_own else f"export {KEY_VARIABLE}={key}")
+    say(f"# Set {KEY_VARIABLE} as it is set here." if is_users_own else f"export {KEY_VARIABLE}={key}")
 
 
 async def _keep_house(context: Context, trainer: SharedTrainer, health: Health) -> None:

@@ -86,6 +86,8 @@ class SessionRoutes:
         try:
             reply = await self._context.results.fetch(request_id, _POLL_SECONDS)
         except KeyError:
+            if ":sample:" in request_id:  # After a 410, the SDK sends its request to sample again.
+                return web.json_response({"detail": "The server has restarted. Sample again."}, status=410)
             return failure(await self._why_unknown(request_id))
         if reply is None:
             return web.json_response(

@@ -17,6 +17,7 @@ from asyncrl.tinker_server.training_run import TrainingRun
 log = logging.getLogger(__name__)
 
 _AUTOSAVE_SECONDS = 7 * 86400
+_MISSED_HEARTBEATS_SECONDS = 25
 _POLL_SECONDS = 0.05
 
 
@@ -59,11 +60,13 @@ class Sessions:
 
     def add_run(self, run_id: str, session_id: str, model_name: str) -> TrainingRun:
         self.touch(session_id)
-        if sum(run.has_adapter or run.is_busy for run in self.runs.values()) >= self._limits.max_adapters:
+        if self._is_full:  # A program that ends without closing its session only falls silent.
+            self._end_silent_sessions(_MISSED_HEARTBEATS_SECONDS)
+        if self._is_full:
             raise UserError(
                 f"The server has {self._limits.max_adapters} training clients, which is tinker.max_adapters. Close a "
-                f"ServiceClient, or raise that. One whose program has ended is freed within "
-                f"{self._limits.session_timeout:g} s."
+                f"ServiceClient, or raise that. One whose program has ended gives way after "
+                f"{_MISSED_HEARTBEATS_SECONDS} s."
             )
         self.runs[run_id] = TrainingRun(run_id, session_id, model_name, self._limits)
         return self.runs[run_id]
@@ -93,10 +96,7 @@ class Sessions:
 
     def free_idle(self) -> None:
         now = time.monotonic()
-        for session_id, session in list(self.by_id.items()):
-            is_busy = any(run.is_busy for run in self._runs_of(session_id))
-            if now - session.last_seen > self._limits.session_timeout and not is_busy:
-                self._end(session_id, "its program has been silent for tinker.session_timeout", autosave=True)
+        self._end_silent_sessions(self._limits.session_timeout)
         for run in list(self.runs.values()):
             if not run.is_busy and not run.has_adapter:
                 self._free(run, "it could not be created", autosave=False)
@@ -108,6 +108,17 @@ class Sessions:
         for session_id in list(self.by_id):
             self._end(session_id, "the server is stopping", autosave=True)
         await asyncio.gather(*self._freeing.values())
+
+    @property
+    def _is_full(self) -> bool:
+        return sum(run.has_adapter or run.is_busy for run in self.runs.values()) >= self._limits.max_adapters
+
+    def _end_silent_sessions(self, seconds: float) -> None:
+        now = time.monotonic()
+        for session_id, session in list(self.by_id.items()):
+            is_busy = any(run.is_busy for run in self._runs_of(session_id))
+            if now - session.last_seen > seconds and not is_busy:
+                self._end(session_id, f"its program has been silent for {seconds:g} s", autosave=True)
 
     def _runs_of(self, session_id: str) -> list[TrainingRun]:
         return [run for run in self.runs.values() if run.session_id == session_id]

@@ -190,6 +190,8 @@ async def test_async_forms_keep_their_order(service, files):
     assert losses[0] > losses[1] > losses[2] > final_loss
     response = await sampler.sample_async(ModelInput.from_ints(PROMPT), 1, SamplingParams(2))
     assert len(response.sequences) == 1
+    assert await client is client
+    await service.close("success")
 
 
 def test_tinkers_own_types_and_ours_give_the_same(client, files):

@@ -147,10 +147,12 @@ def test_client_resumes_after_a_kill_and_loses_no_step_after_a_stop_or_when_idle
     with TinkerServer(tmp_path, files.name) as server, server.service_client() as service:
         client = service.create_lora_training_client(files.name, rank=4, seed=0).result()
         losses = train(client, 2)
-        client.save_state("two").result()
+        sampler = service.create_sampling_client(client.save_state("two").result().path).result()
+        logprobs = sampler.compute_logprobs(tinker.ModelInput.from_ints(PROMPT)).result()
         train(client)
         server.kill()
         server.start()
+        assert sampler.compute_logprobs(tinker.ModelInput.from_ints(PROMPT)).result() == logprobs
         client = service.create_training_client_from_state_with_optimizer(path_to_resume_from(client)).result()
         losses += train(client)
 

@@ -3,6 +3,7 @@
 import random
 import secrets
 from functools import partial
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,7 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tinker.proto.request_conv import forward_backward_request_to_proto
 
+from asyncrl.config.tinker import Tinker
+from asyncrl.runtime.errors import UserError
+from asyncrl.tinker_server.checkpoints import CheckpointStore
 from asyncrl.tinker_server.request_order import RequestOrder
+from asyncrl.tinker_server.sessions import Sessions
 from benchmarks.harness.runs import wait_until
 from benchmarks.harness.tinker_server import TinkerServer
 from tests import commands
@@ -138,3 +143,14 @@ def test_server_refuses_a_folder_in_use_and_a_key_that_the_sdk_would_not_send(se
     assert "is running in" in commands.run("tinker-server", files.name, cwd=server.folder).stderr
     monkeypatch.setenv("TINKER_API_KEY", "secret")
     assert '"tml-"' in commands.run("tinker-server", files.name, cwd=tmp_path).stderr
+
+
+async def test_session_that_has_missed_its_heartbeats_gives_way_to_a_new_client(tmp_path):
+    sessions = Sessions(Tinker(max_adapters=1), CheckpointStore(tmp_path))
+    sessions.add_run("first", "ended", "model").adapter = SimpleNamespace(free=lambda: None)
+    with pytest.raises(UserError, match="max_adapters"):
+        sessions.add_run("second", "new", "model")
+    sessions.by_id["ended"].last_seen -= 30
+    sessions.add_run("second", "new", "model")
+    assert list(sessions.runs) == ["second"]
+    await sessions.close()

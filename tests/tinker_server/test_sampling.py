@@ -10,10 +10,10 @@ from asyncrl.rendering.renderer import Renderer
 from asyncrl.types import ImageChunk
 from benchmarks.harness.runs import wait_until
 from benchmarks.harness.tinker_server import TinkerServer
-from benchmarks.harness.tiny import reference_logprobs, reference_model, save_model
+from benchmarks.harness.tiny import END, reference_logprobs, reference_model, save_model
 from tests import tiny_vision
 from tests.engines.sglang.servers import SERVE, disabled_models
-from tests.tinker_server.data import PROMPT, REPLY, train, weights_of
+from tests.tinker_server.data import PROMPT, REPLY, make_datum, train, weights_of
 
 WHOLE = tinker.ModelInput.from_ints(PROMPT + REPLY)
 ONE_TOKEN = tinker.SamplingParams(max_tokens=1)
@@ -61,6 +61,11 @@ def require_each_kind_of_sampler(server, files):
         for sampler, model in samplers:
             require_reference_scores(sampler, model)
 
+        endless = tinker.SamplingParams(max_tokens=200, stop=[])
+        replies = [each.tokens for each in samplers[0][0].sample(WHOLE, 24, endless).result().sequences]
+        assert {len(tokens) for tokens in replies} == {200}
+        assert any(END in tokens for tokens in replies)
+
 
 def test_each_kind_of_sampler_keeps_its_own_weights(server, files):
     require_each_kind_of_sampler(server, files)
@@ -73,6 +78,20 @@ def test_each_kind_of_sampler_keeps_its_own_weights_on_sglang(tmp_path, monkeypa
     engine = ["rollout.engine=sglang", f"rollout.sglang.command={SERVE}", "tinker.max_rank=8"]
     with TinkerServer(tmp_path, files.name, *engine) as server:
         require_each_kind_of_sampler(server, files)
+
+
+def test_sequence_that_fills_the_context_can_be_scored(service, files):
+    sampler = service.create_sampling_client(base_model="tiny").result()
+    assert len(sampler.compute_logprobs(tinker.ModelInput.from_ints([5] * files.context)).result()) == files.context
+
+
+def test_replies_have_a_ratio_of_one_at_the_temperature_that_the_loss_is_given(client):
+    sampler = client.save_weights_and_get_sampling_client().result()
+    params = tinker.SamplingParams(max_tokens=5, temperature=0.5, stop=[])
+    (reply,) = sampler.sample(tinker.ModelInput.from_ints(PROMPT), 1, params).result().sequences
+    data = [make_datum(reply.tokens, logprobs=reply.logprobs, advantages=[1.0] * 5)]
+    output = client.forward_backward(data, "importance_sampling", {"temperature": 0.5}).result()
+    assert output.metrics["loss:sum"] == pytest.approx(-5, abs=1e-3)
 
 
 def test_inflight_sampler_moves_on_to_newer_weights(client):
@@ -154,5 +173,5 @@ def test_images_are_trained_on_and_sampled_from_and_a_teacher_is_only_sampled(tm
         assert logprobs[-3:] == pytest.approx(expected, abs=1e-3)
 
         require_reference_scores(service.create_sampling_client(base_model=files.name).result(), reference_model(files))
-        with pytest.raises(tinker.BadRequestError, match="only samples"):
+        with pytest.raises(tinker.BadRequestError, match="is a teacher"):
             service.create_lora_training_client(files.name).result()

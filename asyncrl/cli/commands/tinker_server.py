@@ -5,18 +5,19 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.cli.arguments import JsonLogs, Overrides
+from asyncrl.cli.arguments import JsonLogs
 from asyncrl.cli.running import choose_log_format, continue_as_rank_zero, heavy_imports, serve
 from asyncrl.config.tinker import load_tinker_config
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import tolerate_lost_output
 
+_SETTINGS_HELP = "Settings, such as run_dir=runs/tinker or tinker.max_adapters=16."
 _STOP_SECONDS = 600  # Each client's request in progress ends, and its unsaved steps are saved.
 
 
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the hub, or a folder.")],
-    overrides: Overrides = None,
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help=_SETTINGS_HELP)] = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 means every address.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     json_logs: JsonLogs = False,

@@ -233,6 +233,8 @@ class SGLangEngine:
             "skip_special_tokens": False,
         }
         options: dict[str, Any] = {"sampling_params": sampling_params}
+        if generation.ignores_end_tokens:
+            sampling_params["ignore_eos"] = True
         if generation.truncation:
             sampling_params |= generation.truncation._asdict()
             options["return_sampling_mask"] = True
