@@ -1,7 +1,9 @@
 """A lossy delta, which moves each weight that a worker has toward the learner's by one of seven levels.
 
 Each delta starts from the weights that the last one led to, so its rounding error becomes part of the next delta. This
-is error feedback. The learner and the worker apply a delta with the same float32 operations, so they get the same bits.
+is error feedback. The levels lie so far apart that most weights stay where they are, and zstd's entropy coder then
+needs under 1.5 bits for a weight. The learner and the worker apply a delta with the same float32 operations, so they
+get the same bits.
 
 Shape suffixes: B is blocks, N is the numbers in a block, and P is pairs of numbers, which share one byte.
 """
@@ -18,6 +20,7 @@ from asyncrl.weights.adapter import Adapter
 
 MARK = b"step"  # A quantised delta starts with these bytes, and no zstd frame does.
 _LEVELS = 3  # There are this many levels on each side of zero.
+_SPACING = 1.9  # The distance between levels, in root mean squares of a block's gaps.
 _BLOCK = 256  # This many numbers share one scale.
 _SLAB = 1 << 18  # This many numbers are processed at a time, which bounds the temporary arrays.
 
@@ -29,14 +32,33 @@ def toward(target: Adapter, base: Adapter) -> tuple[bytes, Adapter]:
     parts: list[bytes] = []
     for chunk in _chunks(len(base_weights)):
         gaps_B_N = _in_blocks(_as_float32(target_weights[chunk]) - _as_float32(base_weights[chunk]))
-        scales_B = np.abs(gaps_B_N).max(1) / np.float32(_LEVELS)
-        divisors_B = np.where(scales_B > 0, scales_B, 1)
-        levels_B_N = np.rint(gaps_B_N / divisors_B[:, None]).clip(-_LEVELS, _LEVELS)
+        scales_B, levels_B_N = _quantise(gaps_B_N)
         codes_P_2 = (levels_B_N + _LEVELS).astype(np.uint8).reshape(-1, 2)
         packed_P = codes_P_2[:, 0] << 4 | codes_P_2[:, 1]
         parts += [scales_B.astype("<f4").tobytes(), packed_P.tobytes()]
     content = b"".join(parts)
-    return MARK + zstandard.compress(content, level=1), take(content, base)
+    return MARK + _entropy_coded(parts), take(content, base)
+
+
+def _quantise(gaps_B_N: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Returns each gap's level, and for each block the scale with which its levels come closest to its gaps."""
+    largest_B_1 = np.abs(gaps_B_N).max(1, keepdims=True)
+    relative_B_N = gaps_B_N / np.where(largest_B_1 > 0, largest_B_1, 1)  # The square of a tiny gap would be zero.
+    spacings_B_1 = _SPACING * np.sqrt(np.square(relative_B_N).mean(1, keepdims=True))
+    levels_B_N = np.rint(relative_B_N / np.where(spacings_B_1 > 0, spacings_B_1, 1)).clip(-_LEVELS, _LEVELS)
+    scales_B = (gaps_B_N * levels_B_N).sum(1) / np.maximum(np.square(levels_B_N).sum(1), 1)
+    return _as_float32(_as_bfloat16(scales_B)), levels_B_N  # A rounded scale has two zero bytes.
+
+
+def _entropy_coded(parts: list[bytes]) -> bytes:
+    """Returns one zstd frame, in which each part has its own Huffman table.
+
+    Short matches are common by chance, and cost more than they save. So zstd looks for as few as it can.
+    """
+    parameters = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj(sum(map(len, parts)))
+    blocks = [compressor.compress(part) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for part in parts]
+    return b"".join(blocks) + compressor.flush()
 
 
 def take(content: bytes, base: Adapter) -> Adapter:
