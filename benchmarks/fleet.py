@@ -64,7 +64,7 @@ class ScriptedWorker:
     async def run(self, address: str, key: WorkerKey) -> None:
         with connect(address, key) as self._socket:
             await anext(self._socket.handshakes())
-            await self._socket.send(messages.Hello())
+            await self._socket.send(messages.Hello(release=messages.RELEASE))
             async with asyncio.TaskGroup() as self._tasks:
                 self._tasks.create_task(self._send_groups())
                 while True:

@@ -269,6 +269,12 @@ class Config(Training):
         return self
 
     @model_validator(mode="after")
+    def _check_relay(self) -> Self:
+        if self.rollout.weights_url and not self.learner.weights_port:
+            raise ValueError("rollout.weights_url has nothing behind it. Set learner.weights_port")
+        return self
+
+    @model_validator(mode="after")
     def _check_env_names(self) -> Self:
         lists = {f"teacher.{name}.envs": teacher.envs for name, teacher in self.teachers.items()}
         lists["curriculum.envs"] = self.curriculum.envs if self.curriculum else None

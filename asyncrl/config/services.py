@@ -50,6 +50,8 @@ class Tracking(Section):
     """Whether to write each step's metrics to `tensorboard/` in the run folder."""
     wandb: Text | None = None
     """The Weights & Biases project that gets the metrics and the config."""
+    mlflow: Text | None = None
+    """The MLflow experiment that gets the metrics and the config. `MLFLOW_TRACKING_URI` says where it is kept."""
 
 
 class Placed(Section):
@@ -93,6 +95,9 @@ class Learner(Service):
     it](scaling.md#dividing-the-gpus)."""
     deltas: Literal["lossless", "quantised"] = "lossless"
     """How new weights are sent to the workers: `lossless`, or `quantised` for [smaller updates](scaling.md#weights)."""
+    weights_port: Annotated[int, Field(gt=0, lt=65536)] | None = None
+    """The port on which the learner also serves weights over HTTP, for [relays](scaling.md#relays). It is on the host
+    of `learner.listen`."""
     listen: Address | None = None
     """The address that workers connect to, as `tcp://HOST:PORT`. Without it, `train` takes a free port on loopback and
     `learner` takes `tcp://127.0.0.1:5555`."""
@@ -158,6 +163,9 @@ class Rollout(Service):
     url: Url | None = None
     """The address of a running SGLang server to attach to. Its keys are read from `SGLANG_API_KEY` and
     `SGLANG_ADMIN_API_KEY`."""
+    weights_url: Url | None = None
+    """The address of an HTTP cache in front of `learner.weights_port`, from which this worker [takes its
+    weights](scaling.md#relays)."""
     model_path: Text | None = None
     """The folder with this worker's own copy of the model. Its content must match the learner's model."""
     code_dir: Text = "."

@@ -53,7 +53,8 @@ _FIRST_RELEASE = {
 
 def builtin_fingerprint(kind: str) -> str:
     """Returns the text that identifies this version of a built-in kind."""
-    version = VERSIONS[kind]
-    if version == 1 and kind in _FIRST_RELEASE:
-        return _FIRST_RELEASE[kind]
-    return f"{kind}@{version}"
+    return _FIRST_RELEASE[kind] if is_as_in_first_release(kind) else f"{kind}@{VERSIONS[kind]}"
+
+
+def is_as_in_first_release(kind: str) -> bool:
+    return VERSIONS[kind] == 1 and kind in _FIRST_RELEASE

@@ -11,6 +11,7 @@ from asyncrl.envs.sources import Sources
 from asyncrl.learner.buffer import RolloutBuffer
 from asyncrl.learner.dispatcher import Dispatcher
 from asyncrl.learner.evaluation import Evaluations, evaluation_checksum
+from asyncrl.learner.first_release_workers import FirstReleaseWorkers
 from asyncrl.learner.lease_ids import LeaseIds
 from asyncrl.learner.leaser import Leaser
 from asyncrl.learner.metrics import LearnerMetrics
@@ -91,7 +92,7 @@ class Components:
         self.sampler.reconfigure(config)
         self.dispatcher.max_age = config.age_limit
         self.monitor.reconfigure(config, self.planned_steps)
-        self.router.send_settings(json.dumps(config.resolved()))
+        self.router.send_settings(config)
         self.apply_limits()
         self.workers.notify()
 
@@ -123,7 +124,8 @@ async def build_components(
     lease_ids = LeaseIds(await ledger.call(Ledger.lease_secret))
     validator = GroupValidator(session.files, ledger)
     workers = WorkerPool(socket, scheduler, buffer, versions, probes, metrics)
-    leaser = Leaser(socket, workers, scheduler, dispatcher, versions, lease_ids, metrics, lease_timeout)
+    first_release = FirstReleaseWorkers(session.files, sources, config)
+    leaser = Leaser(socket, workers, scheduler, dispatcher, versions, lease_ids, first_release, metrics, lease_timeout)
     receiver = ResultReceiver(socket, workers, scheduler, dispatcher, probes, lease_ids, validator, ledger)
     publisher = Publisher(config, versions, ledger, metrics, workers.announce)
     weight_server = WeightServer(versions, metrics)
@@ -145,7 +147,16 @@ async def build_components(
     )
     welcome = _welcome(session, sources, resumed.run_id)
     router = MessageRouter(
-        socket, welcome, workers, leaser, receiver, weight_server, metrics, monitor.status, session.commands
+        socket,
+        welcome,
+        first_release,
+        workers,
+        leaser,
+        receiver,
+        weight_server,
+        metrics,
+        monitor.status,
+        session.commands,
     )
     components = Components(
         config=config,
@@ -165,6 +176,8 @@ async def build_components(
         services=[router.run, leaser.run, receiver.run, partial(sampler.follow, ledger, workers.notify)],
         earlier_batches=earlier,
     )
+    if port := config.learner.weights_port:
+        components.services.append(partial(weight_server.serve_http, socket.host, port))
     components.apply_limits()
     return components
 

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from asyncrl.learner.dispatcher import Dispatcher
+from asyncrl.learner.first_release_workers import FirstReleaseWorkers
 from asyncrl.learner.lease_ids import LeaseIds
 from asyncrl.learner.metrics import LearnerMetrics
 from asyncrl.learner.scheduler import LeaseScheduler, PendingProblem
@@ -32,6 +33,7 @@ class Leaser:
         dispatcher: Dispatcher,
         versions: VersionStore,
         lease_ids: LeaseIds,
+        first_release: FirstReleaseWorkers,
         metrics: LearnerMetrics,
         lease_timeout: float,
     ) -> None:
@@ -41,6 +43,7 @@ class Leaser:
         self._dispatcher = dispatcher
         self._versions = versions
         self._lease_ids = lease_ids
+        self._first_release = first_release
         self._metrics = metrics
         self._lease_timeout = lease_timeout
         self._last_round = time.monotonic()
@@ -90,6 +93,12 @@ class Leaser:
         await self._dispatcher.stop_if_broken()
         now = time.monotonic()
         for worker, pending in self._dispatcher.grant(self._workers.ready, now):
+            state = self._workers.connected.get(worker)
+            if state is None:  # It has just been refused, which has taken back all its leases.
+                continue
+            if state.is_first_release and (refusal := self._first_release.refusal_of(pending.problem)):
+                self._workers.evict(worker, refusal)
+                continue
             self._metrics.timeline.lease_granted(now)
             self._send_lease(worker, pending)
 

@@ -1,11 +1,14 @@
 """Reads the learner's socket, and hands each message to the part that deals with it. It never waits for one of them."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Callable
 
+from asyncrl.config import Config
 from asyncrl.learner.discovery import scrape_address
+from asyncrl.learner.first_release_workers import FirstReleaseWorkers
 from asyncrl.learner.leaser import Leaser
 from asyncrl.learner.metrics import LearnerMetrics
 from asyncrl.learner.receiver import ResultReceiver
@@ -25,6 +28,7 @@ class MessageRouter:
         self,
         socket: LearnerSocket,
         welcome: messages.Welcome,
+        first_release: FirstReleaseWorkers,
         workers: WorkerPool,
         leaser: Leaser,
         receiver: ResultReceiver,
@@ -35,6 +39,7 @@ class MessageRouter:
     ) -> None:
         self._socket = socket
         self._welcome = welcome
+        self._first_release = first_release
         self._workers = workers
         self._leaser = leaser
         self._receiver = receiver
@@ -43,12 +48,13 @@ class MessageRouter:
         self._status = status
         self._commands = commands
 
-    def send_settings(self, config_json: str) -> None:
+    def send_settings(self, config: Config) -> None:
         """Gives the workers a new config. In case that message is lost, each is asked to join again until it has."""
-        self._welcome = self._welcome.model_copy(update={"config": config_json})
-        self._workers.broadcast(self._welcome)
-        for state in self._workers.connected.values():
+        self._welcome = self._welcome.model_copy(update={"config": json.dumps(config.resolved())})
+        self._first_release.config = config
+        for worker, state in list(self._workers.connected.items()):
             state.must_rejoin = True
+            self._send_welcome(worker, state)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as downloads:
@@ -69,8 +75,12 @@ class MessageRouter:
             return
         now = time.monotonic()
         if isinstance(message, messages.Hello):
-            self._workers.connected.setdefault(worker, WorkerState(last_heard=now)).must_rejoin = False
-            self._socket.send(worker, self._welcome)
+            joining = self._workers.connected.setdefault(worker, WorkerState(last_heard=now))
+            joining.last_heard = now
+            joining.must_rejoin = False
+            joining.is_first_release = message.release == messages.FIRST_RELEASE
+            self._send_welcome(worker, joining)
+            return
         state = self._workers.connected.get(worker)
         if state is None:
             self._socket.send(worker, messages.Rejoin())
@@ -91,6 +101,14 @@ class MessageRouter:
             case messages.Goodbye():
                 log.info("Worker %s left: %.2000s", worker, message.reason)
                 self._workers.remove(worker)
+
+    def _send_welcome(self, worker: str, state: WorkerState) -> None:
+        if not state.is_first_release:
+            self._socket.send(worker, self._welcome)
+        elif refusal := self._first_release.refusal():
+            self._workers.evict(worker, refusal)
+        else:
+            self._socket.send(worker, self._first_release.welcome(self._welcome))
 
     def _submit_command(self, sender: str, command: messages.Command) -> messages.CommandReply:
         if self._socket.is_operator(sender):

@@ -1,21 +1,29 @@
-"""Answers workers' requests for weights, one chunk at a time, from a delta or else from a whole snapshot."""
+"""Answers workers' requests for weights with a delta, or else a whole snapshot: in chunks, or over HTTP."""
 
 import asyncio
+import hashlib
+import hmac
 import time
 from collections import OrderedDict
+from contextlib import suppress
 from typing import NamedTuple
+
+from aiohttp import web
 
 from asyncrl.learner.versions import VersionStore
 from asyncrl.monitoring.metrics_sink import MetricsSink
-from asyncrl.protocol.messages import CHUNK_BYTES, Chunk, Fetch, Gone
+from asyncrl.protocol.messages import CHUNK_BYTES, Chunk, Fetch, Gone, Located
+from asyncrl.runtime.http import listening
 from asyncrl.weights import delta
 
 _RECENT_PAYLOADS = 4
+_HTTP_WRITE_BYTES = 1 << 18
 
 
 class _Payload(NamedTuple):
     checksum: str  # of the weights that it leads to
     data: bytes
+    digest: str  # of `data`
 
 
 class WeightServer:
@@ -29,13 +37,27 @@ class WeightServer:
         self._metrics = metrics
         self._payloads = OrderedDict[tuple[int, int | None], _Payload]()  # by version and base, least recent first
         self._encoding = asyncio.Lock()
+        self._serves_http = False
 
-    async def answer(self, fetch: Fetch) -> Chunk | Gone:
+    async def serve_http(self, host: str, port: int) -> None:
+        """Serves each payload under its digest until cancelled. Only a key holder is told a digest."""
+        app = web.Application()
+        app.router.add_get("/weights/{digest}", self._send_payload, allow_head=False)
+        async with listening(app, host, port):
+            self._serves_http = True
+            await asyncio.Future()
+
+    async def answer(self, fetch: Fetch) -> Chunk | Located | Gone:
         has_base = self._versions.get(fetch.base) is not None or (fetch.version, fetch.base) in self._payloads
         base = fetch.base if has_base else None
         payload = await self._payload(fetch.version, base)
         if payload is None:
             return Gone(version=fetch.version)
+        if fetch.by_digest and self._serves_http:
+            size = len(payload.data)
+            return Located(
+                version=fetch.version, base=base, checksum=payload.checksum, size=size, digest=payload.digest
+            )
         continues_download = base == fetch.base and fetch.offset < len(payload.data)
         offset = fetch.offset if continues_download else 0
         data = payload.data[offset : offset + CHUNK_BYTES]
@@ -48,6 +70,22 @@ class WeightServer:
             offset=offset,
             data=data,
         )
+
+    async def _send_payload(self, request: web.Request) -> web.StreamResponse:
+        asked = request.match_info["digest"].encode(errors="replace")
+        found = [each for each in self._payloads.values() if hmac.compare_digest(each.digest.encode(), asked)]
+        if not found:
+            return web.Response(status=404, headers={"Cache-Control": "no-store"})
+        data = memoryview(found[0].data)
+        response = web.StreamResponse(headers={"Cache-Control": "public, max-age=600, immutable"})
+        response.content_length = len(data)
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            for start in range(0, len(data), _HTTP_WRITE_BYTES):  # A slow reader then holds no copy of the whole.
+                piece = data[start : start + _HTTP_WRITE_BYTES]
+                await response.write(piece)
+                self._metrics.add("weights_sent_bytes_total", len(piece))
+        return response
 
     async def _payload(self, number: int, base: int | None) -> _Payload | None:
         key = (number, base)
@@ -75,4 +113,5 @@ class WeightServer:
             began = time.monotonic()
             data = await asyncio.to_thread(delta.encode, adapter, base_adapter)
             self._metrics.observe("weights_encode_seconds", time.monotonic() - began)
-        return _Payload(adapter.checksum, data)
+        digest = await asyncio.to_thread(hashlib.sha256, data)
+        return _Payload(adapter.checksum, data, digest.hexdigest())

@@ -31,6 +31,7 @@ class WorkerState:
     metrics_address: str | None = None
     is_fetching: bool = False
     must_rejoin: bool = False
+    is_first_release: bool = False
     next_probe_at: float = 0.0
 
 

@@ -106,6 +106,9 @@ WORKER = {
     ),
     "weights_update_seconds": MetricSpec("histogram", "Time to fetch a version and load it into the engine."),
     "weights_received_bytes_total": MetricSpec("counter", "Deltas and snapshots received."),
+    "weights_relay_errors_total": MetricSpec(
+        "counter", "Downloads from `rollout.weights_url` that failed or were wrong."
+    ),
 }
 
 TINKER_SERVER = {

@@ -14,6 +14,8 @@ from asyncrl.protocol.record import Record
 HEARTBEAT_SECONDS = 1.0
 CHUNK_BYTES = 4 << 20
 MAX_NEWS = 8
+FIRST_RELEASE = 1
+RELEASE = 2
 
 Action = Literal["pause", "resume", "checkpoint", "eval", "stop", "set"]
 
@@ -22,6 +24,8 @@ Action = Literal["pause", "resume", "checkpoint", "eval", "stop", "set"]
 
 class Hello(Record):
     """Asks to join the run. It is repeated until a `Welcome` arrives."""
+
+    release: PositiveInt = FIRST_RELEASE  # That release does not send this field.
 
 
 class Clock(Record):
@@ -73,6 +77,7 @@ class Fetch(Record):
     version: PositiveInt
     base: PositiveInt | None
     offset: NonNegativeInt
+    by_digest: bool = False  # Asks for a `Located` in place of the chunk, if the learner serves weights over HTTP.
 
 
 class ProbeResult(Record):
@@ -183,6 +188,16 @@ class Chunk(Record):
     data: Annotated[bytes, Field(min_length=1, max_length=CHUNK_BYTES)]
 
 
+class Located(Record):
+    """Names a payload, as `Chunk` describes it, that is to be fetched over HTTP. `digest` is its own SHA-256."""
+
+    version: PositiveInt
+    base: PositiveInt | None
+    checksum: Name
+    size: PositiveInt
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
 class Gone(Record):
     """Says that the learner no longer has the version that a `Fetch` asked for."""
 
@@ -222,6 +237,7 @@ FROM_LEARNER = (
     Lease,
     Ack,
     Chunk,
+    Located,
     Gone,
     Probe,
     Paused,

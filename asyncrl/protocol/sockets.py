@@ -62,6 +62,7 @@ class LearnerSocket:
 
     def __init__(self, router: zmq.asyncio.Socket, authenticator: Authenticator, connections: Connections) -> None:
         self.address = router.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.host = self.address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
         self.connections = connections
         self.rejected = 0  # The number of messages that were rejected.
         self._router = router

@@ -22,6 +22,7 @@ from asyncrl.rollout.leases import HeldLeases
 from asyncrl.rollout.link import Link
 from asyncrl.rollout.metered_engine import MeteredEngine
 from asyncrl.rollout.monitor import WorkerMonitor
+from asyncrl.rollout.relay import Relay
 from asyncrl.rollout.runner import GroupRunner
 from asyncrl.rollout.teachers import Teachers
 from asyncrl.rollout.watchdog import Watchdog, blame_blocking_on
@@ -140,7 +141,9 @@ class RunJoiner:
     async def _start_engine(self, config: Config, files: ModelFiles, run: str) -> LoadedPolicy:
         engine = await asyncio.to_thread(open_engine, config, files, run, self._report_engine_news)
         metered_engine = MeteredEngine(engine, self._monitor.metrics, on_completion=self._monitor.health.progressed)
-        weights = WeightReceiver(engine, self._link.send, self._monitor.metrics)
+        url = config.rollout.weights_url
+        relay = Relay(url, self._monitor.metrics) if url else None
+        weights = WeightReceiver(engine, self._link.send, self._monitor.metrics, relay)
         self._tasks.create_task(engine.run())
         self._tasks.create_task(weights.follow())
         quantisation = config.rollout.quantisation

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from asyncrl.protocol.messages import Heartbeat, Hello, Paused, Rejoin, Welcome
+from asyncrl.protocol.messages import RELEASE, Heartbeat, Hello, Paused, Rejoin, Welcome
 from asyncrl.protocol.record import Record
 from asyncrl.protocol.sockets import WorkerSocket
 from asyncrl.runtime.errors import UserError
@@ -61,7 +61,7 @@ class Link:
 
     async def send_heartbeat(self, heartbeat: Heartbeat) -> None:
         """Sends the heartbeat, or `Hello` until this worker is welcomed. Warns if the learner is silent."""
-        await self.send(heartbeat if self._has_joined else Hello())
+        await self.send(heartbeat if self._has_joined else Hello(release=RELEASE))
         silent_seconds = self._silent_seconds
         if silent_seconds > self.patience:
             raise UserError(f"{self._diagnosis()} Gave up after rollout.patience = {self.patience:g} s.")
@@ -76,7 +76,7 @@ class Link:
                 raise UserError(f"The learner at {self._address} refused this key. Has it been revoked?")
             if handshake == "succeeded":
                 self._handshake_failing_since = None
-                await self.send(Hello())
+                await self.send(Hello(release=RELEASE))
                 continue
             now = time.monotonic()
             if self._handshake_failing_since is None:

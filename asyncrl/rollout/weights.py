@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager, suppress
 
 from asyncrl.engines import Engine
 from asyncrl.monitoring.metrics_sink import MetricsSink
-from asyncrl.protocol.messages import Chunk, Fetch, Gone, Published
+from asyncrl.protocol.messages import Chunk, Fetch, Gone, Located, Published
+from asyncrl.rollout.relay import Relay
 from asyncrl.runtime.errors import UserError
 from asyncrl.weights import delta
 from asyncrl.weights.adapter import Adapter
@@ -27,7 +28,10 @@ class VersionGone(UserError):
 class WeightReceiver:
     """Keeps the engine on the learner's latest version, and keeps a pinned version loaded while it is needed."""
 
-    def __init__(self, engine: Engine, send: Callable[[Fetch], Awaitable[None]], metrics: MetricsSink) -> None:
+    def __init__(
+        self, engine: Engine, send: Callable[[Fetch], Awaitable[None]], metrics: MetricsSink, relay: Relay | None = None
+    ) -> None:
+        self._relay = relay
         self._engine = engine
         self._send = send
         self._metrics = metrics
@@ -35,7 +39,7 @@ class WeightReceiver:
         self._users_by_version = Counter[int]()
         self._newest_published = 0
         self._pinned: list[int] = []
-        self._answers = asyncio.Queue[Chunk | Gone](maxsize=4)
+        self._answers = asyncio.Queue[Chunk | Located | Gone](maxsize=4)
         self._download_lock = asyncio.Lock()
         self._published = asyncio.Event()
         self._version_loaded = asyncio.Condition()
@@ -45,7 +49,7 @@ class WeightReceiver:
         """The newest version in the engine, or 0 if there is none."""
         return max(self._loaded, default=0)
 
-    def handle(self, message: Published | Chunk | Gone) -> None:
+    def handle(self, message: Published | Chunk | Located | Gone) -> None:
         """Handles one of the learner's messages about weights."""
         if isinstance(message, Published):
             self._newest_published = max(self._newest_published, message.version)
@@ -111,31 +115,37 @@ class WeightReceiver:
         """Downloads a version as a delta against the latest one, or as a snapshot if that fails its checksum."""
         base = self.latest or None
         for _ in range(_DOWNLOAD_ATTEMPTS):
-            last_chunk, payload = await self._download(version, base)
-            base_adapter = self._loaded.get(last_chunk.base) if last_chunk.base else None
+            described, payload = await self._download(version, base)
+            base_adapter = self._loaded.get(described.base) if described.base else None
             try:
-                return await asyncio.to_thread(delta.decode, payload, last_chunk.checksum, base_adapter)
+                return await asyncio.to_thread(delta.decode, payload, described.checksum, base_adapter)
             except delta.CorruptWeights as error:
                 log.warning("Version %d did not arrive intact (%s). Asking for a snapshot.", version, error)
                 base = None
         raise UserError("The weights never arrive intact. Check this machine's memory, and its asyncrl version.")
 
-    async def _download(self, version: int, base: int | None) -> tuple[Chunk, bytes]:
-        """Returns a version's last chunk and its whole payload.
+    async def _download(self, version: int, base: int | None) -> tuple[Chunk | Located, bytes]:
+        """Returns the learner's last message about a version, and its whole payload.
 
         It asks for one chunk at a time, so nothing piles up for a slow worker, and heartbeats pass between chunks.
         """
         payload = bytearray()
         while True:
-            fetch = Fetch(version=version, base=base, offset=len(payload))
+            relay = self._relay if self._relay and self._relay.is_usable and not payload else None
+            fetch = Fetch(version=version, base=base, offset=len(payload), by_digest=relay is not None)
             chunk = await self._request_chunk(fetch)
+            if isinstance(chunk, Located):
+                assert relay is not None
+                if relayed := await relay.download(chunk):
+                    return chunk, relayed
+                continue
             self._metrics.add("weights_received_bytes_total", len(chunk.data))
             payload[chunk.offset :] = chunk.data  # The first chunk of a snapshot replaces a partial delta.
             base = chunk.base
             if len(payload) >= chunk.size:
                 return chunk, bytes(payload)
 
-    async def _request_chunk(self, fetch: Fetch) -> Chunk:
+    async def _request_chunk(self, fetch: Fetch) -> Chunk | Located:
         """Sends the request until it is answered."""
         while True:
             while not self._answers.empty():
@@ -145,7 +155,7 @@ class WeightReceiver:
                 async with asyncio.timeout(_REFETCH_SECONDS):
                     return await self._await_answer(fetch)
 
-    async def _await_answer(self, fetch: Fetch) -> Chunk:
+    async def _await_answer(self, fetch: Fetch) -> Chunk | Located:
         """Returns the requested chunk, or the first chunk of a snapshot if the learner no longer has the base."""
         while True:
             answer = await self._answers.get()
@@ -153,6 +163,10 @@ class WeightReceiver:
                 continue
             if isinstance(answer, Gone):
                 raise VersionGone(f"version {fetch.version} is no longer to be had from the learner.")
+            if isinstance(answer, Located):
+                if fetch.by_digest and answer.base in (fetch.base, None):
+                    return answer
+                continue
             is_requested = answer.base == fetch.base and answer.offset == fetch.offset
             starts_snapshot = answer.base is None and answer.offset == 0
             if is_requested or starts_snapshot:

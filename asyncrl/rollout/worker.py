@@ -108,7 +108,7 @@ class Worker:
                     self._start_playing(runner, message)
                 case messages.Ack():
                     self._leases.acknowledge(message)
-                case messages.Published() | messages.Chunk() | messages.Gone() if policy:
+                case messages.Published() | messages.Chunk() | messages.Located() | messages.Gone() if policy:
                     policy.weights.handle(message)
                 case messages.Probe() if policy and (self._probe_task is None or self._probe_task.done()):
                     self._probe_task = self._tasks.create_task(self._answer_probe(policy, message))

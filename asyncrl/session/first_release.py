@@ -7,7 +7,8 @@ nothing but a row's main field.
 """
 
 import re
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import peft
 import torch
@@ -64,13 +65,18 @@ def with_first_release_tools(config: C, files: ModelFiles, folder: RunFolder) ->
     with Ledger.open(folder.ledger) as ledger:
         if not is_first_release_run(ledger):
             return config
-    now = Renderer.of(files, config.template_args).tool_format
+    if has_first_release_tool_format(files, config.template_args):
+        return config
+    return config.model_copy(update={"template_args": {**config.template_args, PLAIN_TOOLS: True}})
+
+
+def has_first_release_tool_format(files: ModelFiles, template_args: Mapping[str, Any]) -> bool:
+    """Returns whether the first release wrote and read this model's tool calls as they now are."""
+    now = Renderer.of(files, template_args).tool_format
     calls = now.parse(now.example_call)
     had_parser = any(parse(now.example_call) == calls for parse in _FIRST_PARSERS)
     was_native = now.call_style == "native" and had_parser and not now.needs_calls
-    if was_native or now.call_style == "tagged":
-        return config
-    return config.model_copy(update={"template_args": {**config.template_args, PLAIN_TOOLS: True}})
+    return was_native or now.call_style == "tagged"
 
 
 def with_first_release_prompts(config: C, folder: RunFolder) -> C:
