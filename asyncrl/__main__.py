@@ -1,7 +1,15 @@
+"""The entry point of the `asyncrl` command."""
+
+import platform
 import signal
+import sys
 
 
 def main() -> None:
+    # This check comes before the other imports, since some of them fail on other systems.
+    system = platform.system()
+    if system != "Linux":
+        sys.exit(f"asyncrl needs Linux, and this system is {system}. Use a Linux machine, a container or WSL 2.")
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # until a service takes over, Ctrl-C needs no traceback
     from asyncrl.cli import app as cli

@@ -1,11 +1,13 @@
-"""Sends a run's metrics to the experiment trackers: TensorBoard and Weights & Biases.
+"""Sends a run's metrics to the experiment trackers: TensorBoard, Weights & Biases and MLflow.
 
 Each tracker has a thread of its own, so one that fails or hangs does not stop the run.
 """
 
 import importlib.util
 import logging
+import os
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +26,7 @@ RETRY_SECONDS = 60.0
 CLOSING_SECONDS = 8.0  # All trackers together get this long to finish when the run ends.
 _MAX_QUEUED_STEPS = 10_000
 _IDENTIFIER_FIELDS = ("step", "format", "eval_test", "eval_version")  # These are numbers, but measure nothing.
+_MLFLOW_RUN_TAG = "asyncrl.run_id"
 
 
 class Tracker(Protocol):
@@ -80,6 +83,54 @@ class WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish()
+
+
+class MLflow:
+    """Logs to an MLflow run, in the store that MLFLOW_TRACKING_URI names.
+
+    MLflow chooses its runs' ids itself, so a resumed run finds its MLflow run by a tag that holds our id.
+    """
+
+    def __init__(self, config: Training, run_id: str, first_step: int) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # Otherwise MLflow reports its use to its makers.
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = MlflowClient()
+        run = self._find_or_create_run(config, run_id)
+        self._run_id = run.info.run_id
+        self._client.update_run(self._run_id, status="RUNNING")
+
+        # MLflow refuses to change a parameter, so each keeps its first value.
+        settings = {_mlflow_key(name): str(value) for name, value in config.flattened().items()}
+        new_params = [Param(key, value) for key, value in settings.items() if key not in run.data.params]
+        self._client.log_batch(self._run_id, params=new_params, synchronous=True)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        from mlflow.entities import Metric
+
+        milliseconds = int(time.time() * 1000)
+        batch = [Metric(_mlflow_key(name), float(value), milliseconds, step) for name, value in metrics.items()]
+        self._client.log_batch(self._run_id, metrics=batch, synchronous=True)
+
+    def close(self) -> None:
+        self._client.set_terminated(self._run_id)
+
+    def _find_or_create_run(self, config: Training, run_id: str) -> Any:
+        name = config.tracking.mlflow
+        assert name is not None
+        experiment = self._client.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name)
+        if runs := self._client.search_runs([experiment_id], f"tags.`{_MLFLOW_RUN_TAG}` = '{run_id}'"):
+            return runs[0]
+        tags = {_MLFLOW_RUN_TAG: run_id}
+        return self._client.create_run(experiment_id, tags=tags, run_name=Path(config.run_dir).name)
+
+
+def _mlflow_key(name: str) -> str:
+    """Returns a name that MLflow accepts. It would refuse a whole step for one name such as `pass@4`."""
+    parts = [re.sub(r"[^\w.\- :]|^\.|^$", "_", part) for part in name.split("/")]
+    return "/".join(parts)[:250].rstrip("/")
 
 
 class TrackerThread:
@@ -200,4 +251,6 @@ def _enabled_trackers(config: Training) -> dict[str, _TrackerFactory]:
         factories["tensorboard"] = TensorBoard
     if config.tracking.wandb:
         factories["wandb"] = WeightsAndBiases
+    if config.tracking.mlflow:
+        factories["mlflow"] = MLflow
     return factories

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import threading
 
 import pytest
@@ -48,6 +49,58 @@ async def test_weights_and_biases_receives_every_step(project, monkeypatch, capl
     record = record_file.read_bytes()
     for line in lines:
         assert repr(line["elapsed"]).encode() in record
+
+
+@pytest.fixture(scope="module")
+def mlflow_client(tmp_path_factory):
+    """A client of a local MLflow store, to which the tracker writes too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db")
+        patch.setattr(trackers, "CLOSING_SECONDS", 60)
+        from mlflow import MlflowClient
+
+        yield MlflowClient()
+
+
+def mlflow_runs(client, experiment):
+    return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+
+
+async def test_resumed_run_continues_its_mlflow_run(project, mlflow_client):
+    await project.train("tracking.mlflow=resumed", "steps=2")
+    lines = await project.train("tracking.mlflow=resumed", "steps=4")
+
+    (run,) = mlflow_runs(mlflow_client, "resumed")
+    history = mlflow_client.get_metric_history(run.info.run_id, "reward")
+    assert sorted((point.step, point.value) for point in history) == [(line["step"], line["reward"]) for line in lines]
+    assert len(history) == 4
+    assert run.data.params["steps"] == "2"
+    assert run.info.status == "FINISHED"
+
+
+def test_two_runs_with_one_name_get_an_mlflow_run_each(project, mlflow_client):
+    for run_id, reward in (("first", 1), ("second", 2)):
+        with trackers.tracking(project.load("tracking.mlflow=two"), run_id, 0) as track:
+            track(1, {"reward": reward})
+
+    assert sorted(run.data.metrics["reward"] for run in mlflow_runs(mlflow_client, "two")) == [1, 2]
+
+
+def test_mlflow_gets_a_step_whose_names_and_values_it_would_refuse(project, mlflow_client):
+    fields = {"pass@4": 0.5, "env/../a//b": 1, "n" * 300: 2, "passed": True}
+    with trackers.tracking(project.load("tracking.mlflow=names"), "id", 0) as track:
+        track(1, fields)
+
+    (run,) = mlflow_runs(mlflow_client, "names")
+    assert run.data.metrics == {"pass_4": 0.5, "env/_./a/_/b": 1, "n" * 250: 2, "passed": 1}
+
+
+def test_mlflow_telemetry_is_off_by_default(project, mlflow_client, monkeypatch):
+    monkeypatch.setenv("DO_NOT_TRACK", "true")  # It keeps the telemetry off even if this test fails.
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    trackers.MLflow(project.load("tracking.mlflow=telemetry"), "id", 0).close()
+    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
 
 
 async def test_tracker_that_fails_is_retried_and_loses_no_step(project, monkeypatch, caplog):

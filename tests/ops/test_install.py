@@ -1,10 +1,55 @@
-"""Checks that ops/install.py gives uv the user's pip settings."""
+"""Checks the wheel, the message on other systems, and that ops/install.py gives uv the user's pip settings."""
 
 import os
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
 
 import pytest
+from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from ops import install
+
+ROOT = Path(__file__).parents[2]
+ON_ANOTHER_SYSTEM = """
+import platform, runpy, sys
+platform.system = lambda: "Windows"
+sys.modules.update(fcntl=None, resource=None, termios=None)  # Importing these now fails, as it does on Windows.
+runpy.run_module("asyncrl", run_name="__main__")
+"""
+
+
+def test_wheel_has_every_file_of_the_package_and_the_typing_marker(tmp_path):
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
+    files = [file for file in (ROOT / "asyncrl").rglob("*") if file.is_file() and "__pycache__" not in file.parts]
+    assert packed == {str(file.relative_to(ROOT)) for file in files}
+    assert "asyncrl/py.typed" in packed
+
+
+def test_constraints_pin_an_allowed_version_of_each_dependency_and_tracker():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = list(project["dependencies"])
+    for tracker in ("mlflow", "tensorboard", "wandb"):
+        lines += project["optional-dependencies"][tracker]
+    pins = [line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line]
+    versions = {canonicalize_name(name): version for name, version in pins}
+    for requirement in map(Requirement, lines):
+        assert versions[canonicalize_name(requirement.name)] in requirement.specifier, requirement
+
+
+def test_command_on_another_system_says_in_one_line_that_it_needs_linux():
+    command = [sys.executable, "-c", ON_ANOTHER_SYSTEM, "--help"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    (line,) = result.stderr.splitlines()
+    assert "needs Linux" in line
+    assert "Windows" in line
+    assert result.returncode == 1
 
 
 @pytest.fixture
