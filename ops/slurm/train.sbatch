@@ -12,7 +12,8 @@ set -euo pipefail
 
 config=$1 run_dir=$2
 shift 2
-host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)  # head could end scontrol with SIGPIPE, and so the job
+# Unlike head, sed reads to the end, so no SIGPIPE ends scontrol and with it the job.
+host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 port=$((20000 + SLURM_JOB_ID % 10000))
 # With --mem=0 the steps share the job's memory. Otherwise the first could take all of it, and the others would wait.
 step=(srun --exact --nodes=1 --ntasks=1 --mem=0 --gpus-per-task=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
