@@ -15,6 +15,7 @@ import sys
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +121,7 @@ def probe_group(probe: messages.Probe) -> Group:
     return _group([make_turn(probe.prompt, [7] * 8, version=probe.version, logprobs=logprobs)])
 
 
+@lru_cache(maxsize=16)
 def long_group(version: int) -> Group:
     replies = zip(_TOKENS, _LOGPROBS, strict=True)
     return _group([make_turn(tokens=tokens, version=version, logprobs=logprobs) for tokens, logprobs in replies])

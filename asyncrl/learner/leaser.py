@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 _NO_WORKER_WARNING_SECONDS = 60
 _RECONNECT_SECONDS = 2.5  # A worker that is alive is heard again within this time of a cut.
 _BACK_OFF_ROUND_SECONDS = 0.1
+# A round looks at every worker, so in a large fleet one round for each group would leave no time for heartbeats.
+_LARGE_FLEET = 32
+_REST_SECONDS_PER_WORKER = 1e-4
 
 
 class Leaser:
@@ -61,6 +64,8 @@ class Leaser:
                 self._dispatcher.expire_leases(now)
                 await self._lease_out()
             self._workers.wake_step_loop.set()
+            if len(self._workers.connected) >= _LARGE_FLEET:
+                await asyncio.sleep(_REST_SECONDS_PER_WORKER * len(self._workers.connected))
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._seconds_to_next_round()):
                     await self._workers.wake_leaser.wait()

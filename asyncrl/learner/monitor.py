@@ -57,6 +57,7 @@ class LearnerMonitor(RunMonitor):
         self._scheduler = scheduler
         self._buffer = buffer
         self._workers = workers
+        self._ready: dict[str, int] = {}  # The ready workers at the last refresh. Finding them looks at every worker.
         self._estimator = BottleneckEstimator(config.window)
         self._last_without_leases = time.monotonic()
         self._link_totals_at_last_step = self._link_totals()
@@ -125,6 +126,7 @@ class LearnerMonitor(RunMonitor):
         return super().status().model_copy(update=fields)
 
     def _refresh(self, seconds: float) -> None:
+        self._ready = self._workers.ready
         super()._refresh(seconds)
         if self.paused and self._timeline.is_waiting:
             self._timeline.leave_out(seconds)
@@ -134,7 +136,7 @@ class LearnerMonitor(RunMonitor):
         self._set_gauges()
         self._metrics.add("rejected_messages_total", self._socket.rejected - self._rejected_at_last_refresh)
         self._rejected_at_last_refresh = self._socket.rejected
-        if not (self._workers.ready and self._scheduler.has_leases):
+        if not (self._ready and self._scheduler.has_leases):
             self._last_without_leases = time.monotonic()
         is_held_up = self.paused or self._outages.reasons
         if self.state == "running" and self._follows and self._buffer.waits_for_data and not is_held_up:
@@ -151,7 +153,7 @@ class LearnerMonitor(RunMonitor):
             return None
         if not self._timeline.is_waiting and not self._buffer.is_drained:
             return super()._awaited_progress()
-        return "a group from its workers" if self._workers.ready else "a worker"
+        return "a group from its workers" if self._ready else "a worker"
 
     def _set_evaluation_gauges(self, step: int, metrics: Mapping[str, Any]) -> None:
         super()._set_evaluation_gauges(step, metrics)
@@ -161,12 +163,12 @@ class LearnerMonitor(RunMonitor):
 
     @property
     def _bottleneck(self) -> Bottleneck:
-        return self._estimator.bottleneck(len(self._workers.ready))
+        return self._estimator.bottleneck(len(self._ready))
 
     @property
     def _workers_wanted(self) -> int:
         """A worker that is still starting was wanted a moment ago, so it counts until one is at work."""
-        ready = self._workers.ready
+        ready = self._ready
         if ready and self._timeline.has_started:
             return self._estimator.workers_wanted(len(ready))
         return max(1, len(self._workers.connected))
@@ -174,7 +176,7 @@ class LearnerMonitor(RunMonitor):
     def _estimate_bottleneck(self, seconds: float) -> None:
         is_waiting = self._timeline.is_waiting
         lacks_data = is_waiting and self._buffer.lacks_data
-        fullness = [self._workers.connected[worker].heartbeat.full for worker in self._workers.ready]
+        fullness = [self._workers.connected[worker].heartbeat.full for worker in self._ready]
         if fullness or lacks_data:
             full = fmean(fullness) if fullness else 0.0
             self._estimator.record(seconds, TimeShares(float(is_waiting), float(lacks_data), full))
@@ -188,7 +190,7 @@ class LearnerMonitor(RunMonitor):
             self._metrics.set("bottleneck", 1 if cause == bottleneck else 0, cause)
         for state, count in self._scheduler.in_flight.items():
             self._metrics.set("groups_in_flight", count, state)
-        ready = len(self._workers.ready)
+        ready = len(self._ready)
         self._metrics.set("workers", ready, "ready")
         self._metrics.set("workers", len(self._workers.connected) - ready, "starting")
         self._metrics.set("workers_wanted", self._workers_wanted)

@@ -60,8 +60,17 @@ class MessageRouter:
         async with asyncio.TaskGroup() as downloads:
             while True:
                 worker, message = await self._socket.receive()
+                is_routine = self._is_routine(worker, message)
                 self._route(worker, message, downloads)
-                self._workers.notify()
+                if not is_routine:
+                    self._workers.notify()
+
+    def _is_routine(self, worker: str, message: Record) -> bool:
+        """Returns whether a message makes no lease and no step possible. A result does so only once it is stored."""
+        state = self._workers.connected.get(worker)
+        if isinstance(message, messages.Heartbeat):
+            return state is not None and message.capacity == state.heartbeat.capacity
+        return isinstance(message, messages.Result | messages.Fetch)
 
     def _route(self, worker: str, message: Record, downloads: asyncio.TaskGroup) -> None:
         if worker in self._workers.evicted:

@@ -105,6 +105,8 @@ class LeaseScheduler:
         self._longest_lease: float | None = None  # in seconds, of the recent ones that gave a group
         self._unpublished_sizes: list[int] = []  # of each step that is formed and not yet published
         self._grants = Counter[str]()  # by worker
+        # Each worker's leases, so that a heartbeat need not look at every problem. Some of them may have ended.
+        self._leases_by_worker = defaultdict[str, list[PendingProblem]](list)
 
     def set_limits(self, groups_per_step: int, max_lag: int, last_step: int | None) -> None:
         """Sets the size of a step, the bound on staleness and the run's end. Problems in flight stay in flight."""
@@ -185,6 +187,10 @@ class LeaseScheduler:
     ) -> list[tuple[str, PendingProblem]]:
         """Leases the waiting problems to the least loaded workers. Evaluation goes first, so that it cannot pile up."""
         self._grants = Counter({worker: self._grants[worker] for worker in capacities})
+        self._leases_by_worker.clear()
+        for pending in self.open.values():
+            if pending.worker is not None:
+                self._leases_by_worker[pending.worker].append(pending)
         loads = self._loads(now)
         waiting = [pending for pending in self.open.values() if pending.is_loaded and not pending.is_leased]
         waiting = [pending for pending in waiting if pending.not_before <= now and may_lease(pending)]
@@ -192,8 +198,8 @@ class LeaseScheduler:
 
         grants = []
         draining = None  # This worker gets nothing, so that it will have room for a problem that must be alone.
+        free = [worker for worker, capacity in capacities.items() if loads[worker].leases < capacity]
         for pending in waiting:
-            free = [worker for worker, capacity in capacities.items() if loads[worker].leases < capacity]
             if not free:
                 break
             fitting = [worker for worker in free if worker != draining and loads[worker].has_room_for(pending)]
@@ -206,7 +212,10 @@ class LeaseScheduler:
             pending.worker = worker
             pending.deadline = now + self._lease_timeout
             pending.leased_at = now
+            self._leases_by_worker[worker].append(pending)
             loads[worker].add(pending, is_recent=True)
+            if loads[worker].leases == capacities[worker]:
+                free.remove(worker)
             self._grants[worker] += 1
             grants.append((worker, pending))
         return grants
@@ -225,12 +234,18 @@ class LeaseScheduler:
         for problem_id in problem_ids:
             pending = self.open.get(problem_id)
             if pending is not None and pending.is_leased and pending.worker in (worker, None):
+                if pending.worker is None:
+                    self._leases_by_worker[worker].append(pending)
                 pending.worker = worker
                 pending.deadline = now + self._lease_timeout
 
     def not_renewed(self, worker: str, since: float) -> list[PendingProblem]:
         """Returns the worker's leases that were last granted or renewed before `since`."""
-        held = [pending for pending in self.open.values() if pending.worker == worker and pending.is_loaded]
+        held = [
+            pending
+            for pending in self._leases_by_worker.get(worker, ())
+            if pending.worker == worker and pending.is_loaded and self.open.get(pending.problem.id) is pending
+        ]
         deadline_if_renewed = since + self._lease_timeout
         return [pending for pending in held if (pending.deadline or 0) < deadline_if_renewed]
 

@@ -6,6 +6,7 @@ the kernel is asked how much each peer has sent, and a peer that is too far ahea
 
 import asyncio
 import logging
+import math
 import socket
 import struct
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from zmq.utils.monitor import parse_monitor_message
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.05
+_CHECKS_AT_ONCE = 64
 _EVENTS_ADDRESS = "inproc://connections"
 _BYTES_RECEIVED = struct.Struct("128xQ")  # The field tcpi_bytes_received of Linux's tcp_info.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, switched on with a time of zero.
@@ -55,10 +57,13 @@ class Connections:
         return descriptor in self._numbers and number in (None, self._numbers[descriptor])
 
     async def watch(self) -> None:
-        """Enforces the limit until cancelled."""
+        """Enforces the limit until cancelled. Where there are many connections, they are checked in turns."""
+        due: list[int] = []
         while True:
             await self._read_events()
-            for descriptor, received_at_last_read in self._received_at_last_read.items():
+            due = due or list(self._received_at_last_read)
+            for descriptor in [due.pop() for _ in range(min(len(due), _CHECKS_AT_ONCE))]:
+                received_at_last_read = self._received_at_last_read.get(descriptor, math.inf)
                 with self._borrow(descriptor) as connection, suppress(OSError):
                     if connection and _bytes_received(connection) - received_at_last_read > self._max_unread_bytes:
                         _cut_off(connection)

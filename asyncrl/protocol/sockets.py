@@ -35,6 +35,7 @@ _HANDSHAKES: dict[int, Handshake] = {
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "failed",
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "failed",
 }
+_SEND_FIRST_PART = zmq.DONTWAIT | zmq.SNDMORE
 _RETRY_MILLISECONDS = 1000
 _MAX_QUEUED_MESSAGES = 2  # From each worker.
 _MAX_QUEUED_CHUNKS = 4  # For each worker.
@@ -65,7 +66,10 @@ class LearnerSocket:
         self.host = self.address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
         self.connections = connections
         self.rejected = 0  # The number of messages that were rejected.
-        self._router = router
+        # pyzmq's asyncio calls cost several times what a small message does, so this one is used without waiting.
+        self._router: zmq.Socket[bytes] = zmq.Socket.shadow(router.underlying)
+        self._signal = self._router.fileno()
+        self._may_have_mail = asyncio.Event()
         self._authenticator = authenticator
         self._peers: dict[str, _Peer] = {}  # The one that has been silent for longest comes first.
         self._keys_refreshed_at = 0.0
@@ -85,7 +89,9 @@ class LearnerSocket:
         elif len(frame) > _LARGE_MESSAGE_BYTES:
             frame = zmq.Frame(frame, track=True, copy=False)
             self._peers[worker].last_large_message = frame.tracker
-        self._router.send_multipart([worker.encode("latin-1"), frame], zmq.DONTWAIT)
+        self._router.send(worker.encode("latin-1"), _SEND_FIRST_PART)
+        self._router.send(frame, zmq.DONTWAIT)
+        self._may_have_mail.set()  # Sending may use up the signal that `_receive_frame` waits for.
 
     async def receive(self) -> tuple[str, Record]:
         """Returns the next valid message and its sender's name. It counts and skips invalid ones."""
@@ -132,20 +138,31 @@ class LearnerSocket:
     async def _next_frame(self) -> tuple[str, zmq.Frame]:
         """Returns the next message's sender and first frame. Frames are read singly, because there may be millions."""
         while self._has_surplus_frames:
-            surplus = await self._router.recv(copy=False)
+            surplus = await self._receive_frame()
             self._has_surplus_frames = surplus.more
             await asyncio.sleep(0)
-        await self._router.poll()  # A wait that is cancelled here has consumed no part of a message.
-        routing_id = await self._router.recv()
-        frame = await self._router.recv(copy=False)
+        routing_id = await self._receive_frame()  # A wait that is cancelled here has consumed no part of a message.
+        frame = self._router.recv(zmq.DONTWAIT, copy=False)
         self._has_surplus_frames = frame.more
         self.connections.mark_read(int(frame.get(zmq.SRCFD)))
-        worker = routing_id.decode("latin-1")
+        worker = routing_id.bytes.decode("latin-1")
         self._remember_peer(worker, frame)
         return worker, frame
 
+    async def _receive_frame(self) -> zmq.Frame:
+        loop = asyncio.get_running_loop()
+        while True:
+            with suppress(zmq.Again):
+                return self._router.recv(zmq.DONTWAIT, copy=False)
+            self._may_have_mail.clear()
+            loop.add_reader(self._signal, self._may_have_mail.set)
+            try:
+                await self._may_have_mail.wait()
+            finally:
+                loop.remove_reader(self._signal)
+
     def _remember_peer(self, worker: str, frame: zmq.Frame) -> None:
-        peer = self._peers.pop(worker, _Peer())
+        peer = self._peers.pop(worker, None) or _Peer()
         peer.public_key = str(frame.get("User-Id"))
         peer.host = str(frame.get("Peer-Address"))
         peer.connection = self.connections.identify(int(frame.get(zmq.SRCFD)))
