@@ -154,7 +154,8 @@ async def test_replay_does_not_put_older_weights_into_adapter(project, monkeypat
     await project.train("steps=4")
     shutil.rmtree(project.run / "checkpoints")
     written = []
-    monkeypatch.setattr("asyncrl.session.checkpoint_writer.write_peft_folder", lambda *given: written.append(given[1]))
+    writer = "asyncrl.session.checkpoint_writer.write_checksummed_peft_folder"
+    monkeypatch.setattr(writer, lambda *given: written.append(given[1]))
     await project.train("steps=4")
     assert [adapter.data for adapter in written] == [project.weights()]
 

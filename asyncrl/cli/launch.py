@@ -13,6 +13,7 @@ from asyncrl.cli.gpus import divide_gpus
 from asyncrl.config import Config, load_config
 from asyncrl.config.loading import pin_config
 from asyncrl.config.placement import Allotment, Placement
+from asyncrl.protocol.keys import require_matching_keys
 from asyncrl.runtime.child import ChildProcess
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.process import (
@@ -52,6 +53,8 @@ async def train(source: str, overrides: Sequence[str], stopping: Stopping) -> in
     placement = await first_of(divide_gpus(config, source, overrides), stopping.requested.wait())
     if not isinstance(placement, Placement):
         return 0
+    if placement.workers and folder.ledger.exists() and folder.learner_key(config).exists():
+        require_matching_keys(folder.learner_key(config), folder.worker_key(config))
     threads = _threads_each(config.learner.ranks + len(placement.workers))
 
     arguments = ["learner", source, *overrides]

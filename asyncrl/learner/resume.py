@@ -58,8 +58,8 @@ def _rewind(folder: RunFolder, ledger: Ledger, step: int) -> None:
     if not ledger.can_redo(after=step):
         remedy = f"go back with `asyncrl rollback {folder.path} {step}`" if step else "set a new run_dir"
         raise UserError(
-            f"There is no sound checkpoint after step {step}, and the groups that would lead on to step {recorded} "
-            f"are no longer kept. Restore a later checkpoint, or {remedy}."
+            f"{folder.checkpoints} has no sound checkpoint after step {step}, and the groups that would lead on to "
+            f"step {recorded} are no longer kept. Restore a later checkpoint, or {remedy}."
         )
     ledger.rewind(step)
     if recorded > step:

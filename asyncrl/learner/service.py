@@ -142,6 +142,12 @@ class LearnerService:
         file = folder.learner_key(config)
         if config.learner.key:
             return file
+        worker_file = folder.worker_key(config)
+        if worker_file.exists() and not file.exists():
+            raise UserError(
+                f"{file} is missing. Restore it, or delete {worker_file} too. The next start then makes a new pair, "
+                "and every worker needs the new worker.key."
+            )
         # A first start may have been cut short between making the learner's key and admitting a worker's.
         has_keys = file.exists() and (folder.ledger.exists() or LearnerKey.read(file).workers)
         if not has_keys:

@@ -2,12 +2,15 @@
 
 import logging
 import re
+import shlex
+import struct
 import time
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 import zmq
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from zmq.utils import z85
 
 from asyncrl.runtime.errors import UserError, suggestion
 from asyncrl.runtime.files import write_atomically
@@ -17,7 +20,16 @@ log = logging.getLogger(__name__)
 
 _AWAIT_SECONDS = 30
 
-Z85 = Annotated[str, Field(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]
+
+def _require_decodable(key: str) -> str:
+    try:
+        z85.decode(key.encode())
+    except struct.error:
+        raise ValueError("five of its characters stand for more than four bytes") from None
+    return key
+
+
+Z85 = Annotated[str, Field(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$"), AfterValidator(_require_decodable)]
 """A key in ZeroMQ's text encoding."""
 
 
@@ -36,7 +48,7 @@ class _KeyFile(BaseModel, frozen=True):
         except OSError as error:
             fault = f"Cannot read the key {path}: {error.strerror}."
         except ValidationError:  # Its text would quote the secret, so it is neither shown nor chained.
-            fault = f"{path} is not the right kind of key."
+            fault = f"{path} is not the right kind of key, or is damaged."
         raise UserError(f"{fault} {cls.advice}")
 
     def write(self, path: Path) -> None:
@@ -64,7 +76,10 @@ class WorkerKey(_KeyFile, frozen=True):
 class LearnerKey(_KeyFile, frozen=True):
     """The learner's secret key, and the public keys that it admits, by name."""
 
-    advice = "A learner needs the learner.key that `asyncrl keygen` writes."
+    advice = (
+        "A learner needs the learner.key that `asyncrl keygen` writes. Restore it, or delete it and its workers' keys, "
+        "and make new ones with that command."
+    )
     workers: dict[str, Z85]
     operators: list[str] = []  # The names of those keys that may also steer the run.
 
@@ -99,6 +114,24 @@ def issue_key(folder: Path, name: str = "worker", is_operator: bool = False) -> 
     except OSError as error:
         raise UserError(f"Cannot write keys in {folder}: {error.strerror}. Name another folder.") from None
     return worker_file
+
+
+def require_matching_keys(learner_file: Path, worker_file: Path) -> None:
+    """Refuses a worker's key with which no worker could join this learner, and says how to replace it."""
+    learner = LearnerKey.read(learner_file)
+    name = worker_file.stem
+    try:
+        worker = WorkerKey.read(worker_file)
+    except UserError:
+        fault = "is damaged" if worker_file.exists() else "is missing"
+    else:
+        public = zmq.curve_public(worker.secret.encode()).decode()
+        if worker.learner == learner.public and public in learner.workers.values():
+            return
+        fault = f"does not match {learner_file}, so it is revoked or one of them is damaged"
+    revoke = f" --revoke {name}" if name in learner.workers else ""
+    command = f"asyncrl keygen {shlex.quote(str(learner_file.parent))}{revoke} --worker {name}"
+    raise UserError(f"{worker_file} {fault}. Restore it, or delete it and make a new one with: {command}")
 
 
 def revoke_key(folder: Path, name: str) -> None:

@@ -12,7 +12,7 @@ from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
 from asyncrl.training.backend import TrainerBackend
-from asyncrl.weights.adapter import Adapter, write_peft_folder
+from asyncrl.weights.adapter import Adapter, write_checksummed_peft_folder
 
 LAST_CHECKPOINT = "last_checkpoint"
 """The ledger's fact with the step of the checkpoint that was written last."""
@@ -57,7 +57,8 @@ class CheckpointWriter:
         await self._is_idle.wait()
 
     def save_adapter(self, adapter: Adapter) -> None:
-        self._queue("adapter", partial(write_peft_folder, self._folder.adapter, adapter, self._trainer.peft_config))
+        write = partial(write_checksummed_peft_folder, self._folder.adapter, adapter, self._trainer.peft_config)
+        self._queue("adapter", write)
 
     async def save_checkpoint(self, step: int) -> None:
         """Copies the trainer's state and queues its write, unless this step has a checkpoint already."""

@@ -1,15 +1,21 @@
 """Finds and reads the adapter that a user names: one of a run's, or any PEFT folder."""
 
-import json
 from pathlib import Path
 
 from asyncrl.models.files import resolve_model_name
 from asyncrl.models.stored_adapter import StoredAdapter
 from asyncrl.runtime.errors import UserError
+from asyncrl.store.best import read_evaluation
 from asyncrl.store.checkpoints import Checkpoints
-from asyncrl.store.folder import RunFolder
+from asyncrl.store.folder import RESUME_ADVICE, RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.weights.adapter import PEFT_CONFIG_FILE, adapter_of_checkpoint, read_peft_folder
+from asyncrl.weights.adapter import (
+    PEFT_CONFIG_FILE,
+    WEIGHTS_FILE,
+    DamagedAdapter,
+    adapter_of_checkpoint,
+    read_peft_folder,
+)
 from asyncrl.weights.peft_config import read_any_peft_config, read_peft_config
 
 
@@ -18,9 +24,10 @@ def choose(name: str, run: RunFolder | None) -> StoredAdapter:
     if run and (name in ("latest", "best") or name.isdecimal()):
         return of_run(run, name)
     path = Path(name).expanduser()
+    RunFolder(path).require_ledger_if_run()
     if RunFolder(path).ledger.exists():
         return of_run(RunFolder(path), "latest")
-    if not (path / PEFT_CONFIG_FILE).is_file():
+    if not is_peft_folder(path):
         alternatives = ', or "base", "latest", "best" or a step' if run else ""
         raise UserError(f"{name} is neither a PEFT folder nor a run's. Name one{alternatives}.")
     parent = RunFolder(path.parent)
@@ -31,7 +38,8 @@ def choose(name: str, run: RunFolder | None) -> StoredAdapter:
 
 
 def is_peft_folder(path: Path) -> bool:
-    return (path / PEFT_CONFIG_FILE).is_file() and not RunFolder(path).ledger.exists()
+    has_peft_file = any((path / name).is_file() for name in (PEFT_CONFIG_FILE, WEIGHTS_FILE))
+    return has_peft_file and not RunFolder(path).ledger.exists()
 
 
 def base_model_of(path: str) -> tuple[str, str | None]:
@@ -45,23 +53,29 @@ def base_model_of(path: str) -> tuple[str, str | None]:
 
 def of_run(run: RunFolder, name: str) -> StoredAdapter:
     """Returns one of a run's adapters. `name` is "latest", "best" or the step of a checkpoint."""
+    try:
+        return _read_from_run(run, name)
+    except DamagedAdapter as error:
+        advice = 'Restore it from a copy, or choose "latest" or a step with --adapter.'
+        raise UserError(f"{error.fault} {advice if name == 'best' else RESUME_ADVICE}") from None
+
+
+def _read_from_run(run: RunFolder, name: str) -> StoredAdapter:
     if name == "latest":
         with Ledger.open(run.ledger) as ledger:
             adapter = read_peft_folder(run.adapter)
             return StoredAdapter(adapter, read_peft_config(run.adapter), ledger.last_finished_step())
 
     if name == "best":
-        evaluation_file = run.best / "evaluation.json"
-        if not evaluation_file.exists():
+        if not run.best.exists():
             raise UserError(f"{run.path} has no best adapter, since no evaluation has ended.")
         adapter = read_peft_folder(run.best)
-        evaluation = json.loads(evaluation_file.read_bytes())
-        return StoredAdapter(adapter, read_peft_config(run.best), evaluation["step"])
+        return StoredAdapter(adapter, read_peft_config(run.best), read_evaluation(run.best)["step"])
 
     checkpoints = Checkpoints(run.checkpoints)
     state = checkpoints.read(int(name)) if name.isdecimal() else None
     if state is None:
-        recent_steps = [str(step) for step in checkpoints.steps()[-20:]]
+        recent_steps = [str(step) for step in checkpoints.steps()[-20:] if str(step) != name]
         choices = ", ".join(["latest", "best", *recent_steps])
-        raise UserError(f'{run.path} has no weights "{name}". Choose from: {choices}.')
+        raise UserError(f'{run.checkpoints} has no sound weights "{name}". Choose from: {choices}.')
     return StoredAdapter(adapter_of_checkpoint(state), read_peft_config(run.adapter), int(name))

@@ -59,6 +59,7 @@ class ResumePoint:
 
 def require_same_run(config: Training, stage: str, model_fingerprint: str, ledger: Ledger) -> None:
     """Refuses a change of anything that the stored groups and checkpoints depend on. A new run records these."""
+    ledger.require_sound()
     first_stage = ledger.fact("stage", stage)
     if first_stage != stage:
         command = "train" if first_stage == "rl" else first_stage
@@ -95,7 +96,7 @@ def newest_checkpoint(folder: RunFolder, ledger: Ledger) -> tuple[int, bytes | N
     recorded = ledger.last_recorded_step()
     if step > recorded:
         raise UserError(
-            f"The checkpoint is of step {step}, but the ledger ends at {recorded}. Restore the two together."
+            f"The checkpoint is of step {step}, but {folder.ledger} ends at {recorded}. Restore the two together."
         )
     return step, checkpoint
 
@@ -112,11 +113,14 @@ def record_settings(config: Training, derived: Mapping[str, Any], folder: RunFol
 
 
 def leave_finished_run(config: Training, folder: RunFolder, ledger: Ledger) -> None:
-    """Says that no step is left. The run keeps the config that trained it, unless that file is missing."""
+    """Says that no step is left. The run keeps the config that trained it, unless that file is lost."""
     log.info(
         "This run has no steps left, so its saved config stays as it is. To train on, give it more steps or epochs, "
         "or a looser [stop]."
     )
-    if not folder.config.exists():
+    if not folder.has_whole_config():
+        if folder.config.exists():
+            folder.config.rename(folder.place_aside(folder.config.name))
+        log.warning("%s was missing or damaged, and now has the settings of this command.", folder.config)
         folder.write_config(config)
     write_changes(folder.changes, ledger)

@@ -13,6 +13,7 @@ from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
 from asyncrl.store.metrics import MetricsFile
+from asyncrl.store.rollback import restore_best
 from asyncrl.training.backend import TrainerBackend
 from asyncrl.types import Fate
 from asyncrl.weights.adapter import Adapter
@@ -51,6 +52,11 @@ class TrainingRun:
     async def snapshot(self) -> Adapter:
         """Returns a float32 copy of the trainer's weights."""
         return await run_in_thread(self.trainer.snapshot)
+
+    async def mend_best(self) -> None:
+        """Sets a damaged best/ aside, and refills it with the best of the steps that still have a checkpoint."""
+        if await run_in_thread(self._best.set_aside_if_damaged):
+            await self.ledger.call(lambda ledger: restore_best(self.folder, ledger, self.trainer.peft_config))
 
     async def finish_step(self, line: Mapping[str, Any], fates: Mapping[str, Fate], adapter: Adapter) -> None:
         """Records a step's metrics and its problems' fates, and saves the weights that it led to."""

@@ -136,6 +136,7 @@ class TrainingSession(Generic[C]):
                 if not self.stop.is_set():
                     run = TrainingRun(self.config, model.trainer, model.reference, ledger, monitor, step, self.stop)
                     background.append(tasks.create_task(run.writer.run()))
+                    await run.mend_best()
                     with monitor.training():
                         await step_loop(run)
                         await run.save()

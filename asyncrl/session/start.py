@@ -4,6 +4,7 @@ The run keeps a copy of that adapter in start/, so that its reference policy out
 """
 
 import json
+import logging
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,22 +25,28 @@ from asyncrl.session.first_release import (
 )
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
-from asyncrl.weights.adapter import notes, write_peft_folder
+from asyncrl.weights.adapter import WEIGHTS_FILE, DamagedAdapter, notes, read_peft_folder, write_checksummed_peft_folder
+from asyncrl.weights.peft_config import read_any_peft_config
+
+log = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=Training)
 
 
 def find_start(config: Common, files: ModelFiles) -> StoredAdapter | None:
-    """Returns the adapter that the config names. A resumed run reads its own copy."""
+    """Returns the adapter that the config names. A resumed run reads its own copy, unless that is damaged."""
     if config.adapter is None:
         return None
     folder = RunFolder(config.run_dir)
-    source = config.adapter
-    if folder.ledger.exists() and _has_copy(folder):
+    recorded = None
+    if folder.ledger.exists() and folder.start.exists():
         with Ledger.open(folder.ledger) as ledger:
             recorded = ledger.known("adapter")
-        if recorded and recorded["path"] == source:
-            source = str(folder.start)
+    source = config.adapter
+    if recorded and recorded["path"] == source:
+        if fault := _fault_in_copy(folder, recorded["checksum"]):
+            return _load_original(source, recorded["checksum"], files, fault)
+        source = str(folder.start)
     try:
         return load_matching_adapter(source, files)
     except UserError as error:
@@ -106,8 +113,8 @@ def store_start(config: Common, start: StoredAdapter | None, folder: RunFolder, 
     if first_checksum not in (checksum, start.original_checksum if start else None):
         origin = f"the weights that {first['path']} then held" if first else "no adapter"
         raise UserError(f"{config.run_dir} began from {origin}. Change adapter back, or set a new run_dir.")
-    if start and not _has_copy(folder):
-        write_peft_folder(folder.start, start.adapter, json.dumps(start.peft_config, indent=2))
+    if start and (not folder.start.exists() or _fault_in_copy(folder, first["checksum"])):
+        write_checksummed_peft_folder(folder.start, start.adapter, json.dumps(start.peft_config, indent=2))
 
 
 def _first_release_table(folder: RunFolder) -> Lora | None:
@@ -147,8 +154,26 @@ def _with_lora(config: C, lora: Lora, files: ModelFiles) -> C:
     return config.model_copy(update={"lora": shortest})
 
 
-def _has_copy(folder: RunFolder) -> bool:
-    return (folder.start / "adapter_model.safetensors").exists()
+def _fault_in_copy(folder: RunFolder, checksum: str) -> str | None:
+    """Says what is wrong with start/, whose weights must have this checksum. Returns None if it is sound."""
+    try:
+        read_any_peft_config(folder.start)
+        adapter = read_peft_folder(folder.start)
+    except DamagedAdapter as error:
+        return error.fault
+    return None if adapter.checksum == checksum else f"{folder.start / WEIGHTS_FILE} is damaged."
+
+
+def _load_original(source: str, checksum: str, files: ModelFiles, fault: str) -> StoredAdapter:
+    """Returns the adapter that start/ was copied from, if it still has the same weights."""
+    try:
+        original = load_matching_adapter(source, files)
+    except UserError:
+        original = None
+    if original is None or checksum not in (original.adapter.checksum, original.original_checksum):
+        raise UserError(f"{fault} Restore it from a copy, or put the adapter that the run began from back in {source}.")
+    log.warning("%s It is copied again from %s.", fault, source)
+    return original
 
 
 def _require_same_base(source: str, stored: StoredAdapter, files: ModelFiles) -> None:

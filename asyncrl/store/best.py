@@ -5,16 +5,19 @@ import logging
 import math
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from asyncrl.runtime.files import write_atomically
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.metrics import json_line
-from asyncrl.weights.adapter import Adapter, write_peft_folder
+from asyncrl.weights.adapter import Adapter, DamagedAdapter, read_peft_folder, write_checksummed_peft_folder
+from asyncrl.weights.peft_config import read_any_peft_config
 
 log = logging.getLogger(__name__)
 
 _EVALUATION_FILE = "evaluation.json"
+_REQUIRED_FIELDS = {"step", "eval_test", "eval_problems"}
 # Two evaluations are comparable if one scored at least this share of the other's problems. Once many problems have
 # failed, the mean over the rest says little.
 _COMPARABLE_SHARE = 0.9
@@ -34,20 +37,36 @@ class Best:
     def record(self) -> dict[str, Any] | None:
         """Returns the best adapter's step and evaluation metrics, or None if there is no readable record."""
         try:
-            return dict(json.loads((self._path / _EVALUATION_FILE).read_bytes()))
-        except (OSError, ValueError):
+            return read_evaluation(self._path)
+        except DamagedAdapter:
             return None
+
+    def set_aside_if_damaged(self) -> bool:
+        """Moves best/ into set-aside/ if one of its files is damaged, and returns whether it did."""
+        if not self._path.exists():
+            return False
+        try:
+            read_evaluation(self._path)
+            read_any_peft_config(self._path)
+            read_peft_folder(self._path)
+        except DamagedAdapter as error:
+            destination = self._path.rename(self._folder.place_aside("best"))
+            log.warning("%s So that folder is now %s, and best/ is chosen anew.", error.fault, destination)
+            return True
+        return False
 
     def offer(self, step: int, metrics: Mapping[str, Any], adapter: Adapter, peft_config: str) -> None:
         """Keeps this adapter if it is the first, if it beats the best so far, or if the evaluation has changed."""
         if eval_score(metrics) is None:
             return
         best = self.record()
-        if best and best["eval_test"] != metrics["eval_test"]:
+        if best is None:
+            self.set_aside_if_damaged()
+        elif best["eval_test"] != metrics["eval_test"]:
             self.set_aside("the evaluation has changed")
-        elif best and not _is_better(metrics, best):
+        elif not _is_better(metrics, best):
             return
-        write_peft_folder(self._new, adapter, peft_config)
+        write_checksummed_peft_folder(self._new, adapter, peft_config)
         write_atomically(self._new / _EVALUATION_FILE, json_line({"step": step, **metrics}))
         shutil.rmtree(self._old, ignore_errors=True)
         if self._path.exists():
@@ -59,6 +78,20 @@ class Best:
         """Moves best/ into set-aside/, and logs the reason."""
         destination = self._path.rename(self._folder.place_aside("best"))
         log.info("The best adapter so far is now in %s, because %s.", destination, why)
+
+
+def read_evaluation(best: Path) -> dict[str, Any]:
+    """Returns the step and the evaluation metrics of the adapter in a best/ folder."""
+    file = best / _EVALUATION_FILE
+    try:
+        evaluation = json.loads(file.read_bytes())
+    except OSError as error:
+        raise DamagedAdapter(f"Cannot read {file}: {error.strerror}.") from None
+    except ValueError:
+        evaluation = None
+    if not (isinstance(evaluation, dict) and evaluation.keys() >= _REQUIRED_FIELDS):
+        raise DamagedAdapter(f"{file} is damaged.")
+    return evaluation
 
 
 def eval_score(evaluation: Mapping[str, Any] | None) -> Any:

@@ -42,7 +42,7 @@ class Entry:
 
     def _damaged(self) -> UserError:
         return UserError(
-            f"The stored group of {self.problem.id} is damaged. Restore the ledger, or see `asyncrl rollback`."
+            f"The stored group of {self.problem.id} is damaged. Restore ledger.sqlite, or see `asyncrl rollback`."
         )
 
 

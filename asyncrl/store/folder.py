@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,8 +18,13 @@ from asyncrl.config.schema import Common
 from asyncrl.config.stages import StageConfig
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.files import write_atomically
-from asyncrl.store.schema import FORMAT_VERSION, connect
+from asyncrl.store.schema import FORMAT_VERSION, connect, ledger_advice
 
+RESUME_ADVICE = "Run the command that trains this run again, which writes it anew."
+
+# Half of a TOML file is often valid TOML, so a config says how it ends. One from the first release does not.
+_END_LINE = "# end"
+_END_NOTICE = f'# This file is whole if it has the line "{_END_LINE}".'
 _LOCK_ATTEMPTS = 3
 _LOCK_RETRY_SECONDS = 0.05
 
@@ -48,7 +54,9 @@ class RunFolder:
     def existing(cls, path: Path) -> Self:
         """Returns the run at `path`, and refuses a folder that holds none."""
         folder = cls(path.absolute())
-        if not (folder.ledger.exists() and folder.config.exists()):
+        folder.require_ledger_if_run()
+        has_begun = folder.config.exists() or folder.adapter.exists()
+        if not (folder.ledger.exists() and has_begun):
             raise UserError(f"There is no run in {path}. Name a run's run_dir. A new one is there once it has loaded.")
         return folder
 
@@ -58,10 +66,17 @@ class RunFolder:
     def worker_key(self, config: Config) -> Path:
         return self.learner_key(config).with_name("worker.key")
 
+    def require_ledger_if_run(self) -> None:
+        """Refuses a run that has lost its ledger. Any folder that never held a run passes."""
+        has_results = any(path.exists() for path in (self.metrics, self.status, self.checkpoints))
+        if has_results and self.config.exists() and not self.ledger.exists():
+            raise UserError(f"{self.ledger} is missing. {ledger_advice(self.ledger)}")
+
     def require_usable(self) -> None:
         """Refuses a folder that is not a run's, if it holds anything that a run would overwrite."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run_dir {self.path} is a file. Name a folder.")
+        self.require_ledger_if_run()
         files = (self.config, self.metrics, self.changes, self.status)
         folders = (self.adapter, self.best, self.start, self.checkpoints, self.evaluating)
         for entry in (*files, *folders):
@@ -97,10 +112,21 @@ class RunFolder:
 
     def keep_tokenizer(self, serialize: Callable[[], str | None]) -> None:
         """Saves the tokenizer once, so that the stored tokens can be decoded on a machine without the model."""
-        if self.tokenizer.exists():
+        if self.read_tokenizer():
             return
         if text := serialize():
-            write_atomically(self.tokenizer, zstandard.compress(text.encode()))
+            compressor = zstandard.ZstdCompressor(write_checksum=True)
+            write_atomically(self.tokenizer, compressor.compress(text.encode()))
+
+    def read_tokenizer(self) -> str | None:
+        """Returns the text of the saved tokenizer.json, or None if it is missing or damaged."""
+        try:
+            # A stream does not trust the size in the frame's header, which may be the damaged part.
+            stream = zstandard.ZstdDecompressor().decompressobj()
+            text = stream.decompress(self.tokenizer.read_bytes()).decode()
+        except (OSError, ValueError, zstandard.ZstdError):
+            return None
+        return text if stream.eof else None
 
     def place_aside(self, name: str) -> Path:
         """Returns an unused path in set-aside/, for something that the run has replaced but must not delete."""
@@ -114,13 +140,29 @@ class RunFolder:
         return path
 
     def write_config(self, config: Common) -> None:
-        text = f"# format {FORMAT_VERSION}\n{tomli_w.dumps(config.resolved())}"
+        text = f"# format {FORMAT_VERSION}\n{_END_NOTICE}\n{tomli_w.dumps(config.resolved())}\n{_END_LINE}\n"
         write_atomically(self.config, text.encode())
+
+    def has_whole_config(self) -> bool:
+        """Returns whether config.toml is there, is TOML, and has not been cut short."""
+        try:
+            text = self.config.read_text("utf-8-sig")
+            settings = tomllib.loads(text)
+        except (OSError, ValueError):
+            return False
+        lines = text.splitlines()
+        return bool(settings) and (_END_LINE in lines or _END_NOTICE not in lines)
 
     def read_config(self) -> Config | StageConfig:
         """Returns the config that the run last ran with."""
         with connect(self.ledger):  # Connecting refuses a run in a later format, whose config we might misread.
+            if not self.has_whole_config():
+                fault = "damaged" if self.config.exists() else "missing"
+                raise UserError(f"{self.config} is {fault}. {RESUME_ADVICE}")
+        try:
             config = load_any(str(self.config))
+        except UserError as error:
+            raise UserError(f"{self.config}: {error}") from None
         if not isinstance(config, Config | StageConfig):
             raise UserError(f"{self.config} is not this run's own. Run its command again.")
         return config

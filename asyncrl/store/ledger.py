@@ -20,7 +20,7 @@ from asyncrl.config.changes import Changes, find_changes
 from asyncrl.images.rows import abridged
 from asyncrl.protocol.group import Group
 from asyncrl.store.entry import Entry, to_store
-from asyncrl.store.schema import connect
+from asyncrl.store.schema import DamagedLedger, connect
 from asyncrl.types import Fate, Problem, Setback
 
 LIVE_SETTINGS = "live_settings"
@@ -30,6 +30,12 @@ _ENTRIES = """
 SELECT number, env, epoch, "index", coalesce(row, 'null'), setbacks, coalesce(rewards, '[]'), step, fate,
     coalesce(details, reason), worker, data
 FROM problems LEFT JOIN rows USING (number) LEFT JOIN groups USING (number)
+"""
+_JSON_RECORDS = """
+SELECT value FROM facts UNION ALL SELECT change FROM changes UNION ALL SELECT settings FROM steps
+UNION ALL SELECT metrics FROM steps WHERE metrics IS NOT NULL
+UNION ALL SELECT metrics FROM evaluations WHERE metrics IS NOT NULL
+UNION ALL SELECT json_quote(CAST(checksum AS TEXT)) FROM versions
 """
 _IMAGES = "SELECT digest, data FROM shown JOIN images USING (digest) WHERE number = ?"
 _SET_FACT = "INSERT OR REPLACE INTO facts VALUES (:name, :value)"
@@ -71,12 +77,19 @@ class Ledger:
         with connect(path, patience) as database:
             yield cls(database)
 
+    def require_sound(self) -> None:
+        """Checks the database's structure, and the records that a resume or a rollback reads, before either writes."""
+        if self._scalar("PRAGMA integrity_check(1)") != "ok":
+            raise DamagedLedger("it fails SQLite's integrity check")
+        for (text,) in self._db.execute(_JSON_RECORDS):
+            _parsed(text)
+
     # The run
 
     def fact(self, name: str, value: Any) -> Any:
         """Returns what was first recorded under this name. If nothing was, it records `value`."""
         self._write([{"name": name, "value": json.dumps(value)}], "INSERT OR IGNORE INTO facts VALUES (:name, :value)")
-        return json.loads(self._scalar("SELECT value FROM facts WHERE name = ?", name))
+        return _parsed(self._scalar("SELECT value FROM facts WHERE name = ?", name))
 
     def set_fact(self, name: str, value: Any) -> None:
         self.set_facts({name: value})
@@ -89,7 +102,7 @@ class Ledger:
 
     def known(self, name: str) -> Any:
         """Returns a fact or None, and records nothing."""
-        return json.loads(self._scalar("SELECT max(value) FROM facts WHERE name = ?", name) or "null")
+        return _parsed(self._scalar("SELECT max(value) FROM facts WHERE name = ?", name) or "null")
 
     def lease_secret(self) -> str:
         """Returns the key that signs lease ids. It changes only with a rollback."""
@@ -114,7 +127,7 @@ class Ledger:
             self._add_change(after_step=self.last_recorded_step(), settings=changed, live=True)
 
     def changes(self) -> list[dict[str, Any]]:
-        return [json.loads(change) for (change,) in self._db.execute("SELECT change FROM changes ORDER BY number")]
+        return [_parsed(change) for (change,) in self._db.execute("SELECT change FROM changes ORDER BY number")]
 
     # Problems
 
@@ -206,7 +219,7 @@ class Ledger:
         """Yields each group's epoch, index and rewards, in the order of the epochs."""
         query = 'SELECT epoch, "index", rewards FROM problems WHERE env = ? AND epoch >= ? ORDER BY epoch'
         rows = self._db.execute(query, (env, first_epoch))
-        return ((epoch, index, json.loads(rewards)) for epoch, index, rewards in rows if rewards)
+        return ((epoch, index, _parsed(rewards)) for epoch, index, rewards in rows if rewards)
 
     def latest_with_a_group(self, env: str) -> list[int]:
         """Returns the indices of a few of the environment's latest problems that were sampled and scored."""
@@ -340,7 +353,7 @@ class Ledger:
         """Yields the line of each finished step after this one."""
         query = "SELECT step, metrics FROM steps WHERE step > ? AND metrics IS NOT NULL ORDER BY step LIMIT 256"
         while page := self._db.execute(query, (after,)).fetchall():
-            yield from (json.loads(metrics) for _, metrics in page)
+            yield from (_parsed(metrics) for _, metrics in page)
             after = page[-1][0]
 
     # Versions and evaluations
@@ -364,7 +377,7 @@ class Ledger:
     def evaluations(self, after: int = -1) -> dict[int, dict[str, Any] | None]:
         """Returns each evaluation's metrics by step, with None for one that has not ended."""
         rows = self._db.execute("SELECT step, metrics FROM evaluations WHERE step > ? ORDER BY step", (after,))
-        return {step: metrics and json.loads(metrics) for step, metrics in rows}
+        return {step: metrics and _parsed(metrics) for step, metrics in rows}
 
     def _add_change(self, **change: Any) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
@@ -387,8 +400,8 @@ class Ledger:
             entry = Entry(
                 number=number,
                 problem=Problem(env, epoch, index, row),
-                setbacks=Counter(json.loads(setbacks)),
-                rewards=json.loads(rewards),
+                setbacks=Counter(_parsed(setbacks)),
+                rewards=_parsed(rewards),
                 images=dict(self._db.execute(_IMAGES, [number])),
                 step=step,
                 fate=fate,
@@ -398,3 +411,11 @@ class Ledger:
             )
             entries.append(entry)
         return entries
+
+
+def _parsed(text: str) -> Any:
+    """Returns the value of a JSON column. SQLite has no checksums, so this is where damage to a value shows."""
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError):
+        raise DamagedLedger("a value in it is not JSON") from None

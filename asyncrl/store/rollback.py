@@ -1,5 +1,6 @@
 """Takes a run folder back to an earlier checkpoint. Wherever it is interrupted, it can be done again."""
 
+import json
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,8 @@ from asyncrl.store.checkpoints import Checkpoints, StepFiles
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.metrics import MetricsFile, write_changes
-from asyncrl.weights.adapter import Adapter, adapter_of_checkpoint, read_peft_folder, write_peft_folder
+from asyncrl.weights.adapter import Adapter, adapter_of_checkpoint, read_peft_folder, write_checksummed_peft_folder
+from asyncrl.weights.peft_config import read_any_peft_config
 
 
 class RolledBack(NamedTuple):
@@ -24,49 +26,75 @@ class RolledBack(NamedTuple):
 
 def roll_back_to(step: int, folder: RunFolder, ledger: Ledger) -> RolledBack | None:
     """Undoes the steps after `step`. Returns None if there are none. The caller must have claimed the folder."""
+    ledger.require_sound()
     checkpoints = Checkpoints(folder.checkpoints)
     last_step = ledger.last_recorded_step()
     state = checkpoints.read(step) if step <= last_step else None
     if state is None:
         others = [str(other) for other in checkpoints.steps() if other != step and other <= last_step]
-        choices = f"Choose from: {', '.join(others)}." if others else ""
-        raise UserError(f"There is no sound checkpoint of step {step}. {choices}")
+        choices = f"Choose from: {', '.join(others)}." if others else "Restore one from a copy."
+        raise UserError(f"There is no sound checkpoint of step {step} in {folder.checkpoints}. {choices}")
     adapter = _adapter_of(state, folder)
-    if step == last_step and read_peft_folder(folder.adapter) == adapter:
+    if step == last_step and _newest_adapter(folder) == adapter:
         return None
-    aside = _set_aside(folder, step, last_step)
+    peft_config = _peft_config(folder)
+    aside = _set_aside(folder, ledger, step, last_step)
     _remove_later_checkpoints(folder, step)
     ledger.roll_back(step)
     MetricsFile(folder.metrics).rebuild(ledger)
     write_changes(folder.changes, ledger)
-    write_peft_folder(folder.adapter, adapter)
-    return RolledBack(last_step, aside, _restore_best(folder, ledger))
+    write_checksummed_peft_folder(folder.adapter, adapter)
+    best_step = restore_best(folder, ledger, peft_config) if peft_config else None
+    return RolledBack(last_step, aside, best_step)
+
+
+def _newest_adapter(folder: RunFolder) -> Adapter | None:
+    """Returns the weights in adapter/, or None if they are missing or damaged."""
+    try:
+        return read_peft_folder(folder.adapter)
+    except UserError:
+        return None
+
+
+def _peft_config(folder: RunFolder) -> str | None:
+    """Returns the text of the run's adapter_config.json, from adapter/ or else from best/."""
+    for path in (folder.adapter, folder.best):
+        with suppress(UserError):
+            return json.dumps(read_any_peft_config(path), indent=2)
+    return None
 
 
 def _adapter_of(state: bytes, folder: RunFolder) -> Adapter:
     """Returns a checkpoint's weights under the names that adapter/ has. An earlier release may have used others."""
     adapter = adapter_of_checkpoint(state)
-    with suppress(UserError, ValueError):  # adapter/ may be missing or damaged, and is about to be replaced.
-        adapter = adapter.with_names(read_peft_folder(folder.adapter).tensor_names())
-    return adapter
+    newest = _newest_adapter(folder)
+    return adapter.with_names(newest.tensor_names()) if newest else adapter
 
 
-def _set_aside(folder: RunFolder, step: int, last_step: int) -> Path:
+def _set_aside(folder: RunFolder, ledger: Ledger, step: int, last_step: int) -> Path:
     """Keeps the metrics, the adapter, and best/ if that is from after `step`. Returns the folder that they are in."""
     aside = folder.place_aside(f"step-{last_step}")
     aside.mkdir()
     try:
-        if folder.metrics.exists():
-            shutil.copy(folder.metrics, aside)
-        if folder.adapter.exists():
-            shutil.copytree(folder.adapter, aside / folder.adapter.name)
+        MetricsFile(aside / folder.metrics.name).stop_waiting(ledger, last_step)
+        _copy_adapter(folder, aside / folder.adapter.name)
     except OSError:
         shutil.rmtree(aside)
         raise
+    Best(folder).set_aside_if_damaged()
     best = Best(folder).record()
     if best and best["step"] > step:
         folder.best.rename(aside / folder.best.name)
     return aside
+
+
+def _copy_adapter(folder: RunFolder, destination: Path) -> None:
+    """Copies adapter/. Damaged weights are taken from the newest checkpoint, which the rollback is about to remove."""
+    if folder.adapter.exists():
+        shutil.copytree(folder.adapter, destination)
+    if _newest_adapter(folder) is None and (newest := Checkpoints(folder.checkpoints).newest()):
+        _, state = newest
+        write_checksummed_peft_folder(destination, adapter_of_checkpoint(state))
 
 
 def _remove_later_checkpoints(folder: RunFolder, step: int) -> None:
@@ -77,7 +105,7 @@ def _remove_later_checkpoints(folder: RunFolder, step: int) -> None:
                 files.remove(saved_step)
 
 
-def _restore_best(folder: RunFolder, ledger: Ledger) -> int | None:
+def restore_best(folder: RunFolder, ledger: Ledger, peft_config: str) -> int | None:
     """Refills a missing best/ from the remaining checkpoints, and returns the step that it chose.
 
     Without this, the next evaluation would count as the best, however poor it was.
@@ -97,7 +125,6 @@ def _restore_best(folder: RunFolder, ledger: Ledger) -> int | None:
         if metrics["eval_test"] != latest_test:  # Scores on another test cannot be compared.
             continue
         if state := checkpoints.read(step):
-            peft_config = (folder.adapter / "adapter_config.json").read_text()
             best.offer(step, metrics, _adapter_of(state, folder), peft_config)
     record = best.record()
     return record["step"] if record else None

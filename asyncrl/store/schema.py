@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from asyncrl.runtime.errors import UserError, first_cause
+from asyncrl.runtime.errors import UserError, first_cause, first_line
 from asyncrl.store.disk_space import is_disk_full
 
 FORMAT_VERSION = 1
 """The version of the ledger, of the groups in it, and of the files that are made from it."""
+
+_BAD_TEXT_ERRORS = ("Could not decode to UTF-8", "malformed JSON")  # These have no error code of their own.
 
 # Large values have tables of their own, `rows` and `groups`, so that trimming them frees whole pages. A problem's
 # `size` is the bytes that it has there, and `since` is the last recorded step at the time that it met its fate.
@@ -46,6 +48,18 @@ COMMIT;
 """
 
 
+class DamagedLedger(Exception):
+    """Something that was read from the ledger is damaged. `connect` turns this into an error that names the file."""
+
+
+def ledger_advice(path: Path) -> str:
+    """Says what to do about a ledger that is lost."""
+    adapter = path.with_name("adapter")
+    if adapter.exists():
+        return f"Restore it from a copy. Or go on from the run's weights: set a new run_dir, and adapter={adapter}"
+    return "Restore it from a copy, or set a new run_dir."
+
+
 @contextmanager
 def connect(path: Path, patience: float = 60) -> Iterator[sqlite3.Connection]:
     """Opens or creates the database. The connection may be handed to another thread, as `LedgerThread` does.
@@ -53,24 +67,34 @@ def connect(path: Path, patience: float = 60) -> Iterator[sqlite3.Connection]:
     It uses a rollback journal, because write-ahead logging needs shared memory, which NFS lacks. So a write has
     to wait for every reader, which it does for `patience` seconds.
     """
+    # A run writes its config only after its ledger's tables, so beside a config a ledger without tables is not new.
+    must_have_tables = path.exists() and path.with_name("config.toml").exists()
     with closing(sqlite3.connect(path, timeout=patience, check_same_thread=False)) as database:
         try:
             for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "secure_delete = OFF"):
                 database.execute(f"PRAGMA {setting}")
             (version,) = database.execute("PRAGMA user_version").fetchone()
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # SQLite's message may quote damaged bytes.
             if is_disk_full(error):
                 raise
-            raise UserError(f"Cannot open {path}: {error}. Restore it, or set a new run_dir.") from None
+            raise UserError(f"Cannot open {path}: {error}. {ledger_advice(path)}") from None
         if version > FORMAT_VERSION:
             raise UserError(f"{path} has format {version}, from a later asyncrl. Upgrade to read it.")
+        if version == 0 and must_have_tables:
+            raise UserError(f"{path} is empty, though its folder holds a run. {ledger_advice(path)}")
         if version == 0:
             database.executescript(_SCHEMA)
         try:
             yield database
         except Exception as error:
             cause = first_cause(error)
-            primary_code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
-            if primary_code == sqlite3.SQLITE_CORRUPT:
-                raise UserError(f"{path} is damaged: {cause}. Restore it, or set a new run_dir.") from None
+            if _is_damage(cause):
+                detail = first_line(cause).partition(" with text ")[0]
+                raise UserError(f"{path} is damaged: {detail}. {ledger_advice(path)}") from None
             raise
+
+
+def _is_damage(error: BaseException) -> bool:
+    primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    is_bad_text = isinstance(error, sqlite3.OperationalError) and str(error).startswith(_BAD_TEXT_ERRORS)
+    return isinstance(error, DamagedLedger) or primary_code == sqlite3.SQLITE_CORRUPT or is_bad_text

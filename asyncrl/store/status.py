@@ -1,5 +1,6 @@
 """Writes and reads status.json, which a learner updates every second. Without a learner, the ledger is read instead."""
 
+import logging
 import time
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from asyncrl.store.best import eval_score
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
+
+log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 1.0
 _STALE_SECONDS = 10  # A running learner whose status is older than this is reported as unhealthy.
@@ -59,6 +62,8 @@ def read_status(folder: RunFolder, is_running: bool) -> Status:
 def _status_from_ledger(folder: RunFolder, reported: Status | None, is_running: bool) -> Status:
     with Ledger.open(folder.ledger) as ledger:
         step = ledger.last_finished_step()
+        if step and not (reported or is_running):
+            log.warning("%s is missing or damaged, so a run that has finished is shown as stopped.", folder.status)
         recent_lines = list(ledger.step_metrics(after=step - _BOTTLENECK_STEPS))
         return Status(
             state=_infer_state(reported, step, is_running),

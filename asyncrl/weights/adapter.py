@@ -17,9 +17,21 @@ T = TypeVar("T")
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PEFT_CONFIG_FILE = "adapter_config.json"
+CHECKSUM_FILE = "checksum.json"
 
 HEAD = "base_model.model.score.weight"
 """The name of a reward model's head, which is the one that transformers' sequence classifiers use."""
+
+
+class DamagedAdapter(UserError):
+    """A file of a PEFT folder is missing or damaged. A caller that knows a remedy adds it to `fault`."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"{self.fault} Restore it from a copy."
 
 
 @dataclass(frozen=True)
@@ -84,11 +96,52 @@ def write_peft_folder(folder: Path, adapter: Adapter, peft_config: str | None = 
     write_atomically(folder / WEIGHTS_FILE, adapter.data)
 
 
+def write_checksummed_peft_folder(folder: Path, adapter: Adapter, peft_config: str | None = None) -> None:
+    """Writes a PEFT folder with its weights' checksum, since safetensors does not notice a change to a tensor.
+
+    While the weights are replaced, the old and the new checksum are both listed, so a crash leaves a sound folder.
+    """
+    if earlier := _read_checksums(folder):
+        _write_checksums(folder, {*earlier, adapter.checksum})
+    write_peft_folder(folder, adapter, peft_config)
+    _write_checksums(folder, {adapter.checksum})
+
+
 def read_peft_folder(folder: Path) -> Adapter:
+    """Returns the weights. It checks them against the folder's checksum, or if there is none, their file's layout."""
+    if not folder.exists():
+        raise UserError(f"There is no adapter in {folder} yet. Train first.")
+    file = folder / WEIGHTS_FILE
+    checksums = _read_checksums(folder)
     try:
-        return Adapter((folder / WEIGHTS_FILE).read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"There is no adapter in {folder} yet. Train first.") from None
+        adapter = Adapter(file.read_bytes())
+    except OSError as error:
+        raise DamagedAdapter(f"Cannot read {file}: {error.strerror}.") from None
+    if adapter.checksum in checksums:
+        return adapter
+    try:
+        safetensors.deserialize(adapter.data)
+    except safetensors.SafetensorError:
+        raise DamagedAdapter(f"{file} is damaged.") from None
+    if checksums and checksums == _read_checksums(folder):  # If they differ, a run has written new weights meanwhile.
+        raise DamagedAdapter(
+            f"{file} is damaged: it does not match {folder / CHECKSUM_FILE}, which you may delete if you changed the "
+            "weights yourself."
+        )
+    return adapter
+
+
+def _read_checksums(folder: Path) -> set[str]:
+    """Returns the checksums that the weights may have, or none if the folder has no readable list."""
+    try:
+        return set(json.loads((folder / CHECKSUM_FILE).read_bytes())["sha256"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()
+
+
+def _write_checksums(folder: Path, checksums: set[str]) -> None:
+    text = json.dumps({"sha256": sorted(checksums), "format": 1})
+    write_atomically(folder / CHECKSUM_FILE, text.encode())
 
 
 def notes(peft_config: Mapping[str, Any]) -> dict[str, Any]:

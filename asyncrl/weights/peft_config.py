@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.runtime.errors import UserError
+from asyncrl.weights.adapter import PEFT_CONFIG_FILE, DamagedAdapter
 
 _DESCRIPTIVE_FIELDS = (
     "auto_mapping",
@@ -55,10 +56,13 @@ _UNSET: tuple[Any, ...] = (None, False, "", [], {})
 
 
 def read_any_peft_config(folder: Path) -> dict[str, Any]:
+    file = folder / PEFT_CONFIG_FILE
     try:
-        return dict(json.loads((folder / "adapter_config.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        raise UserError(f"Cannot read adapter_config.json in {folder}. Copy it again.") from None
+        return dict(json.loads(file.read_bytes()))
+    except OSError as error:
+        raise DamagedAdapter(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, TypeError):
+        raise DamagedAdapter(f"{file} is damaged.") from None
 
 
 def read_peft_config(folder: Path) -> dict[str, Any]:

@@ -43,6 +43,7 @@ def with_text_only_names(data):
 def age_peft_folder(folder, targets):
     for file in folder.glob("*.safetensors"):
         file.write_bytes(with_text_only_names(file.read_bytes()))
+    (folder / "checksum.json").unlink(missing_ok=True)  # The first release wrote none.
     config = json.loads((folder / "adapter_config.json").read_text())
     (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": targets}))
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +26,8 @@ def command(
     from asyncrl.protocol.keys import WorkerKey
 
     if run and not (address or key):
-        status = of_folder(run)
+        with redirect_stdout(sys.stderr):  # A warning about a damaged file must not end up in the JSON.
+            status = of_folder(run)
     elif address and key and not run:
         require_learner_address(address)
         worker_key = WorkerKey.read(key)

@@ -123,6 +123,7 @@ async def _measure(request: EvalRequest) -> dict[str, Any]:
 
 def _find_run(source: str) -> RunFolder | None:
     """Returns the RL run that `source` names, or None if it names a config."""
+    RunFolder(source).require_ledger_if_run()
     if not RunFolder(source).ledger.exists():
         if Path(source).is_dir():
             raise UserError(f"{source} is no run's folder. Name a run or a config, and other weights with --adapter.")

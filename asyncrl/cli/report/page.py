@@ -54,6 +54,8 @@ def _read_transcripts(
     folder: RunFolder, ledger: Ledger, sample: Sequence[Kept], free_bytes: int
 ) -> list[dict[str, Any]]:
     """Returns the transcripts of as many groups as the limits on bytes, groups and time allow."""
+    if not sample:
+        return []
     decode = load_decoder(folder)
     deadline = time.monotonic() + _READING_SECONDS
     transcripts = []

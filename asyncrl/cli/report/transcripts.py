@@ -5,12 +5,12 @@ Prompts are decoded from their stored tokens, so they show what the model saw.
 
 import io
 import json
+import logging
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-import zstandard
 from tokenizers import Tokenizer
 
 from asyncrl.algorithms.advantages import advantages
@@ -23,9 +23,11 @@ from asyncrl.rendering.reasoning import PROMPT_END_TOKENS, split_reply
 from asyncrl.rendering.tool_calls import PARSERS
 from asyncrl.runtime.errors import shortened
 from asyncrl.store.entry import Entry
-from asyncrl.store.folder import RunFolder
+from asyncrl.store.folder import RESUME_ADVICE, RunFolder
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import Ints, common_prefix
+
+log = logging.getLogger(__name__)
 
 _MAX_TEXT_CHARACTERS = 12_000
 _MAX_ROW_CHARACTERS = 2000
@@ -45,9 +47,9 @@ def load_decoder(folder: RunFolder) -> Decoder:
     In its text, an image appears as its index between two `MARK` characters.
     """
     try:
-        tokenizer_json = zstandard.decompress(folder.tokenizer.read_bytes())
-        tokenizer = Tokenizer.from_str(tokenizer_json.decode())
+        tokenizer = Tokenizer.from_str(folder.read_tokenizer() or "")
     except Exception:  # The tokenizers library raises no narrower type.
+        log.warning("%s is missing or damaged, so no prompt is shown. %s", folder.tokenizer, RESUME_ADVICE)
         return _decode_without_tokenizer
 
     def decode(tokens: Ints) -> str:

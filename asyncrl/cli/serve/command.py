@@ -56,7 +56,7 @@ async def serve_run(request: ServeRequest, stop: asyncio.Event) -> None:
     rollout = override_rollout(trained_with.model_copy(update={"gpus": [], "url": None}), request.overrides)
     files = ModelFiles.from_config(config, rollout.model_path)
 
-    name = request.adapter or ("best" if (folder.best / "evaluation.json").exists() else "latest")
+    name = request.adapter or ("best" if folder.best.exists() else "latest")
     identity = file_identity(folder)
     stored = None if name == "base" else load_matching_adapter("latest" if name == "live" else name, files, folder)
     gateway = Gateway(folder.path.resolve().name)
