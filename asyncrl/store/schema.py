@@ -68,7 +68,7 @@ def connect(path: Path, patience: float = 60) -> Iterator[sqlite3.Connection]:
     to wait for every reader, which it does for `patience` seconds.
     """
     # A run writes its config only after its ledger's tables, so beside a config a ledger without tables is not new.
-    must_have_tables = path.exists() and path.with_name("config.toml").exists()
+    must_have_tables = Path(path).exists() and Path(path).with_name("config.toml").exists()
     with closing(sqlite3.connect(path, timeout=patience, check_same_thread=False)) as database:
         try:
             for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "secure_delete = OFF"):
