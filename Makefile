@@ -44,8 +44,8 @@ docs: .venv/installed
 	$(BIN)/python -m docs.generate
 
 system-tools:
-	@for tool in prometheus promtool chromium; do command -v $$tool >/dev/null || \
-		{ echo "These tests need Prometheus and Chromium, such as from: sudo apt install prometheus chromium"; exit 1; }; done
+	@for tool in prometheus promtool chromium strace; do command -v $$tool >/dev/null || \
+		{ echo "These tests need Prometheus, Chromium and strace, such as from: sudo apt install prometheus chromium strace"; exit 1; }; done
 
 bubblewrap:
 	@command -v bwrap >/dev/null || { apt-get update -qq && apt-get install -y -qq bubblewrap; } || \

@@ -1,6 +1,6 @@
 """Sends a learner malformed, truncated and oversized messages, with a valid key, while it trains.
 
-python -m benchmarks.flood [OVERSIZED] [SEED]
+python -m benchmarks.flood [OVERSIZED] [SEED] [MESSAGES]
 """
 
 import random
@@ -23,7 +23,6 @@ from benchmarks.harness.cluster import local_cluster
 from benchmarks.harness.groups import make_group
 from benchmarks.harness.runs import Project, new_project, wait_until
 
-MESSAGES = 10_000
 MAX_GROWTH_MB = 600
 
 
@@ -129,8 +128,8 @@ def flood(project: Project, malformed: int, oversized: int, seed: int) -> str:
     )
 
 
-def main(oversized: int = 100, seed: int = 0) -> None:
-    print(flood(new_project("flood"), MESSAGES - oversized, oversized, seed))
+def main(oversized: int = 100, seed: int = 0, messages_in_all: int = 10_000) -> None:
+    print(flood(new_project("flood"), messages_in_all - oversized, oversized, seed))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import bad_days, chaos, fleet, flood, soak, waiting
+from benchmarks import bad_days, chaos, crash_points, fleet, flood, soak, waiting
 from benchmarks.harness.audit import audit
 from benchmarks.harness.cluster import local_cluster
 from benchmarks.harness.namespaces import in_namespaces
@@ -20,6 +20,11 @@ async def test_nothing_is_lost_or_doubled_whatever_is_killed_frozen_or_cut_off(p
     happened = await chaos.train_through_faults(project, len(chaos.EVENTS), seed=0)
     assert happened.keys() == set(chaos.EVENTS)
     audit(project, len(chaos.EVENTS) * chaos.PROBLEMS_PER_EVENT)
+
+
+@pytest.mark.system
+def test_run_resumes_whole_after_a_crash_at_any_write_that_loses_what_was_not_synced(project):
+    assert "20 were resumed" in crash_points.crash_and_resume(project, count=20)
 
 
 def test_store_keeps_long_replies_whole_and_stays_within_its_budget(tmp_path):
