@@ -44,6 +44,9 @@ ADVICE = re.compile(r"\b(Restore|Run|Choose|Delete) ")
 # A start writes these before it can find a fault, and loses nothing by that.
 WRITTEN_BY_ANY_START = ("ledger.sqlite*", "status.json", "logs/*")
 
+# These keep their bytes on the sound run, and the command's result covers their content. A redone step has new timings.
+WRITTEN_ANEW = {"report": {"report.html"}, "learner, finished": {"metrics.jsonl"}}
+
 
 class Outcome(NamedTuple):
     verdict: str
@@ -133,8 +136,7 @@ class DamagedRuns:
         if command not in self._expected:
             self.put_back({})
             result = await self._run(command)
-            outputs = {"report.html"} if command == "report" else set()  # On the sound run its bytes stay the same.
-            self._expected[command] = (result, self._lost_files() | outputs)
+            self._expected[command] = (result, self._lost_files() | WRITTEN_ANEW.get(command, set()))
         return self._expected[command]
 
     async def _run(self, command):

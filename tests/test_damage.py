@@ -49,6 +49,7 @@ CASES = [
     ("status.json", "empty", "warned", ["status"]),
     ("tokenizer.json.zst", "garbled", "warned", ["report"]),
     ("tokenizer.json.zst", "half", "recovered", ["learner, finished"]),
+    ("worker.key", "half", "refused", ["learner"]),
     ("learner.key", "missing", "refused", ["learner"]),
     ("learner.key", "half", "refused", ["learner"]),
 ]

@@ -59,7 +59,10 @@ class _KeyFile(BaseModel, frozen=True):
 class WorkerKey(_KeyFile, frozen=True):
     """A worker's secret key, and the public key of its learner."""
 
-    advice = "A worker needs worker.key from the run folder, or a key of its own from `asyncrl keygen`."
+    advice = (
+        "A worker needs worker.key from the run folder, or a key of its own. Restore it from a copy, or make one with: "
+        "asyncrl keygen RUN --worker NAME"
+    )
     learner: Z85
 
     @classmethod

@@ -26,6 +26,7 @@ from asyncrl.cli.sample import sample
 from asyncrl.cli.serve.command import ServeRequest, serve_run
 from asyncrl.cli.status import of_folder
 from asyncrl.models.files import ModelFiles
+from asyncrl.protocol.keys import WorkerKey
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import first_of
 from asyncrl.session.choosing import choose, of_run
@@ -75,6 +76,7 @@ class Readers:
         }
 
     async def _learner(self, settings):
+        WorkerKey.read(self._run / "worker.key")  # `asyncrl rollout` does this first, whatever the learner does.
         async with self._project.learner(*settings) as learner:
             learner.add_worker()  # A finished run needs one too, if it has to redo its last evaluation.
             await learner.finished
