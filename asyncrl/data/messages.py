@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from asyncrl.data.rows import as_messages
@@ -23,8 +24,8 @@ _ROLE_ALIASES = {
 _TEMPLATE_ROLES = ("developer", "function", "ipython", "model")
 _THINKING_PARTS = ("thinking", "reasoning")
 _CALL_PARTS = ("tool_call", "tool_use")
-# The text of a message with the role "function_call": any reasoning, and then JSON, perhaps in tags.
-_REASONING_AND_CALL = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>)?(.*?)(?:</tool_call>)?\s*", re.DOTALL)
+# The text of a message with the role "function_call", once stripped: any reasoning, and then JSON, perhaps in tags.
+_REASONING_AND_CALL = re.compile(r"(?:<think>(.*?)</think>)?\s*(?:<tool_call>)?(.*?)(?:</tool_call>)?", re.DOTALL)
 
 
 def parse_messages(value: Any, keeps_roles: bool = False) -> list[Message]:
@@ -37,7 +38,7 @@ def parse_messages(value: Any, keeps_roles: bool = False) -> list[Message]:
             parsed = _parse_message(message, keeps_roles)
             if _speaker(message) in _CALL_ROLES and messages and messages[-1]["role"] == "assistant":
                 earlier = messages.pop()  # The call belongs to the same turn as the text or the call before it.
-                parsed = parsed | earlier | {"tool_calls": [*earlier.get("tool_calls", []), *parsed["tool_calls"]]}
+                parsed = parsed | earlier | {"tool_calls": [*_listed_calls(earlier), *_listed_calls(parsed)]}
             messages.append(parsed)
     return as_messages(messages)
 
@@ -57,7 +58,10 @@ def tool_schemas(row: Row) -> list[Message]:
     if not is_list_of_objects(tools):
         raise ProblemError('"tools" is not a list of schemas.')
     schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return [_without_null_properties(schema) for schema in schemas]
+    try:
+        return [_without_null_properties(schema) for schema in schemas]
+    except RecursionError:
+        raise ProblemError('a schema in "tools" is nested too deeply.') from None
 
 
 def without_undeclared_nulls(messages: list[Message], schemas: list[Message]) -> list[Message]:
@@ -116,17 +120,25 @@ def _parse_message(message: Message, keeps_roles: bool) -> Message:
 def _calls_in(content: Any) -> Message:
     """Returns the `tool_calls`, and any `reasoning_content`, that a call or a list of calls in JSON stands for."""
     fields: Message = {}
-    if isinstance(content, str) and (match := _REASONING_AND_CALL.fullmatch(content)):
+    if isinstance(content, str) and (match := _REASONING_AND_CALL.fullmatch(content.strip())):
         if match[1]:
             fields["reasoning_content"] = match[1].strip()
         try:
             content = json.loads(match[2])
-        except ValueError:
+        except (ValueError, RecursionError):
             raise ProblemError("a function_call is not JSON.") from None
     calls = content if isinstance(content, list) else [content]
     if not is_list_of_objects(calls):
         raise ProblemError('a function_call has no "name".')
     return fields | {"tool_calls": [call if "function" in call else _as_call(call) for call in calls]}
+
+
+def _listed_calls(message: Message) -> list[Any]:
+    """Returns a copy of the message's `tool_calls`, to which more can be added."""
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, Iterable):
+        raise ProblemError('a message\'s "tool_calls" is not a list.')
+    return list(calls)
 
 
 def _as_call(function: Message) -> Message:
@@ -139,7 +151,7 @@ def _with_standard_parts(message: Message) -> Message:
     call_parts, parts = _parts_of_types(message, _CALL_PARTS)
     if not (call_parts or parts):
         return message
-    calls = list(message.get("tool_calls") or [])
+    calls = _listed_calls(message)
     for part in call_parts:
         if part["type"] == "tool_use":
             function = {"name": part.get("name"), "arguments": part.get("input") or {}}

@@ -10,6 +10,7 @@ from asyncrl.types import Row
 _REPLY_KEYS = ("response", "completion", "content", "text")
 # UltraFeedback's "overall_score" comes last, because its first release gave 10 to many of the worst replies.
 _SCORE_KEYS = ("fine-grained_score", "score", "reward", "rating")
+_MAX_RATING_DIGITS = 15
 
 
 def in_usual_form(row: Row) -> Row:
@@ -24,7 +25,7 @@ def in_usual_form(row: Row) -> Row:
 def from_json_object(value: Any) -> Any:
     """Returns an object that a table's cell holds as JSON, and any other value as it is."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
 
@@ -65,5 +66,5 @@ def _score_of(completion: dict[str, Any]) -> Any:
     annotations = completion.get("annotations")
     aspects = annotations.values() if isinstance(annotations, dict) else []
     ratings = [str(aspect.get("Rating")) for aspect in aspects if isinstance(aspect, dict)]
-    numbers = [int(rating) for rating in ratings if rating.isdecimal()]
+    numbers = [int(rating) for rating in ratings if rating.isdecimal() and len(rating) <= _MAX_RATING_DIGITS]
     return fmean(numbers) if numbers else completion.get("overall_score")

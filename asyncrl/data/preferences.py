@@ -21,7 +21,7 @@ _VERDICTS_BY_RANKS = {
     (1, 0): ("b", "2", "model_b"),
     (0, 0): ("tie", "=", "tie (bothbad)"),
 }
-_SPEAKER = re.compile(r"(?:\A\s*|\n+)(Human|User|Assistant|System):[ ]?")
+_SPEAKER = re.compile(r"(?:\A\s*|(?<!\n)\n+)(Human|User|Assistant|System):[ ]?")
 
 _RepliesAndRanks: TypeAlias = tuple[list[Any], Sequence[float]]
 
@@ -73,7 +73,7 @@ def ranking(row: Row) -> Ranking:
     has_prompt = first_name(row, [*PROMPT_FIELDS, *CHAT_FIELDS]) is not None
     if not has_prompt and all(isinstance(reply, str) for reply in replies):
         common_prefix = os.path.commonprefix(replies)  # noqa: RUF071 (they are not paths)
-        shared_words = re.sub(r"\S*\Z", "", common_prefix)
+        shared_words = re.sub(r"(?<!\S)\S*\Z", "", common_prefix)
         if len(shared_words.split()) > 1:
             replies = [reply[len(shared_words) :] for reply in replies]
             row = row | {"prompt": shared_words.strip()}

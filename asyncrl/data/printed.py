@@ -5,10 +5,11 @@ import re
 import warnings
 from typing import Any
 
+# Both match an escape too, so that each escaped quote of an unclosed text does not start another search.
 # A quoted text, or what numpy writes around a list: "array(" and ", dtype=object)".
-_TEXT_OR_ARRAY = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|array(?=\()|,\s*dtype=['"]?[\w<]+['"]?""")
+_TEXT_OR_ARRAY = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\\.)|array(?=\()|,\s*dtype=['"]?[\w<]+['"]?""")
 # A quoted text, a number or a closing brace, with the space after it if another item follows without a comma.
-_ITEM_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.]+|\})(\s+(?=['"{\d-]))?""")
+_ITEM_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\\.|[\d.]+|\})(\s+(?=['"{\d-]))?""")
 
 
 def parse_printed(text: str) -> Any:
@@ -20,6 +21,6 @@ def parse_printed(text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             parsed = ast.literal_eval(source)
-    except (ValueError, SyntaxError, TypeError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # The last two mean deep nesting.
         return text
     return parsed if isinstance(parsed, list | dict) else text

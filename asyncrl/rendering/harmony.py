@@ -11,7 +11,7 @@ MESSAGE = "<|message|>"
 END_OF_MESSAGE = "<|end|>"
 
 _BOUNDARY = re.compile(r"<\|(?:start|end|call|return)\|>")
-_OPENING = re.compile(r"\s*(?:<\|start\|>assistant)?\s*(?:to=[^\s<]+\s*)?<\|channel\|>")
+_OPENING = re.compile(r"\s*+(?:<\|start\|>assistant)?\s*(?:to=[^\s<]+\s*)?<\|channel\|>")
 
 
 @dataclass(frozen=True)

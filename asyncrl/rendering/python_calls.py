@@ -5,7 +5,8 @@ import json
 import re
 from typing import Any
 
-_STRING = re.compile(r"""(\"{3}|'{3}|["'])(?:\\.|[^\\])*?\1""", re.DOTALL)
+# A string, or an escape outside one. Otherwise each escaped quote of an unclosed string would start another search.
+_STRING = re.compile(r"""(\"{3}|'{3}|["'])(?:\\.|[^\\])*?\1|\\.""", re.DOTALL)
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
@@ -26,7 +27,7 @@ def parse_python_calls(text: str) -> list[tuple[str, dict[str, Any]]]:
 
 def _with_line_breaks_escaped(string: re.Match[str]) -> str:
     """Models put raw line breaks inside strings, which Python allows only in triple quotes."""
-    return string[0] if len(string[1]) == 3 else string[0].replace("\n", "\\n")
+    return string[0].replace("\n", "\\n") if string[1] in ("'", '"') else string[0]
 
 
 def _name_and_arguments(node: ast.AST) -> tuple[str, dict[str, Any]]:

@@ -17,8 +17,10 @@ from asyncrl.rendering.python_calls import parse_python_calls
 _JSON = json.JSONDecoder(strict=False)  # Models put raw line breaks inside strings.
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # The pieces of Gemma 4's arguments. A string in JSON's own quotes is matched so that nothing in it is rewritten.
+# An escape is matched so that each escaped quote of an unclosed string does not start another search.
 _GEMMA_PIECE = re.compile(
-    r"""<\|"\|>(?P<string>.*?)<\|"\|> | "(?:\\.|[^"\\])*" | (?<=[{,])(?P<key>[^][{},:"<]+): | (?P<none>\bNone\b)""",
+    r"""<\|"\|>(?P<string>.*?)<\|"\|> | "(?:\\.|[^"\\])*" | (?<=[{,])(?P<key>[^][{},:"<]+): | (?P<none>\bNone\b)
+    | \\.""",
     re.DOTALL | re.VERBOSE,
 )
 
@@ -80,7 +82,7 @@ def function_tags(text: str) -> list[Call]:
 
 def key_tags(text: str) -> list[Call]:
     """Parses GLM's <arg_key> syntax."""
-    return _xml_calls(text, r"\s*([\w.-]+)", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>")
+    return _xml_calls(text, r"\s*([\w.-]+)", r"<arg_key>(?>(.*?)</arg_key>\s*<arg_value>)(.*?)</arg_value>")
 
 
 def nemotron(text: str) -> list[Call]:
@@ -178,10 +180,12 @@ def _xml_calls(text: str, name_pattern: str, argument_pattern: str) -> list[Call
     for rest in text.split("<tool_call>")[1:]:
         body, closing_tag, _ = rest.partition("</tool_call>")
         name = re.match(name_pattern, body)
-        arguments = re.findall(argument_pattern, body, re.DOTALL)
+        _, *pieces = re.split(r"(?=<parameter=|<arg_key>)", body)
+        matches = [re.match(argument_pattern, piece, re.DOTALL) for piece in pieces]
+        arguments = [(match[1], match[2]) for match in matches if match]
         if not (closing_tag and name):
             calls.append(Call(fault="the call is not closed, or names no tool."))
-        elif len(arguments) < len(re.findall(r"<parameter=|<arg_key>", body)):
+        elif len(arguments) < len(pieces):
             calls.append(Call(name[1], fault="an argument is not closed."))
         else:
             calls.append(Call(name[1], dict(arguments)))

@@ -11,6 +11,7 @@ from asyncrl.weights import quantised
 from asyncrl.weights.adapter import Adapter
 
 MAX_ADAPTER_BYTES = 8 << 30
+_READ_BYTES = 16 << 20
 _PLANES = 4  # Four bytes hold one float32 or two bfloat16s.
 
 
@@ -32,15 +33,33 @@ def decode(payload: bytes, checksum: str, base: Adapter | None = None) -> Adapte
     is_quantised = payload.startswith(quantised.MARK)
     frame = payload.removeprefix(quantised.MARK)
     try:
-        if not 0 <= zstandard.frame_content_size(frame) <= MAX_ADAPTER_BYTES:
-            raise CorruptWeights("the payload's size is unstated or past the limit")
-        content = zstandard.decompress(frame)
+        content = _decompress(frame, base)
         adapter = quantised.take(content, base) if base and is_quantised else _from_planes(content, base)
     except (zstandard.ZstdError, ValueError) as error:
         raise CorruptWeights(str(error)) from None
     if adapter.checksum != checksum:
         raise CorruptWeights("the checksum differs")
     return adapter
+
+
+def _decompress(frame: bytes, base: Adapter | None) -> bytes:
+    """Returns a frame's content. A frame states its own size, so that alone must not decide what is allocated."""
+    size = zstandard.frame_content_size(frame)
+    # A quantised delta pads its last block, which can make it larger than a tiny base.
+    limit = MAX_ADAPTER_BYTES if base is None else len(base.data) + quantised.BLOCK_BYTES
+    if not 0 <= size <= limit:
+        raise CorruptWeights("the payload's size is unstated or past the limit")
+    if base is not None:
+        return zstandard.decompress(frame)
+    pieces = []
+    with zstandard.ZstdDecompressor().stream_reader(frame) as reader:
+        while size > 0:
+            piece = reader.read(min(size, _READ_BYTES))
+            if not piece:
+                raise CorruptWeights("the payload is shorter than it states")
+            pieces.append(piece)
+            size -= len(piece)
+    return b"".join(pieces)
 
 
 def _from_planes(content: bytes, base: Adapter | None) -> Adapter:

@@ -22,6 +22,7 @@ MARK = b"step"  # A quantised delta starts with these bytes, and no zstd frame d
 _LEVELS = 3  # There are this many levels on each side of zero.
 _SPACING = 1.9  # The distance between levels, in root mean squares of a block's gaps.
 _BLOCK = 256  # This many numbers share one scale.
+BLOCK_BYTES = 4 + _BLOCK // 2  # In a delta, a block is its scale and half a byte for each number.
 _SLAB = 1 << 18  # This many numbers are processed at a time, which bounds the temporary arrays.
 
 

@@ -1,8 +1,10 @@
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl.rendering import tool_calls
+from asyncrl.rendering import harmony, tool_calls
 from asyncrl.rendering.tool_calls import Call
 from tests.envs.styles import wide
 
@@ -75,3 +77,26 @@ PIECES += ["<|tool_call>call:f", '<|"|>', "<|tool_call_start|>", "[f(x=", *")'\\
 def test_no_reply_breaks_a_parser(text):
     for read in tool_calls.PARSERS:
         assert all(call.fault or isinstance(call.arguments, dict) for call in read(text))
+
+
+@pytest.mark.parametrize(
+    ("read", "text"),
+    [
+        (tool_calls.function_tags, "<tool_call><function=f>" + "<parameter=x>\n1" * 8000 + "</tool_call>"),
+        (tool_calls.key_tags, "<tool_call>f<arg_key>" + "</arg_key><arg_value>" * 8000 + "</tool_call>"),
+        (tool_calls.gemma, "<|tool_call>call:f{x:" + '"b\\' * 15_000),
+        (tool_calls.olmo, "<function_calls>f(x=" + "'b\\" * 15_000),
+    ],
+    ids=["parameters", "values", "quotes in Gemma's syntax", "quotes in Python"],
+)
+def test_reply_that_repeats_an_unclosed_piece_is_a_fault_at_once(read, text):
+    started = time.thread_time()
+    [call] = read(text)
+    assert time.thread_time() - started < 1
+    assert call.fault
+
+
+def test_reply_of_only_spaces_is_seen_to_have_no_header_at_once():
+    started = time.thread_time()
+    assert not harmony.begins_with_header(" " * 60_000)
+    assert time.thread_time() - started < 1

@@ -1,6 +1,9 @@
+import tracemalloc
+
 import pytest
 import safetensors.torch
 import torch
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -55,3 +58,29 @@ def test_wrong_base_is_detected(base):
 def test_damaged_payload_is_detected(payload):
     with pytest.raises(delta.CorruptWeights):
         delta.decode(payload, NEW.checksum, OLD)
+
+
+def peak_bytes_to_refuse(payload, base):
+    tracemalloc.start()
+    try:
+        with pytest.raises(delta.CorruptWeights):
+            delta.decode(payload, NEW.checksum, base)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("base", [OLD, None], ids=["delta", "snapshot"])
+def test_size_that_a_frame_only_states_is_not_allocated(base):
+    frame = delta.encode(NEW, base)
+    header = zstandard.FRAME_HEADER + b"\xc0\x50" + (1 << 30).to_bytes(8, "little")
+    assert peak_bytes_to_refuse(header + frame[zstandard.frame_header_size(frame) :], base) < 32 << 20
+
+
+def test_delta_that_is_larger_than_its_base_is_not_decompressed():
+    assert peak_bytes_to_refuse(zstandard.compress(bytes(16 << 20)), OLD) < 1 << 20
+
+
+def test_snapshot_that_takes_several_reads_is_lossless(monkeypatch):
+    monkeypatch.setattr(delta, "_READ_BYTES", 4)
+    assert delta.decode(delta.encode(NEW), NEW.checksum) == NEW
