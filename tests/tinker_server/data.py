@@ -7,6 +7,7 @@ from asyncrl.weights.adapter import read_peft_folder
 PROMPT = [5, 6, 7]
 REPLY = [8, 9, 10]
 ADAM = tinker.AdamParams(learning_rate=0.02)
+SMOOTH_ADAM = tinker.AdamParams(learning_rate=0.02, eps=1e-3)  # With this eps, rounding cannot turn an update around.
 
 
 def make_datum(reply=REPLY, **reply_inputs):
