@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asyncrl.data.printed import parse_printed
-from asyncrl.data.rows import optional_field
+from asyncrl.data.rows import normalize_name
 from asyncrl.types import Row
 
 CHOICE_FIELDS = ("choices", "options", "answer_choices", "endings")
@@ -26,13 +26,14 @@ class Choice(NamedTuple):
 
 def choices_in(row: Row) -> list[Choice]:
     """Returns the choices in a usual field, or in columns such as A, B, C and D."""
+    fields = {normalize_name(name): value for name, value in reversed(row.items())}  # The first of a name wins.
     for name in CHOICE_FIELDS:
-        if choices := parse_choices(optional_field(row, name)):
+        if choices := parse_choices(fields.get(name)):
             return choices
     for pattern in _COLUMN_NAMES:
-        columns = {letter: optional_field(row, pattern.format(letter)) for letter in _LETTERS[:10]}
+        columns = {letter: fields.get(pattern.format(letter.lower())) for letter in _LETTERS[:10]}
         needed = "ABC" if pattern == "{}" else "AB"  # The columns "a" and "b" alone are more likely two numbers.
-        are_operands = pattern == "{}" and not _is_letter(optional_field(row, "answer"))
+        are_operands = pattern == "{}" and not _is_letter(fields.get("answer"))
         if all(columns[letter] is not None for letter in needed) and not are_operands:
             return parse_choices(columns)
     return []

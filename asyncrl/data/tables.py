@@ -19,6 +19,7 @@ _DELIMITERS = ",\t;|"
 _LAYOUT_SAMPLE_LINES = 200
 _HEADER_CANDIDATE_ROWS = 30
 _TYPE_SAMPLE_ROWS = 1000
+_MAX_UNNAMED_COLUMNS = 16_384  # This is the width of an Excel sheet. Every row gets a field for every column.
 _USUAL_COLUMNS = {*PROMPT_FIELDS, *ANSWER_FIELDS, "completion", "chosen"}
 _TEXT_COLUMNS = {"completion", "question", "problem", "text"}  # These stay text even if they look like numbers.
 
@@ -174,6 +175,8 @@ def _column_names(header: list[str], where: str) -> list[str]:
     names = [normalize_name(cell) for cell in header]
     while not names[-1]:
         names.pop()
+    if names.count("") > _MAX_UNNAMED_COLUMNS:
+        raise UserError(f"{where}: more than {_MAX_UNNAMED_COLUMNS} columns have no name. Remove them.")
     names = [name or f"column {number}" for number, name in enumerate(names, 1)]
     for name, count in Counter(names).items():
         if count > 1:

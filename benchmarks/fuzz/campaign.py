@@ -44,9 +44,9 @@ class Campaign:
         return data[:MAX_INPUT_BYTES]
 
     def run(self, data: bytes) -> None:
+        self.inputs += 1
         if not data:
             return
-        self.inputs += 1
         try:
             signal.setitimer(signal.ITIMER_PROF, self._input_seconds)  # It counts CPU time, whatever else is running.
             try:

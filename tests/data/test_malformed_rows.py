@@ -6,10 +6,11 @@ import pytest
 
 from asyncrl.data.chats import chats
 from asyncrl.data.choices import choices_in
+from asyncrl.data.datafile import DataFile
 from asyncrl.data.messages import tool_schemas
 from asyncrl.data.preferences import ranking
 from asyncrl.data.rows import normalize_row
-from asyncrl.runtime.errors import ProblemError
+from asyncrl.runtime.errors import ProblemError, UserError
 
 CALL = {"from": "function_call", "value": '{"name": "f"}'}
 
@@ -66,3 +67,23 @@ def test_repetitive_row_is_read_at_once(read, row):
     started = time.thread_time()
     read(row)
     assert time.thread_time() - started < 1
+
+
+def test_wide_row_is_searched_once_for_its_choices():
+    class CountingRow(dict):
+        searches = 0
+
+        def items(self):
+            self.searches += 1
+            return super().items()
+
+    row = CountingRow({"Option A": "x", "option a": "later", "Option B": "y"})
+    assert [choice.text for choice in choices_in(row)] == ["x", "y"]
+    assert row.searches == 1
+
+
+def test_header_that_is_almost_only_delimiters_is_refused(tmp_path):
+    path = tmp_path / "rows.tsv"
+    path.write_text("prompt" + "\t" * 127_000 + "answer\nHi\n")
+    with pytest.raises(UserError, match="no name"):
+        DataFile(path)
