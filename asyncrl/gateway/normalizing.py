@@ -124,9 +124,9 @@ def _whole_replies(pieces: list[Message]) -> list[Message]:
 
 def _in_order_of_calls(results: list[Message], calls: list[Message]) -> list[Message]:
     """Gives each result its tool's name. Many templates write no ids, so the model knows a result only by its place."""
-    ids = [call["id"] for call in calls]
-    if len(set(ids)) == len(ids) and all(result["tool_call_id"] in ids for result in results):
-        results = sorted(results, key=lambda result: ids.index(result["tool_call_id"]))
-        calls = [calls[ids.index(result["tool_call_id"])] for result in results]
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    if len(places) == len(calls) and all(result["tool_call_id"] in places for result in results):
+        results = sorted(results, key=lambda result: places[result["tool_call_id"]])
+        calls = [calls[places[result["tool_call_id"]]] for result in results]
     named = [result | {"name": call["function"]["name"]} for result, call in zip(results, calls, strict=False)]
     return [*named, *results[len(named) :]]
