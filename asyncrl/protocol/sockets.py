@@ -250,7 +250,8 @@ def listen(address: str, key_file: Path) -> Iterator[LearnerSocket]:
 def connect(address: str, key: WorkerKey) -> Iterator[WorkerSocket]:
     """Opens a worker's socket. It returns at once, and connects in the background."""
     host = socket.gethostname().encode("ascii", "replace").decode()
-    name = f"{host[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
+    # Containers may share a host name and a process id, and of two workers with one name only one would be heard.
+    name = f"{host[:64]}-{os.getpid()}-{secrets.token_hex(6)}"
     with _open_socket(zmq.DEALER, address) as dealer:
         dealer.routing_id = name.encode()
         dealer.curve_secretkey = key.secret.encode()
