@@ -116,3 +116,12 @@ async def test_weights_do_not_pile_up_for_a_worker_that_does_not_read(learner_ke
         while codec.decode(await deaf.recv(), messages.FROM_LEARNER) != Rejoin():
             chunks += 1
     assert 0 < chunks < 20
+
+
+async def test_ten_thousand_workers_with_one_host_name_and_process_id_hardly_ever_share_a_name(worker_key):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        connect(f"tcp://127.0.0.1:{silent.getsockname()[1]}", worker_key) as worker,
+    ):
+        possible_names = 16 ** len(worker.name.rpartition("-")[2])
+    assert 10_000**2 / 2 / possible_names < 1e-6
