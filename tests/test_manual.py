@@ -167,7 +167,7 @@ async def test_manuals_own_data_set_is_trained_on(stage_project):
 
 
 def test_manuals_own_loop_learns_its_sentence(files, capsys):
-    (source,) = code("python", "loop")
+    source, _imports = code("python", "loop")
     source = HUB_MODEL.sub(files.name, source).replace("1e-3", "2e-2").replace("rank=16", "rank=16, seed=0")
     names = {}
     exec(source, names)  # noqa: S102

@@ -37,7 +37,7 @@ class Connections:
         self._numbers: dict[int, int] = {}  # By descriptor. Unlike that, a number is never used again.
         self._next_numbers = count()
         router.monitor(_EVENTS_ADDRESS, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-        self._events = router.context.socket(zmq.PAIR)
+        self._events: zmq.Socket[bytes] = router.context.socket(zmq.PAIR, socket_class=zmq.Socket)
         self._events.rcvhwm = 0  # A full queue would hold up ZeroMQ's own thread.
         self._events.connect(_EVENTS_ADDRESS)
 
@@ -49,18 +49,19 @@ class Connections:
 
     def identify(self, descriptor: int) -> tuple[int, int | None]:
         """Returns what `is_open` knows the descriptor's present connection by."""
+        self._read_events()  # The descriptor may have passed to a new connection since the last check.
         return descriptor, self._numbers.get(descriptor)
 
     def is_open(self, identity: tuple[int, int | None]) -> bool:
         """Returns whether a connection is not known to have closed."""
         descriptor, number = identity
-        return descriptor in self._numbers and number in (None, self._numbers[descriptor])
+        return number is not None and number == self._numbers.get(descriptor)
 
     async def watch(self) -> None:
         """Enforces the limit until cancelled. Where there are many connections, they are checked in turns."""
         due: list[int] = []
         while True:
-            await self._read_events()
+            self._read_events()
             due = due or list(self._received_at_last_read)
             for descriptor in [due.pop() for _ in range(min(len(due), _CHECKS_AT_ONCE))]:
                 received_at_last_read = self._received_at_last_read.get(descriptor, math.inf)
@@ -69,9 +70,9 @@ class Connections:
                         _cut_off(connection)
             await asyncio.sleep(_CHECK_SECONDS)
 
-    async def _read_events(self) -> None:
-        while await self._events.poll(0):
-            event = parse_monitor_message(await self._events.recv_multipart())
+    def _read_events(self) -> None:
+        while int(self._events.get(zmq.EVENTS)) & zmq.POLLIN:
+            event = parse_monitor_message(self._events.recv_multipart())
             descriptor = event["value"]
             if event["event"] == zmq.EVENT_ACCEPTED:
                 self._received_at_last_read[descriptor] = 0

@@ -125,3 +125,16 @@ async def test_ten_thousand_workers_with_one_host_name_and_process_id_hardly_eve
     ):
         possible_names = 16 ** len(worker.name.rpartition("-")[2])
     assert 10_000**2 / 2 / possible_names < 1e-6
+
+
+async def test_worker_that_takes_over_the_descriptor_of_one_that_left_counts_as_connected(learner_key, worker_key):
+    with listen(ANY_PORT, learner_key) as learner:
+        for _ in range(5):
+            with connect(learner.address, worker_key) as worker:
+                await anext(worker.handshakes())
+                await worker.send(Hello())
+                await learner.receive()
+                watching = asyncio.create_task(learner.connections.watch())
+                await asyncio.sleep(0.02)
+                watching.cancel()
+                assert learner.is_connected(worker.name)

@@ -54,7 +54,7 @@ async def test_engine_that_ignores_the_temperature_is_refused_before_any_work(pr
 
 
 async def test_engine_that_ignores_the_adapter_is_refused_after_the_first_update(project, monkeypatch):
-    monkeypatch.setattr(engine.LoraSwitch, "prepare", lambda self, adapter: engine.LoraWeights())
+    monkeypatch.setattr(engine.LoraSwitch, "prepare", lambda self, adapter, spec: engine.LoraWeights())
     monkeypatch.setattr(ParityChecker, "check_parity", lambda *_, **__: None)  # Only the second probe can tell.
     async with project.learner("steps=1000") as learner:
         with pytest.raises(UserError, match="logprobs differ"), only_the_cause():
