@@ -177,9 +177,10 @@ def test_limits_hold(sandbox, within, past):
 
 @pytest.mark.parametrize("row", [MBPP_ROW, STDIO_ROW], ids=["mbpp", "stdio"])
 def test_endless_code_has_timed_out_and_is_gone(row):
+    of_other_tests = set(psutil.Process().children(recursive=True))
     parts = code.grade("while True: pass", row, code.setup(time_limit=1))
     assert (parts["correct"], parts["timed_out"]) == (0, 1)
-    children = psutil.Process().children(recursive=True)
+    children = set(psutil.Process().children(recursive=True)) - of_other_tests
     assert not [child for child in children if "bwrap" in child.name()]
 
 
