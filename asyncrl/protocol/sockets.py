@@ -165,7 +165,9 @@ class LearnerSocket:
         peer = self._peers.pop(worker, None) or _Peer()
         peer.public_key = str(frame.get("User-Id"))
         peer.host = str(frame.get("Peer-Address"))
-        peer.connection = self.connections.identify(int(frame.get(zmq.SRCFD)))
+        descriptor = int(frame.get(zmq.SRCFD))
+        if peer.connection[0] != descriptor or not self.connections.is_open(peer.connection):
+            peer.connection = self.connections.identify(descriptor)
         self._peers[worker] = peer
         if len(self._peers) > _MAX_REMEMBERED_PEERS:
             longest_silent = next(iter(self._peers))
