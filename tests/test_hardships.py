@@ -33,7 +33,8 @@ def test_store_keeps_long_replies_whole_and_stays_within_its_budget(tmp_path):
 
 @pytest.mark.system
 def test_nothing_grows_but_the_record(project):
-    assert "bytes a step" in soak.soak(project, steps=200)
+    report, _ = soak.soak(project, steps=300)
+    assert "bytes a step" in report
 
 
 @pytest.mark.system

@@ -60,12 +60,19 @@ class Mixture:
         def random(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator).to(first_matrix)
 
-        def has_same_weights() -> bool:
+        def route() -> tuple[Tensor, Tensor, Tensor]:
             scores_T_E, weights_T_K, experts_T_K = router(random(_TRIAL_TOKENS, hidden_size))
+            # This comes before any indexing: after an index that is out of bounds, a process cannot use its GPU again.
+            if experts_T_K.is_floating_point() or experts_T_K.shape != weights_T_K.shape:
+                raise NotImplementedError("the router does not return its scores, weights and experts in that order")
+            return scores_T_E, weights_T_K, experts_T_K
+
+        def has_same_weights() -> bool:
+            scores_T_E, weights_T_K, experts_T_K = route()
             return agree(weights(router, scores_T_E, experts_T_K), weights_T_K)
 
         def has_same_outputs() -> bool:
-            _, weights_T_K, experts_T_K = router(random(_TRIAL_TOKENS, hidden_size))
+            _, weights_T_K, experts_T_K = route()
             lora = {}
             for name, matrix in layer.matrices.items():
                 down = random(matrix.experts, matrix.inputs, 1) / matrix.inputs**0.5

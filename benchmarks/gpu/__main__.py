@@ -45,6 +45,7 @@ def plan_parts(size: str, peak_tflops: float, scratch: Path) -> list[Part]:
 
     model = scratch / "model"
     test_options = ["-v", "--tb=short", "--no-header", "--disable-warnings", "--continue-on-collection-errors"]
+    test_options += ["-m", "not sglang", f"--numprocesses={max(1, len(os.sched_getaffinity(0)) // 2)}"]
     test_options += ["-k", "cpu or cuda" if size == "tiny" else "cuda", f"--basetemp={scratch / 'tests'}"]
     parts = [
         # Its share is large because it is the first to import torch, from a cold disk.

@@ -37,16 +37,25 @@ Step = Callable[[list[Datum]], np.ndarray]
 
 @dataclass(frozen=True)
 class Workload:
-    """The lengths, in tokens, of one prompt and of the replies to it."""
+    """The lengths, in tokens, of a prompt and of the replies to it, and the number of such groups in a step."""
 
     prompt: int
     replies: Sequence[int]
+    groups: int = 1
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.groups * sum(self.replies)
 
     def shortened(self, factor: int) -> "Workload":
-        return Workload(self.prompt // factor, [length // factor for length in self.replies])
+        return Workload(self.prompt // factor, [length // factor for length in self.replies], self.groups)
 
 
-WORKLOADS = {"long prompt": Workload(1000, [200] * 8), "long replies": Workload(300, range(1000, 8001, 1000))}
+WORKLOADS = {
+    "short replies": Workload(200, range(100, 451, 50), groups=16),
+    "long prompt": Workload(1000, [200] * 8, groups=8),
+    "long replies": Workload(300, range(1000, 8001, 1000)),
+}
 
 
 @dataclass(frozen=True)
@@ -61,14 +70,15 @@ class Measurement:
 def make_data(workload: Workload, vocab_size: int, trim: int = 0) -> list[Datum]:
     """Returns the same random tokens in every process, with `trim` tokens fewer in the prompt and in each reply."""
     generator = np.random.default_rng(0)
-    prompt = generator.integers(2, vocab_size, workload.prompt - trim)
     data = []
-    for length in workload.replies:
-        reply = generator.integers(2, vocab_size, length - trim)
-        datum = make_datum(prompt, reply)
-        inputs = datum.loss_fn_inputs
-        inputs["logprobs"][:] = -np.log(vocab_size) * inputs["mask"]  # A random model's ratio is then near 1.
-        data.append(datum)
+    for _ in range(workload.groups):
+        prompt = generator.integers(2, vocab_size, workload.prompt - trim)
+        for length in workload.replies:
+            reply = generator.integers(2, vocab_size, length - trim)
+            datum = make_datum(prompt, reply)
+            inputs = datum.loss_fn_inputs
+            inputs["logprobs"][:] = -np.log(vocab_size) * inputs["mask"]  # A random model's ratio is then near 1.
+            data.append(datum)
     return data
 
 
@@ -168,7 +178,7 @@ def necessary_flops(config: transformers.LlamaConfig, workload: Workload) -> flo
     projections = 4 * config.num_hidden_layers * weights_per_layer * (workload.prompt + reply_tokens)
     attention = 12 * config.num_hidden_layers * width * attended_pairs
     output_head = 4 * config.vocab_size * width * reply_tokens
-    return projections + attention + output_head
+    return workload.groups * (projections + attention + output_head)
 
 
 def compare_with_asyncrl(baseline: Measurement, saved: Path) -> str:
@@ -194,7 +204,7 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         trainer, measurement = measure_baseline(files, workload)
 
-    tokens_per_second = round(sum(workload.replies) / measurement.seconds)
+    tokens_per_second = round(workload.reply_tokens / measurement.seconds)
     figures = {"workload": arguments.workload, "trainer": trainer, "tokens_per_second": tokens_per_second}
     summary = f"{tokens_per_second:,} tokens a second"
     if ON_GPU:

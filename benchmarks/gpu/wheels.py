@@ -21,7 +21,7 @@ from benchmarks.gpu import ROOT
 
 # The GPU machine must have these, with their own dependencies: they are large, or their versions must suit each other.
 PREINSTALLED = frozenset(
-    {"huggingface-hub", "numpy", "peft", "pyarrow", "safetensors", "scipy", "tokenizers", "torch", "transformers"}
+    {"accelerate", "huggingface-hub", "numpy", "pyarrow", "safetensors", "scipy", "tokenizers", "torch", "transformers"}
 )
 TEST_REQUIREMENTS = ("hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist")
 MAX_GATHERED_MIB = 48  # This leaves room for the checkout in an upload of 64 MiB.

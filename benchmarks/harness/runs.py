@@ -121,12 +121,12 @@ class RunningLearner:
         return self._tasks.create_task(self.worker(*overrides))
 
 
-def new_project(name):
+def new_project(name, **model_changes):
     """Returns a benchmark's project, in a temporary folder that is kept for inspection."""
     torch.set_num_threads(1)  # as in each forked command, so that a replay adds its numbers in the same order
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
     print(f"The run and its log are in {folder}.", flush=True)
-    return Project(folder, save_model(folder / "model"))
+    return Project(folder, save_model(folder / "model", **model_changes))
 
 
 def write_jsonl(file, rows):

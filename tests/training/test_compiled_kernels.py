@@ -1,4 +1,4 @@
-"""The kernels that a GPU's trainer compiles, run on a CPU against the plain path."""
+"""The kernels that a GPU's trainer compiles, against the plain path on a CPU. A GPU runs every family."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 from asyncrl.models import compiler, flex_tree
 from asyncrl.models.fast_paths import FastPath
 from asyncrl.training import fused_layers, logprobs
+from benchmarks.harness.families import FAMILIES
 from benchmarks.harness.groups import make_datum
 from benchmarks.harness.tiny import make_trainer
 from tests.training.batch import LOSS, gradient, relative_error
@@ -32,15 +33,24 @@ def assert_same_step(trainer, plain, data):
     return actual
 
 
+COMPILED = [("cpu", "qwen3", "inductor"), ("cpu", "gpt_oss", "aot_eager"), ("cpu", "qwen3_5", "eager")]
+if torch.cuda.is_available():
+    COMPILED += [("cuda", family, "inductor") for family in FAMILIES]
+
+
 @pytest.mark.system
-@pytest.mark.parametrize(("family", "backend"), [("qwen3", "inductor"), ("gpt_oss", "aot_eager"), ("qwen3_5", "eager")])
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("device", "family", "backend"), COMPILED)
 def test_compiled_trainer_equals_the_plain_one_and_new_lengths_and_layers_compile_nothing(
-    family, backend, family_files, monkeypatch
+    device, family, backend, family_files, monkeypatch
 ):
+    device = torch.device(device)
     files = family_files(family)
     plain = make_trainer(files)
-    compile_on_the_cpu(monkeypatch, backend)
-    trainer = make_trainer(files, pack_tokens=400)
+    torch._dynamo.reset()
+    if device.type == "cpu":
+        compile_on_the_cpu(monkeypatch, backend)
+    trainer = make_trainer(files, device=device, pack_tokens=400)
     assert assert_same_step(trainer, plain, group(100, [90, 80, 70])).failed_fast_paths == 0
     assert_same_step(trainer, plain, group(310, [30]))  # It does not branch, so it takes causal attention.
     graphs = counters["stats"]["unique_graphs"]
@@ -48,7 +58,9 @@ def test_compiled_trainer_equals_the_plain_one_and_new_lengths_and_layers_compil
     assert_same_step(trainer, plain, group(300, [200, 100]))  # It is oversized, so some layers are recomputed.
     assert_same_step(trainer, plain, group(270, [5]))
     assert_same_step(trainer, plain, group(5, [3, 1]))
-    make_trainer(files)  # Further layers share the code, so a deep model compiles no more than a shallow one.
+    make_trainer(
+        files, device=device
+    )  # Further layers share the code, so a deep model compiles no more than a shallow one.
     assert counters["stats"]["unique_graphs"] == graphs
 
 
