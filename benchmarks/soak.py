@@ -6,8 +6,6 @@ python -m benchmarks.soak [STEPS]
 """
 
 import asyncio
-import json
-import os
 import sys
 import tempfile
 import time
@@ -89,20 +87,12 @@ def _cpu_ms_per_step(start: Usage, end: Usage) -> float:
     return 1000 * (end.cpu_seconds - start.cpu_seconds) / (end.step - start.step)
 
 
-def _last_step(project: Project) -> int:
-    """Reads only the end of the metrics, which grow to hundreds of megabytes."""
-    with suppress(FileNotFoundError, IndexError), (project.run / "metrics.jsonl").open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 20_000))
-        return json.loads(file.read().split(b"\n")[-2])["step"]
-    return 0
-
-
 def _steer_until(project: Project, step: int) -> None:
     """Waits for a step, and changes the learning rate at every hundredth on the way."""
-    while (reached := _last_step(project)) < step:
+    while (reached := project.last_step()) < step:
         changes = reached // STEPS_PER_CHANGE + 1
         wanted = min(step, changes * STEPS_PER_CHANGE)
-        wait_until(lambda wanted=wanted: _last_step(project) >= wanted, 1800)
+        wait_until(lambda wanted=wanted: project.last_step() >= wanted, 1800)
         if wanted % STEPS_PER_CHANGE == 0:
             asyncio.run(set_learning_rate(project, 0.001 * (1 + changes % 2)))
 
@@ -114,11 +104,11 @@ def _measure(project: Project, cluster: Cluster, port: int) -> Usage:
     """
     parents = [psutil.Process(process.pid) for process in cluster.processes]
     families = [[parent, *parent.children(recursive=True)] for parent in parents]
-    step = _last_step(project)
+    step = project.last_step()
     cpu_seconds = sum(sum(process.cpu_times()[:2]) for family in families for process in family)
     open_files = []
     disk_bytes = []
-    while not disk_bytes or _last_step(project) < step + MEASURED_STEPS:
+    while not disk_bytes or project.last_step() < step + MEASURED_STEPS:
         open_files.append([sum(process.num_fds() for process in family) for family in families])
         with suppress(FileNotFoundError):
             disk_bytes.append(sum(file.stat().st_size for file in project.run.rglob("*") if _is_lasting(file)))

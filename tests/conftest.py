@@ -13,7 +13,7 @@ import torch
 from asyncrl.models.files import ModelFiles
 from benchmarks.harness.families import save_family_model
 from benchmarks.harness.runs import Project
-from benchmarks.harness.tiny import save_model
+from benchmarks.harness.tiny import DEVICES, save_model
 from tests.stage_project import StageProject
 from tests.tiny_vision import save_vision_model
 
@@ -43,10 +43,10 @@ def project(tmp_path, files):
     return Project(tmp_path, files.name)
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     monkeypatch.setattr("asyncrl.training.trainer.may_compile", lambda device: False)  # It takes a minute a model.
-    return torch.device(request.param)
+    return DEVICES[request.param]
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 @pytest.mark.system
 async def test_nothing_is_lost_or_doubled_whatever_is_killed_frozen_or_cut_off(project):
     happened = await chaos.train_through_faults(project, len(chaos.EVENTS), seed=0)
-    assert happened.keys() == set(chaos.EVENTS)
+    assert happened.keys() == {*chaos.EVENTS, "confirmed change"}
     audit(project, len(chaos.EVENTS) * chaos.PROBLEMS_PER_EVENT)
 
 

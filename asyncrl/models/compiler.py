@@ -46,6 +46,13 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def fix_sizes(tensor: torch.Tensor, *axes: int) -> None:
+    """Tells the compiler that these axes never change their size. Only then can a kernel rely on their alignment."""
+    if torch.compiler.is_compiling():
+        for axis in axes:
+            torch._dynamo.mark_static(tensor, axis)
+
+
 def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
     """Marks a function of a compiled layer that has to run as it is, because it reads the Python objects of a pass."""
     marked: Callable[P, T] = torch.compiler.disable(function)

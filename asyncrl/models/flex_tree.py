@@ -6,6 +6,8 @@ in a tile that is partly visible. Which tiles those are follows from the tree's 
 Shape suffixes: T is the nodes, Q the tiles of queries, K the tiles of keys, H the heads, and D a head's size.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,7 +16,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from asyncrl.models.attention import Indices, Scoring, Window, first_visible
-from asyncrl.models.compiler import compiled
+from asyncrl.models.compiler import compiled, fix_sizes
 from asyncrl.models.device import upload
 
 TILE = 128
@@ -34,8 +36,11 @@ class FlexTree:
             upload(array.astype(np.int32), device) for array in (positions_T, subtree_ends_T, first_visible_T)
         )
 
-        def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < subtree_ends[key]) & (positions[key] >= first_positions[query])
+        def is_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < subtree_ends[key])
+
+        def is_in_window(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return is_ancestor(batch, head, query, key) & (positions[key] >= first_positions[query])
 
         is_partial_Q_K, is_full_Q_K = _classify_tiles(positions_T, subtree_ends_T, first_visible_T)
         self.mask = BlockMask(
@@ -45,17 +50,24 @@ class FlexTree:
             *_tile_lists(is_partial_Q_K.T, device),  # The backward pass goes through the tiles by key.
             *_tile_lists(is_full_Q_K.T, device),
             BLOCK_SIZE=(TILE, TILE),
-            mask_mod=is_visible,
+            mask_mod=is_in_window if window else is_ancestor,
         )
+        self._has_whole_tiles = length % TILE == 0
 
     def __call__(self, queries_Q_H_D: Tensor, keys_K_G_D: Tensor, values_K_G_D: Tensor, scoring: Scoring) -> Tensor:
         queries, keys, values = map(_in_kernel_layout, (queries_Q_H_D, keys_K_G_D, values_K_G_D))
-        output_Q_H_D = _compiled_attend(queries, keys, values, self.mask, scoring).squeeze(0).transpose(0, 1)
+        output_1_H_Q_D = _compiled_attend(queries, keys, values, self.mask, scoring, self._has_whole_tiles)
+        output_Q_H_D = output_1_H_Q_D.squeeze(0).transpose(0, 1)
         value_size = values_K_G_D.shape[-1]
         return output_Q_H_D if value_size >= _MIN_HEAD_SIZE else output_Q_H_D[:, :, :value_size]
 
 
-def _attend(queries_1_H_T_D: Tensor, keys: Tensor, values: Tensor, mask: BlockMask, scoring: Scoring) -> Tensor:
+def _attend(
+    queries_1_H_T_D: Tensor, keys: Tensor, values: Tensor, mask: BlockMask, scoring: Scoring, has_whole_tiles: bool
+) -> Tensor:
+    for states_1_H_T_D in (queries_1_H_T_D, keys, values):
+        fix_sizes(states_1_H_T_D, 1, 3)
+    options: Any = {"IS_DIVISIBLE": has_whole_tiles}  # The kernel then checks no bounds, which saves a quarter.
     soft_cap = scoring.soft_cap
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -69,6 +81,7 @@ def _attend(queries_1_H_T_D: Tensor, keys: Tensor, values: Tensor, mask: BlockMa
         block_mask=mask,
         scale=scoring.scale,
         enable_gqa=True,
+        kernel_options=options,
         return_aux=AuxRequest(lse=scoring.sinks_H is not None),
     )
     if scoring.sinks_H is None:

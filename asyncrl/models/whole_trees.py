@@ -56,17 +56,20 @@ def hidden_of_tree(
     return tree_hidden(model, tokens_T, tree, images, routing)
 
 
+def uses_flex_attention(model: BaseModel, nodes: int) -> bool:
+    """Returns whether a tree of this many nodes takes FlexAttention."""
+    return FastPath.FLEX_ATTENTION in model.fast_paths and nodes >= MIN_COMPILED_TOKENS
+
+
 def _attention(model: BaseModel, positions_T: Indices, subtree_ends_T: Indices, window: Window | None) -> Attention:
     """Returns the fastest way to attend over these nodes."""
     length = len(positions_T)
+    if uses_flex_attention(model, length):  # FlashAttention's deterministic form is slower, even for one sequence.
+        return FlexTree(positions_T, subtree_ends_T, window, model.device)
     may_chain = not model.layout.has_soft_cap
     is_one_sequence = positions_T[-1] == length - 1
-    is_one_chain = may_chain and is_one_sequence and not first_visible(positions_T, window).any()
-    may_flex = FastPath.FLEX_ATTENTION in model.fast_paths and length >= MIN_COMPILED_TOKENS
-    if is_one_chain and not (may_flex and model.layout.has_sinks):  # FlashAttention is faster than FlexAttention.
+    if may_chain and is_one_sequence and not first_visible(positions_T, window).any():
         return Blocks([Chain(length)])
-    if may_flex:
-        return FlexTree(positions_T, subtree_ends_T, window, model.device)
     return Blocks(list(attention_blocks(positions_T, subtree_ends_T, window, model.device, may_chain)))
 
 

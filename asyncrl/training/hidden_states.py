@@ -10,11 +10,12 @@ from torch import Tensor
 from asyncrl.images.chunks import ImageChunk, images_in
 from asyncrl.models.base import BaseModel
 from asyncrl.models.device import upload
+from asyncrl.models.flex_tree import TILE
 from asyncrl.models.routing import Routing
 from asyncrl.models.tree_pass import enable_trees
 from asyncrl.models.vision import ImageInputs
-from asyncrl.models.whole_trees import hidden_of_rows, hidden_of_tree
-from asyncrl.training.packing import Microbatch, Packer, pack_rows, pack_trees
+from asyncrl.models.whole_trees import hidden_of_rows, hidden_of_tree, uses_flex_attention
+from asyncrl.training.packing import Microbatch, Packer, pack_rows, pack_trees, padded_tree
 from asyncrl.types import UNKNOWN_EXPERT, Datum
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,18 @@ def choose_packing(model: BaseModel) -> Packer:
     return pack_rows
 
 
-def replayed_routing(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> Routing:
+def hidden_states(
+    model: BaseModel, microbatch: Microbatch, data: Sequence[Datum], nodes: np.ndarray
+) -> tuple[Tensor, Routing]:
+    """Runs the microbatch through the model's body. Returns each of the `nodes`' last hidden state, and the routing."""
+    if uses_flex_attention(model, microbatch.size):
+        microbatch = padded_tree(microbatch, TILE)
+    routing = _replayed_routing(model, microbatch, data)
+    hidden_T_H = _run_body(model, microbatch, _image_inputs(model, microbatch, data), routing)
+    return hidden_T_H.index_select(0, upload(nodes, model.device, torch.long)), routing
+
+
+def _replayed_routing(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> Routing:
     """Returns the routing that sends each node to the experts that its datum names, if it names any."""
     routes_T_L_K = None
     for index, nodes in microbatch.nodes_by_datum.items():
@@ -49,14 +61,6 @@ def replayed_routing(model: BaseModel, microbatch: Microbatch, data: Sequence[Da
     if routes_T_L_K is None:
         return Routing()
     return Routing(upload(routes_T_L_K, model.device))
-
-
-def hidden_states(
-    model: BaseModel, microbatch: Microbatch, data: Sequence[Datum], nodes: np.ndarray, routing: Routing
-) -> Tensor:
-    """Runs the microbatch through the model's body, and returns the last hidden state of each of the `nodes`."""
-    hidden_T_H = _run_body(model, microbatch, _image_inputs(model, microbatch, data), routing)
-    return hidden_T_H.index_select(0, upload(nodes, model.device, torch.long))
 
 
 def _image_inputs(model: BaseModel, microbatch: Microbatch, data: Sequence[Datum]) -> ImageInputs | None:

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from asyncrl.models.base import BaseModel, LogitForm
-from asyncrl.models.compiler import compiled
+from asyncrl.models.compiler import compiled, fix_sizes
 from asyncrl.models.device import upload
 from asyncrl.models.fast_paths import FastPath
 from asyncrl.models.routing import Routing
-from asyncrl.training.hidden_states import hidden_states, replayed_routing
+from asyncrl.training.hidden_states import hidden_states
 from asyncrl.training.packing import Microbatch
 from asyncrl.training.scored import scored_positions
 from asyncrl.types import Datum, Ints
@@ -67,8 +67,7 @@ def token_logprobs(
     # Tokens that follow the same node, at the same temperature and with the same kept set, share one row of logits.
     keys_N_3 = np.column_stack([scored.nodes_N, scored.temperatures_N, scored.set_numbers_N])
     keys_R_3, row_indices = np.unique(keys_N_3, axis=0, return_inverse=True)
-    routing = replayed_routing(model, microbatch, data)
-    hidden_R_H = hidden_states(model, microbatch, data, keys_R_3[:, 0], routing)
+    hidden_R_H, routing = hidden_states(model, microbatch, data, keys_R_3[:, 0])
     rows_N = row_indices.reshape(-1)
 
     # The chunks are planned on the host, so that nothing here waits for the device.
@@ -104,9 +103,8 @@ def reward_head_outputs(
 ) -> TokenScores:
     """Returns a reward head's outputs in place of logprobs, with zero entropy. A target is an attribute's index."""
     scored = _scored_nodes(microbatch, data)
-    routing = replayed_routing(model, microbatch, data)
-    hidden_N_H = hidden_states(model, microbatch, data, scored.nodes_N, routing).float()
-    rewards_N = (hidden_N_H * head_A_H[upload(scored.targets_N, model.device, torch.long)]).sum(1)
+    hidden_N_H, routing = hidden_states(model, microbatch, data, scored.nodes_N)
+    rewards_N = (hidden_N_H.float() * head_A_H[upload(scored.targets_N, model.device, torch.long)]).sum(1)
     return TokenScores(rewards_N, torch.zeros_like(rewards_N), routing)
 
 
@@ -208,6 +206,7 @@ def _softmax(
 
     Returns the targets' logprobs, each row's entropy, and the probabilities as gradients of the output layer's outputs.
     """
+    fix_sizes(outputs_R_V, 1)
     logits_R_V = form.logits(outputs_R_V)
     tempered_R_V = logits_R_V if temperatures_R is None else logits_R_V / temperatures_R[:, None]
     if is_excluded_R_V is not None:

@@ -14,6 +14,7 @@ from asyncrl.models.adapter_spec import AdapterSpec, tensor_names
 from asyncrl.models.base import BaseModel
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
+from asyncrl.training.fused_lora import lora_linear
 from asyncrl.weights.adapter import Attribute
 
 Parameters: TypeAlias = dict[str, torch.nn.Parameter]
@@ -108,10 +109,14 @@ class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
         weight_a = self.lora_A["default"].weight.to(inputs.dtype)
         weight_b = self.lora_B["default"].weight.to(inputs.dtype)
         inputs_T_I = inputs.flatten(0, -2)
-        low_rank_T_R = (inputs_T_I @ weight_a.T) * self.scaling["default"]
-        output_T_O: Tensor = self.base_layer(inputs_T_I)
-        if torch.compiler.is_compiling():  # A sum is fused into the next kernel, while `addmm_` would become a copy.
-            output_T_O = output_T_O + low_rank_T_R @ weight_b.T
+        scale = self.scaling["default"]
+        base_layer = self.base_layer
+        if torch.compiler.is_compiling() and type(base_layer) is torch.nn.Linear:
+            output_T_O = lora_linear(inputs_T_I, base_layer.weight, weight_a, weight_b, scale)
+            if base_layer.bias is not None:
+                output_T_O = output_T_O + base_layer.bias
         else:
+            low_rank_T_R = (inputs_T_I @ weight_a.T) * scale
+            output_T_O = base_layer(inputs_T_I)
             output_T_O.addmm_(low_rank_T_R, weight_b.T)
         return output_T_O.view(*inputs.shape[:-1], -1)

@@ -28,6 +28,7 @@ from asyncrl.runtime.heap import return_freed_memory
 from asyncrl.training.backend import FIRST_ADAPTER, BackwardResult
 from asyncrl.training.budget import gathered_bytes, microbatch_threads, recomputed_layers, token_budget
 from asyncrl.training.data import ranking_ids, weighted_datum
+from asyncrl.training.determinism import Determinism
 from asyncrl.training.hidden_states import choose_packing
 from asyncrl.training.kernel_trial import disable_compiled_kernels, enable_compiled_kernels, trial_data, trial_weights
 from asyncrl.training.logprobs import TokenScores, reward_head_outputs, token_logprobs
@@ -119,8 +120,9 @@ class Trainer:
         self._adapters = {FIRST_ADAPTER: self._adapter}
         self.select_adapter(FIRST_ADAPTER)
 
+        self._determinism = Determinism(device)
         if may_compile(device):
-            self._enable_compiled_kernels()
+            self._determinism.run(self._enable_compiled_kernels)
         is_fused = FastPath.FUSED_LAYERS in self._base_model.fast_paths
         self._token_budget = token_budget(pack_tokens, device, self._sizes, shards, is_fused)
         self._flop_counter = FlopCounter(files, has_logits=not attributes)
@@ -351,7 +353,7 @@ class Trainer:
         budget_before = self._token_budget
         while True:
             try:
-                return attempt()
+                return self._determinism.run(attempt)
             except COMPILER_ERRORS as error:
                 disable_compiled_kernels(self._base_model, error, is_sharded=bool(self._shard_group))
             except (RuntimeError, MemoryError) as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -73,6 +74,13 @@ class Project:
     def metrics(self):
         file = self.run / "metrics.jsonl"
         return read_jsonl(file) if file.exists() else []
+
+    def last_step(self):
+        """Reads only the end of the metrics, which a long trial grows to hundreds of megabytes."""
+        with suppress(FileNotFoundError, IndexError), (self.run / "metrics.jsonl").open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 20_000))
+            return json.loads(file.read().split(b"\n")[-2])["step"]
+        return 0
 
     def rollouts(self):
         return list(rollouts(self.run))

@@ -10,6 +10,7 @@ from asyncrl.config.schema import Lora
 from asyncrl.training.trainer import Trainer
 
 CPU = torch.device("cpu")
+DEVICES = {"cpu": CPU, "cuda": torch.device("cuda", 0)} if torch.cuda.is_available() else {"cpu": CPU}
 LORA = Lora(rank=4, alpha=8)
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

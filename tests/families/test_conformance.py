@@ -59,7 +59,8 @@ async def test_family_conforms(family, family_files, tmp_path, device, caplog):
     project = Project(tmp_path, files.name)
     project.write_code("def reward(completion): return sum(map(ord, completion)) % 97 / 97")  # It hardly ever ties.
     settings = ["max_lag=0", "steps=2", "lora.alpha=8", "optimizer.learning_rate=0.02"]
-    placement = ["dtype=float32", "rollout.engine=torch", f"learner.device={device}", f"rollout.device={device}"]
+    placement = ["dtype=float32", "rollout.engine=torch"]
+    placement += [f"learner.device={device.type}", f"rollout.device={device.type}"]
     lines = await project.train(*settings, *placement)
     assert [line["trained"] for line in lines] == [2, 2]
     assert all(line["logprob_gap"] < 1e-3 for line in lines)

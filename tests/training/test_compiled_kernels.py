@@ -10,7 +10,7 @@ from asyncrl.models.fast_paths import FastPath
 from asyncrl.training import fused_layers, logprobs
 from benchmarks.harness.families import FAMILIES
 from benchmarks.harness.groups import make_datum
-from benchmarks.harness.tiny import make_trainer
+from benchmarks.harness.tiny import DEVICES, make_trainer
 from tests.training.batch import LOSS, gradient, relative_error
 from tests.training.compiling import compile_on_the_cpu
 
@@ -34,7 +34,7 @@ def assert_same_step(trainer, plain, data):
 
 
 COMPILED = [("cpu", "qwen3", "inductor"), ("cpu", "gpt_oss", "aot_eager"), ("cpu", "qwen3_5", "eager")]
-if torch.cuda.is_available():
+if "cuda" in DEVICES:
     COMPILED += [("cuda", family, "inductor") for family in FAMILIES]
 
 
@@ -44,7 +44,7 @@ if torch.cuda.is_available():
 def test_compiled_trainer_equals_the_plain_one_and_new_lengths_and_layers_compile_nothing(
     device, family, backend, family_files, monkeypatch
 ):
-    device = torch.device(device)
+    device = DEVICES[device]
     files = family_files(family)
     plain = make_trainer(files)
     torch._dynamo.reset()
@@ -52,7 +52,7 @@ def test_compiled_trainer_equals_the_plain_one_and_new_lengths_and_layers_compil
         compile_on_the_cpu(monkeypatch, backend)
     trainer = make_trainer(files, device=device, pack_tokens=400)
     assert assert_same_step(trainer, plain, group(100, [90, 80, 70])).failed_fast_paths == 0
-    assert_same_step(trainer, plain, group(310, [30]))  # It does not branch, so it takes causal attention.
+    assert_same_step(trainer, plain, group(310, [30]))  # It does not branch.
     graphs = counters["stats"]["unique_graphs"]
     assert graphs > 0
     assert_same_step(trainer, plain, group(300, [200, 100]))  # It is oversized, so some layers are recomputed.
@@ -64,8 +64,8 @@ def test_compiled_trainer_equals_the_plain_one_and_new_lengths_and_layers_compil
     assert counters["stats"]["unique_graphs"] == graphs
 
 
-def attend_without_the_mask(queries, keys, values, mask, scoring):
-    return flex_tree._attend(queries, keys, values, None, scoring)
+def attend_without_the_mask(queries, keys, values, mask, *arguments):
+    return flex_tree._attend(queries, keys, values, None, *arguments)
 
 
 def softmax_without_the_temperature(outputs, form, temperatures, *arguments):
