@@ -22,10 +22,8 @@ test-sglang: dev sglang-cpu
 
 # The trainer, the embedded engine and every family, on the versions that the sglang extra installs beside them.
 # That version of huggingface_hub lacks the pytest plugin that ours declares.
-# LFM2, which is the "recurrent" architecture, and Granite's mixtures have no fast paths there: see docs/scaling.md.
 test-sglang-extra: dev .venv/sglang-extra/installed
 	PYTHONPATH=$(CURDIR)/.venv/sglang-extra $(PYTEST) -p no:huggingface_hub \
-		-k 'not (lfm2 or cpu-recurrent or granitemoe)' \
 		tests/training/test_trainer.py tests/engines/test_embedded.py tests/families/test_conformance.py
 
 # The Tinker server, built on and called by the oldest SDK that it supports.

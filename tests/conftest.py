@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 
 import pytest
 
@@ -9,6 +10,8 @@ import benchmarks.harness.preload  # noqa: F401 - It comes first because it impo
 
 # isort: split
 import torch
+import transformers
+from packaging.version import Version
 
 from asyncrl.models.files import ModelFiles
 from benchmarks.harness.families import save_family_model
@@ -19,6 +22,15 @@ from tests.tiny_vision import save_vision_model
 
 torch.set_num_threads(1)
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_TELEMETRY="0")  # Tinker's SDK calls a hosted service.
+
+
+def pytest_collection_modifyitems(items):
+    """An older transformers gives no fast paths to Granite or to LFM2, our "recurrent" model: see docs/scaling.md."""
+    if Version(transformers.__version__) >= Version("5.27"):
+        return
+    for item in items:
+        if re.search(r"\[.*\b(lfm2|recurrent|granitemoe)\b", item.name):
+            item.add_marker(pytest.mark.xfail(reason=f"transformers {transformers.__version__}"))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch._dynamo.exc
+import torch._functorch.config
 import torch.fx.experimental._config
 
 P = ParamSpec("P")
@@ -38,9 +39,13 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         return compile_function(function)
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        # With duck shapes, two sizes that are equal by chance in the first call would have to stay equal.
         shape_config: Any = torch.fx.experimental._config
-        with torch._dynamo.config.patch(_DYNAMO_SETTINGS), shape_config.patch(use_duck_shape=False):
+        autograd_config: Any = torch._functorch.config
+        with (
+            torch._dynamo.config.patch(_DYNAMO_SETTINGS),
+            shape_config.patch(use_duck_shape=False),  # Sizes that are equal by chance would have to stay equal.
+            autograd_config.patch(guess_tangent_strides_as_outputs=True),  # Attention's gradients would be copied.
+        ):
             return optimized(_compile)(*args, **kwargs)
 
     return call

@@ -22,6 +22,7 @@ class FastPath(Enum):
     FUSED_LAYERS = "each elementwise operation is a kernel of its own, which takes more time and memory"
     FUSED_LOGPROBS = "the logits are read several times, which is slow"
     MIXED_ADAPTERS = "each adapter's replies take a forward pass of their own"
+    DECODE_GRAPHS = "the host launches each kernel of a decode step, which is slow"
     INT8_PRODUCTS = "the sampler is not quantised"
 
 
@@ -52,6 +53,8 @@ class FastPaths:
 
     def switch_off(self, path: FastPath, reason: str) -> None:
         """Switches a path off for good. `reason` completes the sentence "The fast path ..."."""
+        if path in self.failed:  # It can switch itself off during its trial.
+            return
         self._on.remove(path)
         self.failed.append(path)
         log.warning("The fast path `%s` %s, so %s.", path.name.lower(), reason, path.value)

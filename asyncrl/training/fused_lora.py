@@ -40,7 +40,7 @@ class _LoraLinear(torch.autograd.Function):
         return _sum_of_products(low_rank_T_R, up_O_R.T, inputs_T_I, frozen_O_I.T)
 
     @staticmethod
-    def backward(context: Any, grads_T_O: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, grads_T_O: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
         inputs_T_I, frozen_O_I, down_R_I, up_O_R, low_rank_T_R = context.saved_tensors
         low_rank_grads_T_R = (grads_T_O @ up_O_R) * context.scale
         input_grads_T_I = _sum_of_products(low_rank_grads_T_R, down_R_I, grads_T_O, frozen_O_I)

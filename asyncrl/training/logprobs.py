@@ -213,7 +213,8 @@ def _softmax(
         tempered_R_V = tempered_R_V.masked_fill(is_excluded_R_V, -torch.inf)
     logprobs_R_V = torch.log_softmax(tempered_R_V, dim=1)
     logprobs_N = logprobs_R_V[rows_N, targets_N]
-    probs_R_V = torch.softmax(tempered_R_V, dim=1)
+    # Compiled, a second softmax would read the logits again. Uncompiled, it is faster than `exp`.
+    probs_R_V = logprobs_R_V.exp() if torch.compiler.is_compiling() else torch.softmax(tempered_R_V, dim=1)
     entropy_R = -logprobs_R_V.mul_(probs_R_V).nansum(1)  # In place, to save a tensor of this size.
     grads_R_V = form.backward(probs_R_V, logits_R_V).to(outputs_R_V.dtype) if needs_grad else None
     return logprobs_N, entropy_R, grads_R_V

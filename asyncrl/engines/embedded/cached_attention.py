@@ -38,7 +38,7 @@ _CPU_FREE_PADDING = 16
 _GPU_FREE_PADDING = 256
 # A block's keys are copied out of the pool. On a CPU the copy should stay in the processor's cache.
 _CPU_BLOCK_KEYS = 1 << 13
-_GPU_BLOCK_KEYS = 1 << 17
+GPU_BLOCK_KEYS = 1 << 17
 
 
 class Run(NamedTuple):
@@ -132,7 +132,7 @@ def _shared_row(spans: Sequence[_Span]) -> Block:
 def _similar_spans(spans: Sequence[_Span], device: torch.device) -> Iterator[list[_Span]]:
     """Yields the spans in batches, longest first. Those of a batch have as many queries, and nearly as many keys."""
     free_padding = _CPU_FREE_PADDING if device.type == "cpu" else _GPU_FREE_PADDING
-    max_keys = _CPU_BLOCK_KEYS if device.type == "cpu" else _GPU_BLOCK_KEYS
+    max_keys = _CPU_BLOCK_KEYS if device.type == "cpu" else GPU_BLOCK_KEYS
 
     def fits(span: _Span, batch: list[_Span]) -> bool:
         width = len(batch[0].slots_K)

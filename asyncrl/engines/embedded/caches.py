@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncrl.engines.embedded.decode_graphs import DecodeGraphs
 from asyncrl.engines.embedded.kv_pool import KVPool, Query
 from asyncrl.engines.embedded.prefix_tree import Path, PrefixTree
 from asyncrl.engines.embedded.state_pool import StatePool
@@ -70,8 +71,8 @@ class TreeCache:
     the last such node are computed again.
     """
 
-    def __init__(self, model: BaseModel) -> None:
-        self._pool = KVPool(model)
+    def __init__(self, model: BaseModel, graphs: DecodeGraphs | None = None) -> None:
+        self._pool = KVPool(model, graphs)
         self._states = StatePool(model.device) if model.layout.recurrent else None
         self._device = model.device
         self._vision = model.vision

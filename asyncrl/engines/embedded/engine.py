@@ -17,7 +17,9 @@ from torch import Tensor
 from asyncrl.config.schema import Lora
 from asyncrl.engines import PromptAlternatives
 from asyncrl.engines.embedded.caches import NewTokens, TreeCache, choose_cache
+from asyncrl.engines.embedded.decode_graphs import DecodeGraphs
 from asyncrl.engines.embedded.decoding import draw
+from asyncrl.engines.embedded.graph_trial import enable_decode_graphs
 from asyncrl.engines.embedded.int8 import use_int8
 from asyncrl.engines.embedded.lora import LoraSwitch, LoraWeights
 from asyncrl.engines.embedded.mixed_adapters import enable_mixed_adapters, extend_together
@@ -61,6 +63,8 @@ class EmbeddedEngine:
         if quantisation:
             use_int8(self._base_model)
         self._lora = LoraSwitch(self._base_model, AdapterSpec(files, lora) if lora else None)
+        if enable_decode_graphs(self._base_model, self._lora):
+            self._cache = TreeCache(self._base_model, DecodeGraphs(self._base_model, self._lora))
         self._versions: dict[int, LoraWeights] = {BASE_VERSION: LoraWeights()}
 
         self._requests: dict[Generation, asyncio.Future[Completion]] = {}  # Oldest first.

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from asyncrl.engines.embedded.cached_attention import Run, cached_attention
+from asyncrl.engines.embedded.decode_graphs import DecodeGraphs
 from asyncrl.images.chunks import images_in
 from asyncrl.models.base import BaseModel
 from asyncrl.models.device import upload
@@ -42,8 +43,9 @@ class Query(NamedTuple):
 class KVPool:
     """Holds every layer's keys and values. It grows on demand, and takes its shapes from what the model stores."""
 
-    def __init__(self, model: BaseModel) -> None:
+    def __init__(self, model: BaseModel, graphs: DecodeGraphs | None = None) -> None:
         self._model = model
+        self._graphs = graphs
         self._tensors: dict[tuple[int, str], Tensor] = {}  # By layer, and "keys" or "values".
         self._routes: Routes | None = None  # By slot, for a mixture of experts.
 
@@ -51,14 +53,19 @@ class KVPool:
         """Returns the queries' hidden states, and stores their keys and values. The pool needs `pool_size` slots."""
         device = self._model.device
         runs = _runs(queries)
-        attention = {window: cached_attention(runs, window, device) for window in self._model.layout.distinct_windows}
         columns_4_Q = np.array([(query.token, query.position, query.slot, query.shift) for query in queries]).T
-        tokens_Q, positions_Q, slots_Q, _ = upload(columns_4_Q, device)
-
         images = images_in(query.token for query in queries)
         tokens_1_Q, _, _, shifts_1_Q = columns_4_Q[:, None]
         image_inputs = ImageInputs(images, tokens_1_Q, shifts_1_Q) if images or shifts_1_Q.any() else None
 
+        is_plain_decode = len(runs) == len(queries) and image_inputs is None
+        if self._graphs and is_plain_decode and self._has_room(pool_size):
+            replayed_Q_H = self._graphs.forward(runs, columns_4_Q[:3], partial(self._store, pool_size))
+            if replayed_Q_H is not None:
+                return replayed_Q_H
+
+        attention = {window: cached_attention(runs, window, device) for window in self._model.layout.distinct_windows}
+        tokens_Q, positions_Q, slots_Q, _ = upload(columns_4_Q, device)
         tree = Tree(positions_Q, attention, recurrence, partial(self._store, pool_size, slots_Q))
         routing = Routing()
         hidden_Q_H = tree_hidden(self._model, tokens_Q, tree, image_inputs, routing)
@@ -70,6 +77,9 @@ class KVPool:
     def routes(self, slots: Sequence[int]) -> Routes | None:
         """Returns the experts that the tokens in these slots were sent to, or None for a dense model."""
         return None if self._routes is None else self._routes[np.asarray(slots)]
+
+    def _has_room(self, pool_size: int) -> bool:
+        return min(map(len, self._tensors.values()), default=0) >= pool_size
 
     def _store_routes(self, pool_size: int, slots: list[int], routes: Routes) -> None:
         stored = routes[:0] if self._routes is None else self._routes
@@ -87,6 +97,8 @@ class KVPool:
             grown[: len(tensor)] = tensor
             tensor = grown
             self._tensors[name] = grown
+            if self._graphs:
+                self._graphs.clear()
         return tensor.index_copy_(0, slots_Q, states_Q_H_D)
 
 

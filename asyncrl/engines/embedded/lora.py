@@ -57,8 +57,9 @@ class LoraSwitch:
         return LoraWeights(linear, experts)
 
     def trial_weights(self, seed: int) -> LoraWeights:
-        """Returns a random adapter of rank 1 on the spec's linear layers."""
-        assert self._spec
+        """Returns a random adapter of rank 1 on the spec's linear layers, or the base model if there is no spec."""
+        if self._spec is None:
+            return LoraWeights()
         device = self._model.device
         dtype = self._model.dtype
         generator = torch.Generator().manual_seed(seed)
@@ -76,11 +77,16 @@ class LoraSwitch:
     @contextmanager
     def using_for_tokens(self, adapters: Sequence[tuple[slice, LoraWeights]]) -> Iterator[None]:
         """Applies each adapter to its own range of the tokens in a pass. A model with experts takes only one."""
+        previous = self._active
         self._active = adapters
         try:
             yield
         finally:
-            self._active = ()
+            self._active = previous
+
+    def only_adapter(self) -> LoraWeights | None:
+        """Returns the adapter that applies to every token now, or None if there is no such one."""
+        return self._active[0][1] if len(self._active) == 1 else None
 
     def _expert_lora(self, path: str) -> Mapping[str, ExpertLora]:
         if not self._active:
