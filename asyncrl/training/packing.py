@@ -78,15 +78,15 @@ def pack_trees(sequences: Sequence[list[int]], budget: int) -> Iterator[Microbat
 
 
 def padded_tree(tree: Microbatch, multiple: int) -> Microbatch:
-    """Fills a tree up to a multiple of this many nodes. Each added node sees only itself, and no datum refers to it."""
-    added_nodes = np.arange(tree.size, tree.size + -tree.size % multiple)
+    """Fills a tree up to a multiple of this many nodes. The added nodes are a sequence that no datum refers to."""
+    added = -tree.size % multiple
     positions_T = np.arange(tree.size) if tree.positions_T is None else tree.positions_T
     subtree_ends_T = np.full(tree.size, tree.size) if tree.subtree_ends_T is None else tree.subtree_ends_T
     return replace(
         tree,
-        tokens_B_T=np.pad(tree.tokens_B_T, ((0, 0), (0, len(added_nodes)))),
-        positions_T=np.pad(positions_T, (0, len(added_nodes))),
-        subtree_ends_T=np.concatenate([subtree_ends_T, added_nodes + 1]),
+        tokens_B_T=np.pad(tree.tokens_B_T, ((0, 0), (0, added))),
+        positions_T=np.concatenate([positions_T, np.arange(added)]),
+        subtree_ends_T=np.pad(subtree_ends_T, (0, added), constant_values=tree.size + added),
     )
 
 

@@ -1,7 +1,7 @@
 """Checks asyncrl on one GPU, with random weights and no download: the CUDA tests, the whole loop and the timings.
 
 The command itself (`__main__`, `runner` and `wheels`) imports neither torch nor asyncrl, so no fault of theirs can end
-it. The parts (`random_model`, `whole_loop` and `timing`) each run in a process of their own.
+it. Each of the other modules runs in a process of their own.
 """
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs the CUDA tests, the whole loop and the learner's timings on one GPU, within a time limit and with no network."""
+"""Runs the CUDA tests, the whole loop and the timings on one GPU, within a time limit and with no network."""
 
 import argparse
 import os
@@ -14,7 +14,8 @@ from benchmarks.gpu.runner import Part, Result, run_parts, summarize
 
 WHEEL_FOLDER = ROOT / ".gpu-wheels"
 CLEANUP_SECONDS = 15  # This much of the limit is kept for stopping the last part and deleting the model.
-BUILD_MODEL = "random model"
+BUILD_MODEL = "model"
+PART_NAMES = ("loop", "trainer", "baseline", "sampling", "learning", "tests")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -23,7 +24,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "peak_tflops", nargs="?", default=989, type=float, help="the GPU's peak in dense bfloat16 (default: an H100's)"
     )
-    parser.add_argument("--seconds", default=480, type=float, help="the time limit of the whole command")
+    parser.add_argument("--seconds", default=1500, type=float, help="the time limit of the whole command")
+    parser.add_argument("--only", nargs="+", default=PART_NAMES, choices=PART_NAMES, help="the parts to run")
     parser.add_argument(
         "--gather-wheels",
         metavar="PYTHON_VERSION",
@@ -47,20 +49,21 @@ def plan_parts(size: str, peak_tflops: float, scratch: Path) -> list[Part]:
     test_options = ["-v", "--tb=short", "--no-header", "--disable-warnings", "--continue-on-collection-errors"]
     test_options += ["-m", "not sglang", f"--numprocesses={max(1, len(os.sched_getaffinity(0)) // 2)}"]
     test_options += ["-k", "cpu or cuda" if size == "tiny" else "cuda", f"--basetemp={scratch / 'tests'}"]
-    parts = [
-        # Its share is large because it is the first to import torch, from a cold disk.
-        Part(BUILD_MODEL, module("benchmarks.gpu.random_model", model, size), weight=6),
-        Part("device tests", module("pytest", *test_options, *device_test_files()), weight=8),
+
+    def timing(trainer: str) -> list[str]:
+        return module("benchmarks.gpu.timing", model, scratch, size, trainer, peak_tflops)
+
+    return [
+        Part(BUILD_MODEL, module("benchmarks.gpu.random_model", model, size), weight=2),
         # It compiles the learner's kernels, which later parts find in torch's cache.
-        Part("whole loop", module("benchmarks.gpu.whole_loop", model, scratch / "loop"), weight=12, needs=BUILD_MODEL),
+        Part("loop", module("benchmarks.gpu.whole_loop", model, scratch / "loop"), weight=4, needs=BUILD_MODEL),
+        Part("trainer", timing("asyncrl"), weight=3, needs=BUILD_MODEL),
+        # It compares itself with the results that the part before it has left.
+        Part("baseline", timing("baseline"), weight=4, needs=BUILD_MODEL),
+        Part("sampling", module("benchmarks.gpu.sampling", model), weight=2, needs=BUILD_MODEL),
+        Part("learning", module("benchmarks.gpu.learning", scratch / "learning"), weight=4),
+        Part("tests", module("pytest", *test_options, *device_test_files()), weight=6),
     ]
-    # The baseline runs last: it is the slower one, and it compares itself with the results that asyncrl has left.
-    for trainer in ("asyncrl", "baseline"):
-        for workload in ("long prompt", "long replies"):
-            command = module("benchmarks.gpu.timing", model, scratch, size, trainer, workload, peak_tflops)
-            weight = 4 if trainer == "asyncrl" else 2
-            parts.append(Part(f"{trainer}, {workload}", command, weight=weight, needs=BUILD_MODEL))
-    return parts
 
 
 def provide_packages(site: Path) -> Result:
@@ -96,6 +99,7 @@ def main() -> int:
         search_path = [str(ROOT), str(site), os.environ.get("PYTHONPATH")]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path)), "HF_HUB_OFFLINE": "1"}
         parts = plan_parts(arguments.size, arguments.peak_tflops, Path(scratch))
+        parts = [part for part in parts if part.name in (BUILD_MODEL, *arguments.only)]
         results = run_parts(parts, deadline, ROOT, environment)
         return summarize([packages, *results])
 

@@ -1,15 +1,15 @@
-"""Times one training step on one workload, by asyncrl's trainer or by a baseline of padded transformers and peft.
+"""Times a training step on each workload, by asyncrl's trainer or by a baseline of padded transformers and peft.
 
-asyncrl's measurement is saved. The baseline, which runs later in another process, checks its logprobs against it.
+asyncrl's measurements are saved. The baseline, which runs later in another process, checks its logprobs against them.
 """
 
 import argparse
 import gc
-import itertools
-import json
+import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from benchmarks.harness.groups import make_datum
 ON_GPU = DEVICE.type == "cuda"
 DTYPE = "bfloat16" if ON_GPU else "float32"
 LORA = Lora(rank=32)
+MAX_BASELINE_ROWS = 32 if ON_GPU else 2
 MAX_LOGPROB_GAP = 0.2 if ON_GPU else 1e-3  # This is the mean difference, as a share of the logprobs' spread.
 
 # A step trains on the data, and returns the logprobs of all the replies' tokens.
@@ -103,13 +104,20 @@ def pad(rows: Sequence[Sequence[float]]) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True).to(DEVICE)
 
 
-def baseline_step(files: ModelFiles, batch_size: int, checkpointing: bool) -> Step:
-    """Returns a CISPO step that runs `batch_size` rows a pass, each padded to the longest among them."""
+def load_baseline(files: ModelFiles) -> peft.PeftModel:
+    """Loads the model with an adapter in its own dtype, which is faster than peft's default of float32."""
     model = transformers.AutoModelForCausalLM.from_pretrained(files.name, dtype=getattr(torch, DTYPE)).to(DEVICE)
+    lora_config = peft.LoraConfig(r=LORA.rank, target_modules="all-linear")
+    return peft.get_peft_model(model, lora_config, autocast_adapter_dtype=False).train()
+
+
+def baseline_step(model: peft.PeftModel, batch_size: int, checkpointing: bool) -> Step:
+    """Returns a CISPO step that runs `batch_size` rows a pass, each padded to the longest among them."""
+    model.zero_grad()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    lora_config = peft.LoraConfig(r=LORA.rank, target_modules="all-linear")
-    model = peft.get_peft_model(model, lora_config).train()
+    else:
+        model.gradient_checkpointing_disable()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=0.0, fused=True)
 
@@ -152,19 +160,26 @@ def measure(step: Step, workload: Workload, vocab_size: int) -> Measurement:
     return Measurement(seconds, peak_gb, logprobs)
 
 
-def measure_baseline(files: ModelFiles, workload: Workload) -> tuple[str, Measurement]:
-    """Measures the baseline with the most rows a pass that fit. Returns a description of that setting too."""
-    for batch_size, checkpointing in itertools.product((8, 4, 2, 1), (False, True)):
-        description = f"transformers and peft, {batch_size} rows a pass"
-        if checkpointing:
-            description += ", checkpointed"
-        try:
-            return description, measure(baseline_step(files, batch_size, checkpointing), workload, files.vocab_size)
-        except torch.OutOfMemoryError:
-            print(f"Out of memory: {description}.")
-        gc.collect()  # This is outside the handler, where the traceback no longer holds the model.
-        torch.cuda.empty_cache()
-    sys.exit("The baseline does not fit this GPU.")
+def measure_baseline(model: peft.PeftModel, workload: Workload, vocab_size: int) -> tuple[str, Measurement]:
+    """Returns the baseline's fastest setting and its measurement. It halves the rows of a pass while that helps."""
+    measurements: dict[str, Measurement] = {}
+    rows = min(MAX_BASELINE_ROWS, workload.groups * len(workload.replies))
+    while rows:
+        best_seconds = min((each.seconds for each in measurements.values()), default=math.inf)
+        for checkpointing in (False, True):
+            description = f"{rows} rows a pass, checkpointed" if checkpointing else f"{rows} rows a pass"
+            with suppress(torch.OutOfMemoryError):
+                measurements[description] = measure(baseline_step(model, rows, checkpointing), workload, vocab_size)
+                print(f"{description}: {measurements[description].seconds:.2f} s")
+                break
+            gc.collect()  # This is outside the handler, where the traceback no longer holds the activations.
+            torch.cuda.empty_cache()
+        if not checkpointing and measurements[description].seconds > best_seconds:
+            break
+        rows //= 2
+    if not measurements:
+        sys.exit("The baseline does not fit this GPU.")
+    return min(measurements.items(), key=lambda item: item[1].seconds)
 
 
 def necessary_flops(config: transformers.LlamaConfig, workload: Workload) -> float:
@@ -193,34 +208,37 @@ def compare_with_asyncrl(baseline: Measurement, saved: Path) -> str:
     return f"asyncrl is {speedup:.2f} times as fast, and its logprobs differ by {gap:.2g} of their spread."
 
 
-def main(arguments: argparse.Namespace) -> None:
-    files = ModelFiles(arguments.model)
-    workload = WORKLOADS[arguments.workload]
-    if arguments.size == "tiny":
-        workload = workload.shortened(8)
-    if arguments.trainer == "asyncrl":
-        trainer = "asyncrl"
-        measurement = measure(asyncrl_step(files), workload, files.vocab_size)
-    else:
-        trainer, measurement = measure_baseline(files, workload)
-
-    tokens_per_second = round(workload.reply_tokens / measurement.seconds)
-    figures = {"workload": arguments.workload, "trainer": trainer, "tokens_per_second": tokens_per_second}
-    summary = f"{tokens_per_second:,} tokens a second"
-    if ON_GPU:
-        share = necessary_flops(files.config, workload) / measurement.seconds / (arguments.peak_tflops * 1e12)
-        figures |= {"peak_gb": round(measurement.peak_gb, 1), "share_of_peak": round(share, 3)}
-        summary += f" in {measurement.peak_gb:.1f} GB, at {share:.1%} of the peak"
-    print(json.dumps(figures))
-
+def describe(measurement: Measurement, files: ModelFiles, workload: Workload, peak_tflops: float) -> str:
     if not np.isfinite(measurement.logprobs).all():
         sys.exit("Some logprobs are not finite.")
-    saved = arguments.results / f"{arguments.workload}.npz"
-    if arguments.trainer == "asyncrl":
-        np.savez(saved, seconds=measurement.seconds, logprobs=measurement.logprobs)
-        print(f"{summary}.")
-    else:
-        print(f"{summary}. {compare_with_asyncrl(measurement, saved)}")
+    rate = f"{workload.reply_tokens / measurement.seconds:,.0f} tokens a second"
+    if not ON_GPU:
+        return rate
+    share = necessary_flops(files.config, workload) / measurement.seconds / (peak_tflops * 1e12)
+    return f"{rate} in {measurement.peak_gb:.1f} GB, at {share:.1%} of the peak"
+
+
+def time_asyncrl(files: ModelFiles, workloads: Mapping[str, Workload], results: Path, peak_tflops: float) -> None:
+    step = asyncrl_step(files)
+    for name, workload in workloads.items():
+        measurement = measure(step, workload, files.vocab_size)
+        print(f"{name}: {describe(measurement, files, workload, peak_tflops)}.")
+        np.savez(results / f"{name}.npz", seconds=measurement.seconds, logprobs=measurement.logprobs)
+
+
+def time_baseline(files: ModelFiles, workloads: Mapping[str, Workload], results: Path, peak_tflops: float) -> None:
+    model = load_baseline(files)
+    for name, workload in workloads.items():
+        setting, measurement = measure_baseline(model, workload, files.vocab_size)
+        comparison = compare_with_asyncrl(measurement, results / f"{name}.npz")
+        print(f"{name}, {setting}: {describe(measurement, files, workload, peak_tflops)}. {comparison}")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    factor = 16 if arguments.size == "tiny" else 1
+    workloads = {name: workload.shortened(factor) for name, workload in WORKLOADS.items()}
+    time_trainer = time_asyncrl if arguments.trainer == "asyncrl" else time_baseline
+    time_trainer(ModelFiles(arguments.model), workloads, arguments.results, arguments.peak_tflops)
 
 
 if __name__ == "__main__":
@@ -229,6 +247,5 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path)
     parser.add_argument("size")
     parser.add_argument("trainer", choices=["asyncrl", "baseline"])
-    parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("peak_tflops", type=float)
     main(parser.parse_args())

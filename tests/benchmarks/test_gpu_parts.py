@@ -26,21 +26,24 @@ def run_part(tmp_path, monkeypatch, capfd):
     return run
 
 
-@pytest.mark.parametrize("workload", ["long prompt", "long replies"])
-def test_both_trainers_are_timed_and_agree(run_part, workload):
-    assert "tokens a second" in run_part(f"asyncrl, {workload}")
-    assert "times as fast" in run_part(f"baseline, {workload}")
+def test_both_trainers_are_timed_and_agree(run_part):
+    assert run_part("trainer").count("tokens a second") == 3
+    assert run_part("baseline").count("times as fast") == 3
+
+
+def test_both_samplers_are_timed(run_part):
+    assert "of `generate`" in run_part("sampling")
 
 
 def test_logprobs_that_disagree_fail_the_comparison(run_part, tmp_path):
-    run_part("asyncrl, long prompt")
-    saved = tmp_path / "long prompt.npz"
+    run_part("trainer")
+    saved = tmp_path / "short replies.npz"
     results = dict(np.load(saved))
     np.savez(saved, seconds=results["seconds"], logprobs=np.roll(results["logprobs"], 1))
     with pytest.raises(SystemExit, match="logprobs differ"):
-        run_part("baseline, long prompt")
+        run_part("baseline")
 
 
 @pytest.mark.system
 def test_whole_loop_takes_its_steps(run_part):
-    assert "took 3 steps" in run_part("whole loop")
+    assert "took 3 steps" in run_part("loop")

@@ -53,6 +53,8 @@ def test_compiled_trainer_equals_the_plain_one_and_new_lengths_and_layers_compil
     trainer = make_trainer(files, device=device, pack_tokens=400)
     assert assert_same_step(trainer, plain, group(100, [90, 80, 70])).failed_fast_paths == 0
     assert_same_step(trainer, plain, group(310, [30]))  # It does not branch.
+    if family.startswith("gemma4"):  # Its layers that share keys find others in their table when they are recomputed.
+        assert_same_step(trainer, plain, group(300, [150, 130]))
     graphs = counters["stats"]["unique_graphs"]
     assert graphs > 0
     assert_same_step(trainer, plain, group(300, [200, 100]))  # It is oversized, so some layers are recomputed.
