@@ -74,6 +74,7 @@ class Classifier:
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,
             output_loading_info=True,
             **new_head,
         )

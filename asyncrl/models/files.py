@@ -128,6 +128,8 @@ class ModelFiles(PretrainedFiles):
         if takes_adapter or not stays_quantised(self.config):
             self.quantisation.require_readable(self.stored_tensors)
             arguments |= self.quantisation.loading_arguments()
+            # transformers would fetch code from the hub, chosen for inference on the CPU that the model is loaded on.
+            arguments["use_kernels"] = False
         model, report = self.loader.from_pretrained(
             self.weights_folder,
             dtype=dtype,

@@ -12,6 +12,10 @@ from asyncrl.runtime.errors import UserError
 from benchmarks.harness.tiny import save_model
 
 
+def test_model_is_loaded_without_kernels_from_the_hub(files):
+    assert not files.load("float32").use_kernels
+
+
 def test_fingerprint_follows_content_not_place_or_sharding(files, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(files.name)
     model.save_pretrained(tmp_path / "sharded", max_shard_size="40KB")
