@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from asyncrl.models.compiler import replace_forward
+from asyncrl.models.expert_steps import FUSED_STEPS, PLAIN_STEPS, Sorting
 from asyncrl.models.layout import ExpertMatrix
 
 _GROUPED_MM_ALIGNMENT = 8  # Its rows must be multiples of 16 bytes.
@@ -37,6 +38,8 @@ class ExpertsLayer:
         self.is_grouped = False
         self.lora: Callable[[], Mapping[str, ExpertLora]] = dict
         """Returns the adapter of each matrix that has one, by the matrix's name. Its owner replaces this."""
+        self.is_fused: Callable[[int], bool] = lambda tokens: False
+        """Says whether a pass of this many tokens takes compiled steps. A trainer that compiles replaces this."""
         self._own_forward = type(module).forward
         replace_forward(module, self._forward)
 
@@ -61,30 +64,29 @@ class ExpertsLayer:
         all_experts_E = torch.arange(self.matrices[first].experts, device=experts_S.device)
         ends_E = torch.searchsorted(experts_S, all_experts_E, right=True, out_int32=True)
 
-        def apply(name: str, inputs_S_I: Tensor) -> Tensor:
+        def terms(name: str, inputs_S_I: Tensor) -> list[Tensor]:
             stored = getattr(module, name)
-            outputs_S_O = _grouped_product(
-                inputs_S_I, stored if self.matrices[name].is_transposed else stored.mT, ends_E
-            )
+            products = [
+                _grouped_product(inputs_S_I, stored if self.matrices[name].is_transposed else stored.mT, ends_E)
+            ]
             if name in lora:
                 low_rank_S_R = _grouped_product(inputs_S_I, lora[name].down_E_I_R, ends_E)
-                outputs_S_O = outputs_S_O + _grouped_product(low_rank_S_R, lora[name].up_E_R_O, ends_E)
+                products.append(_grouped_product(low_rank_S_R, lora[name].up_E_R_O, ends_E))
             if getattr(module, "has_bias", False):
-                outputs_S_O = outputs_S_O + getattr(module, f"{name}_bias")[experts_S]
-            return outputs_S_O
+                products.append(getattr(module, f"{name}_bias")[experts_S])
+            return products
 
         # Each gather is a permutation, so no gradient is summed in an order that could vary.
-        inputs_S_H = hidden_T_H.repeat_interleave(top_k, dim=0)[order_S]
+        steps = FUSED_STEPS if self.is_fused(tokens) else PLAIN_STEPS
+        sorting = Sorting(order_S, order_S.argsort())
+        inputs_S_H = steps.dispatch(hidden_T_H, sorting, top_k)
         weights_S_1 = weights_T_K.flatten()[order_S, None]
         weights_inputs = getattr(module, "weights_inputs", False)
         if weights_inputs:
             inputs_S_H = inputs_S_H * weights_S_1
-        projected = apply(first, inputs_S_H)
-        activated = module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
-        outputs_S_H = apply(second, activated)
-        if not weights_inputs:
-            outputs_S_H = outputs_S_H * weights_S_1
-        return outputs_S_H[order_S.argsort()].view(tokens, top_k, -1).sum(1).to(hidden_T_H.dtype)
+        activated = steps.activate(module._apply_gate if module.has_gate else module.act_fn, terms(first, inputs_S_H))
+        outputs_T_H = steps.combine(terms(second, activated), None if weights_inputs else weights_S_1, sorting, top_k)
+        return outputs_T_H.to(hidden_T_H.dtype)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         compute = self.grouped if self.is_grouped else self.merged

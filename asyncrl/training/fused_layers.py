@@ -1,7 +1,8 @@
 """Compiles each decoder layer, which fuses its norms, RoPE, gating and the additions of LoRA into a few kernels.
 
 Layers of one type share their compiled code. Attention, recurrent layers, routers and experts are `never_compiled`
-within a layer, so the compiler sees nothing that differs from pass to pass but the number of tokens.
+within a layer, so the compiler sees nothing that differs from pass to pass but the number of tokens. The steps
+around the experts' products are compiled on their own.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,12 @@ def add_fused_layers(model: BaseModel) -> None:
     """Makes the layers run compiled whenever `FastPath.FUSED_LAYERS` is on."""
     for layer in model.layers:
         layer.forward = partial(_forward, model, layer.forward, compiled(layer.forward))
+    for experts in model.mixture.layers.values():
+        experts.is_fused = partial(_is_fused, model)
+
+
+def _is_fused(model: BaseModel, tokens: int) -> bool:
+    return FastPath.FUSED_LAYERS in model.fast_paths and tokens >= MIN_COMPILED_TOKENS
 
 
 def _forward(
@@ -29,6 +36,5 @@ def _forward(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    is_fused = FastPath.FUSED_LAYERS in model.fast_paths and hidden_states.shape[-2] >= MIN_COMPILED_TOKENS
-    forward = fused if is_fused else plain
+    forward = fused if _is_fused(model, hidden_states.shape[-2]) else plain
     return forward(hidden_states, *args, **kwargs)

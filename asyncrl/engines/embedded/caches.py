@@ -30,7 +30,9 @@ from asyncrl.types import BASE_VERSION, Routes
 
 log = logging.getLogger(__name__)
 
-_PREFILL_CHUNK_TOKENS = 512  # The most tokens in one forward pass, which bounds the activations of a long prefill.
+# The most tokens in one forward pass, which bounds the activations of a long prefill.
+_PREFILL_CHUNK_TOKENS = 512
+_GPU_CHUNKS_PER_PASS = 4  # A GPU computes one chunk sooner than the host launches it.
 _MAX_IDLE_TOKENS = 4096  # What the pool grows by to keep finished sequences, besides episodes' histories.
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # What model families call their cache.
 
@@ -157,8 +159,9 @@ class TreeCache:
     def _forward(self, queries: list[Query], versions: list[int], using: UseVersions) -> Tensor:
         pool_size = self._tree.size
         hidden_chunks = []
-        for start in range(0, len(queries), _PREFILL_CHUNK_TOKENS):
-            chunk = queries[start : start + _PREFILL_CHUNK_TOKENS]
+        pass_tokens = _PREFILL_CHUNK_TOKENS * (1 if self._device.type == "cpu" else _GPU_CHUNKS_PER_PASS)
+        for start in range(0, len(queries), pass_tokens):
+            chunk = queries[start : start + pass_tokens]
             recurrence = self._recurrence(chunk, later=queries[start + len(chunk) :])
             with using(_ranges(versions[start : start + len(chunk)])):
                 hidden_chunks.append(self._pool.forward(pool_size, chunk, recurrence))
