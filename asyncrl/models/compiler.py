@@ -24,6 +24,10 @@ _DYNAMO_SETTINGS = {
     "recompile_limit": 64,
     "fail_on_recompile_limit_hit": True,
 }
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    "deterministic": True,  # Otherwise the order of a kernel's sums depends on timings taken when it was compiled.
+    "unroll_reductions_threshold": 17,  # As a reduction, the sum over a token's experts is several times slower.
+}
 
 
 def may_compile(device: torch.device) -> bool:
@@ -83,5 +87,4 @@ def _with_replaced_forward(module_class: type) -> type:
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Without `deterministic`, the order of a kernel's sums would depend on timings taken when it was compiled.
-    return torch.compile(function, dynamic=True, options={"deterministic": True})
+    return torch.compile(function, dynamic=True, options=_INDUCTOR_OPTIONS)

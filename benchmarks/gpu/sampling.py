@@ -23,7 +23,7 @@ GROUPS = 16 if ON_GPU else 2
 GROUP_SIZE = 8
 PROMPT_TOKENS = 200
 REPLY_TOKENS = 128 if ON_GPU else 8
-WARM_UP_TOKENS = 4
+ROUNDS = 3  # The last one is timed.
 
 
 def make_prompts(vocab_size: int, seed: int) -> np.ndarray:
@@ -36,11 +36,12 @@ async def engine_rate(files: ModelFiles) -> float:
     engine = EmbeddedEngine(files, DTYPE, DEVICE, LORA, GROUPS * GROUP_SIZE)
     parameters = new_parameters(AdapterSpec(files, LORA).shapes, 0, torch.device("cpu"))
     await engine.load(1, Adapter(safetensors.torch.save({name: each.data for name, each in parameters.items()})))
+    params = SamplingParams(REPLY_TOKENS)
     running = asyncio.create_task(engine.run())
-    for seed, length in enumerate((WARM_UP_TOKENS, REPLY_TOKENS)):
+    for seed in range(ROUNDS):
         prompts = [ModelInput.from_ints(prompt) for prompt in make_prompts(files.vocab_size, seed).tolist()]
         started = time.monotonic()
-        completions = await asyncio.gather(*(engine.sample(prompt, SamplingParams(length)) for prompt in prompts))
+        completions = await asyncio.gather(*(engine.sample(prompt, params) for prompt in prompts))
         seconds = time.monotonic() - started
     running.cancel()
     return sum(len(completion.tokens) for completion in completions) / seconds
@@ -50,10 +51,10 @@ def generate_rate(files: ModelFiles) -> float:
     model = transformers.AutoModelForCausalLM.from_pretrained(files.name, dtype=getattr(torch, DTYPE)).to(DEVICE)
     lora_config = peft.LoraConfig(r=LORA.rank, target_modules="all-linear")
     model = peft.get_peft_model(model, lora_config, autocast_adapter_dtype=False).eval()
-    for seed, length in enumerate((WARM_UP_TOKENS, REPLY_TOKENS)):
+    for seed in range(ROUNDS):
         prompts = torch.from_numpy(make_prompts(files.vocab_size, seed)).to(DEVICE)
         started = time.monotonic()
-        options = {"do_sample": True, "top_k": 0, "min_new_tokens": length, "max_new_tokens": length}
+        options = {"do_sample": True, "top_k": 0, "min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
         tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).cpu()
         seconds = time.monotonic() - started
     return tokens[:, PROMPT_TOKENS:].numel() / seconds
