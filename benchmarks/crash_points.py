@@ -26,7 +26,8 @@ from benchmarks.harness.runs import ASYNCRL, Project, new_project, until
 
 PROBLEMS = 8
 SETTINGS = ["steps=", "epochs=1", "dtype=float32", "max_lag=1", "learner.checkpoint_every=2", "learner.metrics_port=0"]
-CHANGE = "optimizer.learning_rate=0.02"
+CHANGED_RATE = 0.02
+CHANGE = f"optimizer.learning_rate={CHANGED_RATE}"
 CONFIRMED = "confirmed"  # The recording makes this file in the run folder once `asyncrl control` has returned.
 # The last problems wait for the change, so that a step is taken on each side of it.
 REWARD = """
@@ -48,6 +49,11 @@ class Crash:
     is_change_confirmed: bool
 
 
+def write_project(project: Project) -> None:
+    project.write_code(REWARD)
+    project.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(PROBLEMS)])
+
+
 def settings_of(project: Project) -> list[str]:
     return [*SETTINGS, project.with_eval, "eval.every=2", "eval.limit=1", "env.letters.shuffle=false"]
 
@@ -66,8 +72,7 @@ async def train_with_a_change(project: Project) -> None:
 
 def record_crashes(project: Project) -> tuple[int, list[Crash]]:
     """Returns the number of crash points, and the distinct folders that they leave."""
-    project.write_code(REWARD)
-    project.write_rows([{"prompt": f"Say {n}.", "n": n} for n in range(PROBLEMS)])
+    write_project(project)
     project.run.mkdir()
     command = [sys.executable, "-m", "benchmarks.crash_points", "record", project.folder]
     lines = record(command, project.folder / "trace", cwd=Path(__file__).parent.parent)
@@ -98,11 +103,15 @@ async def resume_from(project: Project, crash: Crash, original_groups: list[list
     shutil.rmtree(project.run)
     write_image(project.run, crash.image)
     lines = await project.train(*settings_of(project))
+    assert groups_by_step(project)[: crash.steps_shown] == original_groups[: crash.steps_shown]
+    assert_whole(project, lines, crash.is_change_confirmed)
 
+
+def assert_whole(project: Project, lines: list[dict], is_change_confirmed: bool) -> None:
+    """Asserts that a finished run, with these lines of metrics, has lost and doubled nothing."""
     assert sorted(rollout["problem"]["n"] for rollout in project.rollouts()) == list(range(PROBLEMS))
     assert [line["step"] for line in lines if line["step"]] == list(range(1, PROBLEMS // 2 + 1))
-    assert groups_by_step(project)[: crash.steps_shown] == original_groups[: crash.steps_shown]
-    assert not crash.is_change_confirmed or lines[-1]["learning_rate"] == 0.02
+    assert not is_change_confirmed or lines[-1]["learning_rate"] == CHANGED_RATE
     assert (project.run / "best/adapter_model.safetensors").stat().st_size
     assert replay(project) == project.weights()
 

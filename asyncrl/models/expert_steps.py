@@ -16,20 +16,21 @@ class Sorting(NamedTuple):
     """The order that sorts the pairs of a token and an expert by expert, and the order that undoes it."""
 
     order_S: Tensor
-    inverse_S: Tensor
+    inverse_T_K: Tensor
 
 
 class ExpertSteps(NamedTuple):
-    dispatch: Callable[[Tensor, Sorting, int], Tensor]
+    dispatch: Callable[[Tensor, Sorting], Tensor]
     activate: Callable[[Callable[[Tensor], Tensor], Sequence[Tensor]], Tensor]
-    combine: Callable[[Sequence[Tensor], Tensor | None, Sorting, int], Tensor]
+    combine: Callable[[Sequence[Tensor], Tensor | None, Sorting], Tensor]
 
 
-def _dispatch(hidden_T_H: Tensor, sorting: Sorting, top_k: int) -> Tensor:
+def _dispatch(hidden_T_H: Tensor, sorting: Sorting) -> Tensor:
     """Returns each pair's input."""
-    repeated_T_K_H = hidden_T_H[:, None].expand(-1, top_k, -1)
+    order_S, inverse_T_K = sorting
+    repeated_T_K_H = hidden_T_H[:, None].expand(-1, inverse_T_K.shape[1], -1)
     fix_sizes(repeated_T_K_H, 1, 2)
-    inputs_S_H: Tensor = _Permutation.apply(repeated_T_K_H.flatten(0, 1), *sorting)
+    inputs_S_H: Tensor = _Permutation.apply(repeated_T_K_H.flatten(0, 1), order_S, inverse_T_K.flatten())
     return inputs_S_H
 
 
@@ -37,15 +38,15 @@ def _activate(activation: Callable[[Tensor], Tensor], terms: Sequence[Tensor]) -
     return activation(_total(terms))
 
 
-def _combine(terms: Sequence[Tensor], weights_S_1: Tensor | None, sorting: Sorting, top_k: int) -> Tensor:
+def _combine(terms: Sequence[Tensor], weights_S_1: Tensor | None, sorting: Sorting) -> Tensor:
     """Returns each token's sum over its experts' outputs."""
     outputs_S_H = _total(terms)
     if weights_S_1 is not None:
         outputs_S_H = outputs_S_H * weights_S_1
-    by_token_S_H: Tensor = _Permutation.apply(outputs_S_H, sorting.inverse_S, sorting.order_S)
-    by_token_T_K_H = by_token_S_H.unflatten(0, (-1, top_k))
-    fix_sizes(by_token_T_K_H, 1)
-    return by_token_T_K_H.sum(1)
+    order_S, inverse_T_K = sorting
+    fix_sizes(inverse_T_K, 1)
+    by_token_S_H: Tensor = _Permutation.apply(outputs_S_H, inverse_T_K.flatten(), order_S)
+    return by_token_S_H.view(*inverse_T_K.shape, outputs_S_H.shape[1]).sum(1)
 
 
 def _total(terms: Sequence[Tensor]) -> Tensor:

@@ -78,14 +78,14 @@ class ExpertsLayer:
 
         # Each gather is a permutation, so no gradient is summed in an order that could vary.
         steps = FUSED_STEPS if self.is_fused(tokens) else PLAIN_STEPS
-        sorting = Sorting(order_S, order_S.argsort())
-        inputs_S_H = steps.dispatch(hidden_T_H, sorting, top_k)
+        sorting = Sorting(order_S, order_S.argsort().view(tokens, top_k))
+        inputs_S_H = steps.dispatch(hidden_T_H, sorting)
         weights_S_1 = weights_T_K.flatten()[order_S, None]
         weights_inputs = getattr(module, "weights_inputs", False)
         if weights_inputs:
             inputs_S_H = inputs_S_H * weights_S_1
         activated = steps.activate(module._apply_gate if module.has_gate else module.act_fn, terms(first, inputs_S_H))
-        outputs_T_H = steps.combine(terms(second, activated), None if weights_inputs else weights_S_1, sorting, top_k)
+        outputs_T_H = steps.combine(terms(second, activated), None if weights_inputs else weights_S_1, sorting)
         return outputs_T_H.to(hidden_T_H.dtype)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
