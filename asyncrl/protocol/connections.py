@@ -9,6 +9,7 @@ import logging
 import math
 import socket
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.05
 _CHECKS_AT_ONCE = 64
+_RENEWAL_BYTES = 1 << 20  # Asking the kernel at every heartbeat would cost as much as answering it.
+_FRAMING_BYTES = 256  # This is more than encryption and ZeroMQ's pings add to a message.
 _EVENTS_ADDRESS = "inproc://connections"
 _BYTES_RECEIVED = struct.Struct("128xQ")  # The field tcpi_bytes_received of Linux's tcp_info.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, switched on with a time of zero.
@@ -34,6 +37,7 @@ class Connections:
         self._router = router
         self._max_unread_bytes = max_unread_bytes
         self._received_at_last_read: dict[int, int] = {}  # Bytes, by descriptor.
+        self._read_since_renewal = Counter[int]()
         self._numbers: dict[int, int] = {}  # By descriptor. Unlike that, a number is never used again.
         self._next_numbers = count()
         router.monitor(_EVENTS_ADDRESS, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
@@ -41,9 +45,13 @@ class Connections:
         self._events.rcvhwm = 0  # A full queue would hold up ZeroMQ's own thread.
         self._events.connect(_EVENTS_ADDRESS)
 
-    def mark_read(self, descriptor: int) -> None:
-        """Records that a message from this connection has been read, which renews its allowance."""
-        if descriptor in self._received_at_last_read:
+    def mark_read(self, descriptor: int, size: int) -> None:
+        """Records that a message from this connection has been read. Each megabyte of those renews its allowance."""
+        if descriptor not in self._received_at_last_read:
+            return
+        self._read_since_renewal[descriptor] += size + _FRAMING_BYTES
+        if self._read_since_renewal[descriptor] >= _RENEWAL_BYTES:
+            del self._read_since_renewal[descriptor]
             with self._borrow(descriptor) as connection:
                 self._received_at_last_read[descriptor] = _bytes_received(connection) if connection else 0
 

@@ -41,6 +41,7 @@ _MAX_QUEUED_MESSAGES = 2  # From each worker.
 _MAX_QUEUED_CHUNKS = 4  # For each worker.
 _LARGE_MESSAGE_BYTES = 1 << 16
 _MAX_REMEMBERED_PEERS = 10_000
+_TURN_SECONDS = 0.01
 
 
 @dataclass
@@ -73,6 +74,7 @@ class LearnerSocket:
         self._authenticator = authenticator
         self._peers: dict[str, _Peer] = {}  # The one that has been silent for longest comes first.
         self._keys_refreshed_at = 0.0
+        self._turn_ends_at = 0.0
         self._has_surplus_frames = False  # The last message had more than one frame, and the rest are still unread.
 
     def send(self, worker: str, message: Record) -> None:
@@ -96,7 +98,7 @@ class LearnerSocket:
     async def receive(self) -> tuple[str, Record]:
         """Returns the next valid message and its sender's name. It counts and skips invalid ones."""
         while True:
-            await asyncio.sleep(0)  # Receiving does not yield to the event loop while messages are waiting.
+            await self._yield_if_due()
             worker, frame = await self._next_frame()
             if not self._admits(worker):
                 reason = "its key has been revoked."
@@ -135,6 +137,15 @@ class LearnerSocket:
         if self.rejected.bit_count() == 1:
             log.warning("Rejected a message from %r (%d so far): %.200s", worker, self.rejected, reason)
 
+    async def _yield_if_due(self) -> None:
+        """Lets other tasks run, which receiving does not do while messages are waiting.
+
+        Yielding after every message would make each of a fleet's heartbeats wait for a turn of all the other tasks.
+        """
+        if time.monotonic() >= self._turn_ends_at:
+            await asyncio.sleep(0)
+            self._turn_ends_at = time.monotonic() + _TURN_SECONDS
+
     async def _next_frame(self) -> tuple[str, zmq.Frame]:
         """Returns the next message's sender and first frame. Frames are read singly, because there may be millions."""
         while self._has_surplus_frames:
@@ -144,7 +155,7 @@ class LearnerSocket:
         routing_id = await self._receive_frame()  # A wait that is cancelled here has consumed no part of a message.
         frame = self._router.recv(zmq.DONTWAIT, copy=False)
         self._has_surplus_frames = frame.more
-        self.connections.mark_read(int(frame.get(zmq.SRCFD)))
+        self.connections.mark_read(int(frame.get(zmq.SRCFD)), len(frame))
         worker = routing_id.bytes.decode("latin-1")
         self._remember_peer(worker, frame)
         return worker, frame
