@@ -1,17 +1,17 @@
 """Fills the disk at each write of a run, one point at a time, and checks that the run ends whole once there is room.
 
-    python -m benchmarks.full_disk_points [HOW_MANY] [SEED]
+    python -m benchmarks.full_disk_points [--sample HOW_MANY] [--seed SEED] [POINT ...]
 
 The run is that of `crash_points`, with checkpoints, evaluations and a live change. Its threads do not always write in
-the same order, so a point is a count of calls. Without a number, every count is tried.
+the same order, so a point is a count of calls. By default every count is tried.
 """
 
+import argparse
 import asyncio
 import io
 import logging
 import random
 import shutil
-import sys
 import time
 from collections import Counter
 from contextlib import redirect_stdout, suppress
@@ -73,7 +73,7 @@ async def train_until_whole(project: Project, limit: int) -> tuple[str, int]:
     return outcome, calls
 
 
-def main(count: int | None = None, seed: int = 0) -> None:
+def main(points: list[int], sample: int, seed: int) -> None:
     preload()
     logging.disable(logging.ERROR)
     disk_full._FIRST_PAUSE_SECONDS = disk_full._POLL_SECONDS = FULL_SECONDS / 4
@@ -85,9 +85,10 @@ def main(count: int | None = None, seed: int = 0) -> None:
         with redirect_stdout(io.StringIO()):
             return asyncio.run(train_until_whole(project, limit))
 
-    _, points = attempt(NEVER)
+    _, calls = attempt(NEVER)
+    chosen = points + random.Random(seed).sample(range(calls), sample)
     outcomes = Counter[str]()
-    for limit in range(points) if count is None else random.Random(seed).sample(range(points), count):
+    for limit in chosen or range(calls):
         try:
             outcome, _ = attempt(limit)
         except Exception as error:
@@ -96,8 +97,12 @@ def main(count: int | None = None, seed: int = 0) -> None:
         outcomes[outcome] += 1
     assert not outcomes["failed"], outcomes
     seconds = time.monotonic() - began
-    print(f"A run makes {points} calls. Each try ended intact: {dict(outcomes)}. It took {seconds:.0f} s.")
+    print(f"A run makes {calls} calls. Each try ended intact: {dict(outcomes)}. It took {seconds:.0f} s.")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("points", nargs="*", type=int)
+    parser.add_argument("--sample", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0)
+    main(**vars(parser.parse_args()))

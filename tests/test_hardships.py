@@ -27,6 +27,15 @@ def test_run_resumes_whole_after_a_crash_at_any_write_that_loses_what_was_not_sy
     assert "20 were resumed" in crash_points.crash_and_resume(project, count=20)
 
 
+@pytest.mark.system
+def test_run_ends_whole_after_the_disk_fills_at_any_write(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    creating_the_ledger = ["13", "14", "15", "16"]
+    command = [sys.executable, "-m", "benchmarks.full_disk_points", "--sample", "10", *creating_the_ledger]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert "Each try ended intact" in result.stdout, result.stdout + result.stderr
+
+
 def test_store_keeps_long_replies_whole_and_stays_within_its_budget(tmp_path):
     assert "bytes a token" in soak.store_long_replies(tmp_path, steps=6, budget=40 * 10**6)
 

@@ -44,7 +44,7 @@ from asyncrl.learner.service import preflight
 from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.terminal import say
 from asyncrl.monitoring.trackers import missing_trackers
-from asyncrl.runtime.errors import UserError, first_cause, shortened
+from asyncrl.runtime.errors import UserError, counted, first_cause, shortened
 from asyncrl.session.start import as_the_run_began, find_start
 from asyncrl.types import BASE_VERSION, Completion, ModelInput
 
@@ -118,7 +118,7 @@ async def check(config: Config) -> None:
 
     reservations = []
     if unusable := sum(len(findings.errors) for _, findings in checked):
-        reservations.append(f"{unusable} problems would be skipped")
+        reservations.append(f"{counted(unusable, 'problem')} would be skipped")
     if any(findings.has_scoring_failed for _, findings in checked):
         reservations.append("scoring failed here")
     say(f"\n{verdict(reservations)}")
@@ -142,7 +142,8 @@ async def _check_source(source: Source, files: ModelFiles) -> _Findings:
     limit = _MAX_GENERATED_PROBLEMS if isinstance(source.problems, Numbered) else _MAX_ROWS
     extent = f", of which the first {limit} are checked" if source.count > limit else ""
     split = "held-out" if source.held_out else "training"
-    say(f"\nenv.{env.name} ({env.settings.kind}): {source.count} {split} problems{extent}.", "bold")
+    problems = counted(source.count, f"{split} problem")
+    say(f"\nenv.{env.name} ({env.settings.kind}): {problems}{extent}.", "bold")
     if isinstance(source.problems, DataFile | Followed):
         show_encodings(source.problems.encodings)
     if env.settings.follow and not source.held_out:

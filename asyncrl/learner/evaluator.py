@@ -6,6 +6,7 @@ from asyncrl.learner.components import Components
 from asyncrl.learner.evaluation import Evaluation
 from asyncrl.learner.versions import PolicyVersion
 from asyncrl.protocol.group import Group
+from asyncrl.runtime.errors import counted
 from asyncrl.runtime.tasks import run_in_thread
 from asyncrl.session.run import TrainingRun
 from asyncrl.store.checkpoints import StepFiles
@@ -49,7 +50,9 @@ class Evaluator:
         for stalled in self._evaluations.stalled(self._scheduler.overdue_seconds):
             missing = stalled.size - stalled.results.scored - stalled.results.failed
             log.warning(
-                "The evaluation of step %d ends without %d problems that never came back.", stalled.step, missing
+                "The evaluation of step %d ends without %s that never came back.",
+                stalled.step,
+                counted(missing, "problem"),
             )
             self._leaser.give_up_evaluation(stalled.version)
         self.restart(version)
@@ -110,9 +113,8 @@ class Evaluator:
         problems = [pending.problem for pending in held if pending.problem.eval_version == evaluation.version]
         if problems:  # Otherwise it waits for a worker or for an outage to end, which is reported elsewhere.
             where = self._sources.of(problems[0]).where(problems[0].index)
-            log.warning(
-                "The evaluation of step %d waits for %d problems, such as %s.", evaluation.step, len(problems), where
-            )
+            waiting = counted(len(problems), "problem")
+            log.warning("The evaluation of step %d waits for %s, such as %s.", evaluation.step, waiting, where)
 
     async def _read_weights(self, step: int) -> Adapter | None:
         data = await run_in_thread(self._weights.read, step)

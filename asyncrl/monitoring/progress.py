@@ -11,6 +11,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from asyncrl.monitoring.terminal import console, say, uses_json_logs
+from asyncrl.runtime.errors import counted
 
 _SPARKLINE_BARS = "▁▂▃▄▅▆▇█"
 _RECENT_STEPS = 5  # The speed is a mean over this many steps, and the trend compares two spans of this length.
@@ -86,7 +87,7 @@ class Progress:
         else:
             reward = "none" if metrics["eval_reward"] is None else f"{metrics['eval_reward']:.3f}"
             failed = f", and {metrics['eval_failed']} that failed" if metrics["eval_failed"] else ""
-            text = f"Held-out reward at step {step}: {reward} ({count} problems{failed})"
+            text = f"Held-out reward at step {step}: {reward} ({counted(count, 'problem')}{failed})"
             if metrics.get("eval_teacher_kl") is not None:
                 text += f", and teacher_kl {metrics['eval_teacher_kl']:.3f}"
         say(text, "bold", metrics={"step": step, **metrics})

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.monitoring.progress import duration
+from asyncrl.runtime.errors import counted
 from asyncrl.types import Fate
 
 # Groups are overdue once none has come back for this many seconds or this many steps, whichever is longer.
@@ -36,7 +37,8 @@ class WorkerStatus(BaseModel):
 
     def line(self) -> str:
         """Returns the worker's line in the output of `asyncrl status`."""
-        activity = f"{self.leases} problems, version {self.version}, full {self.full:.0%}" if self.ready else "starting"
+        problems = counted(self.leases, "problem")
+        activity = f"{problems}, version {self.version}, full {self.full:.0%}" if self.ready else "starting"
         silence = f", silent for {self.silent_seconds:.0f} s" if self.is_silent else ""
         return f"  {self.name}  {activity}{silence}"
 

@@ -24,6 +24,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}."
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns "1 problem" or "2 problems"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def first_cause(error: BaseException) -> BaseException:
     """Unwraps nested exception groups, and returns the error that made a task group fail."""
     while isinstance(error, BaseExceptionGroup):

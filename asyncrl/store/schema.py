@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from asyncrl.runtime.errors import UserError, first_cause, first_line
-from asyncrl.store.disk_space import is_disk_full
+from asyncrl.store.disk_space import is_disk_full, revealing_full_disk
 
 FORMAT_VERSION = 1
 """The version of the ledger, of the groups in it, and of the files that are made from it."""
@@ -69,7 +69,10 @@ def connect(path: Path, patience: float = 60) -> Iterator[sqlite3.Connection]:
     """
     # A run writes its config only after its ledger's tables, so beside a config a ledger without tables is not new.
     must_have_tables = Path(path).exists() and Path(path).with_name("config.toml").exists()
-    with closing(sqlite3.connect(path, timeout=patience, check_same_thread=False)) as database:
+    with (
+        revealing_full_disk(Path(path).parent),
+        closing(sqlite3.connect(path, timeout=patience, check_same_thread=False)) as database,
+    ):
         try:
             for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "secure_delete = OFF"):
                 database.execute(f"PRAGMA {setting}")

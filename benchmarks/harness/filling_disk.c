@@ -58,6 +58,6 @@ int open64(const char *path, int flags, ...) {
     va_start(arguments, flags);
     mode_t mode = va_arg(arguments, mode_t);
     va_end(arguments);
-    int is_new_file = (flags & O_CREAT) && access(path, F_OK) != 0;
+    int is_new_file = (flags & O_TMPFILE) == O_TMPFILE || ((flags & O_CREAT) && access(path, F_OK) != 0);
     return is_new_file && is_refused(path) ? -1 : REAL(open64)(path, flags, mode);
 }

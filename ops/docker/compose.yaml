@@ -5,7 +5,7 @@ name: asyncrl
 x-asyncrl: &asyncrl
   image: asyncrl
   init: true
-  restart: "on-failure:5"
+  restart: on-failure # with no limit, so that it outlasts an outage of the model hub
   stop_grace_period: 30s
   environment: { OMP_NUM_THREADS: "1" }
   healthcheck:

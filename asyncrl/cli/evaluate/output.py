@@ -5,6 +5,7 @@ from typing import Any
 
 from asyncrl.cli.evaluate.sampling import Sample
 from asyncrl.protocol.group import Group
+from asyncrl.runtime.errors import counted
 
 
 def sample_record(adapter: str, sample: Sample) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def _result_lines(result: Mapping[str, Any]) -> Iterator[str]:
         pass_rates = [f"pass@{k} {rate:.3f}" for k, rate in result["pass_at"].items()]
         figures = [f"{result['reply_tokens']:.1f} tokens a reply", f"{result['truncated']:.0%} cut"]
         figures += [f"{name} {value:.3g}" for name, value in result["metrics"].items()]
-        yield f"    reward {_with_interval(result['reward'], '.3f')} on {result['problems']} problems"
+        yield f"    reward {_with_interval(result['reward'], '.3f')} on {counted(result['problems'], 'problem')}"
         yield "    " + "  ".join(pass_rates)
         yield "    " + ", ".join(figures)
     if result["failed"]:
