@@ -15,6 +15,7 @@ from asyncrl.images.token_history import TokenHistory
 from asyncrl.runtime.errors import ProblemError, UserError
 
 Ints: TypeAlias = NDArray[np.int32]
+Indices: TypeAlias = NDArray[np.int64]
 Routes: TypeAlias = NDArray[np.int16]
 """The experts that tokens were sent to. Its axes are the tokens, the layers with experts, and a token's experts."""
 UNKNOWN_EXPERT = -1

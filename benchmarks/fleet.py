@@ -24,7 +24,7 @@ import safetensors.torch
 from asyncrl.protocol import messages
 from asyncrl.protocol.group import Episode, Group, Turn
 from asyncrl.protocol.keys import WorkerKey
-from asyncrl.protocol.sockets import connect
+from asyncrl.protocol.worker_socket import connect
 from asyncrl.store.ledger import Ledger
 from benchmarks.harness.cluster import local_cluster
 from benchmarks.harness.groups import make_turn

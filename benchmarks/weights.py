@@ -22,7 +22,8 @@ from asyncrl.learner.versions import PolicyVersion, VersionStore
 from asyncrl.learner.weight_server import WeightServer
 from asyncrl.monitoring.metrics_sink import NullSink
 from asyncrl.protocol.keys import WorkerKey, issue_key
-from asyncrl.protocol.sockets import connect, listen
+from asyncrl.protocol.learner_socket import listen
+from asyncrl.protocol.worker_socket import connect
 from asyncrl.rollout.weights import WeightReceiver
 from asyncrl.store.checkpoints import Checkpoints
 from asyncrl.weights import delta, quantised

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from asyncrl.protocol.keys import WorkerKey
 from asyncrl.protocol.record import Record
-from asyncrl.protocol.sockets import WorkerSocket, connect
+from asyncrl.protocol.worker_socket import WorkerSocket, connect
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import first_of
 

@@ -73,32 +73,34 @@ def _is_torch_cpu_only() -> bool:
 async def _ask_torch() -> int:
     """Counts in a process of its own, so that the launcher does not hold torch in memory for the whole run."""
     code = "import gc; gc.disable(); import torch; print(torch.cuda.device_count())"
-    process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", code, stdout=asyncio.subprocess.PIPE)
     try:
-        async with asyncio.timeout(_COUNTING_SECONDS):
-            output, _ = await process.communicate()
+        _, last_line = await _run_python(["-c", code])
     except TimeoutError:
-        process.kill()
         raise UserError(f"torch has not counted the GPUs after {_COUNTING_SECONDS} s. Check the driver.") from None
-    return int(output or 0)
+    return int(last_line or 0)
 
 
 async def _ask_memory_needs(source: str, overrides: Sequence[str]) -> tuple[int, MemoryNeeds]:
     """Returns what `measure` in memory_needs.py does. That imports torch too, so it also runs in its own process."""
-    command = [sys.executable, "-P", "-m", "asyncrl.cli.memory_needs", source, *overrides]
-    with tempfile.TemporaryFile() as output:
-        with ChildProcess(command, stdout=output, guarded=True) as process:
-            try:
-                async with asyncio.timeout(_COUNTING_SECONDS):
-                    status = await process.wait_async()
-            except TimeoutError:
-                raise UserError(f"Estimating the memory took over {_COUNTING_SECONDS} s. {_SET_SHARES}") from None
-        if status:
-            raise UserError(f"The process that estimates the memory {ending(status)}. {_SET_SHARES}")
-        output.seek(0)
-        answer = json.loads(output.readlines()[-1])
+    try:
+        status, last_line = await _run_python(["-m", "asyncrl.cli.memory_needs", source, *overrides])
+    except TimeoutError:
+        raise UserError(f"Estimating the memory took over {_COUNTING_SECONDS} s. {_SET_SHARES}") from None
+    if status:
+        raise UserError(f"The process that estimates the memory {ending(status)}. {_SET_SHARES}")
+    answer = json.loads(last_line)
     if "error" in answer:
         raise UserError(answer["error"])
     fields = answer["needs"]
     footprints = {name: Footprint(**fields[name]) for name in ("learner", "worker")}
     return answer["gpu_bytes"], MemoryNeeds(**fields | footprints)
+
+
+async def _run_python(arguments: Sequence[str]) -> tuple[int, bytes]:
+    """Returns a Python process's exit status and its last line of output. It raises `TimeoutError` if need be."""
+    with tempfile.TemporaryFile() as output:
+        with ChildProcess([sys.executable, "-P", *arguments], stdout=output, guarded=True) as process:
+            async with asyncio.timeout(_COUNTING_SECONDS):
+                status = await process.wait_async()
+        output.seek(0)
+        return status, output.read().strip().rpartition(b"\n")[2]

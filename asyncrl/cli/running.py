@@ -14,9 +14,9 @@ from asyncrl.config.services import Learner
 from asyncrl.config.stages import StageConfig, WritingConfig
 from asyncrl.monitoring.terminal import JSON_LOGS, say
 from asyncrl.runtime.errors import UserError, first_cause
-from asyncrl.runtime.files import tolerate_lost_output
 from asyncrl.runtime.heap import reuse_freed_memory
 from asyncrl.runtime.open_files import raise_open_file_limit
+from asyncrl.runtime.output import tolerate_lost_output
 from asyncrl.runtime.process import CRASHED, STOP_SECONDS, SUPERVISED, Stopping, is_under_torchrun
 
 # A stage gets long enough to finish its step. Otherwise the steps since its last checkpoint would be taken again.

@@ -17,8 +17,8 @@ from asyncrl.config.schema import Common, Config, Training
 from asyncrl.config.services import Rollout
 from asyncrl.config.stages import STAGES, AnyConfig
 from asyncrl.config.validation import validate
+from asyncrl.runtime.encoding import text_encoding
 from asyncrl.runtime.errors import UserError, suggestion
-from asyncrl.runtime.files import text_encoding
 from asyncrl.runtime.process import PINNED_CONFIG
 
 log = logging.getLogger(__name__)

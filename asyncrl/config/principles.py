@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from asyncrl.config.section import Text
-from asyncrl.runtime.files import text_encoding
+from asyncrl.runtime.encoding import text_encoding
 
 _BULLET = re.compile(r"(?m)^[ \t]*(?:[-*•]|\d+[.)])[ \t]+")
 _UNINDENTED_PARAGRAPH = re.compile(r"\n\s*\n(?=\S)")

@@ -12,8 +12,8 @@ from typing import IO, Any, cast
 from asyncrl.data.json_rows import is_document, read_json_document, read_json_lines
 from asyncrl.data.raw_row import RawRow, ResumePoint
 from asyncrl.data.tables import read_table
+from asyncrl.runtime.encoding import MixedEncodings, is_legacy_encoding, stream_encoding, text_encoding
 from asyncrl.runtime.errors import UserError, first_line
-from asyncrl.runtime.files import MixedEncodings, is_legacy_encoding, stream_encoding, text_encoding
 
 log = logging.getLogger(__name__)
 

@@ -29,8 +29,8 @@ from asyncrl.learner.versions import VersionStore
 from asyncrl.learner.weight_server import WeightServer
 from asyncrl.learner.workers import WorkerPool
 from asyncrl.monitoring.progress import Progress
+from asyncrl.protocol.learner_socket import LearnerSocket
 from asyncrl.protocol.messages import Welcome
-from asyncrl.protocol.sockets import LearnerSocket
 from asyncrl.runtime.tasks import run_in_thread
 from asyncrl.session.resume import ResumePoint
 from asyncrl.session.session import Service, TrainingSession

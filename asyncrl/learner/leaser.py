@@ -13,7 +13,7 @@ from asyncrl.learner.scheduler import LeaseScheduler, PendingProblem
 from asyncrl.learner.versions import VersionStore
 from asyncrl.learner.workers import WorkerPool
 from asyncrl.protocol import messages
-from asyncrl.protocol.sockets import LearnerSocket
+from asyncrl.protocol.learner_socket import LearnerSocket
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from asyncrl.monitoring.bottleneck import Bottleneck, BottleneckEstimator, TimeS
 from asyncrl.monitoring.health import Health
 from asyncrl.monitoring.progress import Progress
 from asyncrl.monitoring.status import Status, WorkerStatus
-from asyncrl.protocol.sockets import LearnerSocket
+from asyncrl.protocol.learner_socket import LearnerSocket
 from asyncrl.session.monitor import RunMonitor
 from asyncrl.session.resume import ResumePoint
 

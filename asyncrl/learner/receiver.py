@@ -14,8 +14,8 @@ from asyncrl.learner.probes import Probes, could_answer_a_probe
 from asyncrl.learner.scheduler import LeaseScheduler
 from asyncrl.learner.validator import GroupValidator, InvalidGroup, ValidGroup
 from asyncrl.learner.workers import WorkerPool
+from asyncrl.protocol.learner_socket import LearnerSocket
 from asyncrl.protocol.messages import Ack, Failure, ProbeResult, Result
-from asyncrl.protocol.sockets import LearnerSocket
 from asyncrl.store.ledger_thread import LedgerThread
 from asyncrl.types import NO_ROW
 

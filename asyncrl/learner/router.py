@@ -16,8 +16,8 @@ from asyncrl.learner.weight_server import WeightServer
 from asyncrl.learner.workers import WorkerPool, WorkerState
 from asyncrl.monitoring.status import Status
 from asyncrl.protocol import messages
+from asyncrl.protocol.learner_socket import LearnerSocket
 from asyncrl.protocol.record import Record
-from asyncrl.protocol.sockets import LearnerSocket
 from asyncrl.session.commands import CommandQueue
 
 log = logging.getLogger(__name__)

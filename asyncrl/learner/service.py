@@ -24,8 +24,8 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.monitoring.summary import print_summary
 from asyncrl.protocol.group import Group
 from asyncrl.protocol.keys import LearnerKey, issue_key
+from asyncrl.protocol.learner_socket import LearnerSocket, listen
 from asyncrl.protocol.messages import Paused
-from asyncrl.protocol.sockets import LearnerSocket, listen
 from asyncrl.runtime.errors import UserError, first_cause
 from asyncrl.session.first_release import with_first_release_maths, with_first_release_prompts
 from asyncrl.session.live_settings import with_live_settings

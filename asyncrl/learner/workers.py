@@ -10,9 +10,9 @@ from asyncrl.learner.metrics import LearnerMetrics
 from asyncrl.learner.probes import Probes
 from asyncrl.learner.scheduler import LeaseScheduler
 from asyncrl.learner.versions import VersionStore
+from asyncrl.protocol.learner_socket import LearnerSocket
 from asyncrl.protocol.messages import Clock, Dismissed, Goodbye, Heartbeat, Published
 from asyncrl.protocol.record import Record
-from asyncrl.protocol.sockets import LearnerSocket
 
 log = logging.getLogger(__name__)
 

@@ -6,15 +6,14 @@ heads, and D for a head's size. Within a block, queries, keys and values have th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-Indices: TypeAlias = NDArray[np.int64]
+from asyncrl.types import Indices
 
 GPU_MASK_ALIGNMENT = 16  # A GPU's kernel would copy a mask of any other width, in every layer.
 _HEAD_ALIGNMENT = 8

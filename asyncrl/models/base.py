@@ -159,6 +159,11 @@ class BaseModel:
         difference = ours.float() - theirs.float()
         return bool(difference.norm() <= tolerance * theirs.float().norm())
 
+    def agree_rather(self, ours: Tensor, right: Tensor, wrong: Tensor) -> bool:
+        """Is `agree` for a fault that may be smaller than bfloat16's tolerance. `wrong` is what that fault gives."""
+        is_nearer = (ours.float() - right.float()).norm() <= (ours.float() - wrong.float()).norm()
+        return self.agree(ours, right) and bool(is_nearer)
+
     def _load(self, files: ModelFiles, dtype: torch.dtype) -> Any:
         attention = "eager" if self.layout.has_soft_cap else None  # transformers' fused attention has no soft cap.
         return files.load(dtype, self._takes_adapter, attn_implementation=attention)

@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from asyncrl.models.attention import Indices, Scoring, Window, first_visible
+from asyncrl.models.attention import Scoring, Window, first_visible
 from asyncrl.models.compiler import compiled, fix_sizes
 from asyncrl.models.device import upload
+from asyncrl.types import Indices
 
 TILE = 128
 _MIN_HEAD_SIZE = 16  # The kernel takes no smaller head.

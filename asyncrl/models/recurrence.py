@@ -14,15 +14,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from asyncrl.models.device import upload
+from asyncrl.types import Indices
 
 NO_PARENT = -1
 _MIN_PADDED_LENGTH = 64  # A scan works in chunks of this size anyway, so shorter segments may all share a batch.
 
-Indices: TypeAlias = NDArray[np.int64]
 Scan: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
 """Takes a batch's initial states and its inputs, and returns its outputs and final states.
 

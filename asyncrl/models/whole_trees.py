@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.models.attention import GPU_MASK_ALIGNMENT, Attention, Block, Blocks, Chain, Indices, Window, first_visible
+from asyncrl.models.attention import GPU_MASK_ALIGNMENT, Attention, Block, Blocks, Chain, Window, first_visible
 from asyncrl.models.base import BaseModel
 from asyncrl.models.compiler import MIN_COMPILED_TOKENS
 from asyncrl.models.device import upload
@@ -21,6 +21,7 @@ from asyncrl.models.recurrence import NO_PARENT, Recurrence
 from asyncrl.models.routing import Routing
 from asyncrl.models.tree_pass import Tree, tree_hidden
 from asyncrl.models.vision import ImageInputs
+from asyncrl.types import Indices
 
 # The most nodes that attend together under one explicit mask.
 CPU_BLOCK = 128

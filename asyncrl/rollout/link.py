@@ -5,7 +5,7 @@ import time
 
 from asyncrl.protocol.messages import RELEASE, Heartbeat, Hello, Paused, Rejoin, Welcome
 from asyncrl.protocol.record import Record
-from asyncrl.protocol.sockets import WorkerSocket
+from asyncrl.protocol.worker_socket import WorkerSocket
 from asyncrl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from asyncrl.config import override_rollout
 from asyncrl.config.services import Rollout
 from asyncrl.protocol import messages
 from asyncrl.protocol.keys import WorkerKey
-from asyncrl.protocol.sockets import connect
+from asyncrl.protocol.worker_socket import connect
 from asyncrl.rollout.delivery import ResultSender
 from asyncrl.rollout.heartbeat import HeartbeatSender
 from asyncrl.rollout.joining import LoadedPolicy, RunJoiner

@@ -3,12 +3,11 @@
 import json
 import logging
 import math
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from asyncrl.runtime.files import write_atomically
+from asyncrl.runtime.files import recover_folder, replace_folder, write_atomically
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.metrics import json_line
 from asyncrl.weights.adapter import Adapter, DamagedAdapter, read_peft_folder, write_checksummed_peft_folder
@@ -31,8 +30,7 @@ class Best:
         self._path = folder.best
         self._new = folder.path / ".best.new"
         self._old = folder.path / ".best.old"
-        if self._old.exists() and not self._path.exists():  # A crash came between the two renames of a swap.
-            self._old.rename(self._path)
+        recover_folder(self._path, self._old)
 
     def record(self) -> dict[str, Any] | None:
         """Returns the best adapter's step and evaluation metrics, or None if there is no readable record."""
@@ -68,11 +66,7 @@ class Best:
             return
         write_checksummed_peft_folder(self._new, adapter, peft_config)
         write_atomically(self._new / _EVALUATION_FILE, json_line({"step": step, **metrics}))
-        shutil.rmtree(self._old, ignore_errors=True)
-        if self._path.exists():
-            self._path.rename(self._old)
-        self._new.rename(self._path)
-        shutil.rmtree(self._old, ignore_errors=True)
+        replace_folder(self._path, self._new, self._old)
 
     def set_aside(self, why: str) -> None:
         """Moves best/ into set-aside/, and logs the reason."""

@@ -19,7 +19,7 @@ from typing import Literal, Self, TypeVar
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from asyncrl.runtime.errors import UserError, shortened
-from asyncrl.runtime.files import sync_folder, write_atomically
+from asyncrl.runtime.files import recover_folder, replace_folder, sync_folder, write_atomically
 from asyncrl.tinker_server.errors import NotFound
 
 log = logging.getLogger(__name__)
@@ -103,11 +103,8 @@ class CheckpointStore:
         """Undoes what a crash left half done. Call it once, before anything else."""
         with _writing(self.root):
             for replaced in self.root.glob(f"*/*/{_REPLACED}*"):
-                folder = replaced.with_name(replaced.name.removeprefix(_REPLACED))
-                if folder.exists():
-                    shutil.rmtree(replaced)
-                else:
-                    replaced.rename(folder)
+                recover_folder(replaced.with_name(replaced.name.removeprefix(_REPLACED)), replaced)
+                shutil.rmtree(replaced, ignore_errors=True)
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir()
 
@@ -143,12 +140,8 @@ class CheckpointStore:
                     write_atomically(staged / name, content)
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 with self._renaming:
-                    if folder.exists():
-                        folder.rename(replaced)
-                    staged.rename(folder)
-                sync_folder(folder.parent)
+                    replace_folder(folder, staged, replaced)
                 sync_folder(folder.parent.parent)
-            shutil.rmtree(replaced, ignore_errors=True)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 

@@ -23,9 +23,13 @@ _REFUSAL = "does not have a deterministic implementation"
 
 
 class Determinism:
-    """Runs one trainer's passes. A CPU's kernels are deterministic as they are."""
+    """Runs one trainer's passes. A CPU's kernels are deterministic as they are.
 
-    def __init__(self, device: torch.device) -> None:
+    A sharded rank cannot start a pass again, so there torch only warns of an operator, and does not refuse it.
+    """
+
+    def __init__(self, device: torch.device, is_sharded: bool = False) -> None:
+        self._only_warns = is_sharded
         self._is_needed = device.type == "cuda"
 
     def run(self, compute: Callable[[], T]) -> T:
@@ -33,7 +37,7 @@ class Determinism:
         if not self._is_needed:
             return compute()
         try:
-            with _SWITCH.held():
+            with _SWITCH.held(self._only_warns):
                 return compute()
         except RuntimeError as error:
             if _REFUSAL not in str(error):
@@ -52,10 +56,10 @@ class _SharedSwitch:
         self._restore = ExitStack()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, only_warns: bool) -> Iterator[None]:
         with self._lock:
             if self._holders == 0:
-                self._restore.enter_context(_deterministic_algorithms())
+                self._restore.enter_context(_deterministic_algorithms(only_warns))
             self._holders += 1
         try:
             yield
@@ -67,12 +71,12 @@ class _SharedSwitch:
 
 
 @contextmanager
-def _deterministic_algorithms() -> Iterator[None]:
+def _deterministic_algorithms(only_warns: bool) -> Iterator[None]:
     settings: Any = torch.utils.deterministic
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     filled_memory = settings.fill_uninitialized_memory
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=only_warns)
     settings.fill_uninitialized_memory = False  # It would write every new tensor twice.
     try:
         yield

@@ -11,11 +11,8 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from asyncrl.types import common_prefix
-
-Indices: TypeAlias = NDArray[np.int64]
+from asyncrl.types import Indices, common_prefix
 
 # An oversized tree grows to at most this many budgets. Activation checkpointing keeps only each layer's input, which
 # is less than an eighth of the activations.

@@ -120,7 +120,7 @@ class Trainer:
         self._adapters = {FIRST_ADAPTER: self._adapter}
         self.select_adapter(FIRST_ADAPTER)
 
-        self._determinism = Determinism(device)
+        self._determinism = Determinism(device, is_sharded=bool(self._shard_group))
         if may_compile(device):
             self._determinism.run(self._enable_compiled_kernels)
         is_fused = FastPath.FUSED_LAYERS in self._base_model.fast_paths

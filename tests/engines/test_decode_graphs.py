@@ -32,19 +32,16 @@ def replays(device, monkeypatch):
                 compute()
             return compute
 
-    def record_and_count(graphs, shape, inputs, store):
-        if not record(graphs, shape, inputs, store):
-            return False
-        graph = graphs._graphs[shape]
+    def record_and_count(graphs, inputs, store):
+        graph = record(graphs, inputs, store)
         weights = graphs._adapter.weights  # A real graph has their addresses, whichever adapter is in use later.
 
         def replay():
-            entries.append(shape)
+            entries.append(tuple(each.shape for each in inputs))
             with graphs._switch.using(weights):
                 return graph.replay()
 
-        graphs._graphs[shape] = graph._replace(replay=replay)
-        return True
+        return graph._replace(replay=replay)
 
     monkeypatch.setattr(graph_trial, "has_graphs", lambda device: True)
     monkeypatch.setattr(decode_graphs, "GraphRecorder", GraphRecorder if device.type == "cuda" else CpuRecorder)
@@ -84,11 +81,40 @@ def test_graph_can_be_recorded_during_a_trainers_pass(files, device, replays):
     assert engine.failed_fast_paths == 0
 
 
-def test_graph_that_keeps_an_old_adapter_fails_its_trial(files, device, replays, monkeypatch, caplog):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_graph_that_keeps_an_old_adapter_fails_its_trial(files, device, dtype, replays, monkeypatch, caplog):
+    lora = Lora(rank=4, targets=["k_proj"])  # It changes the results by less than bfloat16's tolerance.
+    assert EmbeddedEngine(files, dtype, device, lora, 8).failed_fast_paths == 0
     load = decode_graphs._FixedAdapter.load
     monkeypatch.setattr(decode_graphs._FixedAdapter, "load", lambda fixed, new: load(fixed, fixed._source or new))
-    assert EmbeddedEngine(files, "float32", device, LORA, 8).failed_fast_paths == 1
+    assert EmbeddedEngine(files, dtype, device, lora, 8).failed_fast_paths == 1
     assert "`decode_graphs` failed its trial" in caplog.text
+
+
+async def test_graphs_come_back_after_memory_has_run_out(files, device, replays, monkeypatch):
+    def out_of_memory(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(decode_graphs, "_PLAIN_STEPS_AFTER_NO_MEMORY", 2)
+    async with running(files, device) as engine:
+        replays.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(DecodeGraphs, "_record", out_of_memory)
+            await assert_samples_as_peft(engine, BASE_VERSION, reference_model(files))
+        assert not replays
+        await assert_samples_as_peft(engine, BASE_VERSION, reference_model(files))
+        assert replays
+        assert engine.failed_fast_paths == 0
+
+
+async def test_copies_of_adapters_of_ever_new_ranks_do_not_pile_up(files, device, replays, monkeypatch):
+    monkeypatch.setattr(decode_graphs, "_MAX_ADAPTER_FORMS", 1)
+    async with running(files, device) as engine:
+        for rank in range(1, 5):
+            lora = Lora(rank=rank)
+            await engine.load(rank, make_trainer(files, lora=lora).snapshot(), lora)
+            await engine.sample(ModelInput.from_ints(TOKENS), SamplingParams(4, seed=0), rank)
+            assert 1 <= engine._cache._pool._graphs._adapter.form_count <= 2
 
 
 async def test_model_that_reads_its_positions_on_the_host_samples_without_graphs(tmp_path, device, replays, caplog):

@@ -10,7 +10,7 @@ import pytest
 from asyncrl.learner import parity
 from asyncrl.protocol import messages as m
 from asyncrl.protocol.group import Episode, Group
-from asyncrl.protocol.sockets import connect
+from asyncrl.protocol.worker_socket import connect
 from asyncrl.store.ledger import Ledger
 from benchmarks.harness.groups import make_group, make_turn
 from benchmarks.harness.runs import until

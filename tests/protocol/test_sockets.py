@@ -10,8 +10,9 @@ import zmq.asyncio
 
 from asyncrl.protocol import codec, messages
 from asyncrl.protocol.keys import WorkerKey, issue_key, revoke_key
+from asyncrl.protocol.learner_socket import listen
 from asyncrl.protocol.messages import Goodbye, Hello, Rejoin
-from asyncrl.protocol.sockets import connect, listen
+from asyncrl.protocol.worker_socket import connect
 from asyncrl.runtime.errors import UserError
 
 ANY_PORT = "tcp://127.0.0.1:*"

@@ -44,6 +44,18 @@ def test_operator_that_torch_refuses_is_named_once_and_still_computed(caplog):
     assert caplog.text.count("put_") == 1
 
 
+def test_sharded_rank_never_starts_a_pass_again():
+    calls = []
+
+    def put():
+        calls.append(None)
+        torch.zeros(2).put_(torch.tensor([1]), torch.tensor([3.0]))
+
+    with pytest.warns(UserWarning, match="put_"):
+        Determinism(GPU, is_sharded=True).run(put)
+    assert len(calls) == 1
+
+
 def test_other_errors_are_raised():
     with pytest.raises(RuntimeError, match="size"):
         Determinism(GPU).run(lambda: torch.zeros(2) + torch.zeros(3))

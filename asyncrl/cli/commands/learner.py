@@ -4,7 +4,7 @@ from asyncrl.cli.arguments import ConfigOrRecipe, JsonLogs, Overrides
 from asyncrl.cli.running import choose_log_format, continue_as_rank_zero, heavy_imports, serve
 from asyncrl.config import load_config
 from asyncrl.monitoring.terminal import say
-from asyncrl.runtime.files import tolerate_lost_output
+from asyncrl.runtime.output import tolerate_lost_output
 from asyncrl.runtime.process import STOP_SECONDS
 
 

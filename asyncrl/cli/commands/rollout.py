@@ -13,7 +13,7 @@ from asyncrl.cli.running import choose_log_format, heavy_imports, serve
 from asyncrl.config import override_rollout
 from asyncrl.config.services import Rollout
 from asyncrl.monitoring.terminal import say
-from asyncrl.runtime.files import tolerate_lost_output
+from asyncrl.runtime.output import tolerate_lost_output
 from asyncrl.runtime.process import ADDRESS_FOLLOWS, STOP_SECONDS, Stopping
 
 

@@ -9,7 +9,7 @@ from asyncrl.cli.arguments import JsonLogs
 from asyncrl.cli.running import choose_log_format, continue_as_rank_zero, heavy_imports, serve
 from asyncrl.config.tinker import load_tinker_config
 from asyncrl.runtime.errors import UserError
-from asyncrl.runtime.files import tolerate_lost_output
+from asyncrl.runtime.output import tolerate_lost_output
 
 _SETTINGS_HELP = "Settings, such as run_dir=runs/tinker or tinker.max_adapters=16."
 _STOP_SECONDS = 600  # Each client's request in progress ends, and its unsaved steps are saved.

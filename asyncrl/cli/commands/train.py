@@ -2,7 +2,7 @@
 
 from asyncrl.cli.arguments import ConfigOrRecipe, JsonLogs, Overrides
 from asyncrl.cli.running import choose_log_format, serve
-from asyncrl.runtime.files import tolerate_lost_output
+from asyncrl.runtime.output import tolerate_lost_output
 from asyncrl.runtime.process import STOP_SECONDS
 
 

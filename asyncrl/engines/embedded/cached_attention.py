@@ -22,12 +22,12 @@ from asyncrl.models.attention import (
     Attention,
     Block,
     Blocks,
-    Indices,
     Scoring,
     Window,
     first_visible,
 )
 from asyncrl.models.device import upload
+from asyncrl.types import Indices
 
 _RUNS_PER_SHARED_ROW = 8
 _MAX_SHARED_ROW_SHARE = 0.25  # A shared row may have at most this share of the keys that separate rows would.

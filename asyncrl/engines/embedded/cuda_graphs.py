@@ -28,15 +28,11 @@ class GraphRecorder:
         graph = torch.cuda.CUDAGraph()
         main_stream = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(main_stream)
-        with torch.cuda.stream(self._stream):
-            with RefusingReads():
-                compute()  # The libraries set up their workspaces here, which they cannot do while being recorded.
-            graph.capture_begin(self._memory, capture_error_mode="thread_local")  # A trainer's thread may go on.
-            try:
-                output = compute()
-            finally:
-                graph.capture_end()
-        main_stream.wait_stream(self._stream)
+        try:
+            with torch.cuda.stream(self._stream):
+                output = self._capture(graph, compute)
+        finally:
+            main_stream.wait_stream(self._stream)
 
         def replay() -> Tensor:
             graph.replay()
@@ -44,9 +40,19 @@ class GraphRecorder:
 
         return replay
 
+    def _capture(self, graph: torch.cuda.CUDAGraph, compute: Compute) -> Tensor:
+        with RefusingReads():
+            compute()  # The libraries set up their workspaces here, which they cannot do while being recorded.
+        torch.cuda.empty_cache()  # The allocator cannot give up its cached blocks during a recording.
+        graph.capture_begin(self._memory, capture_error_mode="thread_local")  # A trainer's thread may go on.
+        try:
+            return compute()
+        finally:
+            graph.capture_end()
+
 
 class RefusingReads(TorchFunctionMode):
-    """Raises where this thread reads a tensor's values, which a graph cannot repeat. Some kinds of RoPE do that."""
+    """Raises where this thread reads a tensor's values, which a graph cannot repeat. Dynamic RoPE does that."""
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", None) in _READS:

@@ -17,12 +17,13 @@ from torch import Tensor
 from asyncrl.engines.embedded.cached_attention import GPU_BLOCK_KEYS, Run
 from asyncrl.engines.embedded.cuda_graphs import Compute, GraphRecorder
 from asyncrl.engines.embedded.lora import LoraSwitch, LoraWeights
-from asyncrl.models.attention import Block, Blocks, Indices, Window, first_visible
+from asyncrl.models.attention import Block, Blocks, Window, first_visible
 from asyncrl.models.base import BaseModel
 from asyncrl.models.device import upload
 from asyncrl.models.fast_paths import FastPath
 from asyncrl.models.tree_pass import Tree, tree_hidden
 from asyncrl.runtime.errors import first_line
+from asyncrl.types import Indices
 
 Store = Callable[[Tensor, tuple[int, str], Tensor], Tensor]
 """A `KvStore` whose first argument is the slots to write."""
@@ -30,6 +31,8 @@ Store = Callable[[Tensor, tuple[int, str], Tensor], Tensor]
 _MIN_ROWS = 8
 _MIN_KEYS = 256
 _MAX_PADDED_KEYS = 1 << 19  # Beyond this, reading the padding takes the GPU longer than the host takes to launch.
+_MAX_ADAPTER_FORMS = 4
+_PLAIN_STEPS_AFTER_NO_MEMORY = 1000
 
 
 class _Graph(NamedTuple):
@@ -47,11 +50,13 @@ class DecodeGraphs:
         self._recorder: GraphRecorder | None = None
         self._graphs: dict[Hashable, _Graph] = {}
         self._adapter = _FixedAdapter()
+        self._plain_steps_left = 0
 
     def clear(self) -> None:
-        """Forgets every graph. The pool calls this when it moves in memory."""
+        """Frees every graph and every copy of an adapter. The pool calls this when it moves in memory."""
         self._graphs.clear()
         self._recorder = None
+        self._adapter = _FixedAdapter()
 
     def forward(self, runs: Sequence[Run], columns_3_Q: Indices, store: Store) -> Tensor | None:
         """Returns the hidden states of runs that have one query each, or None if no graph suits the step.
@@ -61,6 +66,21 @@ class DecodeGraphs:
         weights = self._switch.only_adapter()
         if weights is None or FastPath.DECODE_GRAPHS not in self._model.fast_paths:
             return None
+        if self._plain_steps_left:
+            self._plain_steps_left -= 1
+            return None
+        if self._adapter.form_count > _MAX_ADAPTER_FORMS:
+            self.clear()
+        try:
+            return self._replay(runs, columns_3_Q, weights, store)
+        except torch.OutOfMemoryError:
+            self._plain_steps_left = _PLAIN_STEPS_AFTER_NO_MEMORY
+        except RuntimeError as error:
+            self._model.fast_paths.switch_off(FastPath.DECODE_GRAPHS, f"is off ({first_line(error)})")
+        self.clear()
+        return None
+
+    def _replay(self, runs: Sequence[Run], columns_3_Q: Indices, weights: LoraWeights, store: Store) -> Tensor | None:
         positions_Q = columns_3_Q[1]
         rows = _padded_size(len(runs), _MIN_ROWS)
         counts_by_window = [positions_Q - first_visible(positions_Q, window) + 1 for window in self._windows]
@@ -75,25 +95,18 @@ class DecodeGraphs:
         inputs = [upload(array[real_row_B], self._model.device) for array in arrays]
 
         shape = (self._adapter.load(weights), rows, *widths)
-        if shape not in self._graphs and not self._record(shape, inputs, store):
-            return None
+        if shape not in self._graphs:
+            self._graphs[shape] = self._record(inputs, store)
         graph = self._graphs[shape]
         for own, given in zip(graph.inputs, inputs, strict=True):
             own.copy_(given)
         return graph.replay()[: len(runs)]
 
-    def _record(self, shape: Hashable, inputs: list[Tensor], store: Store) -> bool:
-        """Adds a graph that keeps `inputs` as its own. Returns False if that fails, which switches all graphs off."""
+    def _record(self, inputs: list[Tensor], store: Store) -> _Graph:
+        """Returns a graph that keeps `inputs` as its own."""
         self._recorder = self._recorder or GraphRecorder(self._model.device)
-        try:
-            with self._switch.using(self._adapter.weights):
-                replay = self._recorder.record(partial(self._compute, inputs, store))
-        except RuntimeError as error:
-            self._model.fast_paths.switch_off(FastPath.DECODE_GRAPHS, f"is off ({first_line(error)})")
-            self.clear()
-            return False
-        self._graphs[shape] = _Graph(inputs, replay)
-        return True
+        with self._switch.using(self._adapter.weights):
+            return _Graph(inputs, self._recorder.record(partial(self._compute, inputs, store)))
 
     def _compute(self, inputs: list[Tensor], store: Store) -> Tensor:
         columns_B_3, *keys = inputs
@@ -112,6 +125,10 @@ class _FixedAdapter:
         self._source: LoraWeights | None = None
         self._form: Hashable = ()
         self._by_form: dict[Hashable, LoraWeights] = {}
+
+    @property
+    def form_count(self) -> int:
+        return len(self._by_form)
 
     def load(self, source: LoraWeights) -> Hashable:
         """Makes `weights` equal to `source`, and returns what identifies their addresses."""

@@ -1,5 +1,7 @@
 """Tries out decode graphs on the real model, before they are trusted with sampling."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -24,16 +26,18 @@ def enable_decode_graphs(model: BaseModel, switch: LoraSwitch) -> bool:
     steps: list[NewTokens] = []
     for lengths in lengths_by_step:
         steps.append({sequence: [next(tokens) for _ in range(length)] for sequence, length in enumerate(lengths)})
-    weights = {version: switch.trial_weights(version) for version in _VERSIONS}
+    weights = {version: switch.trial_weights(version) for version in set(_VERSIONS)}
 
-    def last_hidden(cache: TreeCache) -> Tensor:
-        for version, new_tokens in zip(_VERSIONS, steps, strict=True):
+    def last_hidden(cache: TreeCache, versions: Sequence[int] = _VERSIONS) -> Tensor:
+        for version, new_tokens in zip(versions, steps, strict=True):
             with switch.using(weights[version]):
                 hidden, _ = cache.extend(new_tokens, version)
         return hidden
 
     def matches_plain_steps() -> bool:
-        return model.agree(last_hidden(TreeCache(model, DecodeGraphs(model, switch))), last_hidden(TreeCache(model)))
+        ours = last_hidden(TreeCache(model, DecodeGraphs(model, switch)))
+        with_first_adapter = last_hidden(TreeCache(model), _VERSIONS[:1] * len(_VERSIONS))
+        return model.agree_rather(ours, last_hidden(TreeCache(model)), with_first_adapter)
 
     model.fast_paths.try_out(FastPath.DECODE_GRAPHS, matches_plain_steps)
     return FastPath.DECODE_GRAPHS in model.fast_paths

@@ -33,11 +33,15 @@ def enable_mixed_adapters(model: BaseModel, switch: LoraSwitch) -> bool:
         prompt = model.trial_tokens(8).tolist()
         tokens: dict[int, NewTokens] = {1: {"first": prompt[:5]}, 2: {"second": prompt}}
         together, _ = extend_together(TreeCache(model), switch, tokens, weights)
-        separate = []
-        for version, new_tokens in tokens.items():
-            with switch.using(weights[version]):
-                hidden, _ = TreeCache(model).extend(new_tokens, version)
-            separate.append(hidden)
-        return model.agree(together, torch.cat(separate))
+
+        def separate(weights_by_version: Mapping[int, LoraWeights]) -> Tensor:
+            results = []
+            for version, new_tokens in tokens.items():
+                with switch.using(weights_by_version[version]):
+                    hidden, _ = TreeCache(model).extend(new_tokens, version)
+                results.append(hidden)
+            return torch.cat(results)
+
+        return model.agree_rather(together, separate(weights), separate({1: weights[2], 2: weights[1]}))
 
     return model.fast_paths.try_out(FastPath.MIXED_ADAPTERS, matches_separate_passes)

@@ -19,7 +19,7 @@ from asyncrl.envs.episode import Episode
 from asyncrl.envs.pool.wear import Wear
 from asyncrl.envs.scores import as_score
 from asyncrl.runtime.errors import ProblemError, UserError, describe, first_cause
-from asyncrl.runtime.files import tolerate_lost_output
+from asyncrl.runtime.output import tolerate_lost_output
 
 _MAX_ERROR_LENGTH = 10_000
 _PR_SET_PDEATHSIG = 1

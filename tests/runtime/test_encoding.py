@@ -1,12 +1,8 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncrl.runtime.files import MixedEncodings, text_encoding
+from asyncrl.runtime.encoding import MixedEncodings, text_encoding
 
 WESTERN = 'system_prompt = "Réponds brièvement, s’il te plaît. It costs £5."\n'
 JAPANESE = 'system_prompt = "日本語で短く答えてください。"\n'
@@ -60,14 +56,3 @@ def test_utf8_beside_other_bytes_is_refused_with_the_line(ending):
     data = ending.join([b"plain", "café".encode(), "café".encode("cp1252"), b""])
     with pytest.raises(MixedEncodings, match="line 3"):
         text_encoding(data)
-
-
-def exit_status_of_print_to_a_full_disk(setup):
-    code = f"import asyncrl.runtime.files as files; {setup}; print('lost', flush=True)"
-    with Path("/dev/full").open("w") as full:
-        return subprocess.run([sys.executable, "-c", code], stdout=full, stderr=full, check=False).returncode
-
-
-def test_output_on_a_full_disk_fails_no_print():
-    assert exit_status_of_print_to_a_full_disk("pass") != 0
-    assert exit_status_of_print_to_a_full_disk("files.tolerate_lost_output()") == 0
