@@ -105,7 +105,7 @@ async def _exchange_files(folder: RunFolder, command: Command) -> CommandReply:
             if reply := mailbox.reply_to(command):
                 return reply
             if not is_running:
-                raise UserError(f"No learner is running in {folder.path}. Start the run, and it takes commands.")
+                raise UserError(f"No learner is running in {folder.path}. Start the run first.")
             mailbox.post(command)
             await asyncio.sleep(_POLL_SECONDS)
     except OSError as error:

@@ -39,7 +39,7 @@ def with_live_overrides(config: C, overrides: Sequence[str]) -> C:
     changes = find_changes(config.flattened(), changed_config.flattened())
     live_keys = _LIVE_IN_RL if isinstance(config, Config) else _LIVE_IN_STAGES
     if fixed_keys := [key for key in changes if not live_keys.fullmatch(key)]:
-        raise UserError(f"{', '.join(fixed_keys)} cannot change while the run goes on.")
+        raise UserError(f"{', '.join(fixed_keys)} cannot change while the run goes on. Set that when you resume it.")
     warning = learning_rate_warning(changed_config.optimizer.learning_rate)
     if warning and "optimizer.learning_rate" in changes:
         raise UserError(warning)

@@ -140,10 +140,12 @@ class Leaser:
     def _forget_silent_workers(self, now: float) -> None:
         for worker, state in list(self._workers.connected.items()):
             if now - state.last_heard >= self._lease_timeout:
-                log.warning("Worker %s has been silent for %.0f s, and is given up.", worker, self._lease_timeout)
+                log.warning(
+                    "Worker %s has been silent for %.0f s, so others get its work.", worker, self._lease_timeout
+                )
                 self._workers.forget(worker)
             elif now - state.last_heard >= _RECONNECT_SECONDS and not self._socket.is_connected(worker):
-                log.warning("Worker %s has closed its connection, and is given up.", worker)
+                log.warning("Worker %s has closed its connection, so others get its work.", worker)
                 self._workers.forget(worker)
                 self._scheduler.expire_all(worker)
 

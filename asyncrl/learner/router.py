@@ -123,7 +123,7 @@ class MessageRouter:
         if self._socket.is_operator(sender):
             return self._commands.submit(command)
         self._socket.reject(sender, "a command from a key that is no operator's")
-        text = "A worker's key cannot steer the run. Make an operator's key with `asyncrl keygen --operator NAME`."
+        text = "A worker's key cannot steer the run. Make an operator's: `asyncrl keygen RUN --operator NAME`."
         return messages.CommandReply(id=command.id, state="refused", text=text)
 
     def _answer_heartbeat(self, worker: str, state: WorkerState, heartbeat: messages.Heartbeat, now: float) -> None:

@@ -93,7 +93,7 @@ class Environments(AsyncExitStack):
                     "rollout.code_dir. If it defines the data set, make that depend only on the config and the seed."
                 )
             if not environment.code.kind.is_builtin:
-                log.info("env.%s is played from %s.", name, file)
+                log.info("env.%s runs the code in %s.", name, file)
         for environment in self.by_name.values():
             await self.enter_async_context(environment.running(self._provider, self._on_warning))
         self._loaded_settings = self._settings_of(config, welcome)

@@ -55,9 +55,10 @@ class DamagedLedger(Exception):
 def ledger_advice(path: Path) -> str:
     """Says what to do about a ledger that is lost."""
     adapter = path.with_name("adapter")
+    restore = "Restore it from a copy, with the checkpoints/ of that copy."
     if adapter.exists():
-        return f"Restore it from a copy. Or go on from the run's weights: set a new run_dir, and adapter={adapter}"
-    return "Restore it from a copy, or set a new run_dir."
+        return f"{restore} Or go on from the run's weights: set a new run_dir, and adapter={adapter}"
+    return f"{restore} Or set a new run_dir."
 
 
 @contextmanager

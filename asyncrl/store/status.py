@@ -63,7 +63,10 @@ def _status_from_ledger(folder: RunFolder, reported: Status | None, is_running: 
     with Ledger.open(folder.ledger) as ledger:
         step = ledger.last_finished_step()
         if step and not (reported or is_running):
-            log.warning("%s is missing or damaged, so a run that has finished is shown as stopped.", folder.status)
+            log.warning(
+                "%s is missing or damaged, so the run is shown as stopped, even if it finished or was killed.",
+                folder.status,
+            )
         recent_lines = list(ledger.step_metrics(after=step - _BOTTLENECK_STEPS))
         return Status(
             state=_infer_state(reported, step, is_running),
