@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 
+from asyncrl.learner import sampler
 from asyncrl.store.ledger import Ledger
 from benchmarks.harness.audit import replay
 from benchmarks.harness.crash_images import CRASHES, Disk, read_image, record, write_image
@@ -140,6 +141,7 @@ def main(*arguments: str) -> None:
         torch.set_num_threads(1)
         asyncio.run(train_with_a_change(Project(Path(arguments[1]))))
         return
+    sampler._GRACE_SECONDS = 0.1  # No worker outlives these crashes, so none will claim its leases.
     began = time.monotonic()
     print(
         crash_and_resume(new_project("crash-points"), *map(int, arguments)),
