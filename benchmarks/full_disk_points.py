@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from contextlib import redirect_stdout, suppress
 
+from asyncrl.learner import sampler
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import first_of
 from asyncrl.session import disk_full
@@ -76,7 +77,10 @@ async def train_until_whole(project: Project, limit: int) -> tuple[str, int]:
 def main(points: list[int], sample: int, seed: int) -> None:
     preload()
     logging.disable(logging.ERROR)
-    disk_full._FIRST_PAUSE_SECONDS = disk_full._POLL_SECONDS = FULL_SECONDS / 4
+    # The run's own waits would take most of the time.
+    disk_full._FIRST_PAUSE_SECONDS = FULL_SECONDS / 4
+    disk_full._POLL_SECONDS = FULL_SECONDS / 4
+    sampler._GRACE_SECONDS = FULL_SECONDS
     began = time.monotonic()
     project = new_project("full-disk-points", num_hidden_layers=1)
     write_project(project)
