@@ -10,8 +10,9 @@ async def agent(base_url, api_key, prompt):
     messages = [{"role": "user", "content": prompt}]
     async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {api_key}"}) as session:
         for _ in range(2):
-            async with session.post(f"{base_url}/chat/completions", json={"model": "any", "messages": messages}) as sent:
-                reply = (await sent.json())["choices"][0]["message"]
+            request = {"model": "any", "messages": messages}
+            async with session.post(f"{base_url}/chat/completions", json=request) as response:
+                reply = (await response.json())["choices"][0]["message"]
             messages += [reply, {"role": "user", "content": "Again."}]
     return reply["content"] or ""
 """
