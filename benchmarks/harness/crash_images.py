@@ -106,7 +106,12 @@ def record(command: list, trace: Path, **options) -> list[str]:
     """Runs a command and its children, and returns their successful calls in the order in which they ended."""
     flags = ["-f", "--seccomp-bpf", "-z", "-y", "-xx", "-s", str(1 << 24), "-e", f"trace={CALLS}", "-o", trace]
     subprocess.run(["strace", *flags, *command], check=True, **options)
-    return trace.read_text().splitlines()
+    return calls_in(trace)
+
+
+def calls_in(trace: Path) -> list[str]:
+    """Returns a line for each call. strace breaks the line of one that overlapped with another thread's."""
+    return trace.read_text().replace(" <unfinished ...>\n)", ")").splitlines()
 
 
 def read_image(folder: Path) -> dict[str, bytes | None]:

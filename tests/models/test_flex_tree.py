@@ -1,5 +1,6 @@
 """FlexAttention over a prefix tree, against torch's own tiles and against the plain blocks."""
 
+import functools
 import sys
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
+from asyncrl.models import compiler
 from asyncrl.models.attention import Blocks, Scoring, Window
 from asyncrl.models.flex_tree import FlexTree
 from asyncrl.models.whole_trees import attention_blocks
@@ -52,7 +54,9 @@ def test_no_visible_tile_is_skipped_and_no_partly_hidden_tile_goes_unmasked(seed
 @pytest.mark.system
 @pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (Window(200), 2.0)])
 @torch.no_grad()
-def test_compiled_kernel_equals_the_plain_blocks(window, soft_cap, device):
+def test_compiled_kernel_equals_the_plain_blocks(window, soft_cap, device, monkeypatch):
+    if device.type == "cpu":  # torch's C++ template garbles the name of a symbolic size that begins with another's.
+        monkeypatch.setattr(compiler, "_compile", functools.partial(torch.compile, dynamic=False))
     torch.manual_seed(0)
     positions, subtree_ends = random_tree(0)
     queries = torch.randn(len(positions), 4, 16, device=device)
