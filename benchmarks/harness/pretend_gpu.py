@@ -1,7 +1,7 @@
 """A pretend GPU, on which code takes its branches for a device that is not the CPU.
 
 Its tensors hold real numbers, and call their device "meta". Like CUDA's, they refuse to mix with the CPU's tensors. It
-counts the kernels, and each place at which CUDA would make the host wait. It knows nothing of CUDA's own kernels, of
+counts each place at which CUDA would make the host wait. It knows nothing of CUDA's own kernels, of
 code that asks for "cuda" by name, or of NCCL.
 """
 
@@ -33,12 +33,10 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 class Usage:
     """What the device has been asked to do."""
 
-    kernels: int = 0
     waits: Counter[str] = field(default_factory=Counter)
     """By the file and the function that caused them."""
 
     def clear(self) -> None:
-        self.kernels = 0
         self.waits.clear()
 
 
@@ -101,8 +99,6 @@ def _run(operator, args, kwargs):
         waits = _check_arguments(operator, args, tensors if reads_device else [])
     if waits:
         _record_wait()
-    if not operator.is_view:
-        usage.kernels += 1
 
     host_args, host_kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.on_host, (args, kwargs))
     if target is not None:

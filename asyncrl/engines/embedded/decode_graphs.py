@@ -30,8 +30,8 @@ Store = Callable[[Tensor, tuple[int, str], Tensor], Tensor]
 
 _MIN_ROWS = 8
 _MIN_KEYS = 256
-_MAX_PADDED_KEYS = 1 << 19  # Beyond this, reading the padding takes the GPU longer than the host takes to launch.
-_MAX_ADAPTER_FORMS = 4
+_MAX_PADDED_KEYS = 1 << 19  # Beyond about this, the padding would cost the GPU more time than a graph saves.
+_MAX_ADAPTER_FORMS = 4  # Each form, which is a choice of layers and ranks, keeps a copy of an adapter on the GPU.
 _PLAIN_STEPS_AFTER_NO_MEMORY = 1000
 
 
