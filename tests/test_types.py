@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl.images.chunks import ImageChunk, image_of, images_in
-from asyncrl.types import EncodedTextChunk, ModelInput, continued, history_of, last_tokens
+from asyncrl.model_input import continued, history_of, last_tokens
+from asyncrl.types import EncodedTextChunk, ModelInput
 
 IMAGES = [ImageChunk(bytes([number]), expected_tokens=2 + number) for number in range(2)]
 pieces = st.one_of(st.lists(st.integers(-1, 3), max_size=3), st.sampled_from(IMAGES).map(ImageChunk.as_tokens))

@@ -17,11 +17,12 @@ from asyncrl.client.engines import Engines, Served
 from asyncrl.client.futures import APIFuture, SelfFuture, finished
 from asyncrl.config.schema import Lora
 from asyncrl.engines import Engine, PromptAlternatives
+from asyncrl.model_input import as_model_input
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.runtime.tasks import gather
 from asyncrl.session.start import load_matching_adapter
-from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams, StopReason, Truncation, as_model_input
+from asyncrl.types import BASE_VERSION, Completion, ModelInput, SamplingParams, StopReason, Truncation
 from asyncrl.weights.adapter import Adapter
 
 log = logging.getLogger(__name__)

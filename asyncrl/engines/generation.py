@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from asyncrl.model_input import history_of
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.types import (
@@ -16,7 +17,6 @@ from asyncrl.types import (
     StopReason,
     Truncation,
     UntilLength,
-    history_of,
 )
 
 

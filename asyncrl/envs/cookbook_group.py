@@ -13,17 +13,9 @@ from asyncrl.envs.budget import Budget
 from asyncrl.envs.play import CustomRolloutGroup, Policy
 from asyncrl.envs.scores import as_metrics, as_reward
 from asyncrl.envs.tokens import Env
+from asyncrl.model_input import as_model_input
 from asyncrl.runtime.errors import ProblemError
-from asyncrl.types import (
-    Completion,
-    ModelInput,
-    Row,
-    StopCondition,
-    Trajectory,
-    TrajectoryGroup,
-    Transition,
-    as_model_input,
-)
+from asyncrl.types import Completion, ModelInput, Row, StopCondition, Trajectory, TrajectoryGroup, Transition
 
 
 @dataclass

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from asyncrl.gateway.chat import ApiError, ChatReply, ContextFull, ReplyCall, ReplyOptions, new_id
+from asyncrl.model_input import continued
 from asyncrl.rendering.arguments import with_declared_types
 from asyncrl.rendering.renderer import Renderer
 from asyncrl.rendering.tool_calls import Call
-from asyncrl.types import Completion, ModelInput, continued
+from asyncrl.types import Completion, ModelInput
 
 _MAX_STOP_STRINGS = 16
 _MAX_STOP_LENGTH = 200

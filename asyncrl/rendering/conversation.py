@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from asyncrl.data.prompts import without_prefill
 from asyncrl.data.rows import as_messages, as_prompt
 from asyncrl.images.messages import as_texts, images_of, is_place
+from asyncrl.model_input import continued
 from asyncrl.rendering.abridged_chat import AbridgedChat
 from asyncrl.rendering.renderer import Renderer, Reply
 from asyncrl.rendering.tool_calls import Call
-from asyncrl.types import Message, ModelInput, continued
+from asyncrl.types import Message, ModelInput
 
 
 class Conversation:

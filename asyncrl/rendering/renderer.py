@@ -5,16 +5,16 @@ template writes after a reply. That text is found by rendering the conversation 
 """
 
 import copy
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from asyncrl.data.messages import PREFILL, with_thinking_parts_moved
+from asyncrl.data.messages import with_thinking_parts_moved
 from asyncrl.data.rows import REASONING_FIELDS
 from asyncrl.images.chunks import shown
 from asyncrl.images.messages import MARK, flattened, images_of, is_place
+from asyncrl.model_input import continued, last_tokens
 from asyncrl.models.control_tokens import ControlTokens
 from asyncrl.models.image_reader import ImageReader
 from asyncrl.rendering.end_tokens import EndTokens
@@ -27,11 +27,12 @@ from asyncrl.rendering.reasoning import (
     split_reply,
 )
 from asyncrl.rendering.response_template import ResponseTemplate
+from asyncrl.rendering.sft_sequences import build_sft_sequences
 from asyncrl.rendering.targets import TargetWriter, with_reasoning_fields
 from asyncrl.rendering.template import IMAGE_MARKER, MARKED_REPLY, PROBE_QUESTION, ChatTemplate
 from asyncrl.rendering.tool_format import ToolCallFormat
 from asyncrl.runtime.errors import ProblemError, UserError
-from asyncrl.types import Message, ModelInput, StopCondition, TensorData, common_prefix, continued, last_tokens
+from asyncrl.types import Message, ModelInput, StopCondition, TensorData, common_prefix
 
 if TYPE_CHECKING:
     from asyncrl.models.files import ModelFiles
@@ -259,51 +260,8 @@ class Renderer:
             raise UserError('train_on_what is "last_assistant_message" or "all_assistant_messages".')
         if not turns:
             raise ProblemError("no message is the assistant's.")
-        [(tokens, weights)] = self.build_sft_sequences(messages, turns, whole=True)
+        [(tokens, weights)] = build_sft_sequences(self, messages, turns, whole=True)
         return ModelInput.from_ints(tokens), TensorData(weights, "float32").to_torch()
-
-    def build_sft_sequences(
-        self, messages: Sequence[Message], turns: Sequence[int], whole: bool = False
-    ) -> list[tuple[list[int], list[int]]]:
-        """Returns (tokens, mask) pairs that train on the assistant's messages at the indices `turns`.
-
-        Each reply follows the prompt that the template gives it. Where the template rewrites the history, for example
-        by dropping earlier reasoning, a new sequence begins. With `whole`, the history stays as it was first written,
-        and there is one sequence.
-        """
-        sequences: list[tuple[list[int], list[int]]] = []
-        prompt: list[int] = []
-        reply: list[int] = []
-        previous_turn = 0
-        for turn in turns:
-            if turn == 0:
-                raise ProblemError("it begins with the assistant's message, which so has no prompt.")
-            if whole and sequences:
-                history = messages[:previous_turn]
-                between = messages[previous_turn + 1 : turn]
-                prompt = self.continue_prompt(ModelInput.from_ints(prompt), reply, history, between).to_ints()
-            else:
-                prompt = self.build_generation_prompt(messages[:turn]).to_ints()
-            reply = self.encode_reply(messages[:turn], messages[turn])
-            previous_turn = turn
-
-            mask: list[int] = []
-            if sequences:
-                earlier_tokens, earlier_mask = sequences[-1]
-                if prompt[: len(earlier_tokens)] == earlier_tokens:  # This turn extends the last sequence.
-                    mask = earlier_mask
-                    sequences.pop()
-            given = self._prefilled_length(messages[:turn], messages[turn], reply)
-            mask += [0] * (len(prompt) - len(mask) + given) + [1] * (len(reply) - given)
-            sequences.append((prompt + reply, mask))
-        return sequences
-
-    def _prefilled_length(self, history: Sequence[Message], message: Message, reply: list[int]) -> int:
-        """Returns how many of a reply's first tokens the row's prompt gave."""
-        if PREFILL not in message:
-            return 0
-        given = self.encode_reply(history, {"role": "assistant", "content": message[PREFILL]})
-        return min(len(os.path.commonprefix([given, reply])), len(reply) - 1)  # noqa: RUF071 (they are not paths)
 
     def encode_reply(self, history: Sequence[Message], message: Message) -> list[int]:
         """Returns the tokens that the model should sample to give this reply."""

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from asyncrl.images.token_history import TokenHistory
+from asyncrl.model_input import history_of
 from asyncrl.protocol.codec import MAX_MESSAGE_BYTES
 from asyncrl.protocol.routes import PackedRoutes
-from asyncrl.types import UNKNOWN_EXPERT, Completion, ModelInput, Routes, common_prefix, history_of
+from asyncrl.types import UNKNOWN_EXPERT, Completion, ModelInput, Routes, common_prefix
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ import numpy as np
 from asyncrl.envs.shaping import is_truncated_episode
 from asyncrl.images.chunks import ImageChunk, with_image_indices
 from asyncrl.images.token_history import TokenHistory
+from asyncrl.model_input import history_of
 from asyncrl.protocol.group import (
     FLOAT32,
     INT32,
@@ -32,7 +33,7 @@ from asyncrl.protocol.group import (
 )
 from asyncrl.rollout.routes import RouteEncoder
 from asyncrl.runtime.errors import UserError
-from asyncrl.types import Ints, Message, Metrics, Trajectory, TrajectoryGroup, Transition, common_prefix, history_of
+from asyncrl.types import Ints, Message, Metrics, Trajectory, TrajectoryGroup, Transition, common_prefix
 
 
 def to_group(

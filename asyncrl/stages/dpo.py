@@ -8,6 +8,7 @@ from asyncrl.config.stages import DpoConfig
 from asyncrl.data import preferences
 from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.renderer import Renderer
+from asyncrl.rendering.sft_sequences import build_sft_sequences
 from asyncrl.stages.objectives import PreferenceObjective
 from asyncrl.stages.plan import Plan
 from asyncrl.stages.reading import Example, load_splits
@@ -37,7 +38,7 @@ def _make_example(renderer: Renderer, max_length: int, row: Row) -> Example[list
     for reply in ranking.replies:
         messages = [*ranking.prompt, *reply]
         turns = trained_turns(messages, len(ranking.prompt))
-        for tokens, mask in renderer.build_sft_sequences(messages, turns, whole=True):
+        for tokens, mask in build_sft_sequences(renderer, messages, turns, whole=True):
             sequences.append(tokens)
             masks.append(mask)
     data = []

@@ -18,6 +18,7 @@ from asyncrl.images.rows import loaded, unabridged
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.group import Episode, Group, Picture, Turn
 from asyncrl.rendering.renderer import Renderer
+from asyncrl.rendering.sft_sequences import build_sft_sequences
 from asyncrl.runtime.errors import ProblemError, UserError
 from asyncrl.stages.reading import Skips
 from asyncrl.stages.tokenizing import PromptTooLong, max_sequence_length, renderer_for
@@ -181,7 +182,7 @@ def _tokenize_reply(row: Row, config: OfflineConfig, renderer: Renderer, max_len
     is_marked_truncated = str(row.get("truncated")).lower() == "true"
     if is_marked_truncated:
         messages = [*messages[:-1], renderer.with_open_reasoning_marked(messages[:-1], messages[-1])]
-    [(tokens, mask)] = renderer.build_sft_sequences(messages, [len(messages) - 1])
+    [(tokens, mask)] = build_sft_sequences(renderer, messages, [len(messages) - 1])
     prompt_length = mask.index(1)
     if prompt_length >= max_length:
         raise PromptTooLong(max_length)

@@ -6,6 +6,7 @@ from asyncrl.config.stages import SftConfig
 from asyncrl.data.chats import chats, is_labelled_bad
 from asyncrl.models.files import ModelFiles
 from asyncrl.rendering.renderer import Renderer
+from asyncrl.rendering.sft_sequences import build_sft_sequences
 from asyncrl.runtime.errors import ProblemError
 from asyncrl.stages.objectives import SFTObjective
 from asyncrl.stages.plan import Plan
@@ -30,7 +31,7 @@ def _make_example(config: SftConfig, renderer: Renderer, max_length: int, row: R
             raise ProblemError("its label says that the reply is bad. If it is a class, set skip_bad_labels = false.")
         if config.train_on == "last":
             turns = turns[-1:]
-        sequences += with_row_tools(renderer, row).build_sft_sequences(chat.messages, turns)
+        sequences += build_sft_sequences(with_row_tools(renderer, row), chat.messages, turns)
         messages += chat.messages
     data = []
     for tokens, mask in sequences:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from asyncrl.images.chunks import IMAGE_TOKENS_BELOW
+from asyncrl.model_input import as_model_input
 from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
-from asyncrl.types import Datum, ModelInput, as_model_input
+from asyncrl.types import Datum, ModelInput
 
 RANKING_ID = "bundle"
 """The loss input that says which ranking a sequence belongs to. A preference loss compares the sequences of one."""

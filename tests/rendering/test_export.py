@@ -7,6 +7,7 @@ from tokenizers.processors import TemplateProcessing
 
 from asyncrl import Renderer
 from asyncrl.rendering.export import chat_template_to_export
+from asyncrl.rendering.sft_sequences import build_sft_sequences
 from asyncrl.rendering.tool_format import result_message
 from benchmarks.harness.tiny import make_tokenizer
 from tests.envs.styles import DEEPSEEK_R1, SMOLLM2
@@ -71,7 +72,7 @@ def test_exported_model_is_prompted_as_before_when_it_is_trained_again(name):
     exported = copy.deepcopy(tokenizer)
     exported.chat_template = chat_template_to_export(tokenizer)
     before, after = (Renderer(each).with_tools(SCHEMAS) for each in (tokenizer, exported))
-    assert after.build_sft_sequences(CHAT, [1, 4, 6]) == before.build_sft_sequences(CHAT, [1, 4, 6])
+    assert build_sft_sequences(after, CHAT, [1, 4, 6]) == build_sft_sequences(before, CHAT, [1, 4, 6])
     assert after.tool_format.parse(FAMILIES[name].call.removesuffix("<|observation|>"))[0].name == "add"
 
 

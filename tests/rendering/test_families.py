@@ -8,6 +8,7 @@ import pytest
 from asyncrl import ProblemError, Renderer, get_renderer
 from asyncrl.envs.aux_models.local import LocalModel
 from asyncrl.rendering.conversation import Conversation
+from asyncrl.rendering.sft_sequences import build_sft_sequences
 from asyncrl.rendering.tool_format import result_message
 from asyncrl.types import Completion
 from benchmarks.harness.tiny import save_model
@@ -38,7 +39,7 @@ def reply_to_question(family, text):
 
 def trained_texts(renderer, messages):
     turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    sequences = renderer.build_sft_sequences(messages, turns)
+    sequences = build_sft_sequences(renderer, messages, turns)
     return [renderer.tokenizer.decode(list(compress(tokens, mask))) for tokens, mask in sequences]
 
 

@@ -5,6 +5,7 @@ from itertools import compress
 import pytest
 
 from asyncrl.rendering.renderer import Renderer
+from asyncrl.rendering.sft_sequences import build_sft_sequences
 from tests.envs.styles import STYLES
 
 
@@ -31,8 +32,8 @@ def test_reasoning_of_every_turn_is_trained_on_whatever_the_template_strips(styl
     opened = "" if style == "deepseek-r1" else "<think>\n"
     reply = f"{opened}why\n</think>\n\nso{STYLES[style].special[0]}"
     for whole in (False, True):
-        assert "".join(trained(renderer, renderer.build_sft_sequences(messages, [1, 3], whole))) == reply * 2
-    tokens, mask = renderer.build_sft_sequences(messages, [1, 3])[-1]
+        assert "".join(trained(renderer, build_sft_sequences(renderer, messages, [1, 3], whole))) == reply * 2
+    tokens, mask = build_sft_sequences(renderer, messages, [1, 3])[-1]
     prompt = renderer.build_generation_prompt(messages[:3]).to_ints()
     assert tokens[: len(prompt)] == prompt
     assert all(mask[len(prompt) :])
@@ -48,7 +49,7 @@ def test_tool_call_is_trained_as_the_model_writes_it_and_its_result_is_not(style
         {"role": "tool", "content": "RESULT"},
         assistant("five"),
     ]
-    text = "".join(trained(renderer, renderer.build_sft_sequences(messages, [1, 3])))
+    text = "".join(trained(renderer, build_sft_sequences(renderer, messages, [1, 3])))
     assert STYLES[style].call in text
     assert text.endswith(f"five{STYLES[style].special[0]}")
     assert "RESULT" not in text

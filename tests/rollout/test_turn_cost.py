@@ -12,21 +12,13 @@ from hypothesis import strategies as st
 from asyncrl.engines.embedded import caches
 from asyncrl.engines.embedded.kv_pool import KVPool
 from asyncrl.images.chunks import with_image_indices
+from asyncrl.model_input import continued, history_of
 from asyncrl.models.base import BaseModel
 from asyncrl.models.files import ModelFiles
 from asyncrl.protocol.routes import whole_routes
 from asyncrl.rollout.routes import RouteTrimmer
 from asyncrl.rollout.serialization import to_group
-from asyncrl.types import (
-    Completion,
-    ModelInput,
-    Trajectory,
-    TrajectoryGroup,
-    Transition,
-    common_prefix,
-    continued,
-    history_of,
-)
+from asyncrl.types import Completion, ModelInput, Trajectory, TrajectoryGroup, Transition, common_prefix
 from benchmarks import turns
 from benchmarks.harness.tiny import CPU
 from tests.test_types import IMAGES
