@@ -12,7 +12,8 @@ import pytest
 
 from asyncrl.runtime.errors import UserError
 from asyncrl.weights import adapter as adapters
-from benchmarks.damage import DamagedRuns, damaged, ledger_faults
+from benchmarks.damage.faults import damaged, ledger_faults
+from benchmarks.damage.sound_runs import finished_run
 from benchmarks.harness.runs import Project
 from tests import commands
 
@@ -57,9 +58,14 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, files):
-    runs = DamagedRuns(Project(tmp_path_factory.mktemp("damage"), files.name))
-    asyncio.run(runs.make())
-    return runs
+    project = Project(tmp_path_factory.mktemp("damage"), files.name)
+    return asyncio.run(finished_run(project, "rl"))
+
+
+@pytest.fixture(scope="module")
+def offline_runs(tmp_path_factory, files):
+    project = Project(tmp_path_factory.mktemp("damage"), files.name)
+    return asyncio.run(finished_run(project, "offline"))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +74,23 @@ def runs(tmp_path_factory, files):
 async def test_command_recovers_or_names_the_file(runs, pattern, fault, verdict, command):
     (name,) = [name for name in runs.sound if fnmatch(name, pattern)]
     outcome = await runs.judge(command, name, damaged(runs.sound[name], fault, random.Random(0)))
+    assert outcome.verdict == verdict, outcome.message
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fault", "verdict", "command"),
+    [
+        ("checkpoints/step-00000006-*", "garbled", "recovered", "stage"),
+        ("scores.jsonl", "garbled", "recovered", "stage"),
+        ("scores.jsonl", "half", "recovered", "stage"),
+        (f"adapter/{WEIGHTS}", "garbled", "recovered", "stage, finished"),
+        ("ledger.sqlite", "half", "refused", "stage"),
+        ("config.toml", "half", "refused", "export"),
+    ],
+)
+async def test_command_on_a_stage_recovers_or_names_the_file(offline_runs, pattern, fault, verdict, command):
+    (name,) = [name for name in offline_runs.sound if fnmatch(name, pattern)]
+    outcome = await offline_runs.judge(command, name, damaged(offline_runs.sound[name], fault, random.Random(0)))
     assert outcome.verdict == verdict, outcome.message
 
 
@@ -134,6 +157,15 @@ def test_warning_about_the_status_file_stays_out_of_the_json(runs):
     finished = commands.run("status", runs.project.run, "--json", cwd=runs.project.folder)
     assert json.loads(finished.stdout)["state"] == "stopped"
     assert "status.json" in finished.stderr
+
+
+def test_check_fails_if_a_lost_status_file_may_hide_a_kill(runs):
+    runs.put_back({})
+    assert commands.run("status", runs.project.run, "--check", cwd=runs.project.folder).returncode == 0
+    runs.put_back({"status.json": b""})  # A loss of power can leave this.
+    finished = commands.run("status", runs.project.run, "--check", cwd=runs.project.folder)
+    assert finished.returncode == 1
+    assert "status.json" in finished.stderr.partition("error:")[2]
 
 
 @pytest.mark.parametrize("writes_before_crash", [1, 2])

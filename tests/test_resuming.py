@@ -7,6 +7,7 @@ import pytest
 
 from asyncrl.protocol.keys import issue_key, revoke_key
 from asyncrl.runtime.errors import UserError
+from asyncrl.store.ledger import Ledger
 from benchmarks.harness.runs import read_jsonl, until
 
 
@@ -64,6 +65,17 @@ async def reward(completion, problem):
     assert lines[0]["eval_reward"] != lines[3]["eval_reward"]
 
 
+async def test_evaluation_that_has_lost_its_weights_is_given_up_with_a_warning(project, caplog):
+    await project.train(project.with_eval, "steps=1")
+    with Ledger.open(project.run / "ledger.sqlite") as ledger:
+        ledger.set_evaluation(0, None)
+
+    lines = await project.train(project.with_eval, "steps=2")
+
+    assert [line["step"] for line in lines if "eval_reward" in line] == [1, 2]
+    assert str(project.run / "evaluating") in caplog.text
+
+
 @pytest.mark.parametrize(("setting", "value"), [("lora.rank", 8), ("seed", 1)])
 async def test_resume_refuses_what_the_stored_run_depends_on_and_changes_nothing(project, setting, value):
     await project.train("steps=1")
@@ -91,7 +103,7 @@ async def test_resume_with_another_mix_is_recorded_once_and_obeyed(project, capl
 
 async def test_second_learner_cannot_take_the_same_folder(project):
     async with project.learner():
-        with pytest.raises(UserError, match="Another learner"):
+        with pytest.raises(UserError, match="already running"):
             await project.train()
 
 

@@ -79,6 +79,9 @@ class Evaluator:
         recorded = await self._run.ledger.call(Ledger.evaluations)
         for step in [step for step, metrics in recorded.items() if metrics is None]:
             adapter = await self._read_weights(step)
+            if adapter is None:
+                folder = self._run.folder.evaluating
+                log.warning("The evaluation of step %d is given up, because %s lacks its weights.", step, folder)
             if adapter is not None and self._evaluations.has_problems:
                 versions.append(await self._publisher.create_version(step, adapter, exact=True))
             else:

@@ -62,7 +62,9 @@ def read_status(folder: RunFolder, is_running: bool) -> Status:
 def _status_from_ledger(folder: RunFolder, reported: Status | None, is_running: bool) -> Status:
     with Ledger.open(folder.ledger) as ledger:
         step = ledger.last_finished_step()
+        fault = None
         if step and not (reported or is_running):
+            fault = f"without its {folder.status.name}, it may have been killed. Run the training command again."
             log.warning(
                 "%s is missing or damaged, so the run is shown as stopped, even if it finished or was killed.",
                 folder.status,
@@ -71,6 +73,7 @@ def _status_from_ledger(folder: RunFolder, reported: Status | None, is_running: 
         return Status(
             state=_infer_state(reported, step, is_running),
             time=time.time(),
+            fault=fault,
             step=step,
             planned_steps=reported.planned_steps if reported else None,
             checkpoint_step=max(Checkpoints(folder.checkpoints).steps(), default=0),

@@ -83,3 +83,11 @@ def test_sweep_that_is_stopped_goes_on_and_refuses_other_settings(project):
     result = commands.run(*arguments, "group_size=2", cwd=project.folder)
     assert result.returncode == 1
     assert "group_size from 4 to 2" in result.stderr
+
+    plan = project.run / "max_lag=0,seed=0" / "sweep.json"
+    sound_plan = plan.read_text()
+    plan.write_text(sound_plan[:100])
+    result = commands.run(*arguments, cwd=project.folder)
+    assert result.returncode == 0
+    assert "sweep.json is missing or damaged" in result.stdout
+    assert plan.read_text() == sound_plan

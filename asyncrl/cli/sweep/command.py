@@ -89,6 +89,11 @@ def _read_plan(folder: Path) -> dict[str, Any] | None:
     try:
         return dict(json.loads((folder / _PLAN_FILE).read_bytes()))
     except (OSError, ValueError):
+        if RunFolder(folder).ledger.exists():
+            log.warning(
+                "%s is missing or damaged, so that run is resumed without a check that its settings are the same.",
+                folder / _PLAN_FILE,
+            )
         return None
 
 

@@ -42,37 +42,89 @@ log = logging.getLogger("asyncrl")
 
 
 class Readers:
-    """The commands, on a project whose sound run has finished `steps` steps with these `settings`."""
+    """The commands that read any kind of run, on a project whose sound run has finished `steps` steps."""
 
-    def __init__(self, project, settings, steps):
+    def __init__(self, project, steps):
         self._project = project
         self._run = project.run
         self._steps = steps
+        self._sound_listing = []
+
+    def by_name(self):
+        """Returns a coroutine function for each command line."""
+        return {
+            "status": self._status,
+            "report": self._report,
+            "export": lambda: self._export("latest"),
+            "export best": lambda: self._export("best"),
+            "export 4": lambda: self._export("4"),
+            "sample": self._sample,
+            "serve": self._serve,
+            "rollback": self._list_checkpoints,
+            "rollback 2": lambda: self._roll_back(2),
+        }
+
+    async def _status(self):
+        return of_folder(self._run).model_dump(exclude={"time", "checkpoint_step"})
+
+    async def _report(self):
+        write_report(self._run)
+        page = (self._run / "report.html").read_text()
+        return re.sub(r"[Cc]heckpoint.{0,40}?\d+", "", page)  # The status says which checkpoint is the newest.
+
+    async def _export(self, which):
+        target = self._project.folder / "exported"
+        shutil.rmtree(target, ignore_errors=True)
+        export(self._run, target, which, False, "float32")
+        return {file.name: _digest(file) for file in target.iterdir()}
+
+    async def _sample(self):
+        return await sample(self._run, "Say 1.", [], env=None, count=1, temperature=0, max_tokens=32, base=False)
+
+    async def _serve(self):
+        with redirect_stdout(io.StringIO()) as output:
+            return await first_of(serve_run(ServeRequest(self._run, port=0), asyncio.Event()), _ask_server(output))
+
+    async def _list_checkpoints(self):
+        """Returns the lines that the first call, on the sound run, did not print. Each checkpoint has a line."""
+        with redirect_stdout(io.StringIO()) as output:
+            list_checkpoints(self._run)
+        listed = [line for line in output.getvalue().splitlines() if line.startswith("step")]
+        assert len(listed) == len(list((self._run / "checkpoints").iterdir()))
+        self._sound_listing = self._sound_listing or listed
+        return [line for line in listed if line not in self._sound_listing]
+
+    async def _roll_back(self, step):
+        roll_back(self._run, step)
+        aside = self._run / "set-aside" / f"step-{self._steps}"
+        weights = [*self._run.glob("*/adapter_model.safetensors"), *aside.glob("*/adapter_model.safetensors")]
+        weights = [file for file in weights if file.parent.name != "start"]
+        return {
+            "metrics": self._project.metrics(),
+            "metrics set aside": _digest(aside / "metrics.jsonl"),
+            "weights": {str(file.relative_to(self._run)): _digest(file) for file in weights},
+        }
+
+
+class RlReaders(Readers):
+    """Adds the commands for an RL run, which was trained with these `settings`."""
+
+    def __init__(self, project, settings, steps):
+        super().__init__(project, steps)
         self._one_more_step = [*settings, f"steps={steps + 1}"]
         self._no_more_steps = [*settings, f"steps={steps}"]
-        self._sound_listing = []
         config = project.load(*settings)
         self._trainer = Trainer(ModelFiles(config.model), config.lora, "float32", CPU, config.seed)
         self._start = choose(config.adapter, None).adapter
         self._checkpoint = Checkpoints(self._run / "checkpoints").read(steps)
 
     def by_name(self):
-        """Returns a coroutine function for each command line."""
-        return {
+        return super().by_name() | {
             "learner": lambda: self._learner(self._one_more_step),
             "learner, finished": lambda: self._learner(self._no_more_steps),
             "train": self._train,
-            "status": self._status,
             "rollouts": self._rollouts,
-            "report": self._report,
-            "export": lambda: self._export("latest"),
-            "export best": lambda: self._export("best"),
-            "export 4": lambda: self._export("4"),
-            "sample": self._sample,
             "eval": lambda: self._eval("latest", "start"),
-            "serve": self._serve,
-            "rollback": self._list_checkpoints,
-            "rollback 2": lambda: self._roll_back(2),
         }
 
     async def _learner(self, settings):
@@ -134,25 +186,8 @@ class Readers:
             "tokenizer": _digest(folder.tokenizer),
         }
 
-    async def _status(self):
-        return of_folder(self._run).model_dump(exclude={"time", "checkpoint_step"})
-
     async def _rollouts(self):
         return self._project.rollouts()
-
-    async def _report(self):
-        write_report(self._run)
-        page = (self._run / "report.html").read_text()
-        return re.sub(r"[Cc]heckpoint.{0,40}?\d+", "", page)  # The status says which checkpoint is the newest.
-
-    async def _export(self, which):
-        target = self._project.folder / "exported"
-        shutil.rmtree(target, ignore_errors=True)
-        export(self._run, target, which, False, "float32")
-        return {file.name: _digest(file) for file in target.iterdir()}
-
-    async def _sample(self):
-        return await sample(self._run, "Say 1.", [], env=None, count=1, temperature=0, max_tokens=32, base=False)
 
     async def _eval(self, adapter, against):
         request = EvalRequest(str(self._run), [], adapter, against, [], 1, 0.0, None, 1.0, None)
@@ -167,28 +202,36 @@ class Readers:
             os.close(stdout)
         return json.loads(output.read_text())
 
-    async def _serve(self):
-        with redirect_stdout(io.StringIO()) as output:
-            return await first_of(serve_run(ServeRequest(self._run, port=0), asyncio.Event()), _ask_server(output))
 
-    async def _list_checkpoints(self):
-        """Returns the lines that the first call, on the sound run, did not print. Each checkpoint has a line."""
-        with redirect_stdout(io.StringIO()) as output:
-            list_checkpoints(self._run)
-        listed = [line for line in output.getvalue().splitlines() if line.startswith("step")]
-        assert len(listed) == len(list((self._run / "checkpoints").iterdir()))
-        self._sound_listing = self._sound_listing or listed
-        return [line for line in listed if line not in self._sound_listing]
+class StageReaders(Readers):
+    """Adds the stage's own command. `train(steps)` runs it to that step."""
 
-    async def _roll_back(self, step):
-        roll_back(self._run, step)
-        aside = self._run / "set-aside" / f"step-{self._steps}"
-        weights = [*self._run.glob("*/adapter_model.safetensors"), *aside.glob("*/adapter_model.safetensors")]
-        weights = [file for file in weights if file.parent.name != "start"]
-        return {
-            "metrics": self._project.metrics(),
-            "metrics set aside": _digest(aside / "metrics.jsonl"),
-            "weights": {str(file.relative_to(self._run)): _digest(file) for file in weights},
+    def __init__(self, project, stage, train, steps):
+        super().__init__(project, steps)
+        self._stage = stage
+        self._train = train
+
+    def by_name(self):
+        commands = super().by_name() | {
+            "stage": lambda: self._resume(self._steps + 1),
+            "stage, finished": lambda: self._resume(self._steps),
+        }
+        if self._stage == "offline":  # It has no evaluations.
+            del commands["export best"]
+        if self._stage == "reward-model":  # It writes no text.
+            del commands["sample"], commands["serve"]
+        return commands
+
+    async def _resume(self, steps):
+        """A stage's steps are not random, so the weights must be those that the sound run reaches."""
+        await self._train(steps)
+        folder = RunFolder(self._run)
+        weights = {name: _digest(self._run / name / "adapter_model.safetensors") for name in ("best", "start")}
+        return weights | {
+            "latest": of_run(folder, "latest").adapter.checksum,
+            "losses": [(line.get("loss"), line.get("eval_loss")) for line in self._project.metrics()],
+            "changes": [change["settings"] for change in read_jsonl(folder.changes)] if steps > self._steps else [],
+            "config": folder.read_config().resolved(),
         }
 
 
