@@ -12,7 +12,7 @@ from asyncrl.learner.batch import Batch
 from asyncrl.learner.timeline import Timeline
 from asyncrl.monitoring.accumulator import MetricAccumulator
 from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.metrics_sink import MetricsSink
+from asyncrl.monitoring.prometheus import PrometheusMetrics
 from asyncrl.protocol.group import Group
 from asyncrl.types import Fate, Setback
 
@@ -23,7 +23,12 @@ class LearnerMetrics:
     """A `MetricsSink` that also takes the events of a group's life."""
 
     def __init__(
-        self, envs: Iterable[str], prometheus: MetricsSink, health: Health, fates: Mapping[Fate, int], elapsed: float
+        self,
+        envs: Iterable[str],
+        prometheus: PrometheusMetrics,
+        health: Health,
+        fates: Mapping[Fate, int],
+        elapsed: float,
     ) -> None:
         """`fates` and `elapsed` are the run's totals before this start."""
         self.timeline = Timeline(elapsed)
@@ -33,12 +38,13 @@ class LearnerMetrics:
         self._health = health
         self._means = MetricAccumulator()  # since the last step, as are the counts
         self._counts = Counter[str]()
-        for env in envs:  # Prometheus' rate() misses a counter's first value, so each starts at zero
-            self.add("truncated_replies_total", 0, env)
+        for env in envs:
+            prometheus.start_at_zero("reply_tokens", env)
+            prometheus.start_at_zero("truncated_replies_total", env)
             for fate in get_args(Fate):
-                self.add("groups_total", 0, env, fate)
+                prometheus.start_at_zero("groups_total", env, fate)
             for setback in get_args(Setback):
-                self.add("setbacks_total", 0, env, setback)
+                prometheus.start_at_zero("setbacks_total", env, setback)
 
     def add(self, name: str, amount: float, *labels: str) -> None:
         self._prometheus.add(name, amount, *labels)

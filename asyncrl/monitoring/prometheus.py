@@ -72,6 +72,11 @@ class PrometheusMetrics:
             histogram = histogram.labels(*labels)
         histogram.observe(value)
 
+    def start_at_zero(self, name: str, *labels: str) -> None:
+        """Makes a counter's or a histogram's series exist. Prometheus' `rate` misses the first value of a series."""
+        metric = self._counters.get(name) or self._histograms[name]
+        metric.labels(*labels)
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Yields the gauges that have a value. The registry calls this for each scrape, on the HTTP server's thread."""
         self.set("healthy", self._health.fault() is None)

@@ -24,8 +24,9 @@ from asyncrl.learner.receiver import ResultReceiver
 from asyncrl.learner.sampler import ProblemSampler
 from asyncrl.learner.scheduler import LeaseScheduler
 from asyncrl.learner.validator import GroupValidator
+from asyncrl.monitoring import catalogue
 from asyncrl.monitoring.health import Health
-from asyncrl.monitoring.metrics_sink import NullSink
+from asyncrl.monitoring.prometheus import PrometheusMetrics
 from asyncrl.protocol.messages import Ack, Clock, Failure, Result
 from asyncrl.store.ledger import Ledger
 from asyncrl.store.ledger_thread import LedgerThread
@@ -120,7 +121,7 @@ class AnythingHappens(RuleBasedStateMachine):
         self.batch = None
 
         ledger = LedgerThread(self.ledger, InlineExecutor())
-        metrics = LearnerMetrics(config.env, NullSink(), Health(60), {}, 0)
+        metrics = LearnerMetrics(config.env, PrometheusMetrics(catalogue.LEARNER, Health(60)), Health(60), {}, 0)
         sampler = ProblemSampler(self.ledger, config, self.sources, self.now)
         evaluations = Evaluations(config, {})
         self.scheduler = LeaseScheduler(config.groups_per_step, config.max_lag, 10, step, None)

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 import pytest
 
 from asyncrl.learner.discovery import scrape_address
+from asyncrl.learner.metrics import LearnerMetrics
+from asyncrl.monitoring import catalogue
+from asyncrl.monitoring.health import Health
+from asyncrl.monitoring.prometheus import PrometheusMetrics
 from asyncrl.protocol.messages import MetricsPort
 from benchmarks.harness.runs import until
 from benchmarks.harness.scraping import free_port, get, scrape
@@ -111,3 +115,12 @@ async def test_each_steps_times_are_in_order(project, port, overrides):
 )
 def test_worker_is_listed_where_it_can_be_reached(host, address, seen_from, expected):
     assert scrape_address(MetricsPort(host=host, port=80, address=address), seen_from) == expected
+
+
+def test_both_sides_of_the_share_of_cut_replies_start_at_zero():
+    """If only one did, `rate` would count the first step in that one alone, and the share could pass 100%."""
+    health = Health(60)
+    prometheus = PrometheusMetrics(catalogue.LEARNER, health)
+    LearnerMetrics(["sums"], prometheus, health, {}, 0)
+    for name in ("asyncrl_truncated_replies_total", "asyncrl_reply_tokens_count"):
+        assert prometheus.registry.get_sample_value(name, {"env": "sums"}) == 0
