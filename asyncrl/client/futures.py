@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from functools import wraps
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
+from asyncrl.runtime.tasks import result_of
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -23,7 +25,7 @@ class APIFuture(Generic[T]):
     async def result_async(self, timeout: float | None = None) -> T:
         """Waits for the call's result. A timeout or a cancellation leaves the call running: later ones depend on it."""
         async with asyncio.timeout(timeout):
-            return await asyncio.shield(asyncio.wrap_future(self._future))
+            return await result_of(self._future)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self.result_async().__await__()

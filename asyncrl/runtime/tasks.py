@@ -103,6 +103,17 @@ async def run_in_thread(function: Callable[..., T], *arguments: Any) -> T:
         raise
 
 
+async def result_of(future: Future[T]) -> T:
+    """Waits for a thread's future. If the wait is cancelled, the work goes on, and a later error stays in `future`.
+
+    With `asyncio.shield`, asyncio would log that error with a traceback, as one that nobody has handled.
+    """
+    wrapped = asyncio.wrap_future(future)
+    wrapped.add_done_callback(lambda _: wrapped.cancelled() or wrapped.exception())
+    await asyncio.wait([wrapped])
+    return wrapped.result()
+
+
 async def call_user_function(function: Callable[..., Any], /, **arguments: Any) -> Any:
     """Calls a user's function, async or not, without blocking the event loop.
 

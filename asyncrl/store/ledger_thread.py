@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
+from asyncrl.runtime.tasks import result_of
 from asyncrl.store.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class LedgerThread:
     async def call(self, function: Callable[Concatenate[Ledger, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Returns the function's result. It runs even if the caller is cancelled, so that the order has no gap."""
         future = self._executor.submit(self._run, partial(function, self._ledger, *args, **kwargs))
-        return await asyncio.shield(asyncio.wrap_future(future))
+        return await result_of(future)
 
     async def flush(self) -> None:
         """Waits until every write that has been submitted is on disk."""

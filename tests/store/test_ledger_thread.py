@@ -1,4 +1,6 @@
+import asyncio
 import errno
+import gc
 import threading
 
 import pytest
@@ -32,3 +34,24 @@ async def test_nothing_is_written_after_a_write_that_failed(tmp_path):
             ledger.submit(record_step, 2)
     with Ledger.open(tmp_path / "ledger") as reopened:
         assert reopened.last_recorded_step() == 1
+
+
+async def test_call_that_fails_after_its_caller_was_cancelled_is_raised_later_and_not_logged(tmp_path, caplog):
+    may_go_on = threading.Event()
+
+    async def cancel_a_call_that_will_fail():
+        async with LedgerThread.open(tmp_path / "ledger") as ledger:
+            ledger.submit(lambda _: may_go_on.wait(30))
+            caller = asyncio.create_task(ledger.call(fill_disk))
+            await asyncio.sleep(0)
+            caller.cancel()
+            await asyncio.wait([caller])
+            may_go_on.set()
+
+    with pytest.raises(OSError, match="No space") as raised:
+        await cancel_a_call_that_will_fail()
+    # asyncio logs a future's error when it frees the future, which the traceback and the loop's last turn still hold.
+    del raised
+    await asyncio.sleep(0)
+    gc.collect()
+    assert "never retrieved" not in caplog.text
