@@ -63,10 +63,10 @@ def measure_asyncrl(arguments: list[str], until: StopCondition | None = None, va
     return measure([*module, "train", *arguments, f"run_dir={folder / 'run'}"], folder, until)
 
 
-def measure(command: list[str], folder: Path, until: StopCondition | None = None, checkout: Path = ROOT) -> MeasuredRun:
+def measure(command: list[str], folder: Path, until: StopCondition | None = None) -> MeasuredRun:
     """Runs `python -m COMMAND` to its end, or until `until` holds. It must write `run/metrics.jsonl` in `folder`."""
     began = time.monotonic()
-    process = _start(command, folder / "log", checkout)
+    process = _start(command, folder / "log")
     start_up_seconds = math.inf
     peak_bytes = 0
     try:
@@ -89,8 +89,8 @@ def measure(command: list[str], folder: Path, until: StopCondition | None = None
         process.wait()
 
 
-def _start(command: list[str], log: Path, checkout: Path) -> psutil.Popen:
-    search_path = filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
+def _start(command: list[str], log: Path) -> psutil.Popen:
+    search_path = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     with log.open("w") as output:
         return psutil.Popen(
