@@ -177,7 +177,7 @@ def test_deleting_the_lock_file_admits_no_second_learner(tmp_path):
     with RunFolder(tmp_path).claim():
         (tmp_path / "learner.lock").unlink()
         assert RunFolder(tmp_path).is_claimed()
-        with pytest.raises(UserError, match="already running"), RunFolder(tmp_path).claim():
+        with pytest.raises(UserError, match="is running in"), RunFolder(tmp_path).claim():
             pass
 
 

@@ -103,7 +103,7 @@ async def test_resume_with_another_mix_is_recorded_once_and_obeyed(project, capl
 
 async def test_second_learner_cannot_take_the_same_folder(project):
     async with project.learner():
-        with pytest.raises(UserError, match="already running"):
+        with pytest.raises(UserError, match="is running in"):
             await project.train()
 
 

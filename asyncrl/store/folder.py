@@ -101,7 +101,7 @@ class RunFolder:
                     if isinstance(error, BlockingIOError):
                         raise
             except BlockingIOError:
-                raise UserError(f"A learner is already running in {self.path}. {advice}") from None
+                raise UserError(f"A learner is running in {self.path}. {advice}") from None
             except OSError as error:
                 raise UserError(f"Cannot write in {self.path}: {error.strerror}. Set another run_dir.") from None
             yield
