@@ -16,6 +16,7 @@ from typing import Any
 from asyncrl.data.prompts import prompt_of
 from asyncrl.envs.graders import reasoning_gym_server
 from asyncrl.envs.system_sandbox import sandbox_command
+from asyncrl.runtime.child import ChildProcess
 from asyncrl.runtime.errors import ProblemError, UserError, suggestion
 from asyncrl.types import Message, Metrics, Row
 
@@ -67,18 +68,19 @@ class _Server:
         self._dataset = dataset
         self._settings = settings
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
+        self._process: ChildProcess | None = None
         self._mistake = ""  # It is kept, because each start takes seconds and would only find it again.
         atexit.register(self._stop)
 
     def ask(self, request: dict[str, Any]) -> Any:
         with self._lock:
-            if not self._mistake and (self._process is None or self._process.poll() is not None):
+            if not self._mistake and (self._process is None or self._process.returncode is not None):
                 self._start()
             if self._mistake:
                 raise UserError(self._mistake)
             assert self._process and self._process.stdin
-            print(json.dumps(request), file=self._process.stdin, flush=True)
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
             response = self._read()
         if "error" in response:
             raise ProblemError(f"reasoning-gym cannot generate it: {response['error']}")
@@ -94,13 +96,13 @@ class _Server:
             mounts += ["--ro-bind", folder, folder]
         source = Path(reasoning_gym_server.__file__).read_text()
         python = [os.path.realpath(sys.executable), "-S", "-c", source, self._dataset, self._settings]
-        self._process = subprocess.Popen(
+        self._process = ChildProcess(
             [*sandbox_command(mounts=mounts), *python],
             env=_VARIABLES | {"PYTHONPATH": packages},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            text=True,
+            guarded=True,  # If only bubblewrap were killed as it starts, its child would wait for it for ever.
         )
         greeting = self._read()
         if "datasets" in greeting:
@@ -123,10 +125,14 @@ class _Server:
         return json.loads(line)
 
     def _stop(self) -> None:
-        if self._process:
-            with self._process:
-                self._process.kill()
-            self._process = None
+        if self._process is None:
+            return
+        assert self._process.stdin and self._process.stdout
+        self._process.kill()
+        self._process.wait()
+        self._process.stdin.close()
+        self._process.stdout.close()
+        self._process = None
 
 
 @cache

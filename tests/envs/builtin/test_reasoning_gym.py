@@ -1,9 +1,11 @@
 """reasoning-gym's data sets and scorers, in the sandbox."""
 
+import psutil
 import pytest
 
 from asyncrl.envs.builtin import reasoning_gym as kind
 from asyncrl.runtime.errors import UserError
+from benchmarks.harness.runs import wait_until
 from tests.envs.scripted import by_episode, env_keys, play
 
 GYM = env_keys("kind=reasoning_gym", "data=")
@@ -46,3 +48,16 @@ def test_sandbox_that_does_not_answer_is_given_up(monkeypatch):
     monkeypatch.setattr(kind, "_RESPONSE_SECONDS", 0)
     with pytest.raises(UserError, match="gave no problem"):
         kind.problem(0, "lcm")
+
+
+def test_sandbox_that_is_given_up_while_it_starts_leaves_no_process(monkeypatch, tmp_path):
+    marker = str(tmp_path)  # As the data set's name, it is on the command line of each of the sandbox's processes.
+    for attempt in range(100):
+        monkeypatch.setattr(kind, "_RESPONSE_SECONDS", attempt % 10 / 2000)
+        with pytest.raises(UserError, match="gave no problem"):
+            kind.problem(0, marker)
+
+    def is_any_left():
+        return any(marker in (process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+
+    wait_until(lambda: not is_any_left(), 30)
