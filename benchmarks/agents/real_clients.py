@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from benchmarks.agents import clients
-from benchmarks.harness.runs import Project, new_project
+from benchmarks.harness.runs import NEVER_TIES, Project, new_project
 from benchmarks.harness.tiny import make_tokenizer, save_model
 
 CLIENTS = ("openai_chat", "openai_responses", "anthropic", "agents_sdk", "pydantic_ai", "langgraph", "mini_swe_agent")
@@ -68,7 +68,7 @@ async def train_one_step(project: Project, groups: int, *settings: str, calls=WA
     """Returns the step's metrics. `settings` name the agent."""
     save_caller(project.folder / "caller", calls, logit)
     project.config.write_text(CONFIG.format(groups=groups))
-    project.write_code("import random\nasync def reward(completion):\n    return random.random()")
+    project.write_code(NEVER_TIES)
     [line] = await project.train(*(f"env.client.{setting}" for setting in settings))
     return {name.removeprefix("env/client/").removeprefix("metrics/"): value for name, value in line.items()}
 

@@ -44,6 +44,13 @@ LETTERS = """
 def reward(completion):
     return sum(character.isascii() and character.isalpha() for character in completion) / 6
 """
+# With this reward every group has signal, whatever was sampled. SGLang ignores the seed, so any other reward may tie.
+NEVER_TIES = """
+import random
+
+async def reward(completion):
+    return random.random()
+"""
 
 
 class Project:

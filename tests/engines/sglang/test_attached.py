@@ -13,7 +13,7 @@ from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 from asyncrl.store.ledger import Ledger
 from asyncrl.types import ModelInput, SamplingParams
-from benchmarks.harness.runs import only_the_cause, until
+from benchmarks.harness.runs import NEVER_TIES, only_the_cause, until
 from benchmarks.harness.scraping import free_port
 from benchmarks.harness.tiny import make_trainer, reference_logprobs, reference_model, save_model
 from tests.engines.contract import PROMPT, TOKENS, EngineContract, gap, greedy
@@ -270,6 +270,7 @@ def test_own_loop_samples_its_snapshots_on_the_server(files, url, server, tmp_pa
 
 
 async def test_run_with_top_p_has_no_logprob_gap(project, url):
+    project.write_code(NEVER_TIES)
     lines = await project.train(url, "dtype=float32", "max_lag=0", "sampling.top_p=0.9")
     assert all(line["logprob_gap"] < 1e-4 for line in lines)
 
@@ -280,7 +281,8 @@ async def test_teacher_at_a_url_scores_as_its_model_does(project, files, server,
         "teacher.served.secret=SGLANG_API_KEY",
         "dtype=float32",
         "max_lag=0",
+        "steps=8",
     ]
-    first, *_, last = await project.train(*settings)
+    first, *later = await project.train(*settings)
     assert first["teacher_kl"] == pytest.approx(0, abs=1e-4)  # The server has the model that the run starts from.
-    assert abs(last["teacher_kl"]) > 1e-3
+    assert max(abs(line["teacher_kl"]) for line in later) > 1e-3  # One step's estimate may be near 0 by chance.

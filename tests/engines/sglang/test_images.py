@@ -9,14 +9,28 @@ from asyncrl.runtime.errors import UserError
 from benchmarks.harness.runs import Project
 from benchmarks.harness.tiny import LORA
 from tests.engines.sglang.servers import SERVE
-from tests.images.test_runs import CHAT_ENV
 from tests.tiny_vision import noise_image, user_message
+
+# SGLang ignores the seed, so a reward that came from the reply could tie within a group.
+TWO_TURNS_ENV = """
+import random
+from PIL import Image
+from asyncrl import ChatEnv, ChatStep
+
+class reward(ChatEnv):
+    turns = 0
+
+    async def respond(self, reply):
+        self.turns += 1
+        content = [{"type": "text", "text": "Now"}, {"type": "image", "image": Image.new("RGB", (20, 30), "red")}]
+        return ChatStep(random.random(), [{"role": "user", "content": content}] if self.turns == 1 else None)
+"""
 
 
 @pytest.mark.sglang
 async def test_learner_agrees_with_the_servers_logprobs_over_two_turns_of_images(tmp_path, vision_files):
     project = Project(tmp_path, vision_files("qwen3_vl").name)
-    project.write_code(CHAT_ENV)
+    project.write_code(TWO_TURNS_ENV)
     for number in range(6):
         (tmp_path / f"{number}.png").write_bytes(noise_image(number, (64, 48)))
     project.write_rows([{"prompt": "Say.", "image": f"{number}.png"} for number in range(6)])
