@@ -75,7 +75,7 @@ def reserialised(history, rng):
             arguments = dict(rng.sample(list(call.arguments.items()), 2)) | rng.choice([{}, {"b": 2}, {"c": None}])
             calls.append((rng.choice([call.id, f"id{rng.random()}"]), call.name, arguments))
         texts = [turn.text, turn.text.strip(), f"<think>{turn.reasoning}</think>\n{turn.text}"]
-        text = rng.choice([*texts, ""] if calls else texts)
+        text = "" if calls and rng.drops_text_beside_calls else rng.choice(texts)
         messages.append({"role": "assistant", "text": text, "calls": calls})
         results = [{"role": "tool", "id": call[0], "text": f"Result {n}."} for n, call in enumerate(calls)]
         messages += rng.sample(results, len(results))
@@ -158,7 +158,9 @@ async def act(session, history, action, rng):
 async def play(actions, rng):
     """Returns the policy, and the sequences that the learner builds from a group of two such episodes."""
     policy = Policy(rng)
+    # A client drops these always or never. A retry that brought one back would be a request for another prompt.
     rng.drops_empty_replies = rng.random() < 0.5
+    rng.drops_text_beside_calls = rng.random() < 0.5
     trajectories = []
     for _ in range(2):
         policy.trimmer = RouteTrimmer()
