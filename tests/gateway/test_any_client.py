@@ -131,6 +131,8 @@ def as_messages(messages, rng):
 
 async def act(session, history, action, rng):
     """Does one thing that an agent or its client may do. Returns the history with which the agent goes on."""
+    # This is fixed within an action, because a retry that brought the text back would ask for another prompt.
+    rng.drops_text_beside_calls = rng.random() < 0.5
     if action == "edit":
         history = [f"Summary {rng.random()}", *history[1:]]
     if action == "go back":
@@ -158,9 +160,7 @@ async def act(session, history, action, rng):
 async def play(actions, rng):
     """Returns the policy, and the sequences that the learner builds from a group of two such episodes."""
     policy = Policy(rng)
-    # A client drops these always or never. A retry that brought one back would be a request for another prompt.
     rng.drops_empty_replies = rng.random() < 0.5
-    rng.drops_text_beside_calls = rng.random() < 0.5
     trajectories = []
     for _ in range(2):
         policy.trimmer = RouteTrimmer()
