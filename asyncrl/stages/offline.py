@@ -37,6 +37,7 @@ from asyncrl.weights.adapter import Adapter
 log = logging.getLogger(__name__)
 
 _GROUPS_SCORED_AT_ONCE = 64
+_OFFLINE_LOSSES = ("dro", "cql")
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ async def plan(config: OfflineConfig, files: ModelFiles, cache: ResultCache | No
     encodings: dict[Path, str] = {}
     if has_logprobs:
         groups = await asyncio.to_thread(groups_from_run, config, files, skips)
+        _warn_of_online_loss(config)
     else:
         file = await asyncio.to_thread(open_data, str(config.data), "data")
         groups = await asyncio.to_thread(groups_from_file, file, config, files, skips)
@@ -106,6 +108,16 @@ def _cql_objective(config: OfflineConfig) -> CqlObjective | None:
     if config.loss.name != "cql":
         return None
     return CqlObjective(config.optimizer, validate(CqlOptions, config.loss.options, "loss."))
+
+
+def _warn_of_online_loss(config: OfflineConfig) -> None:
+    """Warns of a loss that assumes fresh samples. A run's groups come from all its policies, not from this one."""
+    if config.loss.name not in _OFFLINE_LOSSES:
+        log.warning(
+            'loss.name = "%s" is made for samples from a recent policy. On a whole run\'s groups, such a loss can end '
+            'worse than no training. Use "dro", or measure the result with `asyncrl eval`.',
+            config.loss.name,
+        )
 
 
 def _longest_reply(groups: list[StoredGroup], config: OfflineConfig) -> int:

@@ -257,6 +257,14 @@ async def test_offline_on_a_runs_rollouts_takes_the_steps_that_the_run_took(stag
     assert (await stage_project.run("offline", run="from-text"))[0]["rows"] == 2
 
 
+async def test_offline_warns_of_an_online_loss_on_a_runs_rollouts(stage_project, project, files, caplog):
+    await project.train("steps=1")
+    for loss, is_online in [("dro", False), ("cql", False), ("cispo", True), ("ppo", True)]:
+        caplog.clear()
+        await offline.plan(stage_project.load("offline", f"data={project.run}", f"loss.name={loss}"), files, None)
+        assert ("loss.name" in caplog.text) == is_online
+
+
 @pytest.mark.parametrize("rescored", [False, True])
 async def test_offline_raises_the_better_reply_by_the_scores_that_count(stage_project, files, rescored):
     stage_project.write(SCORED)
