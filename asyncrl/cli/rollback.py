@@ -25,7 +25,7 @@ def list_checkpoints(run: Path) -> None:
             names = _RL_METRICS if "reward" in metrics else _STAGE_METRICS
             figures = [f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None]
             say("  ".join([f"step {step}", *figures]))
-    say("Name one of these steps to go back to it." if steps else "This run has no checkpoint yet.")
+    say("Name one of these steps to go back to it." if steps else f"{folder.checkpoints} has no checkpoint.")
 
 
 def roll_back(run: Path, step: int) -> None:

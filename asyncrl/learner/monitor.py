@@ -168,6 +168,8 @@ class LearnerMonitor(RunMonitor):
     @property
     def _workers_wanted(self) -> int:
         """A worker that is still starting was wanted a moment ago, so it counts until one is at work."""
+        if self.paused:  # The estimate dates from before the pause, and only evaluations need a worker now.
+            return 1
         ready = self._ready
         if ready and self._timeline.has_started:
             return self._estimator.workers_wanted(len(ready))

@@ -13,6 +13,7 @@ from asyncrl.session.session import TrainingSession
 from asyncrl.session.start import store_start
 from asyncrl.store.folder import RunFolder
 from asyncrl.store.ledger import Ledger
+from asyncrl.store.schema import new_run_advice
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +57,10 @@ def _require_same_follow(config: Config, ledger: Ledger) -> None:
 def _rewind(folder: RunFolder, ledger: Ledger, step: int) -> None:
     recorded = ledger.last_recorded_step()
     if not ledger.can_redo(after=step):
-        remedy = f"go back with `asyncrl rollback {folder.path} {step}`" if step else "set a new run_dir"
+        remedy = f"Or go back with `asyncrl rollback {folder.path} {step}`." if step else new_run_advice(folder.path)
         raise UserError(
             f"{folder.checkpoints} has no sound checkpoint after step {step}, and the groups that would lead on to "
-            f"step {recorded} are no longer kept. Restore a later checkpoint, or {remedy}."
+            f"step {recorded} are no longer kept. Restore a later checkpoint. {remedy}"
         )
     ledger.rewind(step)
     if recorded > step:

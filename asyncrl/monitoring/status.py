@@ -153,7 +153,7 @@ class Status(BaseModel):
         if is_rl:
             rows["Problems"] = format_fates(self.fates)
         rows["In flight"] = ", ".join(f"{count} {state}" for state, count in self.in_flight.items())
-        rows["Checkpoint"] = f"step {self.checkpoint_step}" if self.checkpoint_step else "none yet"
+        rows["Checkpoint"] = f"step {self.checkpoint_step}" if self.checkpoint_step else "none"
         if is_rl and self.is_live:
             rows["Workers"] = f"{self._ready_workers} ready"
         return {label: text for label, text in rows.items() if text}

@@ -60,8 +60,8 @@ class WorkerKey(_KeyFile, frozen=True):
     """A worker's secret key, and the public key of its learner."""
 
     advice = (
-        "A worker needs worker.key from the run folder, or a key of its own. Restore it from a copy, or make one with: "
-        "asyncrl keygen RUN --worker NAME"
+        "A worker needs worker.key from the run folder, or a key of its own. Restore it from a copy, or make one under "
+        "a new name with: asyncrl keygen RUN --worker NAME"
     )
     learner: Z85
 

@@ -54,11 +54,15 @@ class DamagedLedger(Exception):
 
 def ledger_advice(path: Path) -> str:
     """Says what to do about a ledger that is lost."""
-    adapter = path.with_name("adapter")
-    restore = "Restore it from a copy, with the checkpoints/ of that copy."
+    return f"Restore it from a copy, with the checkpoints/ of that copy. {new_run_advice(path.parent)}"
+
+
+def new_run_advice(run: Path) -> str:
+    """Offers a new run in place of one that cannot be resumed, with its weights if it has any."""
+    adapter = run / "adapter"
     if adapter.exists():
-        return f"{restore} Or go on from the run's weights: set a new run_dir, and adapter={adapter}"
-    return f"{restore} Or set a new run_dir."
+        return f"Or go on from the run's weights: set a new run_dir, and adapter={adapter}"
+    return "Or set a new run_dir."
 
 
 @contextmanager

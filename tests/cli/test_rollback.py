@@ -118,3 +118,16 @@ async def test_run_with_damaged_checkpoints_and_trimmed_groups_resumes_only_afte
 
     assert len(await project.train(*settings)) == 10
     assert len({rollout["id"] for rollout in project.rollouts()}) == 20
+
+
+async def test_run_that_cannot_be_resumed_after_a_rollback_names_its_adapter(project):
+    settings = ("steps=10", "learner.checkpoint_every=1", "keep.groups_mb=0", "keep.every=3", "keep.checkpoints=2")
+    await project.train(*settings)
+    roll_back(project.run, 3)
+    [checkpoint] = (project.run / "checkpoints").iterdir()
+    checkpoint.write_bytes(b"damaged")
+    with pytest.raises(UserError, match=r"new run_dir, and adapter=\S+$") as refusal:
+        await project.train(*settings)
+
+    advised_setting = str(refusal.value).split()[-1]
+    assert advised_setting == f"adapter={project.run / 'adapter'}"

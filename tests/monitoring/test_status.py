@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from asyncrl.cli.control import control_folder, make_command
 from asyncrl.cli.status import of_folder, of_learner
 from asyncrl.learner import loop
 from asyncrl.monitoring.status import Status, WorkerStatus
@@ -57,6 +58,18 @@ async def test_status_names_the_bottleneck(project, monkeypatch, bottleneck, rew
     needs_workers = bottleneck == "workers"
     assert (status.workers_wanted > 1) == needs_workers
     assert ("Add workers" in status.advice) == needs_workers
+
+
+async def test_paused_run_asks_for_one_worker_however_short_of_them_it_was(project):
+    project.write_code(SLOW_REWARD)
+    async with project.learner("steps=", "sampling.max_tokens=1", "env.letters.concurrency=1") as learner:
+        learner.add_worker()
+        await until(lambda: len(project.metrics()) >= 2 and of_folder(project.run).workers_wanted > 1)
+        await control_folder(project.run, make_command(["pause"]), timeout=60)
+        status = await of_learner(learner.address.result(), learner.key)
+
+    assert status.state == "paused"
+    assert status.workers_wanted == 1
 
 
 async def test_run_that_was_stopped_early_is_shown_as_stopped(project):
