@@ -15,9 +15,10 @@ _STAGE_METRICS = ("loss", "eval_loss", "eval_accuracy")
 
 
 def list_checkpoints(run: Path) -> None:
-    """Prints each checkpoint's step, with the metrics that help to choose one."""
+    """Prints each sound checkpoint's step, with the metrics that help to choose one."""
     folder = RunFolder.existing(run)
-    steps = Checkpoints(folder.checkpoints).steps()
+    checkpoints = Checkpoints(folder.checkpoints)
+    steps = [step for step in checkpoints.steps() if checkpoints.read(step)]
     with Ledger.open(folder.ledger) as ledger:
         evaluations = ledger.evaluations()
         for step in steps:
@@ -25,7 +26,7 @@ def list_checkpoints(run: Path) -> None:
             names = _RL_METRICS if "reward" in metrics else _STAGE_METRICS
             figures = [f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None]
             say("  ".join([f"step {step}", *figures]))
-    say("Name one of these steps to go back to it." if steps else f"{folder.checkpoints} has no checkpoint.")
+    say("Name one of these steps to go back to it." if steps else f"{folder.checkpoints} has no sound checkpoint.")
 
 
 def roll_back(run: Path, step: int) -> None:

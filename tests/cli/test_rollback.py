@@ -47,6 +47,19 @@ def test_later_checkpoints_are_set_aside_and_no_longer_listed(project, capsys):
 
 
 @pytest.mark.usefixtures("seven_steps")
+def test_damaged_checkpoint_is_named_and_not_offered(project, capsys, caplog):
+    [damaged] = (project.run / "checkpoints").glob("step-00000004-*")
+    damaged.write_bytes(b"damaged")
+    capsys.readouterr()
+
+    list_checkpoints(project.run)
+
+    *checkpoints, _ = capsys.readouterr().out.splitlines()
+    assert [line[:6] for line in checkpoints] == ["step 2", "step 6", "step 7"]
+    assert damaged.name in caplog.text
+
+
+@pytest.mark.usefixtures("seven_steps")
 def test_second_rollback_to_the_same_step_sets_nothing_more_aside(project):
     roll_back(project.run, 4)
     roll_back(project.run, 4)
