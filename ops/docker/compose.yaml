@@ -46,7 +46,7 @@ services:
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:
-    image: grafana/grafana:11.1.0
+    image: grafana/grafana:12.3.0
     restart: unless-stopped
     environment: { GF_AUTH_ANONYMOUS_ENABLED: "true" }
     volumes:
