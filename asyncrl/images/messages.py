@@ -41,7 +41,7 @@ def flattened(message: Message) -> Message:
     """Returns the message in the internal form. It may come with content in parts, or with unmarked `images`."""
     content = message.get("content")
     images = message.get("images")
-    if isinstance(content, str) and (not images or content.count(MARK) == len(images)):
+    if isinstance(content, str) and _marks_each(content, images):
         return message
     flat = {key: value for key, value in message.items() if key != "images"}
     if isinstance(content, list | tuple):
@@ -89,6 +89,13 @@ def in_parts(text: str, mark: str, image_parts: Sequence[Message]) -> list[Messa
         if following:
             parts.append({"type": "text", "text": following})
     return parts
+
+
+def _marks_each(content: str, images: Any) -> bool:
+    """Returns whether the text has a place for each image, which is also true if there are none."""
+    if not images:
+        return True
+    return isinstance(images, list | tuple) and content.count(MARK) == len(images)
 
 
 def _join_parts(parts: Sequence[Any]) -> Message:

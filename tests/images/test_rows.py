@@ -10,7 +10,7 @@ from asyncrl.data.rows import as_messages
 from asyncrl.envs.sources import open_sources
 from asyncrl.envs.tools.tool import Tool
 from asyncrl.images.chunks import images_in
-from asyncrl.images.messages import as_texts
+from asyncrl.images.messages import MARK, as_texts
 from asyncrl.images.reading import as_url, read_image
 from asyncrl.rendering.conversation import Conversation
 from asyncrl.rendering.renderer import Renderer
@@ -143,6 +143,13 @@ async def test_bad_image_names_its_row_and_the_cause(first_prompt, row, cause):
 async def test_image_for_a_text_model_names_its_row(first_prompt, files):
     with pytest.raises(UserError, match=r"rows.jsonl line 1: it has an image, and .* reads only text"):
         await first_prompt({"prompt": "Look.", "image": "b.png"}, files=files)
+
+
+@pytest.mark.parametrize("images", [1, 0.5, True, "a", {"path": "a.png"}])
+@pytest.mark.parametrize("content", ["Look.", f"{MARK}Look.", [{"type": "text", "text": "Look."}]])
+def test_message_whose_images_are_not_a_list_is_refused(content, images):
+    with pytest.raises(ProblemError, match='"images" is not a list'):
+        as_messages([{"role": "user", "content": content, "images": images}])
 
 
 def test_image_tag_in_a_text_part_stays_text(vision_files):

@@ -46,6 +46,7 @@ _ROWS: list[Row] = [
     {"prompt": "Hi", "completions": [{"text": "a", "rank": 1}, {"text": "b", "annotations": {"a": {"Rating": "3"}}}]},
     {"prompt": "Hi", "responses": '["a", "b"]', "ranking": [1, 0], "images": ["data:image/png;base64,AAAA"]},
     {"question": "Which? A) x B) y", "options": "['x' 'y']", "context": "Text", "answer": "A"},
+    {"messages": [_USER | {"content": "<image>Hi", "images": ["data:image/png;base64,AAAA"]}, _ASSISTANT]},
     {"chosen": "It is so", "rejected": "It is not"},
     {"question": "Which?", "choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answerKey": "A"},
     {"prompt": "[{'role': 'user', 'content': 'Hi'}]", "options": "array(['a' 'b'], dtype=object)"},
