@@ -4,6 +4,8 @@ An update leaves most signs and exponents unchanged, so the XOR of two versions 
 bytes. Sorting the bytes into planes by their position in a number puts those zeros side by side for zstd.
 """
 
+import math
+
 import numpy as np
 import zstandard
 
@@ -11,6 +13,7 @@ from asyncrl.weights import quantised
 from asyncrl.weights.adapter import Adapter
 
 MAX_ADAPTER_BYTES = 8 << 30
+_MAX_EXPANSION = 1024  # A snapshot holds at most this many times its own size. zstd alone would allow 32,768.
 _READ_BYTES = 16 << 20
 _PLANES = 4  # Four bytes hold one float32 or two bfloat16s.
 
@@ -25,7 +28,11 @@ def encode(adapter: Adapter, base: Adapter | None = None) -> bytes:
     if base is not None:
         octets = octets ^ np.frombuffer(base.data, np.uint8)
     planes = b"".join(octets[plane::_PLANES].tobytes() for plane in range(_PLANES))
-    return zstandard.compress(planes, level=1)
+    frame = zstandard.compress(planes, level=1)
+    if base is not None:
+        return frame
+    # Only an adapter that is nearly all zeros needs this padding. A reader ignores what follows the frame.
+    return frame.ljust(math.ceil(len(planes) / _MAX_EXPANSION), b"\0")
 
 
 def decode(payload: bytes, checksum: str, base: Adapter | None = None) -> Adapter:
@@ -45,8 +52,11 @@ def decode(payload: bytes, checksum: str, base: Adapter | None = None) -> Adapte
 def _decompress(frame: bytes, base: Adapter | None) -> bytes:
     """Returns a frame's content. A frame states its own size, so that alone must not decide what is allocated."""
     size = zstandard.frame_content_size(frame)
-    # A quantised delta pads its last block, which can make it larger than a tiny base.
-    limit = MAX_ADAPTER_BYTES if base is None else len(base.data) + quantised.BLOCK_BYTES
+    if base is None:
+        limit = min(MAX_ADAPTER_BYTES, _MAX_EXPANSION * len(frame))
+    else:
+        # A quantised delta pads its last block, which can make it larger than a tiny base.
+        limit = len(base.data) + quantised.BLOCK_BYTES
     if not 0 <= size <= limit:
         raise CorruptWeights("the payload's size is unstated or past the limit")
     if base is not None:

@@ -77,8 +77,16 @@ def test_size_that_a_frame_only_states_is_not_allocated(base):
     assert peak_bytes_to_refuse(header + frame[zstandard.frame_header_size(frame) :], base) < 32 << 20
 
 
-def test_delta_that_is_larger_than_its_base_is_not_decompressed():
-    assert peak_bytes_to_refuse(zstandard.compress(bytes(16 << 20)), OLD) < 1 << 20
+@pytest.mark.parametrize("base", [OLD, None], ids=["delta", "snapshot"])
+def test_small_payload_with_a_huge_content_is_not_decompressed(base):
+    assert peak_bytes_to_refuse(zstandard.compress(bytes(16 << 20)), base) < 1 << 20
+
+
+def test_snapshot_of_zeros_is_lossless():
+    zeros = Adapter(bytes(4 << 20))
+    payload = delta.encode(zeros)
+    assert delta.decode(payload, zeros.checksum) == zeros
+    assert zstandard.decompress(payload) == zeros.data  # The first release's workers read it in this way.
 
 
 def test_snapshot_that_takes_several_reads_is_lossless(monkeypatch):
