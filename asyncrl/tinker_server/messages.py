@@ -239,10 +239,11 @@ class TargetTokens(Message):
         if self.sparse_crow_indices is None:
             if len(self.data) != height * width:
                 raise UserError("target_prompt_logprobs does not have as many entries as its shape says.")
-            return np.arange(height).repeat(width)
+            return np.arange(len(self.data)) // width
         counts = np.diff(self.sparse_crow_indices)
-        is_whole = len(counts) == height and counts.sum() == len(self.data) == len(self.sparse_col_indices or ())
-        if not is_whole or (counts < 0).any():
+        has_each_row = len(self.sparse_crow_indices) == height + 1
+        has_each_entry = counts.sum() == len(self.data) == len(self.sparse_col_indices or ())
+        if not (has_each_row and has_each_entry) or (counts < 0).any():
             raise UserError("The sparse indices of target_prompt_logprobs do not fit its entries.")
         return np.arange(height).repeat(counts)
 

@@ -15,6 +15,7 @@ from tinker.proto.request_conv import forward_backward_request_to_proto
 from asyncrl.config.tinker import Tinker
 from asyncrl.runtime.errors import UserError
 from asyncrl.tinker_server.checkpoints import CheckpointStore
+from asyncrl.tinker_server.messages import TargetTokens
 from asyncrl.tinker_server.request_order import RequestOrder
 from asyncrl.tinker_server.sessions import Sessions
 from benchmarks.harness.runs import wait_until
@@ -154,3 +155,26 @@ async def test_session_that_has_missed_its_heartbeats_gives_way_to_a_new_client(
     sessions.add_run("second", "new", "model")
     assert list(sessions.runs) == ["second"]
     await sessions.close()
+
+
+@pytest.mark.parametrize(
+    ("data", "shape", "starts", "rows"),
+    [
+        ([7, 8, 9, 10], (2, 2), None, [0, 0, 1, 1]),
+        ([], (3, 0), None, []),
+        ([7], (2, 2), [0, 0, 1], [1]),
+        ([], (0, 2), [0], []),
+    ],
+)
+def test_each_target_token_is_in_its_row(data, shape, starts, rows):
+    table = TargetTokens(
+        data=data, dtype="int64", shape=shape, sparse_crow_indices=starts, sparse_col_indices=[0] * len(data)
+    )
+    assert table.rows.tolist() == rows
+
+
+@pytest.mark.parametrize(("height", "starts"), [(0, []), (1, []), (1, [0]), (0, [0, 0])])
+def test_sparse_targets_without_a_start_for_each_row_are_refused(height, starts):
+    table = TargetTokens(data=[], dtype="int64", shape=(height, 2), sparse_crow_indices=starts)
+    with pytest.raises(UserError, match="target_prompt_logprobs"):
+        table.rows.tolist()
