@@ -24,7 +24,7 @@ class UnreadFields:
         self.names: set[str] = set()
         self._env = env
         kinds = [kind for kind in (env.code.kind, *env.code.named.values()) if not kind.is_builtin]
-        sources = [Path(kind.source_file).read_text(errors="replace") for kind in kinds if kind.source_file]
+        sources = [Path(kind.source_file).read_text("utf-8", "replace") for kind in kinds if kind.source_file]
         self._code = "\n".join([*sources, str(list(env.settings.options.values()))]).lower()
 
     def add(self, row: Row, prompt: str) -> None:

@@ -22,7 +22,7 @@ _BOTTLENECK_STEPS = 100  # A stopped run's bottleneck is judged by this many of 
 def write_status(folder: RunFolder, status: Status) -> None:
     """Replaces status.json atomically. It is not synced to disk, because it is stale within a second anyway."""
     partial = folder.status.with_name(".status.partial")
-    partial.write_text(status.model_dump_json())
+    partial.write_text(status.model_dump_json(), "utf-8")
     partial.replace(folder.status)
 
 

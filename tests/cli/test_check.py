@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from asyncrl.cli.check import check_any
-from benchmarks.harness.runs import Project
+from benchmarks.harness.runs import Project, command
 from benchmarks.harness.tiny import CHATML, make_tokenizer, save_model
 from tests import commands
 
@@ -77,3 +77,13 @@ async def test_trial_reply_is_graded_as_an_answer_where_the_prompt_opens_reasoni
     output = " ".join(capsys.readouterr().out.split())
     assert 'the reply "42" scores 1.' in output
     assert "sampling.max_tokens" in output
+
+
+def test_text_that_the_terminal_lacks_is_printed_as_escapes(project, monkeypatch):
+    project.write_rows([{"prompt": "A café."}])
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+
+    result = command("check", project.config)
+
+    assert result.returncode == 0, result.stderr
+    assert r"A caf\xe9." in result.stdout

@@ -1,6 +1,7 @@
 """Checks what `asyncrl status` says of a run."""
 
 import json
+import locale
 import re
 import time
 
@@ -12,6 +13,8 @@ from asyncrl.learner import loop
 from asyncrl.monitoring.status import Status, WorkerStatus
 from asyncrl.protocol.keys import WorkerKey, issue_key, revoke_key
 from asyncrl.runtime.errors import UserError
+from asyncrl.store.folder import RunFolder
+from asyncrl.store.status import last_reported, write_status
 from benchmarks.harness.runs import until
 from tests.commands import run
 from tests.envs.scripted import env_keys
@@ -137,3 +140,15 @@ async def test_status_is_only_for_key_holders(project):
         revoke_key(project.run, "old")
         with pytest.raises(UserError, match="refused this key"):
             await of_learner(address, key)
+
+
+def test_status_with_text_that_the_locale_lacks_is_read_back(tmp_path):
+    folder = RunFolder(tmp_path)
+    status = Status(state="running", time=0, step=0, fault="the café is closed.")
+    usual_locale = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C")
+    try:
+        write_status(folder, status)
+    finally:
+        locale.setlocale(locale.LC_CTYPE, usual_locale)
+    assert last_reported(folder) == status
