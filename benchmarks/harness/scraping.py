@@ -1,15 +1,26 @@
 """Reads a service's HTTP port on loopback."""
 
+import secrets
 import socket
 import urllib.error
 import urllib.request
+from contextlib import suppress
 
 from prometheus_client.parser import text_string_to_metric_families
 
+_PORTS = range(12_000, 29_000)  # Linux picks ports from 32,768 upwards.
+_given_ports = set()
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Returns a port that is free now, and that the kernel will not give to another socket before it is used."""
+    while True:
+        port = secrets.choice(_PORTS)
+        if port in _given_ports:
+            continue
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            _given_ports.add(port)
+            return port
 
 
 def get(port, path):
