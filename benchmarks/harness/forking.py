@@ -109,4 +109,5 @@ def _drop_parents_state(kept_descriptors):
         os.closerange(first, kept)
         first = kept + 1
     sys.stdin = os.fdopen(0, closefd=False)
-    sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)  # The parent's object takes a pipe for its own file.
+    # The parent's `sys.stdout` remembers that it could seek, but this descriptor may now be a pipe.
+    sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
