@@ -3,6 +3,7 @@
 python -m benchmarks.speed.variants NAME train ...
 """
 
+import math
 import sys
 
 from asyncrl.cli import app, launch
@@ -35,7 +36,29 @@ def full_lag() -> None:
     replace(LeaseScheduler, "has_batch", has_full_window)
 
 
-VARIANTS = {"no_packing": no_packing, "no_skipping": no_skipping, "full_lag": full_lag}
+def full_lag_with_ess_rate() -> None:
+    """Does what `full_lag` does, and multiplies each update's learning rate by the square root of `sequence_ess`."""
+    from asyncrl.algorithms import update
+    from asyncrl.training.trainer import Trainer
+
+    full_lag()
+    masked_forward_backward = update.masked_forward_backward
+    optim_step = Trainer.optim_step
+    pending_ess = []
+
+    def record_ess(trainer, data_D, *arguments):
+        backward, masked_tokens = masked_forward_backward(trainer, data_D, *arguments)
+        pending_ess.append(update.sequence_ess(data_D, backward.logprobs_D))
+        return backward, masked_tokens
+
+    def scaled_step(self: Trainer, settings, learning_rate: float) -> float:
+        return optim_step(self, settings, learning_rate * math.sqrt(pending_ess.pop()))
+
+    replace(update, "masked_forward_backward", record_ess)
+    replace(Trainer, "optim_step", scaled_step)
+
+
+VARIANTS = {variant.__name__: variant for variant in (no_packing, no_skipping, full_lag, full_lag_with_ess_rate)}
 
 
 def replace(owner: object, name: str, value: object) -> None:
