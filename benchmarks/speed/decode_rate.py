@@ -8,6 +8,7 @@ It uses only the public API, so it measures whichever version of asyncrl is on t
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import asyncrl
 
@@ -17,20 +18,28 @@ REPLY_TOKENS = 64
 STORY = "Once upon a time there was a very long story, which began like this. "
 
 
-def main(model: str, dtype: str, quantisation: str | None = None) -> None:
+def measure(
+    model: str, dtype: str, quantisation: str | None = None, after_warm_up: Callable[[], None] = lambda: None
+) -> float:
     rollout = {"engine": "torch", "device": "cpu"} | ({"quantisation": quantisation} if quantisation else {})
     with tempfile.TemporaryDirectory() as folder:
         service = asyncrl.ServiceClient(run_dir=folder, dtype=dtype, rollout=rollout)
         trainer = service.create_lora_training_client(model, rank=16)
         sampler = trainer.save_weights_and_get_sampling_client()
         prompt = asyncrl.ModelInput.from_ints(trainer.get_tokenizer().encode(STORY * 4)[:PROMPT_TOKENS])
-        for seed in (0, COMPLETIONS):  # The first round warms up.
-            began = time.perf_counter()
+
+        def sample(seed: int) -> int:
+            """Samples the group, and returns its number of tokens."""
             params = asyncrl.SamplingParams(max_tokens=REPLY_TOKENS, seed=seed)
             sequences = sampler.sample(prompt, COMPLETIONS, params).result().sequences
-            rate = sum(len(sequence.tokens) for sequence in sequences) / (time.perf_counter() - began)
-    print(rate)
+            return sum(len(sequence.tokens) for sequence in sequences)
+
+        sample(seed=0)
+        after_warm_up()
+        began = time.perf_counter()
+        tokens = sample(seed=COMPLETIONS)
+        return tokens / (time.perf_counter() - began)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(measure(*sys.argv[1:]))
