@@ -2,6 +2,9 @@
 
 python -m benchmarks.speed.against_trl quickstart
 python -m benchmarks.speed.against_trl GSM8K.jsonl STEPS
+python -m benchmarks.speed.against_trl settings
+
+The last form times TRL alone, to check that the comparisons give it its fastest settings.
 """
 
 import json
@@ -23,6 +26,9 @@ from benchmarks.speed.runs import (
 
 GOAL = 0.6  # the reward to reach
 NEVER_REACHED = {"step": None, "elapsed": math.inf}
+SEARCH_STEPS = 3
+OTHER_SETTINGS = ["per_device_train_batch_size=4", "per_device_train_batch_size=16", "cache_implementation=null"]
+AUTOCAST = "bf16=true"
 
 
 def trl_dtypes() -> list[str]:
@@ -88,9 +94,22 @@ def gsm8k(file: Path, steps: int) -> None:
         compare(dtype, measure_trl(str(file), dtype, f"max_steps={steps}"), [our_run])
 
 
+def search_settings() -> None:
+    """Times TRL on the quickstart with one setting changed at a time.
+
+    The unchanged settings run first and last, so that their two times show the noise.
+    """
+    changes = [*OTHER_SETTINGS, AUTOCAST] if "bfloat16" in trl_dtypes() else OTHER_SETTINGS
+    for settings in ([], *([change] for change in changes), []):
+        run = measure_trl("quickstart", "float32", f"max_steps={SEARCH_STEPS}", *settings)
+        print_run(f"TRL with {settings or 'the settings of the comparisons'}", run, SEARCH_STEPS)
+
+
 if __name__ == "__main__":
     print(processor())
     if sys.argv[1] == "quickstart":
         quickstart()
+    elif sys.argv[1] == "settings":
+        search_settings()
     else:
         gsm8k(Path(sys.argv[1]).resolve(), int(sys.argv[2]))
