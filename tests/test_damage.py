@@ -43,6 +43,8 @@ CASES = [
     ("checkpoints/step-00000006-*", "garbled", "recovered", ["learner"]),
     ("checkpoints/step-00000004-*", "missing", "refused", ["export 4"]),
     ("checkpoints/step-00000002-*", "half", "refused", ["rollback 2"]),
+    ("checkpoints/step-00000002-*", "garbled", "warned", ["rollback"]),
+    ("checkpoints/step-00000002-*", "missing", "recovered", ["rollback"]),
     ("config.toml", "missing", "refused", ["export"]),
     ("config.toml", "missing", "recovered", ["status"]),
     ("config.toml", "garbled", "recovered", ["learner, finished"]),

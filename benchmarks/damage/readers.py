@@ -86,13 +86,16 @@ class Readers:
             return await first_of(serve_run(ServeRequest(self._run, port=0), asyncio.Event()), _ask_server(output))
 
     async def _list_checkpoints(self):
-        """Returns the lines that the first call, on the sound run, did not print. Each checkpoint has a line."""
+        """Returns the lines that the first call, on the sound run, did not print, and how many files have no line.
+
+        A missing checkpoint changes neither, because it looks like one that the run did not keep.
+        """
         with redirect_stdout(io.StringIO()) as output:
             list_checkpoints(self._run)
         listed = [line for line in output.getvalue().splitlines() if line.startswith("step")]
-        assert len(listed) == len(list((self._run / "checkpoints").iterdir()))
+        unlisted = len(list((self._run / "checkpoints").iterdir())) - len(listed)
         self._sound_listing = self._sound_listing or listed
-        return [line for line in listed if line not in self._sound_listing]
+        return [line for line in listed if line not in self._sound_listing], unlisted
 
     async def _roll_back(self, step):
         roll_back(self._run, step)
