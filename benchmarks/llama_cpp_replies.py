@@ -17,6 +17,8 @@ from benchmarks.harness.runs import ASYNCRL, read_jsonl, wait_until
 from benchmarks.harness.scraping import free_port, get
 
 MAX_TOKENS = 16
+# By default, llama.cpp rounds its cache to 16 bits whatever the model's type, and its flash attention does so too.
+FLOAT32_CACHE = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 
 
 def own_replies(run: str, folder: Path) -> dict[str, str]:
@@ -48,7 +50,7 @@ def main(run: str, converter: str, server: str, *outtypes: str) -> None:
             convert = [sys.executable, converter, folder / "model", "--outtype", outtype, "--outfile", model]
             subprocess.run(convert, check=True, stderr=subprocess.DEVNULL)
             port = free_port()
-            command = [server, "--model", model, "--jinja", "--port", str(port)]
+            command = [server, "--model", model, "--jinja", *FLOAT32_CACHE, "--port", str(port)]
             with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
                 try:
                     wait_until(lambda port=port: is_ready(port))
