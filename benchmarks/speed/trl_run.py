@@ -14,7 +14,7 @@ import transformers
 import trl
 
 from asyncrl.config import Config
-from asyncrl.runtime.heap import limit_cpu_kernel_caches
+from asyncrl.runtime.heap import limit_cpu_kernel_caches, reuse_freed_memory
 from benchmarks.speed import workloads
 
 # The fastest settings that were found on two cores: see docs/results.md.
@@ -72,7 +72,9 @@ def train(folder: Path, workload: workloads.Workload, changes: dict) -> None:
         pairs = zip(completions, answer, strict=True)
         return [workload.reward(reply[0]["content"], {"answer": expected}) for reply, expected in pairs]
 
-    limit_cpu_kernel_caches()  # asyncrl runs with this too.
+    # asyncrl runs with both of these, and any program could.
+    limit_cpu_kernel_caches()
+    reuse_freed_memory()
     config = workload.config
     chosen = FASTEST | changes
     settings = matching_settings(config, chosen["per_device_train_batch_size"]) | QUIET | chosen

@@ -13,6 +13,8 @@ import peft
 import transformers
 import trl
 
+from asyncrl.runtime.heap import limit_cpu_kernel_caches, reuse_freed_memory
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -35,6 +37,9 @@ def as_conversations(row: dict) -> dict:
 
 
 def main(folder: str, stage: str, data: str, batch_size: str, microbatch_size: str) -> None:
+    # asyncrl runs with both of these, and any program could.
+    limit_cpu_kernel_caches()
+    reuse_freed_memory()
     rows = [as_conversations(json.loads(line)) for line in Path(data).read_text().splitlines()]
     trainers = {"sft": (trl.SFTTrainer, trl.SFTConfig), "dpo": (trl.DPOTrainer, trl.DPOConfig)}
     trainer_class, config_class = trainers[stage]
