@@ -32,7 +32,7 @@ AUTOCAST = "bf16=true"
 
 
 def trl_dtypes() -> list[str]:
-    """Returns each precision that could be TRL's best on this processor."""
+    """Returns each precision that could be TRL's best on this processor, with the likeliest first."""
     return ["bfloat16", "float32"] if "avx512_bf16" in processor() else ["float32"]
 
 
@@ -99,10 +99,14 @@ def search_settings() -> None:
 
     The unchanged settings run first and last, so that their two times show the noise.
     """
-    changes = [*OTHER_SETTINGS, AUTOCAST] if "bfloat16" in trl_dtypes() else OTHER_SETTINGS
-    for settings in ([], *([change] for change in changes), []):
-        run = measure_trl("quickstart", "float32", f"max_steps={SEARCH_STEPS}", *settings)
-        print_run(f"TRL with {settings or 'the settings of the comparisons'}", run, SEARCH_STEPS)
+    dtype = trl_dtypes()[0]
+    trials = [(dtype, [setting]) for setting in OTHER_SETTINGS]
+    if dtype == "bfloat16":
+        trials.append(("float32", [AUTOCAST]))
+    unchanged = (dtype, [])
+    for weights, settings in (unchanged, *trials, unchanged):
+        run = measure_trl("quickstart", weights, f"max_steps={SEARCH_STEPS}", *settings)
+        print_run(f"TRL in {weights} with {settings or 'the settings of the comparisons'}", run, SEARCH_STEPS)
 
 
 if __name__ == "__main__":
