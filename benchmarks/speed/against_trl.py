@@ -28,18 +28,20 @@ GOAL = 0.6  # the reward to reach
 NEVER_REACHED = {"step": None, "elapsed": math.inf}
 SEARCH_STEPS = 3
 OTHER_SETTINGS = ["per_device_train_batch_size=4", "per_device_train_batch_size=16", "cache_implementation=null"]
-AUTOCAST = "bf16=true"
+# Each precision has a dtype for TRL's weights, and says whether TRL computes in bfloat16 under autocast.
+PRECISIONS = {"autocast": ("float32", True), "bfloat16": ("bfloat16", False), "float32": ("float32", False)}
 
 
-def trl_dtypes() -> list[str]:
+def trl_precisions() -> list[str]:
     """Returns each precision that could be TRL's best on this processor, with the likeliest first."""
-    return ["bfloat16", "float32"] if "avx512_bf16" in processor() else ["float32"]
+    return ["autocast", "bfloat16"] if "avx512_bf16" in processor() else ["float32"]
 
 
-def measure_trl(workload: str, dtype: str, *settings: str, until: StopCondition | None = None) -> MeasuredRun:
+def measure_trl(workload: str, precision: str, *settings: str, until: StopCondition | None = None) -> MeasuredRun:
     folder = new_folder()
-    precision = f"model_init_kwargs={json.dumps({'dtype': dtype})}"
-    return measure(["benchmarks.speed.trl_run", str(folder / "run"), workload, precision, *settings], folder, until)
+    dtype, autocast = PRECISIONS[precision]
+    of_precision = [f"model_init_kwargs={json.dumps({'dtype': dtype})}", f"bf16={json.dumps(autocast)}"]
+    return measure(["benchmarks.speed.trl_run", str(folder / "run"), workload, *of_precision, *settings], folder, until)
 
 
 def print_run(name: str, run: MeasuredRun, steps: int) -> None:
@@ -50,9 +52,9 @@ def print_run(name: str, run: MeasuredRun, steps: int) -> None:
     )
 
 
-def compare(dtype: str, trl_run: MeasuredRun, our_runs: list[MeasuredRun]) -> None:
+def compare(precision: str, trl_run: MeasuredRun, our_runs: list[MeasuredRun]) -> None:
     steps = len(trl_run.lines)
-    print_run(f"TRL in {dtype}", trl_run, steps)
+    print_run(f"TRL in {precision}", trl_run, steps)
     for run in our_runs:
         print_run("asyncrl", run, steps)
     for skip in (0, 1):
@@ -74,24 +76,24 @@ def compare_time_to_goal(trl_run: MeasuredRun, our_runs: list[MeasuredRun]) -> N
 def quickstart() -> None:
     """Compares the time to reach a reward, with three seeds of asyncrl."""
     trl_runs = {}
-    for dtype in trl_dtypes():
-        trl_runs[dtype] = measure_trl("quickstart", dtype, until=lambda lines: first_reaching(lines, GOAL))
+    for precision in trl_precisions():
+        trl_runs[precision] = measure_trl("quickstart", precision, until=lambda lines: first_reaching(lines, GOAL))
     steps = max(len(run.lines) for run in trl_runs.values())
 
     def is_enough(lines: list[dict]) -> bool:
         return len(lines) >= steps and first_reaching(lines, GOAL) is not None
 
     our_runs = [measure_asyncrl(workloads.quickstart(seed).arguments, is_enough) for seed in range(3)]
-    for dtype, trl_run in trl_runs.items():
-        compare(dtype, trl_run, our_runs)
+    for precision, trl_run in trl_runs.items():
+        compare(precision, trl_run, our_runs)
         compare_time_to_goal(trl_run, our_runs)
 
 
 def gsm8k(file: Path, steps: int) -> None:
     """Compares a fixed number of steps. All runs end there, so none samples for a step that is not counted."""
     our_run = measure_asyncrl([*workloads.gsm8k(file).arguments, f"steps={steps}"])
-    for dtype in trl_dtypes():
-        compare(dtype, measure_trl(str(file), dtype, f"max_steps={steps}"), [our_run])
+    for precision in trl_precisions():
+        compare(precision, measure_trl(str(file), precision, f"max_steps={steps}"), [our_run])
 
 
 def search_settings() -> None:
@@ -99,14 +101,10 @@ def search_settings() -> None:
 
     The unchanged settings run first and last, so that their two times show the noise.
     """
-    dtype = trl_dtypes()[0]
-    trials = [(dtype, [setting]) for setting in OTHER_SETTINGS]
-    if dtype == "bfloat16":
-        trials.append(("float32", [AUTOCAST]))
-    unchanged = (dtype, [])
-    for weights, settings in (unchanged, *trials, unchanged):
-        run = measure_trl("quickstart", weights, f"max_steps={SEARCH_STEPS}", *settings)
-        print_run(f"TRL in {weights} with {settings or 'the settings of the comparisons'}", run, SEARCH_STEPS)
+    precision = trl_precisions()[0]
+    for settings in ([], *([setting] for setting in OTHER_SETTINGS), []):
+        run = measure_trl("quickstart", precision, f"max_steps={SEARCH_STEPS}", *settings)
+        print_run(f"TRL in {precision} with {settings or 'the settings of the comparisons'}", run, SEARCH_STEPS)
 
 
 if __name__ == "__main__":
