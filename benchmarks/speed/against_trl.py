@@ -27,7 +27,7 @@ from benchmarks.speed.runs import (
 GOAL = 0.6  # the reward to reach
 NEVER_REACHED = {"step": None, "elapsed": math.inf}
 SEARCH_STEPS = 3
-OTHER_SETTINGS = ["per_device_train_batch_size=4", "per_device_train_batch_size=16", "cache_implementation=null"]
+OTHER_SETTINGS = ["per_device_train_batch_size=2", "per_device_train_batch_size=8", "cache_implementation=null"]
 # Each precision has a dtype for TRL's weights, and says whether TRL computes in bfloat16 under autocast.
 PRECISIONS = {"autocast": ("float32", True), "bfloat16": ("bfloat16", False), "float32": ("float32", False)}
 

@@ -21,7 +21,7 @@ from benchmarks.speed import workloads
 FASTEST = {
     "bf16": False,
     "gradient_checkpointing": False,
-    "per_device_train_batch_size": 8,
+    "per_device_train_batch_size": 4,
     "cache_implementation": "static",
     "disable_dropout": True,
 }
