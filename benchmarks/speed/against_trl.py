@@ -7,7 +7,6 @@ python -m benchmarks.speed.against_trl settings
 The last form times TRL alone, to check that the comparisons give it its fastest settings.
 """
 
-import json
 import math
 import sys
 from pathlib import Path
@@ -28,20 +27,23 @@ GOAL = 0.6  # the reward to reach
 NEVER_REACHED = {"step": None, "elapsed": math.inf}
 SEARCH_STEPS = 3
 OTHER_SETTINGS = ["per_device_train_batch_size=2", "per_device_train_batch_size=8", "cache_implementation=null"]
-# Each precision has a dtype for TRL's weights, and says whether TRL computes in bfloat16 under autocast.
-PRECISIONS = {"autocast": ("float32", True), "bfloat16": ("bfloat16", False), "float32": ("float32", False)}
+# TRL's `bf16` setting turns on autocast, which computes in bfloat16 whatever the dtype of the weights.
+SETTINGS_BY_PRECISION = {
+    "autocast": ['model_init_kwargs={"dtype": "float32"}', "bf16=true"],
+    "bfloat16": ['model_init_kwargs={"dtype": "bfloat16"}', "bf16=false"],
+    "float32": ['model_init_kwargs={"dtype": "float32"}', "bf16=false"],
+}
 
 
 def trl_precisions() -> list[str]:
-    """Returns each precision that could be TRL's best on this processor, with the likeliest first."""
+    """Returns the precisions to try TRL in on this processor. The first has been the fastest."""
     return ["autocast", "bfloat16"] if "avx512_bf16" in processor() else ["float32"]
 
 
 def measure_trl(workload: str, precision: str, *settings: str, until: StopCondition | None = None) -> MeasuredRun:
     folder = new_folder()
-    dtype, autocast = PRECISIONS[precision]
-    of_precision = [f"model_init_kwargs={json.dumps({'dtype': dtype})}", f"bf16={json.dumps(autocast)}"]
-    return measure(["benchmarks.speed.trl_run", str(folder / "run"), workload, *of_precision, *settings], folder, until)
+    command = ["benchmarks.speed.trl_run", str(folder / "run"), workload, *SETTINGS_BY_PRECISION[precision], *settings]
+    return measure(command, folder, until)
 
 
 def print_run(name: str, run: MeasuredRun, steps: int) -> None:

@@ -17,9 +17,8 @@ from asyncrl.config import Config
 from asyncrl.runtime.heap import limit_cpu_kernel_caches, reuse_freed_memory
 from benchmarks.speed import workloads
 
-# The fastest settings that were found on two cores: see docs/results.md.
+# These are the fastest settings that were found on two cores: see docs/results.md. The caller sets the precision.
 FASTEST = {
-    "bf16": False,
     "gradient_checkpointing": False,
     "per_device_train_batch_size": 4,
     "cache_implementation": "static",
@@ -72,7 +71,7 @@ def train(folder: Path, workload: workloads.Workload, changes: dict) -> None:
         pairs = zip(completions, answer, strict=True)
         return [workload.reward(reply[0]["content"], {"answer": expected}) for reply, expected in pairs]
 
-    # asyncrl runs with both of these, and any program could.
+    # TRL gets the memory settings that asyncrl runs with, so that they do not count as asyncrl's speed.
     limit_cpu_kernel_caches()
     reuse_freed_memory()
     config = workload.config

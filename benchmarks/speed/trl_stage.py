@@ -37,7 +37,7 @@ def as_conversations(row: dict) -> dict:
 
 
 def main(folder: str, stage: str, data: str, batch_size: str, microbatch_size: str) -> None:
-    # asyncrl runs with both of these, and any program could.
+    # TRL gets the memory settings that asyncrl runs with, so that they do not count as asyncrl's speed.
     limit_cpu_kernel_caches()
     reuse_freed_memory()
     rows = [as_conversations(json.loads(line)) for line in Path(data).read_text().splitlines()]
