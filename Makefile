@@ -20,11 +20,12 @@ test-system: dev system-tools
 test-sglang: dev sglang-cpu
 	$(PYTEST) -m sglang --timeout 600
 
-# The trainer, the embedded engine and every family, on the versions that the sglang extra installs beside them.
+# The trainer, the embedded engine, every family and quantised models, on the versions that the sglang extra installs.
 # That version of huggingface_hub lacks the pytest plugin that ours declares.
 test-sglang-extra: dev .venv/sglang-extra/installed
 	PYTHONPATH=$(CURDIR)/.venv/sglang-extra $(PYTEST) -p no:huggingface_hub \
-		tests/training/test_trainer.py tests/engines/test_embedded.py tests/families/test_conformance.py
+		tests/training/test_trainer.py tests/engines/test_embedded.py tests/families/test_conformance.py \
+		tests/models/test_quantisation.py
 
 # The Tinker server, built on and called by the oldest SDK that it supports.
 test-tinker-oldest: dev .venv/tinker-oldest/installed

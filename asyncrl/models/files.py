@@ -125,7 +125,8 @@ class ModelFiles(PretrainedFiles):
 
         A model that takes no adapter, such as a judge, may stay quantised in any way that transformers can run.
         """
-        if takes_adapter or not stays_quantised(self.config):
+        has_plain_weights = takes_adapter or not stays_quantised(self.config)
+        if has_plain_weights:
             self.quantisation.require_readable(self.stored_tensors)
             arguments |= self.quantisation.loading_arguments()
             # transformers would fetch code from the hub, chosen for inference on the CPU that the model is loaded on.
@@ -140,6 +141,8 @@ class ModelFiles(PretrainedFiles):
         )
         if missing := sorted(report["missing_keys"]):
             raise UserError(f'Model "{self.name}" has no weights for {missing[0]}. Is it a causal language model?')
+        if has_plain_weights:
+            self.quantisation.cast_dequantised(model, dtype)
         return model
 
     def prompt_error(self, tokens: Sequence[int], context: int) -> str | None:

@@ -46,6 +46,17 @@ class Quantisation:
         """Returns the arguments with which `from_pretrained` gives plain weights, on any hardware."""
         return {"quantization_config": self.config_class(dequantize=True)} if self.method else {}
 
+    def cast_dequantised(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
+        """Gives a loaded model's experts the dtype of its other weights.
+
+        transformers 5.19, which SGLang pins, dequantises MXFP4 to bfloat16 whatever dtype it was asked for. The cast
+        loses nothing more, because bfloat16 holds MXFP4's values exactly.
+        """
+        if self.method == "mxfp4":
+            for weight in model.parameters():
+                if weight.dtype == torch.bfloat16:
+                    weight.data = weight.data.to(dtype)
+
     def require_readable(self, tensors: Mapping[str, StoredTensor]) -> None:
         """Refuses a quantised tensor that transformers would not dequantise, or would dequantise wrongly."""
         for name, tensor in tensors.items():

@@ -68,10 +68,23 @@ def fp8(tensors, block=(4, 8)):
     return quantised, decoded
 
 
-@pytest.mark.parametrize(
+each_method = pytest.mark.parametrize(
     ("family", "quantise", "settings"),
     [("gpt_oss", mxfp4, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}), ("deepseek_v3", fp8, FP8)],
 )
+
+
+@each_method
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_checkpoint_loads_as_its_decoded_weights_do(family_files, tmp_path, family, quantise, settings, dtype):
+    torch.manual_seed(0)
+    quantised, decoded = quantise(stored_tensors(family_files(family).folder))
+    model = save_copy(family_files(family), tmp_path / "quantised", quantised, settings).load(dtype)
+    reference = save_copy(family_files(family), tmp_path / "decoded", decoded).load(dtype)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())  # This compares the dtypes too.
+
+
+@each_method
 def test_checkpoint_trains_and_exports_as_its_decoded_weights_do(family_files, tmp_path, family, quantise, settings):
     torch.manual_seed(0)
     quantised, decoded = quantise(stored_tensors(family_files(family).folder))

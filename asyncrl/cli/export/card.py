@@ -170,6 +170,9 @@ def _usage_example(dtype: str, files: ModelFiles, task: _Task, merge: bool, labe
     if quantisation and not merge:  # The adapter was trained on dequantised weights.
         imports.append(quantisation.__name__)
         arguments.append(f"quantization_config={quantisation.__name__}(dequantize=True)")
+    loading = [f"model = {model_class}.from_pretrained({', '.join(arguments)})"]
+    if files.quantisation.method == "mxfp4" and dtype == "float32" and not merge:
+        loading.append("model = model.float()  # Some releases of transformers leave the experts in bfloat16.")
     has_processor = task == _VISION and any((files.folder / name).exists() for name in PROCESSOR_FILES)
     preprocessor = "processor" if has_processor else "tokenizer"
     preprocessor_class = f"Auto{preprocessor.title()}"
@@ -178,7 +181,7 @@ def _usage_example(dtype: str, files: ModelFiles, task: _Task, merge: bool, labe
         f"from {library} import {model_class}",
         f"from transformers import {', '.join([preprocessor_class, *imports])}",
         "",
-        f"model = {model_class}.from_pretrained({', '.join(arguments)})",
+        *loading,
         f'{preprocessor} = {preprocessor_class}.from_pretrained("THIS_FOLDER")',
         "```",
     ]
