@@ -218,6 +218,10 @@ def kill_family(process):
 
 
 def is_alive(process):
+    """Returns whether any thread of a process is left.
+
+    A process shows as a zombie once its main thread has ended, but holds its locks until its last thread has.
+    """
     with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     return False
