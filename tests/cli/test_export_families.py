@@ -92,6 +92,25 @@ def test_rounding_spares_what_a_16_bit_base_keeps_in_float32(tmp_path):
     assert dtypes == {name: tensor.dtype for name, tensor in stored_tensors(folder).items()}
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rounding_a_float32_base_loses_no_more_than_loading_it_in_16_bits(family, dtype, family_files, tmp_path):
+    files = family_files(family)
+    write_run(tmp_path / "run", files)
+    export(tmp_path / "run", tmp_path / "exact", "latest", True, "float32")
+    export(tmp_path / "run", tmp_path / "rounded", "latest", True, dtype)
+    exact = files.loader.from_pretrained(tmp_path / "exact", dtype=dtype)
+    rounded = files.loader.from_pretrained(tmp_path / "rounded", dtype=dtype)
+    torch.testing.assert_close(rounded.state_dict(), exact.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "override"), [("bfloat16", ""), ("float16", " dtype=float32")])
+def test_suggested_evaluation_does_not_round_the_export_again(files, tmp_path, dtype, override):
+    write_run(tmp_path / "run", files)
+    message = export(tmp_path / "run", tmp_path / "merged", "latest", True, dtype)
+    assert message.endswith(f"model={tmp_path / 'merged'}{override} --adapter base")
+
+
 def test_large_merged_model_is_written_in_shards(family_files, tmp_path, monkeypatch):
     monkeypatch.setattr(merge, "_SHARD_BYTES", 50_000)
     expected = trained_logprobs(write_run(tmp_path / "run", family_files("mixtral")))

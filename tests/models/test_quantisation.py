@@ -99,6 +99,8 @@ def test_checkpoint_trains_and_exports_as_its_decoded_weights_do(family_files, t
     expected = pytest.approx(trained_logprobs(reference), abs=1e-3)
     export(tmp_path / "run", tmp_path / "adapter", "latest", False, "float32")
     assert logprobs_of(loaded_as_its_card_says(tmp_path / "adapter")) == expected
+    export(tmp_path / "run/adapter", tmp_path / "from-peft", "latest", False, "float32")
+    assert logprobs_of(loaded_as_its_card_says(tmp_path / "from-peft")) == expected
     export(tmp_path / "run", tmp_path / "merged", "latest", True, "float32")
     assert logprobs_of(published_model(tmp_path / "merged")) == expected
     assert stored_tensors(tmp_path / "merged").keys() == decoded.keys()

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
+
 from asyncrl.config import Config
 from asyncrl.config.stages import StageConfig
 from asyncrl.models.files import PROCESSOR_FILES, ModelFiles
@@ -171,7 +173,8 @@ def _usage_example(dtype: str, files: ModelFiles, task: _Task, merge: bool, labe
         imports.append(quantisation.__name__)
         arguments.append(f"quantization_config={quantisation.__name__}(dequantize=True)")
     loading = [f"model = {model_class}.from_pretrained({', '.join(arguments)})"]
-    if files.quantisation.method == "mxfp4" and dtype == "float32" and not merge:
+    is_float32 = files.config.dtype == torch.float32 if dtype == "auto" else dtype == "float32"
+    if files.quantisation.method == "mxfp4" and is_float32 and not merge:
         loading.append("model = model.float()  # Some releases of transformers leave the experts in bfloat16.")
     has_processor = task == _VISION and any((files.folder / name).exists() for name in PROCESSOR_FILES)
     preprocessor = "processor" if has_processor else "tokenizer"

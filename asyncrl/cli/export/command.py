@@ -79,7 +79,9 @@ def export(run: Path, target: Path, which: str, merge: bool, dtype: str) -> str:
         message += " No training is in it."
     if dtype != "float32":
         has_envs = source.run and isinstance(source.run.read_config(), Config)
-        command = f"asyncrl eval {run if has_envs else 'CONFIG'} model={target} --adapter base"
+        # asyncrl does not run in float16, and loading such weights in bfloat16 would round them again.
+        override = " dtype=float32" if dtype == "float16" else ""
+        command = f"asyncrl eval {run if has_envs else 'CONFIG'} model={target}{override} --adapter base"
         message += f" Rounding to {dtype} loses part of a small update. Measure what is left with: {command}"
     return message
 

@@ -17,7 +17,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from asyncrl.models.adapter_spec import AdapterSpec, ExpertAdapter, tensor_names
-from asyncrl.models.files import ModelFiles
 from asyncrl.runtime.errors import UserError
 
 
@@ -32,13 +31,15 @@ class _Source:
 
 
 class Deltas:
-    """The adapter's change to each stored tensor, in float32. `shapes` describes the stored tensors."""
+    """The adapter's change to each stored tensor, in float32.
+
+    `model` is the base model, whose weights need no values, and `shapes` describes the stored tensors.
+    """
 
     def __init__(
-        self, files: ModelFiles, spec: AdapterSpec, lora: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
+        self, model: Any, spec: AdapterSpec, lora: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
-        with torch.device("meta"):
-            self._model = files.loader.from_config(files.config)
+        self._model = model
         self._shapes = shapes
         self._by_parameter = _parameter_deltas(spec, lora)
         self._unused = set(self._by_parameter)

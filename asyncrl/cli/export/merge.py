@@ -5,8 +5,9 @@ those that transformers ignores, and whatever could read the base model can read
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from asyncrl.cli.export.deltas import Deltas
 from asyncrl.models.adapter_spec import AdapterSpec
 from asyncrl.models.files import ModelFiles
 from asyncrl.models.stored_adapter import StoredAdapter
-from asyncrl.models.weight_files import SHARD_INDEX, UNSHARDED_WEIGHTS
+from asyncrl.models.weight_files import SHARD_INDEX, UNSHARDED_WEIGHTS, StoredTensor
 from asyncrl.runtime.errors import UserError
 from asyncrl.weights.adapter import HEAD, Attribute, attributes_of
 
@@ -63,9 +64,10 @@ def _merged_tensors(files: ModelFiles, stored: StoredAdapter, dtype: torch.dtype
     lora = safetensors.torch.load(stored.adapter.data)
     base = files.stored_tensors
     shapes = files.quantisation.plain_shapes(base)
-    deltas = Deltas(files, AdapterSpec(files, stored.lora(files)), lora, shapes)
-    # Among 16-bit weights, those in float32 need their precision. The bias with which a router chooses is one.
-    has_16_bit_weights = any(tensor.dtype in ("BF16", "F16") for tensor in base.values())
+    with torch.device("meta"):
+        model = files.loader.from_config(files.config)
+    deltas = Deltas(model, AdapterSpec(files, stored.lora(files)), lora, shapes)
+    stay_float32 = _needing_float32(base, deltas.parameter_of, model, dtype)
 
     with ExitStack() as stack:
         paths = {tensor.file for tensor in base.values()}
@@ -82,8 +84,7 @@ def _merged_tensors(files: ModelFiles, stored: StoredAdapter, dtype: torch.dtype
             delta = deltas.of(name)
             if delta is not None:
                 tensor = tensor.float() + delta
-            stays_float32 = has_16_bit_weights and name in base and base[name].dtype == "F32"
-            if tensor.is_floating_point() and not stays_float32:
+            if tensor.is_floating_point() and name not in stay_float32:
                 tensor = tensor.to(dtype)
             if delta is not None and not tensor.isfinite().all():
                 raise UserError(f"Cannot merge: {name} would not be finite in {tensor.dtype}.")
@@ -91,6 +92,21 @@ def _merged_tensors(files: ModelFiles, stored: StoredAdapter, dtype: torch.dtype
     deltas.require_all_used()
     if HEAD in lora:
         yield "score.weight", lora[HEAD].to(dtype)
+
+
+def _needing_float32(
+    base: Mapping[str, StoredTensor], parameter_of: Mapping[str, str], model: Any, dtype: torch.dtype
+) -> set[str]:
+    """Returns the names of the float32 tensors that need their precision, such as the bias with which a router chooses.
+
+    In a base with 16-bit weights, that is all of them. In a base that is wholly in float32, such as an earlier merge,
+    it is those that transformers keeps in float32 when it loads the model in `dtype`.
+    """
+    in_float32 = {name for name in parameter_of if name in base and base[name].dtype == "F32"}
+    if any(tensor.dtype in ("BF16", "F16") for tensor in base.values()):
+        return in_float32
+    patterns = model._get_dtype_plan(dtype)
+    return {name for name in in_float32 if any(fnmatchcase(parameter_of[name], f"*{glob}*") for glob in patterns)}
 
 
 def _write_shards(target: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
