@@ -173,8 +173,8 @@ def _usage_example(dtype: str, files: ModelFiles, task: _Task, merge: bool, labe
         imports.append(quantisation.__name__)
         arguments.append(f"quantization_config={quantisation.__name__}(dequantize=True)")
     loading = [f"model = {model_class}.from_pretrained({', '.join(arguments)})"]
-    is_float32 = files.config.dtype == torch.float32 if dtype == "auto" else dtype == "float32"
-    if files.quantisation.method == "mxfp4" and is_float32 and not merge:
+    loaded_dtype = files.config.dtype if dtype == "auto" else getattr(torch, dtype)
+    if files.quantisation.method == "mxfp4" and loaded_dtype == torch.float32 and not merge:
         loading.append("model = model.float()  # Some releases of transformers leave the experts in bfloat16.")
     has_processor = task == _VISION and any((files.folder / name).exists() for name in PROCESSOR_FILES)
     preprocessor = "processor" if has_processor else "tokenizer"

@@ -33,7 +33,7 @@ class _Source:
 class Deltas:
     """The adapter's change to each stored tensor, in float32.
 
-    `model` is the base model, whose weights need no values, and `shapes` describes the stored tensors.
+    `model` is the base model, which may be on the meta device, and `shapes` describes the stored tensors.
     """
 
     def __init__(
